@@ -1,0 +1,3 @@
+from d3ds.cli import main
+
+main()

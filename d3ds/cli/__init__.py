@@ -1,0 +1,23 @@
+"""The `d3ds` command. Commands import what they need when they run, so `--help` is quick."""
+
+import sys
+
+import click
+
+from d3ds.console import log, show_logs
+from d3ds.errors import D3dsError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="d3ds")
+def d3ds() -> None:
+    """Decide in what order a language model sees its training data, while it trains."""
+
+
+def main() -> None:
+    show_logs()
+    try:
+        d3ds()
+    except D3dsError as error:
+        log.error("%s", error)
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""The configuration schema, and reading it from YAML. Private."""

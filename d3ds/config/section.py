@@ -1,0 +1,52 @@
+"""What all sections of a config share: strict keys, and errors that name the key."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from d3ds.errors import D3dsError
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, Mapping) else ():
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
+                hint = f"did you mean '{close[0]}'?" if close else None
+                hint = hint or f"the keys here are {', '.join(cls.model_fields)}"
+                raise PydanticCustomError(
+                    "unknown_key", "unknown key; {hint}", {"key": key, "hint": hint}
+                )
+        return values
+
+    @classmethod
+    def parse(cls, values: Any, where: str = "") -> Self:
+        """Validate `values`. `where` is the prefix of the key in the error message."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise D3dsError(where + _describe(error.errors()[0])) from None
+
+
+def _describe(error: ErrorDetails) -> str:
+    path = list(error["loc"])
+    problem = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "unknown_key":
+        path.append(error["ctx"]["key"])
+    elif error["type"] == "missing":
+        problem = "this key is required"
+    elif error["type"] == "model_type":
+        problem = f"should hold keys and values, not {error['input']!r}"
+    elif error["type"] != "value_error":
+        problem = f"{problem.removeprefix('Input ')}, not {error['input']!r}"
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
+    return f"{key.lstrip('.')}: {problem}" if key else problem

@@ -1,0 +1,5 @@
+"""The one exception that d3ds raises on purpose."""
+
+
+class D3dsError(Exception):
+    """Something the user can mend. The message names the file, line or key, and stands alone."""

@@ -1,0 +1,97 @@
+"""File operations that leave nothing half-written, whenever the process dies."""
+
+import codecs
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from d3ds.errors import D3dsError
+
+PARTIAL = ".partial"
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        sync(path)
+
+
+def partial_name(path: Path) -> Path:
+    """Where `path` is built. The name is fixed, so that a retry overwrites what a crash left."""
+    return path.with_name(path.name + PARTIAL)
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Give a finished, flushed file or folder its real name."""
+    partial.replace(path)
+    sync(path.parent)
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    partial = partial_name(path)
+    try:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        sync(partial)
+        publish(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Turn a failed write under `path` into a message for the user."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise D3dsError(
+                f"{path}: the disk is full. Make room, then run the same command again."
+            ) from error
+        raise D3dsError(f"cannot write {error.filename or path}: {error.strerror}") from error
+
+
+def lock(path: Path, *, wait: bool) -> IO[bytes] | None:
+    """Hold `path` until the result is closed or the process dies. None if it is taken."""
+    holder = path.open("ab")
+    try:
+        fcntl.flock(holder, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        holder.close()
+        return None
+    return holder
+
+
+def encoding_of(start: bytes) -> str:
+    """The codec of a text file that begins with `start`; it also drops a byte-order mark."""
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+def read_text(path: Path) -> str:
+    """A small file of the user's, however their editor saved it."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise D3dsError(f"cannot read {path}: {error.strerror}") from error
+    try:
+        return content.decode(encoding_of(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise D3dsError(f"{path}, line {line}: this is not UTF-8 text") from error

@@ -1,0 +1,1 @@
+"""Compiled inner loops of d3ds. Private."""
