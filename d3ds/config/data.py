@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
 
 from d3ds.config.section import Section
 
@@ -15,6 +15,10 @@ class SourceConfig(Section):
     """What metrics call it. Default: each file's name up to its first dot."""
     weight: PositiveFloat | None = None
     """Its share of the samples, relative to the other weights. Give every source one, or none."""
+    text_field: str | None = None
+    """The field to read as plain text. Default: `text`, unless the records are conversations."""
+    domain_field: str | None = None
+    """A field, such as `meta.pile_set_name`, whose values split this entry into sources."""
 
     @model_validator(mode="before")
     @classmethod
@@ -26,17 +30,30 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Sources = Annotated[list[SourceConfig], BeforeValidator(_as_list)]
+def _all_weighted_or_none(sources: list[SourceConfig]) -> list[SourceConfig]:
+    bare = [source.path for source in sources if source.weight is None]
+    if 0 < len(bare) < len(sources):
+        raise ValueError(f"{bare[0]} has no weight; give every source one, or none")
+    return sources
+
+
+Sources = Annotated[
+    list[SourceConfig], BeforeValidator(_as_list), AfterValidator(_all_weighted_or_none)
+]
 
 
 class DataConfig(Section):
     train: Sources = Field(min_length=1)
     """The sources to train on: paths, or `{path, name, weight}`."""
-    valid: Sources = []
+    valid: Sources = Field(default_factory=list)
     """The sources to validate on. Each gets its own loss."""
     tokenizer: str | None = None
     """`bytes`, a hub name or a folder. Default: the model's, or `bytes` for fresh weights."""
     seq_len: int = Field(128, ge=2)
     """Tokens per sample."""
+    packing: bool = False
+    """Fill each sample with several conversations, which do not attend to each other."""
+    skip_broken: bool = False
+    """Skip and count the records that cannot be read, instead of stopping at the first."""
     cache: Path | None = None
     """Where tokenised data is kept. Default: `d3ds` in `$XDG_CACHE_HOME` or `~/.cache`."""

@@ -1,0 +1,41 @@
+"""`d3ds prepare`"""
+
+import json
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.option("--output", metavar="PREFIX", required=True, help="Writes PREFIX.bin and PREFIX.idx.")
+@click.option("--tokenizer", metavar="NAME", required=True, help="bytes, a hub name or a folder.")
+@click.option("--text-field", metavar="FIELD", help="The field to read as plain text.")
+@click.option("--domain-field", metavar="FIELD", help="The field that names a record's source.")
+@click.option("--skip-broken", is_flag=True, help="Skip and count records that cannot be read.")
+def prepare(
+    inputs: tuple[str, ...],
+    output: str,
+    tokenizer: str,
+    text_field: str | None,
+    domain_field: str | None,
+    skip_broken: bool,
+) -> None:
+    """Tokenise text or conversations into Megatron's format.
+
+    INPUT is a file, folder or glob: JSON lines, JSON arrays, CSV or text (plain or compressed),
+    Parquet, or token files to merge. PREFIX then works in data.train. Prints the counts as JSON.
+    """
+    from d3ds.data import prepare as preparing
+    from d3ds.data.records import ReadOptions
+    from d3ds.data.sources import find_shards
+    from d3ds.data.token_file import open_token_file
+    from d3ds.data.tokenizer import load_tokenizer
+
+    prefix = Path(output).expanduser()
+    if output.endswith("/") or prefix.name in ("", ".."):
+        raise click.BadParameter(f"add a name, as in {prefix / 'corpus'}", param_hint="--output")
+    shards = [shard for pattern in inputs for shard in find_shards(pattern)]
+    options = ReadOptions(text_field, domain_field, skip_broken)
+    preparing.prepare(shards, prefix, load_tokenizer(tokenizer), options)
+    click.echo(json.dumps(open_token_file(prefix).summary()))

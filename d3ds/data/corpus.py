@@ -1,0 +1,118 @@
+"""From the sources of a config to one map-style dataset of samples."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from d3ds.config.data import DataConfig, SourceConfig
+from d3ds.data.cache import Cache
+from d3ds.data.digest import digest_of
+from d3ds.data.parts import ChatPart, Concatenation, Part, Segment, Stats, TextPart
+from d3ds.data.prepare import mixed_kinds
+from d3ds.data.records import ReadOptions
+from d3ds.data.samples import Sample
+from d3ds.data.sources import Shard, find_shards
+from d3ds.data.tokenizer import Tokenizer
+from d3ds.errors import D3dsError
+
+__all__ = ["Corpus", "Part", "Stats", "open_parts"]
+
+
+class Corpus:
+    """The samples of several parts, numbered one part after another."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = list(parts)
+        self.fingerprint = digest_of([part.fingerprint for part in parts])
+        self._samples = Concatenation(map(len, parts))
+
+    def __len__(self) -> int:
+        return self._samples.total
+
+    def __getitem__(self, index: int) -> Sample:
+        which, place = self._samples.locate(index)
+        return self.parts[which][place]
+
+
+def open_parts(
+    sources: list[SourceConfig], settings: DataConfig, tokenizer: Tokenizer, *, vocab_size: int
+) -> list[Part]:
+    """One part for each name, in the order of first mention. Tokenises what is not cached yet.
+
+    `vocab_size` is the model's. Any number of processes may call this at once.
+    """
+    cache = Cache(settings.cache)
+    shards = [find_shards(source.path) for source in sources]  # a typo fails before hours of work
+    entries = [
+        list(_named_segments(source, found, settings, tokenizer, cache))
+        for source, found in zip(sources, shards, strict=True)
+    ]
+    by_name: dict[str, list[Segment]] = defaultdict(list)
+    for name, segment in (item for entry in entries for item in entry):
+        segment.file.check_ids(0, segment.domain.highest_id, vocab_size)
+        by_name[name].append(segment)
+    parts = {name: _part(name, by_name[name], settings, vocab_size, cache) for name in by_name}
+    _share_weights(sources, entries, parts, by_name)
+    return list(parts.values())
+
+
+def _named_segments(
+    source: SourceConfig,
+    shards: list[Shard],
+    settings: DataConfig,
+    tokenizer: Tokenizer,
+    cache: Cache,
+) -> Iterator[tuple[str, Segment]]:
+    options = ReadOptions(source.text_field, source.domain_field, settings.skip_broken)
+    for shard in shards:
+        file = cache.tokens(shard, tokenizer, options)
+        for domain in file.domains:
+            if source.domain_field and domain.name is None:
+                raise D3dsError(
+                    f"{file.origin}: this token file has no domains for `domain_field` to pick. "
+                    "Write it with `d3ds prepare --domain-field`"
+                )
+            name = source.name or domain.name or shard.name
+            if source.name and source.domain_field:
+                name = f"{source.name}/{domain.name}"
+            yield name, Segment(file, domain)
+
+
+def _part(
+    name: str, segments: list[Segment], settings: DataConfig, vocab_size: int, cache: Cache
+) -> Part:
+    origins = {segment.file.mask is not None: segment.file.origin for segment in segments}
+    if len(origins) > 1:
+        raise mixed_kinds(text=origins[False], conversations=origins[True])
+    part: Part
+    if True in origins:
+        part = ChatPart(name, segments, settings.seq_len, settings.packing, cache)
+        problem = f"none of its {part.stats.dropped:,} conversations has an answer within"
+    else:
+        part = TextPart(name, segments, settings.seq_len, vocab_size)
+        problem = f"its {part.stats.tokens:,} tokens are too few for one sample of"
+    if len(part) == 0:
+        raise D3dsError(
+            f"{segments[0].file.origin} (source '{name}'): {problem} "
+            f"data.seq_len = {settings.seq_len} tokens"
+        )
+    return part
+
+
+def _share_weights(
+    sources: list[SourceConfig],
+    entries: list[list[tuple[str, Segment]]],
+    parts: dict[str, Part],
+    by_name: dict[str, list[Segment]],
+) -> None:
+    """Divide each entry's weight by samples. Where entries share a part, tokens apportion it."""
+    samples_per_token = {
+        name: len(part) / sum(segment.domain.tokens for segment in by_name[name])
+        for name, part in parts.items()
+    }
+    for source, entry in zip(sources, entries, strict=True):
+        if source.weight is None:
+            continue
+        samples = [(name, samples_per_token[name] * s.domain.tokens) for name, s in entry]
+        total = sum(count for _, count in samples)
+        for name, count in samples:
+            parts[name].weight = (parts[name].weight or 0.0) + source.weight * (count / total)

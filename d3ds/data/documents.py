@@ -1,0 +1,107 @@
+"""From the records of files to texts that are ready for the tokenizer."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from d3ds.console import log
+from d3ds.data.chat import ChatFormat
+from d3ds.data.conversations import conversation_of, shape_of
+from d3ds.data.readers import Reader
+from d3ds.data.records import BrokenRecord, ReadOptions, Record, domain_of, text_of
+from d3ds.data.sources import Shard
+from d3ds.data.tokenizer import Span, Tokenizer
+from d3ds.errors import D3dsError
+
+MAX_DOMAINS = 1000
+_WARNINGS = 10
+
+
+class Document(NamedTuple):
+    domain: str | None
+    text: str
+    spans: list[Span] | None
+    """The characters to train on, in a conversation. None for plain text."""
+
+
+class DocumentReader:
+    """Reads shards one after another, and counts the records that it leaves out."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, options: ReadOptions, advance: Callable[[int], None]
+    ) -> None:
+        self._tokenizer, self._options, self._advance = tokenizer, options, advance
+        self._domains: set[str] = set()
+        self._is_chat: bool | None = None
+        self.dropped = self.skipped = 0
+
+    def read(self, shard: Shard) -> Iterator[Document]:
+        found, skipped_before = False, self.skipped
+        for path in shard.files:
+            with _open(path) as raw:
+                for document in self._read_file(path, raw):
+                    found = True
+                    yield document
+        if not found:
+            broken = self.skipped - skipped_before
+            problem = f"all {broken:,} records are broken" if broken else "it is empty of text"
+            raise D3dsError(f"{shard.origin}: {problem}")
+
+    def _read_file(self, path: Path, raw: IO[bytes]) -> Iterator[Document]:
+        reader, done = Reader(path, raw, self._options), 0
+        self._is_chat = None
+        for count, (number, record) in enumerate(reader):
+            try:
+                document = self._document(record)
+            except BrokenRecord as error:
+                self._skip(f"{reader.place(number)}: {error}")
+                continue
+            if len(self._domains) > MAX_DOMAINS:
+                raise D3dsError(
+                    f"{reader.place(number)}: the field '{self._options.domain_field}' has more "
+                    f"than {MAX_DOMAINS:,} values, too many for domains"
+                )
+            if document.text:
+                yield document
+            else:
+                self.dropped += 1
+            if count % 256 == 0:
+                self._advance(raw.tell() - done)
+                done = raw.tell()
+        self._advance(path.stat().st_size - done)
+
+    def _document(self, record: Record | BrokenRecord) -> Document:
+        if isinstance(record, BrokenRecord):
+            raise record
+        is_chat = self._is_chat
+        if is_chat is None:  # a file's first good record decides, so a stray field changes nothing
+            is_chat = not self._options.text_field and shape_of(record) is not None
+        text, spans = (
+            self._chat_format.format(conversation_of(record))
+            if is_chat
+            else (text_of(record, self._options.text_key), None)
+        )
+        domain = None
+        if self._options.domain_field:
+            self._domains.add(domain := domain_of(record, self._options.domain_field))
+        self._is_chat = is_chat
+        return Document(domain, text, spans)
+
+    @cached_property
+    def _chat_format(self) -> ChatFormat:
+        return ChatFormat(self._tokenizer)
+
+    def _skip(self, problem: str) -> None:
+        if not self._options.skip_broken:
+            raise D3dsError(f"{problem}. `skip_broken` skips and counts such records") from None
+        self.skipped += 1
+        if self.skipped <= _WARNINGS:
+            log.warning("skipped %s", problem)
+
+
+def _open(path: Path) -> IO[bytes]:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise D3dsError(f"cannot read {path}: {error.strerror}") from error

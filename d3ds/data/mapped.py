@@ -1,0 +1,45 @@
+"""Arrays on disk, mapped when they are read, so that thousands of shards need few descriptors."""
+
+import mmap
+import os
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from d3ds.errors import D3dsError
+
+MAX_OPEN_FILES = 128
+
+
+class MappedArray:
+    """`count` numbers from byte `offset` of a file. It pickles as its path, not its content."""
+
+    def __init__(self, path: Path, dtype: DTypeLike, count: int, offset: int = 0) -> None:
+        self.path = path.absolute()
+        self._dtype, self._count, self._offset = np.dtype(dtype), count, offset
+        self._identity = _identity(path.stat())
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int | slice) -> Any:
+        content = _map(self.path, self._identity)
+        return np.frombuffer(content, self._dtype, self._count, self._offset)[index]
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@lru_cache(MAX_OPEN_FILES)
+def _map(path: Path, identity: tuple[int, ...]) -> mmap.mmap:
+    try:
+        with path.open("rb") as file:
+            if _identity(os.fstat(file.fileno())) != identity:
+                raise D3dsError(f"{path}: the file has changed while it was in use")
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise D3dsError(f"cannot read {path}: {error.strerror}") from error

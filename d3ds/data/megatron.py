@@ -1,0 +1,74 @@
+"""Megatron's index file, `PREFIX.idx`, which says where each sequence lies in `PREFIX.bin`.
+
+After the header come each sequence's length (int32), each one's offset in bytes (int64), and the
+first sequence of each document followed by the number of sequences (int64).
+"""
+
+import struct
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from d3ds.data.mapped import MappedArray
+from d3ds.errors import D3dsError
+
+VERSION = 1
+_MAGIC = b"MMIDIDX\x00\x00"
+_HEADER = struct.Struct("<9sQBQQ")
+_DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_CHUNK = 2**18
+
+
+@dataclass(frozen=True)
+class Index:
+    dtype: np.dtype
+    lengths: MappedArray
+    offsets: MappedArray
+    documents: MappedArray
+
+    def first_token(self, sequence: int) -> int:
+        """Where a sequence starts, in tokens. One past the last sequence gives the total."""
+        if sequence < len(self.lengths):
+            return int(self.offsets[sequence]) // self.dtype.itemsize
+        return self.first_token(sequence - 1) + int(self.lengths[sequence - 1]) if sequence else 0
+
+
+def read_index(path: Path) -> Index:
+    """Reads only the header, however many sequences there are."""
+    with path.open("rb") as file:
+        header = file.read(_HEADER.size)
+    if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+        raise D3dsError(f"{path}: this is not a Megatron index")
+    _, version, code, sequences, boundaries = _HEADER.unpack(header)
+    if version != VERSION:
+        raise D3dsError(f"{path}: the index has format version {version}; d3ds reads {VERSION}")
+    if code not in _DTYPES:
+        raise D3dsError(f"{path}: the type code {code} is not that of integer token ids")
+    if path.stat().st_size < _HEADER.size + 12 * sequences + 8 * boundaries:
+        raise D3dsError(f"{path}: the file is cut short")
+    return Index(
+        np.dtype(_DTYPES[code]),
+        lengths=MappedArray(path, "<i4", sequences, _HEADER.size),
+        offsets=MappedArray(path, "<i8", sequences, _HEADER.size + 4 * sequences),
+        documents=MappedArray(path, "<i8", boundaries, _HEADER.size + 12 * sequences),
+    )
+
+
+def write_index(
+    path: Path, dtype: np.dtype, count: int, lengths: Callable[[], Iterable[np.ndarray]]
+) -> None:
+    """Index `count` documents of one sequence each. `lengths()` goes through them in chunks."""
+    code = next(code for code, name in _DTYPES.items() if np.dtype(name) == dtype)
+    with path.open("wb") as file:
+        file.write(_HEADER.pack(_MAGIC, VERSION, code, count, count + 1))
+        for chunk in lengths():
+            file.write(chunk.astype("<i4").tobytes())
+        offset = 0
+        for chunk in lengths():
+            sizes = chunk.astype("<i8") * dtype.itemsize
+            file.write((offset + sizes.cumsum() - sizes).tobytes())
+            offset += int(sizes.sum())
+        for start in range(0, count + 1, _CHUNK):
+            file.write(np.arange(start, min(start + _CHUNK, count + 1), dtype="<i8").tobytes())

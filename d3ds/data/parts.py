@@ -1,0 +1,170 @@
+"""A named source as a map-style dataset: plain text cut to length, or conversations."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from d3ds.data.cache import Cache
+from d3ds.data.digest import digest_of
+from d3ds.data.packing import SampleTable, load_table, write_table
+from d3ds.data.samples import IGNORED, Sample
+from d3ds.data.token_file import Domain, TokenFile
+
+
+class Segment(NamedTuple):
+    """One domain of one token file."""
+
+    file: TokenFile
+    domain: Domain
+
+
+@dataclass(frozen=True)
+class Stats:
+    documents: int
+    """Texts, or conversations that are trained on."""
+    tokens: int
+    """In those documents; conversations count as far as `seq_len`."""
+    target_tokens: int
+    """Terms of the loss in one pass over the samples."""
+    truncated: int
+    """Conversations that are cut at `seq_len`, and trained on up to there."""
+    dropped: int
+    """Empty texts, and conversations with no answer within `seq_len`."""
+    skipped: int
+    """Broken records, under `skip_broken`."""
+
+
+class Concatenation:
+    """Finds an index in sequences laid end to end."""
+
+    def __init__(self, lengths: Iterable[int]) -> None:
+        self._starts = list(accumulate(lengths, initial=0))
+        self.total = self._starts[-1]
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """Which sequence, and where in it."""
+        index = _within(index, self.total)
+        which = bisect_right(self._starts, index) - 1
+        return which, index - self._starts[which]
+
+
+def _within(index: int, length: int) -> int:
+    if not -length <= index < length:
+        raise IndexError(f"index {index} is out of range for {length} samples")
+    return int(index) % length
+
+
+class Part(ABC):
+    name: str
+    weight: float | None = None
+    fingerprint: str
+    """Of the tokens, their masks and how they are cut; not of paths, times or the name."""
+    stats: Stats
+    packed: bool = False
+    """Whether its samples rely on the model to keep conversations apart."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Sample: ...
+
+
+class TextPart(Part):
+    """Sample i is tokens [i * seq_len, (i + 1) * seq_len) of all documents in a row."""
+
+    def __init__(self, name: str, segments: list[Segment], seq_len: int, vocab_size: int) -> None:
+        self.name = name
+        self._segments, self._seq_len, self._vocab_size = segments, seq_len, vocab_size
+        domains = [segment.domain for segment in segments]
+        self._stream = Concatenation(domain.tokens for domain in domains)
+        self.fingerprint = digest_of("text", seq_len, [domain.digest for domain in domains])
+        self.stats = Stats(
+            documents=sum(domain.documents for domain in domains),
+            tokens=self._stream.total,
+            target_tokens=len(self) * (seq_len - 1),
+            truncated=0,
+            dropped=sum(domain.dropped for domain in domains),
+            skipped=sum(domain.skipped for domain in domains),
+        )
+
+    def __len__(self) -> int:
+        return self._stream.total // self._seq_len
+
+    def __getitem__(self, index: int) -> Sample:
+        start = _within(index, len(self)) * self._seq_len
+        ids = np.empty(self._seq_len, np.int64)
+        filled = 0
+        while filled < self._seq_len:
+            which, place = self._stream.locate(start + filled)
+            file, domain = self._segments[which]
+            count = min(self._seq_len - filled, domain.tokens - place)
+            piece = file.tokens[domain.first_token + place : domain.first_token + place + count]
+            # Of a large file from another tool, only a part was seen when it was opened.
+            file.check_ids(int(piece.min()), int(piece.max()), self._vocab_size)
+            ids[filled : filled + count] = piece
+            filled += count
+        return Sample(ids, ids.copy())
+
+
+class ChatPart(Part):
+    """A sample is one conversation cut at `seq_len` or, with packing, several."""
+
+    def __init__(
+        self, name: str, segments: list[Segment], seq_len: int, packing: bool, cache: Cache
+    ) -> None:
+        self.name, self.packed = name, packing
+        self._segments, self._seq_len = segments, seq_len
+        self._tables = [self._table(segment, cache) for segment in segments]
+        self._samples = Concatenation(map(len, self._tables))
+        domains = [segment.domain for segment in segments]
+        self.fingerprint = digest_of("chat", seq_len, packing, [d.digest for d in domains])
+        counts = sum((table.counts for table in self._tables), Counter[str]())
+        self.stats = Stats(
+            documents=counts["documents"],
+            tokens=counts["tokens"],
+            target_tokens=counts["target_tokens"],
+            truncated=counts["truncated"],
+            dropped=counts["dropped"],
+            skipped=sum(domain.skipped for domain in domains),
+        )
+
+    def _table(self, segment: Segment, cache: Cache) -> SampleTable:
+        file, domain = segment
+        key = digest_of(domain.digest, self._seq_len, self.packed)
+        write = partial(
+            write_table, file=file, domain=domain, seq_len=self._seq_len, packing=self.packed
+        )
+        return cache.once(f"samples/{key}", load_table, write)
+
+    def __len__(self) -> int:
+        return self._samples.total
+
+    def __getitem__(self, index: int) -> Sample:
+        which, place = self._samples.locate(index)
+        chats = [self._conversation(self._segments[which], n) for n in self._tables[which][place]]
+        if not self.packed:
+            return chats[0]
+        return Sample(
+            np.concatenate([chat.input_ids for chat in chats]),
+            np.concatenate([chat.labels for chat in chats]),
+            np.concatenate([np.arange(len(chat.input_ids)) for chat in chats]),
+        )
+
+    def _conversation(self, segment: Segment, number: int) -> Sample:
+        file, domain = segment
+        assert file.mask is not None
+        document = domain.first_document + number
+        start = file.index.first_token(document)
+        end = start + min(int(file.index.lengths[document]), self._seq_len)
+        ids = file.tokens[start:end].astype(np.int64)
+        labels = np.where(file.mask[start:end], ids, IGNORED)
+        labels[0] = IGNORED  # or the conversation packed before this one would have to predict it
+        return Sample(ids, labels)

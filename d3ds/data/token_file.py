@@ -1,0 +1,177 @@
+"""Tokenised data: Megatron's `.bin` and `.idx`, and the `.manifest` and `.mask` that d3ds adds."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from d3ds.data.mapped import MappedArray
+from d3ds.data.megatron import Index, read_index
+from d3ds.data.tokenizer import Tokenizer
+from d3ds.errors import D3dsError
+
+VERSION = 1
+SUFFIXES = (".bin", ".mask", ".manifest", ".idx")
+"""The index comes last, because a prefix without one does not count as written."""
+
+_BLOCK_BYTES = 2**16
+_SURVEY_BLOCKS = 2**12
+
+
+class Domain(BaseModel, frozen=True):
+    """Documents that lie together in a token file."""
+
+    name: str | None = None
+    first_document: int = 0
+    documents: int
+    first_token: int = 0
+    tokens: int
+    highest_id: int
+    digest: str
+    dropped: int = 0
+    """Records with no text."""
+    skipped: int = 0
+    """Broken records. Their domain is unknown, so the file's first domain counts them all."""
+
+
+class Manifest(BaseModel, frozen=True):
+    version: int = VERSION
+    tokenizer: str
+    vocabulary: str
+    template: str | None
+    """The chat template's fingerprint if these are conversations, which then have a `.mask`."""
+    checksum: str
+    domains: list[Domain]
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    origin: str
+    """What messages call it: the user's file that it is, or was made from."""
+    index: Index
+    tokens: MappedArray
+    mask: MappedArray | None
+    """One byte for each token: 1 if it is trained on."""
+    domains: list[Domain]
+    manifest: Manifest | None
+
+    def summary(self) -> dict[str, Any]:
+        counts = ("documents", "tokens", "dropped", "skipped")
+        return {
+            "kind": "text" if self.mask is None else "conversations",
+            **{key: sum(getattr(domain, key) for domain in self.domains) for key in counts},
+            "domains": {domain.name: domain.tokens for domain in self.domains if domain.name},
+        }
+
+    def check_made_by(self, tokenizer: Tokenizer) -> None:
+        if self.manifest is None:
+            return
+        if self.manifest.vocabulary != tokenizer.vocabulary_fingerprint:
+            differs = "vocabulary"
+        elif self.manifest.template not in (None, tokenizer.template_fingerprint):
+            differs = "chat template"
+        else:
+            return
+        raise D3dsError(
+            f"{self.origin} was prepared with the tokenizer {self.manifest.tokenizer}, whose "
+            f"{differs} is not that of {tokenizer.name}. Use that tokenizer, or prepare it again"
+        )
+
+    def check_ids(self, lowest: int, highest: int, vocab_size: int) -> None:
+        if lowest < 0 or highest >= vocab_size:
+            raise D3dsError(
+                f"{self.origin}: token id {lowest if lowest < 0 else highest} is beyond the "
+                f"vocabulary of {vocab_size}. Do the model, the tokenizer and the data match?"
+            )
+
+
+def member(prefix: Path, suffix: str) -> Path:
+    return prefix.with_name(prefix.name + suffix)
+
+
+Survey = tuple[str, int]
+
+
+def survey(files: list[Path], dtype: np.dtype) -> Survey:
+    """A checksum of the files, and the highest token id seen in the first of them.
+
+    Of a file over 256 MiB, this reads 256 MiB in evenly spaced blocks: terabytes open in seconds.
+    """
+    checksum, highest = hashlib.sha256(), 0
+    for path in files:
+        checksum.update(f"{path.stat().st_size}:".encode())
+        for block in _blocks(path):
+            checksum.update(block)
+            if path == files[0]:
+                highest = max(highest, int(np.frombuffer(block, dtype).max()))
+    return checksum.hexdigest()[:32], highest
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    count = -(-path.stat().st_size // _BLOCK_BYTES)
+    chosen = min(count, _SURVEY_BLOCKS)
+    with path.open("rb", buffering=0) as file:
+        for place in range(chosen):
+            file.seek(place * (count - 1) // max(chosen - 1, 1) * _BLOCK_BYTES)
+            yield file.read(_BLOCK_BYTES)
+
+
+def surveyed_files(prefix: Path, *, masked: bool) -> list[Path]:
+    return [member(prefix, suffix) for suffix in (".bin", ".idx", ".mask")[: 2 + masked]]
+
+
+def open_token_file(
+    prefix: Path, measure: Callable[[list[Path], np.dtype], Survey] = survey
+) -> TokenFile:
+    """Check that the files belong together. `measure` is `survey`, or a cache of it."""
+    try:
+        return _open(prefix, measure)
+    except OSError as error:
+        raise D3dsError(f"cannot read {error.filename or prefix}: {error.strerror}") from error
+
+
+def _open(prefix: Path, measure: Callable[[list[Path], np.dtype], Survey]) -> TokenFile:
+    index, manifest = read_index(member(prefix, ".idx")), _read_manifest(prefix)
+    count = index.first_token(len(index.lengths))
+    tokens = _whole(member(prefix, ".bin"), index.dtype, count)
+    masked = bool(manifest and manifest.template)
+    mask = _whole(member(prefix, ".mask"), np.dtype(bool), count) if masked else None
+    checksum, highest = measure(surveyed_files(prefix, masked=masked), index.dtype)
+    if manifest and manifest.checksum != checksum:
+        raise D3dsError(f"{prefix}: its files have changed since it was prepared. Prepare it again")
+    documents = len(index.documents) - 1
+    whole = Domain(documents=documents, tokens=count, highest_id=highest, digest=checksum)
+    domains = manifest.domains if manifest else [whole]
+    return TokenFile(str(prefix), index, tokens, mask, domains, manifest)
+
+
+def _whole(path: Path, dtype: np.dtype, count: int) -> MappedArray:
+    size, expected = path.stat().st_size, count * dtype.itemsize
+    if size != expected:
+        raise D3dsError(f"{path}: it has {size:,} bytes, but its index describes {expected:,}")
+    if not size:
+        raise D3dsError(f"{path}: the file is empty")
+    return MappedArray(path, dtype, count)
+
+
+def _read_manifest(prefix: Path) -> Manifest | None:
+    path = member(prefix, ".manifest")
+    if not path.exists():
+        if member(prefix, ".mask").exists():  # as plain text, the prompts would be trained on
+            raise D3dsError(f"{path} is missing. Copy it along with the .bin, .idx and .mask")
+        return None
+    try:
+        values = json.loads(path.read_bytes())
+        if values["version"] > VERSION:
+            raise D3dsError(
+                f"{path} has format version {values['version']}, and this d3ds reads up to "
+                f"{VERSION}. Upgrade d3ds"
+            )
+        return Manifest.model_validate(values)
+    except (ValueError, LookupError, TypeError) as error:
+        raise D3dsError(f"{path}: the manifest is damaged. Prepare the data again") from error

@@ -1,0 +1,210 @@
+"""Text to token ids: the built-in byte tokenizer, or any tokenizer of transformers."""
+
+import json
+from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
+from functools import cached_property
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from d3ds.data.digest import digest_of
+from d3ds.errors import D3dsError
+
+Span = tuple[int, int]
+"""The start and end of some characters in a text."""
+
+DEFAULT_TEMPLATE = Path(__file__).with_name("default_template.jinja")
+
+
+class Tokenizer(ABC):
+    name: str
+    vocab_size: int
+    eos_id: int
+    pad_id: int
+    chat_template: str | dict[str, str]
+    special_tokens: dict[str, Any]
+    """What a chat template can refer to, such as `eos_token`."""
+
+    @abstractmethod
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        """The ids of each document, with its BOS if the tokenizer uses one, and its EOS."""
+
+    @abstractmethod
+    def encode_marked(
+        self, texts: list[str], spans: list[list[Span]]
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The ids of each text with nothing added, and which of them overlap its spans."""
+
+    @abstractmethod
+    def decode(self, ids: ArrayLike) -> str: ...
+
+    @abstractmethod
+    def save(self, folder: str | Path) -> None:
+        """Write what `AutoTokenizer.from_pretrained` reads, with the chat template in use."""
+
+    @abstractmethod
+    def _vocabulary(self) -> dict[str, int]: ...
+
+    @abstractmethod
+    def _rules(self) -> Any:
+        """As JSON, everything else that decides the ids of a text."""
+
+    @cached_property
+    def vocabulary_fingerprint(self) -> str:
+        """What the ids mean. No library upgrade changes this, so token files record it."""
+        return digest_of(self._vocabulary())
+
+    @cached_property
+    def template_fingerprint(self) -> str:
+        return digest_of(self.chat_template)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give the same ids, wherever they are stored."""
+        markers = [self.special_tokens.get(key) for key in ("bos_token", "eos_token")]
+        return digest_of(self.vocabulary_fingerprint, self._rules(), markers, self.chat_template)
+
+
+class ByteTokenizer(Tokenizer):
+    """Ids 0 to 255 are the bytes of UTF-8. Id 256 ends a document or a turn, and pads."""
+
+    EOS = "<|endoftext|>"
+
+    def __init__(self) -> None:
+        self.name = "bytes"
+        self.vocab_size = 257
+        self.eos_id = self.pad_id = 256
+        self.chat_template = DEFAULT_TEMPLATE.read_text()
+        self.special_tokens = {"eos_token": self.EOS, "pad_token": self.EOS}
+
+    def _ids(self, text: str) -> np.ndarray:
+        # The byte 0xFF never occurs in UTF-8, so it can stand in for the EOS.
+        content = text.encode().replace(self.EOS.encode(), b"\xff")
+        ids = np.frombuffer(content, np.uint8).astype(np.int32)
+        ids[ids == 0xFF] = self.eos_id
+        return ids
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        return [self._ids(text.removesuffix(self.EOS) + self.EOS) for text in texts]
+
+    def encode_marked(
+        self, texts: list[str], spans: list[list[Span]]
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        ids = [self._ids(text) for text in texts]
+        masks = [np.zeros(len(row), bool) for row in ids]
+        for text, marked, mask in zip(texts, spans, masks, strict=True):
+            for start, end in marked:
+                mask[len(self._ids(text[:start])) : len(self._ids(text[:end]))] = True
+        return ids, masks
+
+    def decode(self, ids: ArrayLike) -> str:
+        pieces = (bytes([i]) if i < 256 else self.EOS.encode() for i in np.ravel(ids).tolist())
+        return b"".join(pieces).decode(errors="replace")
+
+    def save(self, folder: str | Path) -> None:
+        import tokenizers
+        from transformers import PreTrainedTokenizerFast
+
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(self._vocabulary(), merges=[]))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
+            add_prefix_space=False, use_regex=False
+        )
+        backend.decoder = tokenizers.decoders.ByteLevel()
+        PreTrainedTokenizerFast(
+            tokenizer_object=backend, chat_template=self.chat_template, **self.special_tokens
+        ).save_pretrained(folder)
+
+    def _vocabulary(self) -> dict[str, int]:
+        # The byte-level alphabet of `tokenizers`: unprintable bytes are spelt from U+0100 on.
+        unprintable = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+        letters = {byte: 0x100 + place for place, byte in enumerate(unprintable)}
+        return {chr(letters.get(byte, byte)): byte for byte in range(256)} | {self.EOS: self.eos_id}
+
+    def _rules(self) -> Any:
+        return "bytes"
+
+
+class TransformersTokenizer(Tokenizer):
+    """Calls the Rust backend directly, which uses all cores and leaves the GIL free."""
+
+    def __init__(self, name: str, loaded: Any) -> None:
+        loaded.chat_template = loaded.chat_template or DEFAULT_TEMPLATE.read_text()
+        self._loaded = loaded
+        self._backend = loaded.backend_tokenizer
+        # A tokenizer.json can hold the settings of its last use, and would cut documents short.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.name = name
+        self.vocab_size = max(self._vocabulary().values()) + 1
+        self.eos_id = loaded.eos_token_id
+        self.pad_id = self.eos_id if loaded.pad_token_id is None else loaded.pad_token_id
+        self.chat_template = loaded.chat_template
+        self.special_tokens = dict(loaded.special_tokens_map)
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        rows = (encoding.ids for encoding in self._backend.encode_batch_fast(texts))
+        end = [self.eos_id]
+        return [np.array(ids if ids[-1:] == end else ids + end, np.int32) for ids in rows]
+
+    def encode_marked(
+        self, texts: list[str], spans: list[list[Span]]
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+        ids = [np.array(encoding.ids, np.int32) for encoding in encodings]
+        return ids, [_overlap(e.offsets, s) for e, s in zip(encodings, spans, strict=True)]
+
+    def decode(self, ids: ArrayLike) -> str:
+        return self._backend.decode(np.ravel(ids).tolist(), skip_special_tokens=False)
+
+    def save(self, folder: str | Path) -> None:
+        self._loaded.save_pretrained(folder)
+
+    def _vocabulary(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
+    def _rules(self) -> Any:
+        rules = json.loads(self._backend.to_str())
+        return [rules[key] for key in ("normalizer", "pre_tokenizer", "model", "post_processor")]
+
+
+def _overlap(tokens: list[Span], spans: list[Span]) -> np.ndarray:
+    mask = np.zeros(len(tokens), bool)
+    for start, end in spans:
+        first = bisect_right(tokens, start, key=itemgetter(1))
+        mask[first : bisect_left(tokens, end, key=itemgetter(0))] = True
+    return mask
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    """`name` is `bytes`, a hub name or a folder."""
+    if name == "bytes":
+        return ByteTokenizer()
+    loaded = _from_pretrained(name)
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise D3dsError(f"tokenizer {name}: it has no tokenizer.json form, which d3ds needs")
+    # For a model saved without its tokenizer, transformers makes one with no vocabulary.
+    if len(loaded) <= len(loaded.added_tokens_decoder) + 1:
+        raise D3dsError(f"tokenizer {name}: there are no tokenizer files there")
+    if loaded.eos_token_id is None:
+        raise D3dsError(f"tokenizer {name}: it has no eos_token to end documents with")
+    return TransformersTokenizer(name, loaded)
+
+
+def _from_pretrained(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    folder = Path(name).expanduser()
+    try:
+        return AutoTokenizer.from_pretrained(
+            folder if folder.is_dir() else name, trust_remote_code=False
+        )
+    except Exception as error:  # transformers, the hub and tokenizers share no narrower class
+        reason = str(error).strip().partition("\n")[0]
+        raise D3dsError(
+            f"tokenizer {name}: this is not `bytes`, and cannot be loaded as a folder or from "
+            f"the hub ({reason})"
+        ) from error
