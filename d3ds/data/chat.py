@@ -3,8 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
+from datetime import datetime
+from functools import cache
 from os.path import commonprefix
 
+from d3ds.console import log
 from d3ds.data.conversations import Conversation, Message
 from d3ds.data.folding import FOLDS, MARK, SYSTEM, Fold
 from d3ds.data.records import BrokenRecord, checked_text
@@ -12,6 +15,9 @@ from d3ds.data.tokenizer import Span, Tokenizer
 from d3ds.errors import D3dsError
 
 _GENERATION_MARKER = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_TAG = re.compile(r"<[^<>\s]+>")
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_FIXED_DAY = datetime(2025, 1, 1)
 
 
 class ChatFormat:
@@ -43,7 +49,7 @@ class ChatFormat:
         text, marked = self._render(chat, mark=True)
         _check_nothing_is_lost(chat, checked_text(text))
         answers = [i for i, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        trained = [i for i in answers if chat.messages[i].get("weight") != 0]
+        trained = [i for i in answers if _is_trained(chat.messages[i])]
         if marked and trained == answers:
             return text, [self._with_closing(text, span) for span in marked]
         return text, [self._locate(chat, index, text) for index in trained]
@@ -59,7 +65,7 @@ class ChatFormat:
             texts, spans = self._render_template(
                 conversations=[chat.messages[:turns]],
                 tools=chat.tools or None,
-                chat_template=template,
+                chat_template=_with_fixed_date(template),
                 return_assistant_tokens_mask=mark,
                 add_generation_prompt=ask,
                 **self._tokenizer.special_tokens,
@@ -81,10 +87,15 @@ class ChatFormat:
         before, found, at_the_end = self._render(chat, turns=2)[0].partition(MARK)
         if not found:
             raise BrokenRecord("its chat template leaves out the assistant's answers")
-        closing = at_the_end[: _shared(at_the_end, self._render(chat)[0].partition(MARK)[2])]
         prompt = self._render(chat, turns=1, ask=True)[0]
         has_generation_prompt = prompt != self._render(chat, turns=1)[0]
         header = "" if has_generation_prompt else before[_shared(prompt, before) :]
+        in_between = self._render(chat)[0].partition(MARK)[2]
+        closing = in_between[: _shared(at_the_end, in_between)]
+        if at_the_end.strip() and not closing and (tag := _TAG.match(in_between)):
+            closing = tag.group()  # the last turn has an end token of its own
+        if not at_the_end:
+            log.warning("the chat template has no end-of-turn token to teach the model to stop")
         return header, closing.rstrip() or closing
 
     def _with_closing(self, text: str, span: Span) -> Span:
@@ -93,20 +104,14 @@ class ChatFormat:
         return start, end + len(self._closing) * text.startswith(self._closing, end)
 
     def _locate(self, chat: Conversation, index: int, text: str) -> Span:
-        """An answer is what its turn adds to the generation prompt."""
+        """An answer is what its turn adds to the generation prompt, as far as the EOS."""
         start = self._start_of(chat, index, text)
-        is_last = index == len(chat.messages) - 1
-        so_far = text if is_last else self._render(chat, turns=index + 1)[0]
-        if self._closing.strip():  # the model stops there, and never writes the line break after it
-            so_far = so_far.rstrip()
-        if text.startswith(so_far):
-            return start, len(so_far)
-        # The template writes a last turn in its own way, so look for the end of this one.
         content = chat.messages[index]["content"].strip()
-        after = max(start, text.find(content, start) + len(content))
-        if not self._closing or (end := text.find(self._closing, after)) < 0:
-            raise _cannot_locate(index)
-        return start, end + len(self._closing)
+        after_content = max(start, text.find(content, start) + len(content))
+        end = self._end_of(chat, index, text, after_content)
+        eos = self._tokenizer.special_tokens["eos_token"]
+        place = text.find(eos, after_content, end)
+        return start, end if place < 0 else place + len(eos)
 
     def _start_of(self, chat: Conversation, index: int, text: str) -> int:
         if index == 0:
@@ -114,23 +119,46 @@ class ChatFormat:
         prompt = self._render(chat, turns=index, ask=True)[0]
         if text.startswith(prompt):
             return len(prompt) + len(self._header) * text.startswith(self._header, len(prompt))
-        # A generation prompt may go on into the answer, as with <think>. The turns must not differ.
         start = _shared(prompt, text)
-        if start < _shared(prompt, self._render(chat, turns=index)[0]):
-            raise _cannot_locate(index)
-        return start
+        if start >= _shared(prompt, self._render(chat, turns=index)[0]):
+            return start  # the generation prompt goes on into the answer, as with <think>
+        # Later turns change how earlier ones are written, so see where another answer differs.
+        messages = list(chat.messages)
+        messages[index] = {"role": "assistant", "content": "\N{OBJECT REPLACEMENT CHARACTER}"}
+        return _shared(self._render(Conversation(messages, chat.tools))[0], text)
+
+    def _end_of(self, chat: Conversation, index: int, text: str, after_content: int) -> int:
+        is_last = index == len(chat.messages) - 1
+        so_far = text if is_last else self._render(chat, turns=index + 1)[0]
+        if self._closing.strip():  # the model stops there, and never writes the line break after it
+            so_far = so_far.rstrip()
+        if text.startswith(so_far):
+            return len(so_far)
+        # The template writes a last turn in its own way, so look for the end of this one.
+        if not self._closing or (end := text.find(self._closing, after_content)) < 0:
+            raise BrokenRecord(
+                f"the end of turn {index + 1} cannot be found in the chat template's text; "
+                "put {% generation %} markers around the answers in the template"
+            )
+        return end + len(self._closing)
+
+
+@cache
+def _with_fixed_date(template: str) -> str:
+    """With today's date in them, tokens made again tomorrow would count as changed data."""
+    return _TODAY.sub(lambda call: json.dumps(_FIXED_DAY.strftime(call[2])), template)
+
+
+def _is_trained(answer: Message) -> bool:
+    """An empty answer is missing data, and would teach the model to say nothing."""
+    return answer.get("weight") != 0 and any(piece.strip() for piece in _pieces(answer))
 
 
 def _shared(one: str, other: str) -> int:
-    """How many characters two texts have in common at their start."""
-    return len(commonprefix([one, other]))  # noqa: RUF071, these are not paths
-
-
-def _cannot_locate(index: int) -> BrokenRecord:
-    return BrokenRecord(
-        f"turn {index + 1} cannot be found in the chat template's text; "
-        "put {% generation %} markers around the answers in the template"
-    )
+    """How many characters two texts have in common at their start, short of half a <tag>."""
+    length = len(commonprefix([one, other]))  # noqa: RUF071, these are not paths
+    tag = _TAG.match(one, max(one.rfind("<", 0, length), 0))
+    return tag.start() if tag and tag.start() < length < tag.end() else length
 
 
 def _check_nothing_is_lost(chat: Conversation, text: str) -> None:

@@ -9,7 +9,7 @@ from d3ds.console import log
 from d3ds.data.chat import ChatFormat
 from d3ds.data.conversations import conversation_of, shape_of
 from d3ds.data.readers import Reader
-from d3ds.data.records import BrokenRecord, ReadOptions, Record, domain_of, text_of
+from d3ds.data.records import BrokenRecord, ReadOptions, Record, domain_of, field, text_of
 from d3ds.data.sources import Shard
 from d3ds.data.tokenizer import Span, Tokenizer
 from d3ds.errors import D3dsError
@@ -45,7 +45,9 @@ class DocumentReader:
                     yield document
         if not found:
             broken = self.skipped - skipped_before
-            problem = f"all {broken:,} records are broken" if broken else "it is empty of text"
+            problem = (
+                f"all {broken:,} records are broken" if broken else "it is empty, with no text"
+            )
             raise D3dsError(f"{shard.origin}: {problem}")
 
     def _read_file(self, path: Path, raw: IO[bytes]) -> Iterator[Document]:
@@ -76,7 +78,7 @@ class DocumentReader:
             raise record
         is_chat = self._is_chat
         if is_chat is None:  # a file's first good record decides, so a stray field changes nothing
-            is_chat = not self._options.text_field and shape_of(record) is not None
+            is_chat = self._starts_conversations(record)
         text, spans = (
             self._chat_format.format(conversation_of(record))
             if is_chat
@@ -88,13 +90,21 @@ class DocumentReader:
         self._is_chat = is_chat
         return Document(domain, text, spans)
 
+    def _starts_conversations(self, record: Record) -> bool:
+        shape = None if self._options.text_field else shape_of(record)
+        if shape and field(record, "text"):
+            log.info("reading %s as a conversation, and not the field 'text'", " and ".join(shape))
+        return shape is not None
+
     @cached_property
     def _chat_format(self) -> ChatFormat:
         return ChatFormat(self._tokenizer)
 
     def _skip(self, problem: str) -> None:
         if not self._options.skip_broken:
-            raise D3dsError(f"{problem}. `skip_broken` skips and counts such records") from None
+            raise D3dsError(
+                f"{problem}. To skip such records, set skip_broken (--skip-broken)"
+            ) from None
         self.skipped += 1
         if self.skipped <= _WARNINGS:
             log.warning("skipped %s", problem)

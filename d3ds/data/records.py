@@ -93,7 +93,7 @@ def kind_of(value: Any) -> str:
 def text_of(record: Record, name: str) -> str:
     value = field(record, name)
     if value is None:
-        raise BrokenRecord(f"{_absent(record, name)}. Choose the text with `text_field`")
+        raise BrokenRecord(f"{_absent(record, name)}. Name the text with text_field (--text-field)")
     if not isinstance(value, str):
         raise BrokenRecord(f"the field '{name}' is {kind_of(value)}, not text")
     return checked_text(value)

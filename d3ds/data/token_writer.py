@@ -145,5 +145,5 @@ def _scratch_folder(folder: Path) -> Iterator[Path]:
         finally:
             shutil.rmtree(folder / "files", ignore_errors=True)
             (folder / "lock").unlink()
-    with suppress(OSError):
-        folder.rmdir()
+            with suppress(OSError):  # the next writer may be in it already
+                folder.rmdir()

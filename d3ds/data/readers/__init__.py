@@ -60,8 +60,9 @@ class Reader:
             return json_files.read_json_lines(text)
         if _OBJECT.match(start) or _ARRAY_OF_OBJECTS.match(start):
             return json_files.read_json_values(text)
-        if "\0" in start:
-            return iter([(0, BrokenRecord("this is not text, JSON, CSV, Parquet or a token file"))])
+        lines = [line for line in start.split("\n")[:20] if line.strip()]
+        if 2 * sum(bool(_OBJECT.match(line)) for line in lines) > len(lines):
+            return json_files.read_json_lines(text)  # whose first line is broken
         header = tables.find_header(start, self._options)
         if header and (suffix in CSV_SUFFIXES or _is_beyond_doubt(header, start, suffix)):
             if "".join(start.split("\n")[: header.line - 1]).strip():
@@ -71,6 +72,9 @@ class Reader:
 
     def _by_suffix(self, text: IO[str], start: str) -> Iterator[Numbered]:
         suffix = suffix_of(self._path)
+        if "\0" in start:
+            problem = "it has NUL bytes, so it is not text, JSON, CSV or Parquet"
+            return iter([(0, BrokenRecord(problem))])
         if suffix in CSV_SUFFIXES:
             raise tables.no_content([start.strip().partition("\n")[0]], self._options)
         if suffix not in RECORD_SUFFIXES:
@@ -84,7 +88,8 @@ def _is_beyond_doubt(header: tables.Header, start: str, suffix: str) -> bool:
     """Whether a file with another extension is a table. Prose can hold ", text," as well."""
     is_first = not "".join(start.split("\n")[: header.line - 1]).strip()
     only_names = all(re.fullmatch(r"[\w.-]*", name.strip()) for name in header.names)
-    return is_first and only_names and (len(header.names) > 1 or suffix in RECORD_SUFFIXES)
+    unlike_prose = len(header.names) > 1 and not header.padded
+    return is_first and only_names and (unlike_prose or suffix in RECORD_SUFFIXES)
 
 
 def _read_plain_text(text: IO[str], key: str) -> Iterator[Numbered]:

@@ -114,5 +114,5 @@ def no_content(columns: list[str], options: ReadOptions) -> BrokenFile:
     found = ", ".join(repr(name[:80]) for name in columns[:12])
     return BrokenFile(
         f"no column is called '{options.text_key}' (found {found}). "
-        "Choose the text with `text_field`"
+        "Name the text with text_field (--text-field)"
     )

@@ -1,0 +1,141 @@
+"""Measures preparing and opening data on this machine, as ratios where a figure is a time."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from d3ds.config.data import DataConfig
+from d3ds.data.corpus import Corpus, open_parts
+from d3ds.data.megatron import write_index
+from d3ds.data.prepare import prepare
+from d3ds.data.records import ReadOptions
+from d3ds.data.sources import find_shards
+from d3ds.data.token_file import member, open_token_file
+from d3ds.data.tokenizer import load_tokenizer
+from d3ds.errors import D3dsError
+
+_DOCUMENT_CHARS = 4000
+_ROUNDS = 5
+_PEAK_MEMORY = """
+import sys
+from pathlib import Path
+from d3ds.data.bench import _prepare_file, load_tokenizer
+_prepare_file(Path(sys.argv[1]), load_tokenizer(sys.argv[2]))
+print(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+"""
+
+
+def bench_prepare(
+    tokenizer: str = "openai-community/gpt2", megabytes: float = 8.0, samples: int = 10**9
+) -> dict[str, Any]:
+    """Throughput against the tokenizer's own, memory at ten times the input, and opening time.
+
+    The text is `megabytes` of Python's own library. `tokenizer` is a hub name or a folder.
+    """
+    if tokenizer == "bytes":
+        raise D3dsError("this benchmark compares with a tokenizer of transformers; name one")
+    with tempfile.TemporaryDirectory() as scratch:
+        small, large = Path(scratch, "small.jsonl"), Path(scratch, "large.jsonl")
+        texts = _library_text(megabytes)
+        lines = [json.dumps({"text": text}) + "\n" for text in texts]
+        for path, copies in ((small, 1), (large, 10)):
+            with path.open("w") as file:
+                file.writelines(lines * copies)
+        peaks = [_peak_megabytes(path, tokenizer) for path in (small, large)]
+        return {
+            "tokenizer": tokenizer,
+            "cores": os.cpu_count(),
+            "megabytes": megabytes,
+            "throughput": _throughput(small, texts, tokenizer),
+            "memory": {
+                "peak_mb": peaks[0],
+                "peak_mb_at_10x": peaks[1],
+                "ratio": peaks[1] / peaks[0],
+            },
+            "opening": _opening(Path(scratch), samples),
+        }
+
+
+def _library_text(megabytes: float) -> list[str]:
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text = "".join(path.read_text("utf-8", "replace") for path in files)
+    starts = cycle(range(0, len(text) - _DOCUMENT_CHARS, _DOCUMENT_CHARS))
+    count = max(1, round(megabytes * 1e6 / _DOCUMENT_CHARS))
+    return [text[start : start + _DOCUMENT_CHARS] for start in islice(starts, count)]
+
+
+def _prepare_file(path: Path, tokenizer: Any) -> None:
+    prepare(find_shards(str(path)), path.with_suffix(""), tokenizer, ReadOptions())
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _throughput(path: Path, texts: list[str], name: str) -> dict[str, float]:
+    """From a file to a flushed token file, against one `encode_batch` of texts in memory."""
+    from transformers import AutoTokenizer
+
+    ours, theirs = load_tokenizer(name), AutoTokenizer.from_pretrained(name).backend_tokenizer
+    rounds = [
+        (_seconds(lambda: _prepare_file(path, ours)), _seconds(lambda: theirs.encode_batch(texts)))
+        for _ in range(_ROUNDS)
+    ]
+    ratios = [alone / whole for whole, alone in rounds]
+    tokens = len(open_token_file(path.with_suffix("")).tokens)
+    return {
+        "tokens_per_second": tokens / statistics.median(whole for whole, _ in rounds),
+        "ratio_to_tokenizer": statistics.median(ratios),
+        "lowest_ratio": min(ratios),
+        "highest_ratio": max(ratios),
+    }
+
+
+def _peak_megabytes(path: Path, tokenizer: str) -> float:
+    """In a new process, because a peak never comes down."""
+    command = [sys.executable, "-c", _PEAK_MEMORY, str(path), tokenizer]
+    return int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout) * 1024 / 1e6
+
+
+def _opening(folder: Path, samples: int, seq_len: int = 2048) -> dict[str, float]:
+    """Open a token file that the cache has not seen, and read its last sample."""
+    figures = {}
+    for label, count in (("a_thousandth", max(1, samples // 1000)), ("all", samples)):
+        write_sparse_tokens(folder / label, count * seq_len)
+        settings = DataConfig.parse({"train": folder / label, "seq_len": seq_len, "cache": folder})
+        tracemalloc.start()
+        start = time.perf_counter()
+        corpus = Corpus(
+            open_parts(settings.train, settings, load_tokenizer("bytes"), vocab_size=257)
+        )
+        corpus[count - 1]
+        figures[label] = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return {
+        "samples": len(corpus),
+        "seconds": figures["all"][0],
+        "ratio_to_a_thousandth": figures["all"][0] / figures["a_thousandth"][0],
+        "peak_heap_mb": figures["all"][1] / 1e6,
+    }
+
+
+def write_sparse_tokens(prefix: Path, tokens: int, document_tokens: int = 2**22) -> None:
+    """A Megatron pair of any size whose tokens are all 0, and take no room on the disk."""
+    lengths = np.diff(np.append(np.arange(0, tokens, document_tokens), tokens))
+    write_index(member(prefix, ".idx"), np.dtype("<u2"), len(lengths), lambda: [lengths])
+    with member(prefix, ".bin").open("wb") as file:
+        file.truncate(2 * tokens)
