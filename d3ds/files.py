@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from d3ds.errors import D3dsError
 
@@ -54,12 +54,16 @@ def writing_to(path: Path) -> Iterator[None]:
     """Turn a failed write under `path` into a message for the user."""
     try:
         yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+    except Exception as error:
+        # Libraries written in Rust report a full disk in words only.
+        full = (errno.ENOSPC, errno.EDQUOT)
+        if any(getattr(error, "errno", 0) == n or os.strerror(n) in str(error) for n in full):
             raise D3dsError(
                 f"{path}: the disk is full. Make room, then run the same command again."
             ) from error
-        raise D3dsError(f"cannot write {error.filename or path}: {error.strerror}") from error
+        if isinstance(error, OSError):
+            raise D3dsError(f"cannot write {error.filename or path}: {error.strerror}") from error
+        raise
 
 
 def lock(path: Path, *, wait: bool) -> IO[bytes] | None:
@@ -71,6 +75,18 @@ def lock(path: Path, *, wait: bool) -> IO[bytes] | None:
         holder.close()
         return None
     return holder
+
+
+def check_version(what: object, record: Any, newest: int) -> None:
+    """Refuse a stored record whose `format_version` this release cannot read."""
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if not isinstance(version, int):
+        raise D3dsError(f"{what} was not written by d3ds: it has no format version")
+    if version > newest:
+        raise D3dsError(
+            f"{what} has format version {version}, and this d3ds reads up to {newest}. "
+            "Upgrade d3ds."
+        )
 
 
 def encoding_of(start: bytes) -> str:

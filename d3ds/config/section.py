@@ -20,9 +20,7 @@ class Section(BaseModel):
     def _known_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, Mapping) else ():
             if key not in cls.model_fields:
-                close = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
-                hint = f"did you mean '{close[0]}'?" if close else None
-                hint = hint or f"the keys here are {', '.join(cls.model_fields)}"
+                hint = unknown_key_hint(str(key), list(cls.model_fields))
                 raise PydanticCustomError(
                     "unknown_key", "unknown key; {hint}", {"key": key, "hint": hint}
                 )
@@ -35,6 +33,13 @@ class Section(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             raise D3dsError(where + _describe(error.errors()[0])) from None
+
+
+def unknown_key_hint(key: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(key.lower(), known, n=1)
+    if close:
+        return f"did you mean '{close[0]}'?"
+    return f"the choices are {', '.join(known[:25])}{', ...' if known[25:] else ''}"
 
 
 def _describe(error: ErrorDetails) -> str:

@@ -1,0 +1,1 @@
+"""From a training engine to this rank's shards of its weights and gradients. Private."""

@@ -1,0 +1,229 @@
+"""Where each ZeRO stage keeps this rank's piece of the weights, gradient and Adam state."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.utils import all_gather_dp_groups
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+from d3ds.backends.base import Shard
+from d3ds.backends.deepspeed.engine import EngineBackend
+from d3ds.backends.deepspeed.support import check_engine, unsupported
+from d3ds.backends.ranks import rank, world_size
+
+
+def backend_for(engine: Any) -> EngineBackend:
+    check_engine(engine)
+    if engine.optimizer is engine.basic_optimizer:
+        return _Replicated(engine)
+    # By exact class: a subclass may keep its gradients elsewhere.
+    backend = _BY_WRAPPER.get(type(engine.optimizer))
+    if backend is None:
+        raise unsupported(f"DeepSpeed's {type(engine.optimizer).__name__}")
+    return backend(engine)
+
+
+def _flatten(groups: list[list[Any]]) -> list[Any]:
+    return [item for group in groups for item in group]
+
+
+class _Replicated(EngineBackend):
+    """Stage 0. Every rank holds everything, and owns one stretch of the parameters end to end."""
+
+    def __init__(self, engine: Any) -> None:
+        own = [group["params"] for group in engine.basic_optimizer.param_groups]
+        groups = getattr(engine.optimizer, "fp16_groups", own)
+        super().__init__(engine, _flatten(groups))
+        self._masters: dict[int, tuple[torch.Tensor, int]] = {}
+        for group, masters in zip(groups, own, strict=True):
+            is_flat, offset = isinstance(self.wrapper, FP16_Optimizer), 0
+            for index, parameter in enumerate(group):
+                self._masters[id(parameter)] = (
+                    (masters[0], offset) if is_flat else (masters[index], 0)
+                )
+                offset += parameter.numel()
+        self._shards_by_rank = self._divide()
+        self.shards = self._shards_by_rank[rank()]
+
+    def _divide(self) -> list[list[Shard]]:
+        stretch = max(1, -(-sum(self.sizes.values()) // world_size()))
+        by_rank: list[list[Shard]] = [[] for _ in range(world_size())]
+        before = 0
+        for name, size in self.sizes.items():
+            for owner in range(before // stretch, -(-(before + size) // stretch)):
+                start, stop = owner * stretch - before, (owner + 1) * stretch - before
+                by_rank[owner].append(Shard(name, self.named[name], max(start, 0), min(stop, size)))
+            before += size
+        return by_rank
+
+    def publish_weights(self) -> None:
+        for owner, shards in enumerate(self._shards_by_rank):
+            for shard in shards:
+                dist.broadcast(shard.of(shard.parameter.data), src=owner)
+
+    def gradients(self) -> list[torch.Tensor]:
+        grads = (shard.parameter.grad for shard in self.shards)
+        return [
+            torch.zeros(len(shard)) if grad is None else shard.of(grad.to_dense())
+            for shard, grad in zip(self.shards, grads, strict=True)
+        ]
+
+    def second_moments(self) -> list[torch.Tensor]:
+        places = (self._masters[id(shard.parameter)] for shard in self.shards)
+        return [
+            self._moment(master, offset + shard.start, len(shard))
+            for shard, (master, offset) in zip(self.shards, places, strict=True)
+        ]
+
+
+class _Partitioned(EngineBackend):
+    """Stages 1 and 2. Each parameter group is one flat buffer, cut into one partition per rank."""
+
+    _places: list[tuple[int, int]]
+    """For each shard: its group, and its offset in this rank's partition of that group."""
+
+    def _find_shards(self, flat_groups: list[torch.Tensor], groups: list[list[Any]]) -> None:
+        """Parameters are views of the flat buffers, so their addresses tell the true layout.
+
+        DeepSpeed's own `_hp_mapping` is wrong with round_robin_gradients.
+        """
+        names = {id(parameter): name for name, parameter in self.named.items()}
+        self.shards, self._places = [], []
+        for index, (flat, group) in enumerate(zip(flat_groups, groups, strict=True)):
+            length = flat.numel() // world_size()
+            for parameter in group:
+                at = parameter.storage_offset() - flat.storage_offset() - rank() * length
+                start, stop = max(-at, 0), min(length - at, parameter.numel())
+                if start < stop and id(parameter) in names:
+                    self.shards.append(Shard(names[id(parameter)], parameter, start, stop))
+                    self._places.append((index, at + start))
+
+    def _slices(self, partitions: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [
+            partitions[group][offset : offset + len(shard)]
+            for shard, (group, offset) in zip(self.shards, self._places, strict=True)
+        ]
+
+    def _all_gather(self, flat_groups: list[torch.Tensor], partitions: list[Any]) -> None:
+        with torch.no_grad():
+            all_gather_dp_groups(
+                groups_flat=flat_groups,
+                partitioned_param_groups=partitions,
+                dp_process_group=self.wrapper.real_dp_process_group,
+                start_alignment_factor=self.wrapper.nccl_start_alignment_factor,
+                allgather_bucket_size=self.wrapper.allgather_bucket_size,
+            )
+
+    def second_moments(self) -> list[torch.Tensor]:
+        masters = [group["params"][0] for group in self.optimizer.param_groups]
+        return self._slices([self._moment(master, 0, master.numel()) for master in masters])
+
+
+class _Zero12(_Partitioned):
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine, _flatten(engine.optimizer.bit16_groups))
+        self._find_shards(self.wrapper.bit16_groups_flat, self.wrapper.bit16_groups)
+
+    def publish_weights(self) -> None:
+        wrapper = self.wrapper
+        self._all_gather(wrapper.bit16_groups_flat, wrapper.parallel_partitioned_bit16_groups)
+
+    def gradients(self) -> list[torch.Tensor]:
+        wrapper = self.wrapper
+        if wrapper.cpu_offload:
+            wrapper._wait_for_offload_copies()
+            return self._slices([part.grad for part in wrapper.single_partition_of_fp32_groups])
+        # A partition's gradient is a list of pieces and padding, in the partition's order.
+        pieces = {}
+        for group, tensors in wrapper.averaged_gradients.items():
+            offset = 0
+            for tensor in tensors:
+                pieces[group, offset] = tensor.reshape(-1)
+                offset += tensor.numel()
+        return [pieces[place] for place in self._places]
+
+    def clear_gradients(self) -> None:
+        """What `step()` forgets, and `zero_grad()` does not."""
+        super().clear_gradients()
+        wrapper = self.wrapper
+        wrapper._release_preflattened_grad_buffers()
+        for kept in (wrapper.averaged_gradients, wrapper.all_grad_tensors):
+            kept.update(dict.fromkeys(kept))
+        wrapper.micro_step_id = -1
+        if wrapper.cpu_offload:
+            wrapper.reset_cpu_buffers()
+            wrapper._offload_accumulated_param_ids = set()
+            wrapper._offload_partition_only_param_ids = set()
+            wrapper._offload_unpublished_param_ids = set()
+
+
+class _Zero1Bf16(_Partitioned):
+    """Stage 1 in bf16 with fp32 accumulation, for which DeepSpeed has a class of its own."""
+
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine, _flatten(engine.optimizer.bf16_groups))
+        self._find_shards(self.wrapper.bf16_groups_flat, self.wrapper.bf16_groups)
+
+    def publish_weights(self) -> None:
+        self._all_gather(self.wrapper.bf16_groups_flat, self.wrapper.bf16_partitioned_groups)
+
+    def gradients(self) -> list[torch.Tensor]:
+        return self._slices(self.wrapper.fp32_groups_gradient_flat_partition)
+
+
+class _Zero3(EngineBackend):
+    """Each parameter is cut into one equal piece per rank; the last pieces hold padding."""
+
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine, _flatten(engine.optimizer.fp16_groups))
+        self.shards = []
+        for name, parameter in self.named.items():
+            length = _piece(parameter).ds_numel
+            start, stop = rank() * length, min((rank() + 1) * length, self.sizes[name])
+            if start < stop:
+                self.shards.append(Shard(name, parameter, start, stop))
+
+    def weights(self) -> list[torch.Tensor]:
+        return [_piece(shard.parameter).data[: len(shard)] for shard in self.shards]
+
+    def publish_weights(self) -> None:
+        # Drop every gathered copy, then gather again those that are meant to stay.
+        self.wrapper.checkpoint_event_prologue()
+        self.wrapper.checkpoint_event_epilogue()
+
+    def gradients(self) -> list[torch.Tensor]:
+        # The public getter would copy each piece to fp32 on the accelerator.
+        locate = self.wrapper._get_fp32_grad_state_partition
+        return [locate(shard.parameter, True)[0][: len(shard)] for shard in self.shards]
+
+    def clear_gradients(self) -> None:
+        super().clear_gradients()
+        self.wrapper._offload_grad_written_ids = set()
+        self.wrapper.reset_cpu_buffers()
+
+    def second_moments(self) -> list[torch.Tensor]:
+        wrapper = self.wrapper
+        moments = []
+        for shard in self.shards:
+            group, offset, _ = wrapper.grad_position[wrapper.get_param_id(shard.parameter)]
+            master = wrapper.fp32_partitioned_groups_flat[group]
+            moments.append(self._moment(master, offset, len(shard)))
+        return moments
+
+
+def _piece(parameter: Any) -> Any:
+    return parameter.ds_tensor
+
+
+_BY_WRAPPER: dict[type, Any] = {
+    FP16_Optimizer: _Replicated,
+    FP16_UnfusedOptimizer: _Replicated,
+    DeepSpeedZeroOptimizer: _Zero12,
+    BF16_Optimizer: _Zero1Bf16,
+    DeepSpeedZeroOptimizer_Stage3: _Zero3,
+}

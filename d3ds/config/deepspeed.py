@@ -1,0 +1,51 @@
+"""DeepSpeed's JSON settings that d3ds would get wrong. Known without importing DeepSpeed."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from d3ds.errors import D3dsError
+
+
+def _above_one(value: Any) -> bool:
+    return isinstance(value, int) and value > 1
+
+
+def _is_nvme(value: Any) -> bool:
+    return bool(value == "nvme")
+
+
+_UNSUPPORTED: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "zero_optimization.offload_optimizer.device": (_is_nvme, "NVMe offload"),
+    "zero_optimization.offload_param.device": (_is_nvme, "NVMe offload"),
+    "zero_optimization.offload_optimizer.ratio": (lambda r: r != 1, "partial offload"),
+    "zero_optimization.offload_optimizer.super_offload": (bool, "SuperOffload"),
+    "zero_optimization.zero_hpz_partition_size": (_above_one, "ZeRO++"),
+    "zero_optimization.zero_quantized_weights": (bool, "ZeRO++"),
+    "zero_optimization.zero_quantized_gradients": (bool, "ZeRO++"),
+    "zero_optimization.zenflow": (lambda _: True, "ZenFlow"),
+    "tensor_parallel.autotp_size": (_above_one, "tensor parallelism"),
+    "sequence_parallel_size": (_above_one, "sequence parallelism"),
+    "expert_parallel.enabled": (bool, "expert parallelism"),
+    "compile.deepcompile": (bool, "DeepCompile"),
+    "data_efficiency.enabled": (bool, "DeepSpeed's own data scheduling"),
+    "managed_gradient_accumulation": (lambda on: not on, "unmanaged gradient accumulation"),
+    "optimizer.type": (lambda name: str(name).lower() == "muon", "the Muon optimizer"),
+    "torch_autocast.dtype": (
+        lambda dtype: str(dtype).removeprefix("torch.") in ("fp16", "float16", "half"),
+        "autocast to fp16",
+    ),
+}
+
+
+def lookup(settings: Any, key: str) -> Any:
+    """The value at a dotted key, or None."""
+    for part in key.split("."):
+        settings = settings.get(part) if isinstance(settings, Mapping) else None
+    return settings
+
+
+def check_supported(settings: Mapping[str, Any], where: str = "") -> None:
+    for key, (is_refused, feature) in _UNSUPPORTED.items():
+        value = lookup(settings, key)
+        if value is not None and is_refused(value):
+            raise D3dsError(f"{where}{key}: d3ds does not support {feature}")

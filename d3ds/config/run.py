@@ -1,0 +1,103 @@
+"""A whole run's config, and its stages."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from d3ds.config.data import DataConfig
+from d3ds.config.schedule import EstimatorName, ScheduleConfig
+from d3ds.config.section import Section
+from d3ds.config.train import WHOLE_RUN_KEYS, ModelConfig, TrainConfig
+
+_STAGE_SECTIONS = ("data", "train", "schedule")
+_LENGTH_KEYS = ("steps", "epochs")
+
+
+class StageConfig(Section):
+    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=100)
+    """Letters, digits, `_` and `-`."""
+    data: DataConfig
+    """Overrides of `data`."""
+    train: TrainConfig
+    """Overrides of `train`."""
+    schedule: ScheduleConfig = ScheduleConfig()
+    """Overrides of `schedule`."""
+    replay: float = Field(0.0, ge=0, lt=1)
+    """The share of this stage's samples that comes from earlier stages."""
+    blend_steps: NonNegativeInt = 0
+    """Steps over which the share of earlier stages falls from all to `replay`."""
+
+
+class RunConfig(Section):
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig
+    schedule: ScheduleConfig = ScheduleConfig()
+    output: Path
+    """The run's folder."""
+    deepspeed: str = "zero3"
+    """`zero0` to `zero3`, or the path of a DeepSpeed JSON file."""
+    stages: list[StageConfig] = []
+    """Phases of one job. Each inherits `data`, `train` and `schedule`, and overrides some keys."""
+    stage_order: Literal["listed", "influence"] = "listed"
+    """`influence` picks the next stage from gradient sketches, at the start and at each change."""
+    stage_estimator: EstimatorName = "commutator"
+    """The estimator behind `stage_order: influence`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _inherit(cls, values: Any) -> Any:
+        stages = values.get("stages") if isinstance(values, Mapping) else None
+        if not isinstance(stages, list) or not stages:
+            return values
+        if not all(isinstance(stage, Mapping) for stage in stages):
+            raise ValueError("stages: each entry should hold keys and values, with a name")
+        merged = [
+            {**stage, **{key: _merge(values.get(key), stage.get(key)) for key in _STAGE_SECTIONS}}
+            for stage in stages
+        ]
+        # The top level may leave the required keys to the stages; it then shows the first one's.
+        data = _merge(_only(merged[0]["data"], "train"), values.get("data"))
+        train = _merge(_only(merged[0]["train"], *_LENGTH_KEYS), values.get("train"))
+        return {**values, "data": data, "train": train, "stages": merged}
+
+    @model_validator(mode="after")
+    def _stages_fit_together(self) -> Self:
+        if self.stage_order == "influence" and not self.stages:
+            raise ValueError("stage_order: 'influence' needs stages to order")
+        names = [stage.name.lower() for stage in self.stages]
+        for index, stage in enumerate(self.stages):
+            if names.index(names[index]) != index or stage.name == "log":
+                raise ValueError(f"stages[{index}].name: '{stage.name}' is taken")
+            for section, key in [("data", "tokenizer"), *(("train", k) for k in WHOLE_RUN_KEYS)]:
+                if getattr(getattr(stage, section), key) != getattr(getattr(self, section), key):
+                    raise ValueError(
+                        f"stages[{index}].{section}.{key}: this is the same for the whole run; "
+                        f"set it in the top-level {section} section"
+                    )
+        return self
+
+    @property
+    def phases(self) -> list[StageConfig]:
+        """The stages. A run without any is one stage, with an empty name."""
+        return self.stages or [
+            StageConfig.model_construct(
+                name="", data=self.data, train=self.train, schedule=self.schedule
+            )
+        ]
+
+
+def _only(section: Any, *keys: str) -> dict[str, Any]:
+    return {key: section[key] for key in keys if isinstance(section, Mapping) and key in section}
+
+
+def _merge(base: Any, override: Any) -> Any:
+    """`override` laid over `base`. What is no mapping passes through, for validation to name."""
+    base, override = ({} if part is None else part for part in (base, override))
+    if not isinstance(base, Mapping) or not isinstance(override, Mapping):
+        return override
+    if _only(override, *_LENGTH_KEYS):  # a length replaces the other way of giving one
+        base = {key: value for key, value in base.items() if key not in _LENGTH_KEYS}
+    return {**base, **override}

@@ -1,0 +1,99 @@
+"""The `model:` and `train:` sections."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from d3ds.config.section import Section
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 8
+    """The rank of the adapters."""
+    alpha: PositiveFloat = 16
+    """The adapters' output is scaled by alpha / rank."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout on the adapters' input."""
+    targets: list[str] | None = None
+    """Names of the modules to adapt. Default: every linear layer but the head."""
+
+
+class ModelConfig(Section):
+    name: str | None = None
+    """A hub name or a folder, to start from its weights."""
+    architecture: str | None = None
+    """A transformers model type, such as `llama` or `gpt2`, to start from fresh weights."""
+    settings: dict[str, Any] = {}
+    """Values for the model's transformers config."""
+    activation_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    freeze: list[str] = []
+    """Parameters to leave untrained, as patterns such as `*.embed_tokens.*`."""
+    lora: LoraConfig | None = None
+    """Train LoRA adapters only. `{}` takes the defaults."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.name is None) == (self.architecture is None):
+            raise ValueError("give either name (trained weights) or architecture (fresh weights)")
+        return self
+
+
+class TrainConfig(Section):
+    steps: PositiveInt | None = None
+    """Optimizer steps. Give this or `epochs`."""
+    epochs: PositiveFloat | None = None
+    """Passes over the data, rounded up to a whole step."""
+    batch_size: PositiveInt = 32
+    """Sequences per optimizer step, over all ranks."""
+    micro_batch_size: PositiveInt | None = None
+    """Sequences per pass on one rank. Default: the most that divides the batch, up to 8."""
+    lr: PositiveFloat = 3e-4
+    """The peak learning rate."""
+    lr_schedule: Literal["cosine", "wsd", "constant"] = "cosine"
+    """What follows the warm-up. `wsd` stays level, then falls linearly."""
+    warmup_steps: NonNegativeInt | None = None
+    """Steps of linear warm-up. Default: 5% of the steps, at most 2,000."""
+    decay_steps: PositiveInt | None = None
+    """`wsd`: the length of the final fall. Default: 20% of the steps."""
+    min_lr_ratio: float = Field(0.1, ge=0, le=1)
+    """The final learning rate, as a share of the peak."""
+    weight_decay: NonNegativeFloat = 0.1
+    """AdamW's decay, on matrices only."""
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """AdamW's betas."""
+    clip: NonNegativeFloat = 1.0
+    """The largest gradient norm. 0 turns clipping off."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is bf16 on a GPU that has it, else fp32."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Seeds the weights, the shuffle, dropout and the sketches."""
+    checkpoint_every: PositiveInt = 500
+    """Steps between checkpoints. The last step always gets one."""
+    keep_checkpoints: PositiveInt = 2
+    """How many of the latest checkpoints to keep."""
+    eval_every: PositiveInt | None = None
+    """Steps between validations. Default: only at the end of each stage."""
+    eval_samples: PositiveInt | None = None
+    """Validate on at most this many evenly spaced samples per source. Default: all."""
+    log_every: PositiveInt = 10
+    """Steps between progress lines, where there is no terminal for a bar."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give either train.steps or train.epochs")
+        return self
+
+
+# One optimizer and one model serve every stage, so a stage cannot change these.
+WHOLE_RUN_KEYS = ("weight_decay", "betas", "clip", "precision", "seed", "keep_checkpoints")

@@ -1,0 +1,162 @@
+"""Sources: which samples a step holds before any policy orders them, by random access.
+
+A source never looks at the world size or the micro-batch size, and keeps no per-sample table.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from math import floor
+from typing import Protocol
+
+import numpy as np
+
+from d3ds_kernels.hashing import key_of
+
+_FEISTEL_ROUNDS = 8
+
+
+class Source(Protocol):
+    @property
+    def epoch(self) -> int | None:
+        """After how many samples each has been drawn once, where that is so."""
+
+    def batches(self, start: int, stop: int) -> np.ndarray:
+        """The sample ids [stop - start, batch size] of these steps, counted from 0."""
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """Every sample once per epoch, in a new order each time. A batch may span two epochs."""
+
+    size: int
+    batch_size: int
+    seed: int
+
+    @property
+    def epoch(self) -> int:
+        return self.size
+
+    def batches(self, start: int, stop: int) -> np.ndarray:
+        draws = np.arange(start * self.batch_size, stop * self.batch_size)
+        return _draw(draws, self.size, key_of("shuffle", self.seed)).reshape(-1, self.batch_size)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One part of a dataset, read as an endless run of shuffles."""
+
+    key: str
+    """Seeds its shuffles. The same data has the same key in every stage."""
+    first_id: int
+    size: int
+    weight: float
+    """Its share of the stage's own samples."""
+    earlier_weight: float = 0
+    """Its share of the samples that replay earlier stages."""
+    drawn: int = 0
+    """How far earlier stages have read it."""
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Streams mixed by weight. Any run of steps has each one's share to within a few samples."""
+
+    streams: Sequence[Stream]
+    batch_size: int
+    seed: int
+    replay: float = 0
+    blend_steps: int = 0
+
+    @property
+    def epoch(self) -> int | None:
+        by_size = all(s.weight == s.size and not s.earlier_weight for s in self.streams)
+        return sum(stream.size for stream in self.streams) if by_size else None
+
+    def own_samples(self, steps: int) -> int:
+        """How many samples of the first `steps` steps do not replay earlier stages."""
+        return steps * self.batch_size - floor(self._earlier_steps(steps) * self.batch_size)
+
+    def counts(self, steps: int) -> list[int]:
+        """How many samples the first `steps` steps draw from each stream."""
+        total = steps * self.batch_size
+        earlier = total - self.own_samples(steps)
+        own_counts = _apportion(total - earlier, [s.weight for s in self.streams])
+        earlier_counts = _apportion(earlier, [s.earlier_weight for s in self.streams])
+        return [a + b for a, b in zip(own_counts, earlier_counts, strict=True)]
+
+    def batches(self, start: int, stop: int) -> np.ndarray:
+        counts = np.array([self.counts(step) for step in range(start, stop + 1)])
+        ids, steps = [], []
+        for stream, count in zip(self.streams, counts.T, strict=True):
+            draws = stream.drawn + np.arange(count[0], count[-1])
+            key = key_of("stream", self.seed, stream.key)
+            ids.append(stream.first_id + _draw(draws, stream.size, key))
+            steps.append(np.repeat(np.arange(stop - start), np.diff(count)))
+        by_step = np.argsort(np.concatenate(steps), kind="stable")
+        return np.concatenate(ids)[by_step].reshape(-1, self.batch_size)
+
+    def _earlier_steps(self, steps: int) -> Fraction:
+        """The integral of the earlier stages' share, which falls linearly from 1 to `replay`."""
+        if not any(stream.earlier_weight for stream in self.streams):
+            return Fraction(0)
+        replay, blended = Fraction(str(self.replay)), min(steps, self.blend_steps)
+        ramp = blended - Fraction(blended**2, 2 * self.blend_steps) if blended else 0
+        return replay * steps + (1 - replay) * ramp
+
+
+def window_end(start: int, length: int, batch_size: int, epoch: int | None) -> int:
+    """The step after the window that begins at `start`.
+
+    No window crosses the end of an epoch, so no order can move a sample into another epoch.
+    A batch that spans two epochs is a window by itself.
+    """
+    if epoch is None:
+        return start + length
+    epoch_end = (start * batch_size // epoch + 1) * epoch
+    return min(start + length, max(epoch_end // batch_size, start + 1))
+
+
+def count_windows(start: int, stop: int, length: int, batch_size: int, epoch: int | None) -> int:
+    windows = 0
+    while start < stop:
+        stretch = window_end(start, stop - start, batch_size, epoch) - start
+        windows, start = windows + -(-stretch // length), start + stretch
+    return windows
+
+
+def _apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """Split `total` by weight, in exact arithmetic, so that no count ever falls as it grows."""
+    if len(weights) == 1 or total == 0:
+        return [total] + [0] * (len(weights) - 1)
+    half = len(weights) // 2
+    left, right = Fraction(sum(weights[:half])), Fraction(sum(weights[half:]))
+    to_left = floor(total * left / (left + right) + Fraction(1, 2))
+    return _apportion(to_left, weights[:half]) + _apportion(total - to_left, weights[half:])
+
+
+def _draw(draws: np.ndarray, size: int, key: int) -> np.ndarray:
+    """The items at these places of an endless run of shuffles of range(size)."""
+    epochs, places = np.divmod(draws, size)
+    for epoch in np.unique(epochs):
+        within = epochs == epoch
+        places[within] = _permute(places[within], size, key_of(key, int(epoch)))
+    return places
+
+
+def _permute(places: np.ndarray, size: int, key: int) -> np.ndarray:
+    """A keyed permutation of range(size): a Feistel network, applied until it lands inside."""
+    half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = [np.uint64(key_of(key, round_)) for round_ in range(_FEISTEL_ROUNDS)]
+    result = places.astype(np.uint64)
+    outside = np.ones(len(result), dtype=bool)
+    while outside.any():
+        left, right = result[outside] >> half, result[outside] & mask
+        for round_key in keys:
+            mixed = (right + round_key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ (mixed >> np.uint64(32)) & mask
+        result[outside] = left << half | right
+        outside = result >= size
+    return result.astype(np.int64)

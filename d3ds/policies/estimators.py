@@ -1,0 +1,95 @@
+"""Estimates of the advantage matrix S, where S[i, j] > 0 means that batch i should go first.
+
+With A[i, j] the change in batch j's loss after a step on batch i, S = A' - A. The first-order part
+of A is symmetric and cancels, so S comes from curvature: A[i, j] ~ gamma^2 / 2 * <g_i^2, h_j>.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from d3ds.config.schedule import EstimatorName, ScheduleConfig
+from d3ds.policies.base import Arrays, Measurement, Window
+
+
+@dataclass(frozen=True)
+class Estimate:
+    advantage: np.ndarray
+    memory: Arrays = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Estimator:
+    needs: tuple[Measurement, ...]
+    estimate: Callable[[Window, ScheduleConfig], Estimate]
+
+
+def _advantage(loss_change: np.ndarray) -> np.ndarray:
+    """S from A. A vector stands for an A whose rows are constant, and makes S a plain sort."""
+    change = loss_change[:, None] if loss_change.ndim == 1 else loss_change
+    return change.T - change
+
+
+def _second_order(window: Window, curvature: np.ndarray) -> np.ndarray:
+    """S for one diagonal Hessian per batch [L, k], or for one that all batches share [k]."""
+    squares = window.measured["gradient_squared"]
+    return _advantage(window.step_size**2 / 2 * squares @ curvature.T)
+
+
+def _hutchinson(window: Window, settings: ScheduleConfig) -> Estimate:
+    own = window.measured["curvature"]
+    past_weight = settings.curvature_decay * float(window.memory.get("pool_weight", 0))
+    weight = past_weight + len(own)
+    pool = (past_weight * window.memory.get("pooled_curvature", 0) + own.sum(axis=0)) / weight
+    if settings.shrinkage is None:
+        trust = _reliability(own - pool, window.measured["curvature_repeat"] - pool)
+    else:
+        trust = 1 - settings.shrinkage
+    advantage = _second_order(window, pool + trust * (own - pool))
+    return Estimate(advantage, {"pooled_curvature": pool, "pool_weight": np.array(weight)})
+
+
+def _reliability(deviations: np.ndarray, repeats: np.ndarray) -> float:
+    """The share of a batch's deviation from the pool that an independent probe finds again."""
+    first = deviations[: len(repeats)]
+    variance = np.vdot(first, first)
+    return float(np.clip(np.vdot(first, repeats) / variance, 0, 1)) if variance else 0.0
+
+
+def _fisher(window: Window, settings: ScheduleConfig) -> Estimate:
+    return Estimate(_second_order(window, window.measured["gradient_squared"].mean(axis=0)))
+
+
+def _adam(window: Window, settings: ScheduleConfig) -> Estimate:
+    moment = window.measured["second_moment"]
+    if not moment.any():  # before the first step
+        return _fisher(window, settings)
+    return Estimate(_second_order(window, moment))
+
+
+def _first_order(window: Window, settings: ScheduleConfig) -> Estimate:
+    """At first order S is zero, so sort by how much each batch lowers the others' losses."""
+    gradients = window.measured["gradient"]
+    others = gradients.sum(axis=0) - gradients
+    return Estimate(_advantage(-window.step_size * (gradients * others).sum(axis=1)))
+
+
+def _lookahead(window: Window, settings: ScheduleConfig) -> Estimate:
+    return Estimate(_advantage(window.measured["loss_change"]))
+
+
+def _commutator(window: Window, settings: ScheduleConfig) -> Estimate:
+    """How much lower the window's mean loss ends after i then j, than after j then i."""
+    products = window.measured["hessian_product"] @ window.measured["scaled_gradient"].T
+    return Estimate(window.step_size**2 * (products - products.T))
+
+
+ESTIMATORS: dict[EstimatorName, Estimator] = {
+    "hutchinson": Estimator(("gradient", "curvature"), _hutchinson),
+    "adam": Estimator(("gradient", "second_moment"), _adam),
+    "fisher": Estimator(("gradient",), _fisher),
+    "first_order": Estimator(("gradient",), _first_order),
+    "lookahead": Estimator(("gradient", "lookahead"), _lookahead),
+    "commutator": Estimator(("gradient", "commutator"), _commutator),
+}

@@ -1,0 +1,51 @@
+"""Solvers of the linear ordering problem: put i before j wherever S[i, j] > 0, as far as can be."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from d3ds.config.schedule import SolverName
+from d3ds_kernels.hashing import key_of
+from d3ds_kernels.swaps import refine_by_swaps
+
+_SWAPS_PER_PAIR = 20
+_MOST_SWAPS = 2_000_000
+
+
+def solve(advantage: np.ndarray, solver: SolverName, seed: int = 0) -> np.ndarray:
+    """An order of low `cost`, for any square matrix: a table of LOLIB need not be antisymmetric."""
+    gains = np.maximum(advantage.astype(np.float64), 0)
+    return SOLVERS[solver](np.ascontiguousarray(gains - gains.T), seed)
+
+
+def cost(advantage: np.ndarray, order: np.ndarray) -> float:
+    """The sum of the positive S[i, j] whose j is placed before i."""
+    ordered = advantage[np.ix_(order, order)].astype(np.float64)
+    return float(np.tril(np.maximum(ordered, 0), -1).sum())
+
+
+def _row_sum(advantage: np.ndarray, seed: int) -> np.ndarray:
+    return np.argsort(-advantage.sum(axis=1), kind="stable")
+
+
+def _rsr(advantage: np.ndarray, seed: int) -> np.ndarray:
+    order = _row_sum(advantage, seed)
+    swaps = min(_SWAPS_PER_PAIR * len(order) * (len(order) - 1) // 2, _MOST_SWAPS)
+    refine_by_swaps(advantage, order, swaps, np.uint64(key_of("rsr", seed)))
+    return order
+
+
+def _greedy_insertion(advantage: np.ndarray, seed: int) -> np.ndarray:
+    """Insert each item where it costs least among those already placed; the latest such place."""
+    order: list[int] = []
+    for item in range(len(advantage)):
+        cost_at = np.concatenate([[0], np.cumsum(advantage[item, order])])
+        order.insert(len(order) - int(np.argmin(cost_at[::-1])), item)
+    return np.array(order, dtype=np.int64)
+
+
+SOLVERS: dict[SolverName, Callable[[np.ndarray, int], np.ndarray]] = {
+    "rsr": _rsr,
+    "row_sum": _row_sum,
+    "greedy_insertion": _greedy_insertion,
+}

@@ -1,0 +1,1 @@
+"""`attach()`: measure a window, plan it, commit it and hand it out. Private."""

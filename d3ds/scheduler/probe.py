@@ -1,0 +1,109 @@
+"""Passes through the model that training never notices."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from d3ds.backends.ranks import sum_over_ranks, world_size
+from d3ds.scheduler.batches import Loader, LossFn, MicroBatch
+from d3ds.scheduler.randomness import seeded
+
+# A finite difference moves each weight by this share of the weights' RMS. Less drowns in rounding,
+# and more leaves the range where the gradient is linear.
+_RELATIVE_STEP = {torch.float32: 0.005, torch.float16: 0.01, torch.bfloat16: 0.04}
+_SMALLEST_RMS = 0.01
+
+
+class Probe:
+    """Losses and gradients at the current weights, or a step away from them."""
+
+    def __init__(self, loader: Loader, loss_fn: LossFn) -> None:
+        self.backend = loader.backend
+        self.load = loader.load
+        self._loss_fn = loss_fn
+        self._origin: list[torch.Tensor] | None = None
+        self._moved = False
+
+    @contextmanager
+    def session(self, seed: int) -> Iterator[None]:
+        """Inside, dropout is off. Afterwards, weights, modes and generators are as before."""
+        with seeded(seed), _without_dropout(self.backend.module), self.backend.probing():
+            try:
+                with torch.enable_grad():
+                    yield
+            finally:
+                # After an error the other ranks may be anywhere, so this part needs none of them.
+                self._restore_own_shards()
+            self.come_back()
+
+    def loss(self, batch: list[MicroBatch]) -> float:
+        """This rank's part of the batch's mean loss."""
+        with torch.no_grad():
+            losses = [self._loss_fn(self.backend.model, part.inputs) for part in batch]
+        return sum(float(loss) * part.share for loss, part in zip(losses, batch, strict=True))
+
+    def gradient(self, batch: list[MicroBatch]) -> list[torch.Tensor]:
+        """This rank's shards of the gradient times `gradient_scale`, valid until the next pass."""
+        self.backend.clear_gradients()
+        for part in batch:
+            loss = self._loss_fn(self.backend.model, part.inputs)
+            self.backend.backward(loss * (part.share * world_size()), last=part is batch[-1])
+        return [shard.detach() for shard in self.backend.gradients()]
+
+    def move(self, direction: Iterable[torch.Tensor], distances: Iterable[float]) -> None:
+        """Set each shard to its original weights plus its distance times its direction."""
+        weights = self.backend.weights()
+        if self._origin is None:
+            self._origin, self._moved = [shard.clone() for shard in weights], True
+        for shard, origin, way, far in zip(
+            weights, self._origin, direction, distances, strict=False
+        ):
+            shard.copy_(torch.add(origin.float(), way.to(origin.device), alpha=far))
+        self.backend.publish_weights()
+
+    def come_back(self) -> None:
+        """Undo any move, on all ranks. It also completes a session that an error cut short."""
+        self._restore_own_shards()
+        if self._moved:
+            self.backend.publish_weights()
+            self._moved = False
+
+    def _restore_own_shards(self) -> None:
+        """From the copy: subtracting the step again would round differently."""
+        if self._origin is not None:
+            for shard, original in zip(self.backend.weights(), self._origin, strict=True):
+                shard.copy_(original)
+            self._origin = None
+
+    def finite_steps(self) -> tuple[float, list[float]]:
+        """How far to move a weight for a finite difference: in general, and for each shard.
+
+        A parameter with large weights, such as a norm's gain, gets more, or 16 bits would lose it.
+        """
+        backend = self.backend
+        rows = {name: row for row, name in enumerate(backend.sizes)}
+        squares = np.zeros(len(rows))
+        for shard, weights in zip(backend.shards, backend.weights(), strict=True):
+            squares[rows[shard.name]] += float(weights.float().square().sum())
+        squares = sum_over_ranks(squares, backend.device)
+        sizes = np.maximum(list(backend.sizes.values()), 1)
+        dtype = next(p.dtype for p in backend.module.parameters() if p.requires_grad)
+        rms = max(float(np.sqrt(squares.sum() / sizes.sum())), _SMALLEST_RMS)
+        step = _RELATIVE_STEP[dtype] * rms
+        steps = np.maximum(step, 2 * torch.finfo(dtype).eps * np.sqrt(squares / sizes))
+        return step, [float(steps[rows[shard.name]]) for shard in backend.shards]
+
+
+@contextmanager
+def _without_dropout(model: torch.nn.Module) -> Iterator[None]:
+    """Evaluation mode, but for the layers that recompute activations only in training mode."""
+    modes = {module: module.training for module in model.modules()}
+    for module, training in modes.items():
+        module.training = training and getattr(module, "gradient_checkpointing", False) is True
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

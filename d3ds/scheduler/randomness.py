@@ -1,0 +1,65 @@
+"""This process's random generators (Python's, NumPy's and torch's) as one state."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def capture() -> dict[str, Any]:
+    """The state in plain strings and numbers, so that any checkpoint format can hold it."""
+    version, words, gauss = random.getstate()
+    numpy_state: Any = np.random.get_state()
+    state = {
+        "python": [version, _hex(words), gauss],
+        "numpy": [numpy_state[0], _hex(numpy_state[1]), *numpy_state[2:]],
+        "torch": torch.get_rng_state().numpy().tobytes().hex(),
+    }
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state().numpy().tobytes().hex()
+    return state
+
+
+def restore(state: dict[str, Any]) -> None:
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(_words(words).tolist()), gauss))
+    name, words, *rest = state["numpy"]
+    numpy_state: Any = (name, _words(words), *rest)
+    np.random.set_state(numpy_state)
+    torch.set_rng_state(_byte_tensor(state["torch"]))
+    if "cuda" in state and torch.cuda.is_available():
+        torch.cuda.set_rng_state(_byte_tensor(state["cuda"]))
+
+
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw from `seed` inside; outside, the generators go on as if nothing had been drawn."""
+    before = capture()
+    seed_all(seed)
+    try:
+        yield
+    finally:
+        restore(before)
+
+
+def _hex(words: Any) -> str:
+    return np.asarray(words, dtype="<u4").tobytes().hex()
+
+
+def _words(text: str) -> np.ndarray:
+    return np.frombuffer(bytes.fromhex(text), dtype="<u4")
+
+
+def _byte_tensor(text: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)

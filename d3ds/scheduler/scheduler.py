@@ -1,0 +1,199 @@
+"""The iterator that a training loop reads: measure, plan, commit, broadcast, hand out."""
+
+import time
+from collections.abc import Generator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from d3ds.backends.ownership import check_one_owner, weights_checksum
+from d3ds.backends.ranks import from_all_ranks, on_rank_zero, rank, world_size
+from d3ds.config.schedule import ScheduleConfig
+from d3ds.data.order import Source
+from d3ds.errors import D3dsError
+from d3ds.files import check_version
+from d3ds.policies import POLICIES
+from d3ds.scheduler import randomness
+from d3ds.scheduler.batches import Loader, LossFn, MicroBatch, fingerprint
+from d3ds.scheduler.measure import Meter
+from d3ds.scheduler.planner import Planner
+from d3ds.scheduler.position import PlannedWindow, Position, digest
+from d3ds.scheduler.probe import Probe
+from d3ds.scheduler.replay import Replay
+from d3ds.scheduler.sketcher import Sketcher
+from d3ds.store.writer import check_identity
+
+STATE_VERSION = 1
+
+
+class Scheduler:
+    """Yields this rank's micro-batches in scheduled order. `d3ds.attach` makes one."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        loss_fn: LossFn,
+        source: Source,
+        settings: ScheduleConfig,
+        *,
+        store: Path | None,
+        steps: int | None,
+        seed: int,
+    ) -> None:
+        backend = self._backend = loader.backend
+        check_one_owner(backend)
+        self._loader = loader
+        self._settings = settings
+        self._steps = steps
+        self._probe = Probe(loader, loss_fn)
+        sketcher = Sketcher(backend.shards, settings.sketch_dim, seed)
+        self._meter = Meter(self._probe, sketcher, settings)
+        self._identity = {
+            "samples": len(loader.dataset),
+            "data": fingerprint(loader.dataset),
+            "model": digest(sorted(backend.sizes.items())),
+            "batch_size": backend.batch_size,
+            "seed": seed,
+            "window": settings.window,
+            "sketch_dim": settings.sketch_dim,
+        }
+        if any(other != self._identity for other in from_all_ranks(self._identity)):
+            raise D3dsError("attach needs the same whole dataset and settings on every rank")
+        self._position = Position()
+        self._waiting: list[MicroBatch] = []  # what is left of the current step
+        self._steps_taken_before: int | None = None  # set once a step's last part is handed out
+        self._loss_weight = 1.0
+        on_rank_zero(partial(self._make_planner, source, store))
+
+    @property
+    def step(self) -> int:
+        """How many optimizer steps have been trained."""
+        self._notice_step()
+        return self._position.step
+
+    @property
+    def loss_weight(self) -> float:
+        """The factor on the current micro-batch's loss that `count_fn` calls for; else 1."""
+        return self._loss_weight
+
+    def __len__(self) -> int:
+        """How many micro-batches the next `for` loop yields."""
+        per_step = self._backend.batch_size // (self._backend.micro_batch_size * world_size())
+        handed_out = per_step - len(self._waiting) if self._waiting else 0
+        return max(self._stop() - self.step, 0) * per_step - handed_out
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        self._notice_step(assume_taken=True)
+        stop = self._stop()
+        self._probe.come_back()
+        on_rank_zero(lambda: self._planner.open(self._position))
+        try:
+            self._record_trained()
+            while self._position.step < stop:
+                self._waiting = self._waiting or self._load_step(stop)
+                while self._waiting:
+                    part = self._waiting.pop(0)
+                    self._loss_weight = part.share * self._parts_per_step()
+                    if not self._waiting:
+                        self._steps_taken_before = self._backend.steps_taken
+                    yield part.inputs
+                self._notice_step(assume_taken=True)
+        finally:
+            self._notice_step()
+            if rank() == 0:
+                self._planner.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position and every rank's random state. Call it on all ranks, between steps."""
+        self._notice_step()
+        if self._waiting or self._steps_taken_before is not None:
+            raise D3dsError("call state_dict() after an optimizer step, not in the middle of one")
+        self._probe.come_back()
+        return {
+            "format_version": STATE_VERSION,
+            "identity": dict(self._identity),
+            "position": self._position.to_plain(),
+            "random": from_all_ranks(randomness.capture()),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a `state_dict()`, of any world size. Call it on all ranks, before the loop."""
+        check_version("the state given to load_state_dict", state, STATE_VERSION)
+        check_identity("cannot resume from this state", state["identity"], self._identity)
+        position = Position.from_plain(state["position"])
+        on_rank_zero(lambda: self._planner.open(position))
+        self._position, self._waiting, self._steps_taken_before = position, [], None
+        self._record_trained()
+        if len(state["random"]) == world_size():
+            randomness.restore(state["random"][rank()])
+
+    def _make_planner(self, source: Source, store: Path | None) -> None:
+        if self._settings.policy == "replay" and self._settings.replay_from is not None:
+            source = replay = Replay(self._settings.replay_from, self._identity, source.epoch)
+            replay.require(self._steps or 0)
+        self._planner = Planner(source, self._settings, self._identity, store)
+        self._planner.open(self._position)
+
+    def _parts_per_step(self) -> int:
+        return self._backend.batch_size // self._backend.micro_batch_size
+
+    def _stop(self) -> int:
+        """`steps`, or else the step that completes the current epoch."""
+        if self._steps is not None:
+            return self._steps
+        size, batch_size = len(self._loader.dataset), self._backend.batch_size
+        return -(-(self.step * batch_size // size + 1) * size // batch_size)
+
+    def _load_step(self, stop: int) -> list[MicroBatch]:
+        if self._backend.batch_size != self._identity["batch_size"]:
+            raise D3dsError("the engine's batch size has changed since attach; attach again")
+        position = self._position
+        if position.step == position.window.end:
+            position.window = self._next_window(stop)
+        return self._loader.load(
+            position.window.samples[position.step - position.window.first_step]
+        )
+
+    def _next_window(self, stop: int) -> PlannedWindow:
+        position = self._position
+        position.history = position.history or digest(weights_checksum(self._backend))
+        draft = on_rank_zero(lambda: self._planner.draft(position, stop, self._step_size()))
+        if draft.is_planned:
+            return draft.window
+        started, measured = time.perf_counter(), {}
+        needs = POLICIES[self._settings.policy].needs(self._settings)
+        if needs and len(draft.window.samples) > 1:
+            if not self._backend.between_steps:
+                raise D3dsError(
+                    "a window began in the middle of a gradient accumulation. "
+                    "Call engine.step() once for each micro-batch, before taking the next."
+                )
+            batches = list(draft.window.samples)
+            measured = self._meter.measure(batches, needs, draft.step_size, draft.seed)
+        seconds = time.perf_counter() - started
+        return on_rank_zero(lambda: self._planner.plan(draft, measured, seconds))
+
+    def _step_size(self) -> float:
+        optimizer = self._backend.optimizer
+        rates = [g.get(key, 0) for g in optimizer.param_groups for key in ("lr", "initial_lr")]
+        return self._settings.step_size or float(max(optimizer.defaults.get("lr", 0), *rates))
+
+    def _notice_step(self, assume_taken: bool = False) -> None:
+        """Count the step whose last micro-batch is out, once the engine has taken it.
+
+        A loop saves its checkpoint before it asks for the next batch, so the count cannot wait.
+        """
+        before, position = self._steps_taken_before, self._position
+        if before is None or not (assume_taken or self._backend.steps_taken > before):
+            return
+        groups = self._backend.optimizer.param_groups
+        rates = [(float(group["lr"]), float(group.get("weight_decay", 0))) for group in groups]
+        samples = position.window.samples[position.step - position.window.first_step]
+        position.history = digest(position.history, samples, rates)
+        position.step += 1
+        self._steps_taken_before = None
+        self._record_trained()
+
+    def _record_trained(self) -> None:
+        if rank() == 0:
+            self._planner.record_trained(self._position.step)

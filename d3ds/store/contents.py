@@ -1,0 +1,75 @@
+"""What a run's stores hold: the ledger, a summary, and a check of every byte."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from d3ds.store.log import DamageError
+from d3ds.store.reader import SKETCHES, Store, open_stages
+
+
+def ledger(path: Path) -> Iterator[dict[str, Any]]:
+    """One entry per trained step. A step that is planned but not yet trained has none."""
+    step = 0
+    for stage, store in open_stages(path).items():
+        for samples in store.batches(0, store.progress()["trained_steps"]):
+            step += 1
+            yield {"step": step, "samples": samples.tolist()} | ({"stage": stage} if stage else {})
+
+
+def summary(path: Path) -> dict[str, Any]:
+    stages = {stage: _summary(store) for stage, store in open_stages(path).items()}
+    return stages.get("") or {"stages": stages}
+
+
+def _summary(store: Store) -> dict[str, Any]:
+    arrays: Counter[str] = Counter()
+    seconds: Counter[str] = Counter()
+    fallbacks = 0
+    for window in range(len(store.log)):
+        commit = store.commit(window)
+        arrays.update(commit.chunks.keys())
+        seconds.update(commit.seconds)
+        fallbacks += commit.fallback is not None
+    return {
+        "format_version": store.attributes["format_version"],
+        **store.identity,
+        "windows": len(store.log),
+        "planned_steps": store.planned_steps(),
+        **store.progress(),
+        "fallback_windows": fallbacks,
+        "arrays": {name: store.array(name).shape for name in sorted(arrays)},
+        "seconds": {name: round(total, 3) for name, total in seconds.items()},
+        "bytes": sum(file.stat().st_size for file in store.root.rglob("*") if file.is_file()),
+    }
+
+
+def damage(store: Store) -> Iterator[str]:
+    """One message for each damaged chunk or log line."""
+    try:
+        progress = store.progress()
+    except DamageError as error:
+        progress = {"trained_steps": 0, "pruned_windows": 0}
+        yield str(error)
+    planned: int | None = 0
+    for window in range(len(store.log)):
+        try:
+            commit = store.commit(window)
+        except DamageError as error:
+            planned = None
+            yield str(error)
+            continue
+        planned = commit.first_step + commit.steps
+        for name in commit.chunks:
+            if name in SKETCHES and window < progress["pruned_windows"]:
+                continue
+            try:
+                store.read(commit, name)
+            except DamageError as error:
+                yield str(error)
+    if planned is not None and planned < progress["trained_steps"]:
+        yield (
+            f"window {len(store.log)}: {store.log.path} ends at step {planned}, "
+            f"but {progress['trained_steps']} steps were trained"
+        )

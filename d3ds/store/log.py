@@ -1,0 +1,86 @@
+"""The commit log: line w says that window w is on the disk, whole.
+
+Lines are padded to one length, so any window is one seek away however long the log grows.
+"""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import google_crc32c
+
+from d3ds.errors import D3dsError
+from d3ds.files import sync
+
+LINE_BYTES = 1024
+
+
+class DamageError(D3dsError):
+    """Stored bytes are not the ones that were committed."""
+
+
+@dataclass(frozen=True)
+class Commit:
+    window: int
+    first_step: int
+    """Counted from 0."""
+    steps: int
+    basis: str
+    """A hash of everything that the plan was made from."""
+    chunks: dict[str, tuple[int, int]]
+    """For each array: the CRC-32C of the compressed chunk, and the length of its first axis."""
+    memory: list[str]
+    """The arrays that the policy left for the next window."""
+    fallback: str | None
+    seconds: dict[str, float]
+
+
+def checksum(content: bytes) -> int:
+    return int(google_crc32c.value(content))
+
+
+class CommitLog:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __len__(self) -> int:
+        """The whole lines. A shorter one at the end was torn by a crash, and commits nothing."""
+        try:
+            return self.path.stat().st_size // LINE_BYTES
+        except OSError as error:
+            raise DamageError(f"cannot read the commit log {self.path}: {error.strerror}") from None
+
+    def read(self, window: int) -> Commit:
+        with self.path.open("rb") as file:
+            file.seek(window * LINE_BYTES)
+            line = file.read(LINE_BYTES)
+        try:
+            fields = json.loads(line)
+            del fields["crc32c"]
+            commit = Commit(**fields)
+        except (ValueError, KeyError, TypeError):
+            commit = None
+        if commit is None or commit.window != window or _line(commit) != line:
+            raise DamageError(f"window {window}: line {window + 1} of {self.path} is damaged")
+        return commit
+
+    def append(self, commit: Commit) -> None:
+        with self.path.open("r+b") as file:
+            file.seek(commit.window * LINE_BYTES)
+            file.write(_line(commit))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def truncate(self, windows: int) -> None:
+        if self.path.stat().st_size > windows * LINE_BYTES:
+            os.truncate(self.path, windows * LINE_BYTES)
+            sync(self.path)
+
+
+def _line(commit: Commit) -> bytes:
+    fields = asdict(commit)
+    fields["crc32c"] = checksum(json.dumps(fields).encode())
+    line = json.dumps(fields, separators=(",", ":")).encode()
+    assert len(line) < LINE_BYTES, "a commit outgrew its line"
+    return line.ljust(LINE_BYTES - 1) + b"\n"

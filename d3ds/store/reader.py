@@ -1,0 +1,130 @@
+"""Reading a store. Every read is checked against the commit log."""
+
+import json
+from bisect import bisect_right
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from d3ds.errors import D3dsError
+from d3ds.files import check_version
+from d3ds.store.arrays import METADATA, WindowArray, read_json
+from d3ds.store.log import Commit, CommitLog, DamageError, checksum
+
+FORMAT_VERSION = 1
+STORE_NAME = "sketches.zarr"
+LOG = "log"
+PROGRESS = "progress.json"
+
+SKETCHES = frozenset(
+    {
+        "gradient",
+        "gradient_squared",
+        "second_moment",
+        "curvature",
+        "curvature_repeat",
+        "hessian_product",
+        "scaled_gradient",
+    }
+)
+"""The arrays that a retention limit removes."""
+SQUARE = frozenset({"advantage", "loss_change"})
+
+
+def find_root(path: Path) -> Path:
+    """The store that `path` means: a run folder, or the store itself."""
+    return path / STORE_NAME if (path / STORE_NAME).exists() else path
+
+
+def read_attributes(root: Path) -> dict[str, Any]:
+    if not (root / METADATA).is_file():
+        raise D3dsError(f"{root} is not a d3ds run or sketch store")
+    metadata = read_json(root / METADATA)
+    attributes = metadata.get("attributes", {}) if isinstance(metadata, dict) else {}
+    check_version(root, attributes, FORMAT_VERSION)
+    return dict(attributes)
+
+
+def seal(counters: dict[str, int]) -> bytes:
+    """The counters with their checksum, at a fixed length that one disk sector holds."""
+    sealed = {**counters, "crc32c": checksum(json.dumps(counters).encode())}
+    return json.dumps(sealed).encode().ljust(255) + b"\n"
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.attributes = read_attributes(root)
+        if "identity" not in self.attributes:
+            raise D3dsError(f"{root} holds the stages of a run; name one, as {root}/STAGE")
+        self.identity: dict[str, Any] = self.attributes["identity"]
+        self.log = CommitLog(root / LOG / "commits.jsonl")
+        self._arrays: dict[str, WindowArray] = {}
+
+    def progress(self) -> dict[str, int]:
+        """`trained_steps`, and `pruned_windows`: how many first windows have lost their sketches."""
+        path = self.root / LOG / PROGRESS
+        sealed = read_json(path)
+        fields = sealed.items() if isinstance(sealed, dict) else ()
+        counters = {key: value for key, value in fields if key != "crc32c"}
+        if json.loads(seal(counters)) != sealed:
+            raise DamageError(f"{path} is damaged")
+        return counters
+
+    def array(self, name: str) -> WindowArray:
+        if name not in self._arrays:
+            self._arrays[name] = WindowArray(self.root / name)
+        return self._arrays[name]
+
+    def commit(self, window: int) -> Commit:
+        if not 0 <= window < len(self.log):
+            raise D3dsError(f"{self.root} holds {len(self.log)} windows, and no window {window}")
+        return self.log.read(window)
+
+    def read(self, commit: Commit, name: str) -> np.ndarray:
+        """One array of one window, without its padding."""
+        if name not in commit.chunks:
+            reason = commit.fallback or "its policy did not measure that"
+            raise D3dsError(f"{self.root}: window {commit.window} has no {name}: {reason}")
+        expected_checksum, length = commit.chunks[name]
+        try:
+            value = self.array(name).read(commit.window, expected_checksum)
+        except DamageError as error:
+            if name in SKETCHES and commit.window < self.progress()["pruned_windows"]:
+                raise D3dsError(
+                    f"{self.root}: keep_sketches has removed the sketches of window {commit.window}"
+                ) from None
+            where = f"window {commit.window}: "
+            raise DamageError(where + str(error).removeprefix(where)) from None
+        if name in SQUARE:
+            return value[:length, :length]
+        return value[:length] if value.ndim else value
+
+    def planned_steps(self) -> int:
+        if not len(self.log):
+            return 0
+        last = self.log.read(len(self.log) - 1)
+        return last.first_step + last.steps
+
+    def batches(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        """The sample ids of these steps, in training order."""
+        windows = range(len(self.log))
+        window = bisect_right(windows, start, key=lambda w: self.log.read(w).first_step) - 1
+        while start < stop:
+            commit = self.commit(max(window, 0))
+            samples = self.read(commit, "samples")
+            yield from samples[start - commit.first_step : stop - commit.first_step]
+            start, window = commit.first_step + commit.steps, window + 1
+
+
+def open_stages(path: Path) -> dict[str, Store]:
+    """The stores of a run by stage, in training order. A run without stages has one, named ''."""
+    root = find_root(path)
+    stages = read_attributes(root).get("stages")
+    if stages is None:
+        return {"": Store(root)}
+    # A stage is listed just before its store is made.
+    made = [name for name in stages if name != stages[-1] or (root / name / METADATA).exists()]
+    return {name: Store(root / name) for name in made}

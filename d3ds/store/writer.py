@@ -1,0 +1,165 @@
+"""Writing a store, so that a kill at any moment leaves every committed window whole."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from d3ds.errors import D3dsError
+from d3ds.files import PARTIAL, lock, write_atomically, writing_to
+from d3ds.store.arrays import METADATA, WindowArray, write_group
+from d3ds.store.log import Commit, DamageError
+from d3ds.store.reader import (
+    FORMAT_VERSION,
+    LOG,
+    PROGRESS,
+    SKETCHES,
+    SQUARE,
+    Store,
+    read_attributes,
+    seal,
+)
+
+_IDENTITY_NAMES = {"samples": "the number of samples", "data": "the data", "model": "the model"}
+
+
+def check_identity(refusal: str, stored: dict[str, Any], current: dict[str, Any]) -> None:
+    """Refuse to go on with `current` where `stored` was recorded."""
+    for key, value in current.items():
+        if stored.get(key) != value:
+            change = "" if isinstance(value, str) else f" (from {stored.get(key)} to {value})"
+            raise D3dsError(f"{refusal}: {_IDENTITY_NAMES.get(key, key)} has changed{change}")
+
+
+def list_stages(root: Path, stages: list[str]) -> None:
+    """Make `root` the group of these stages' stores: those begun so far, in training order."""
+    with writing_to(root):
+        write_group(root, {"format_version": FORMAT_VERSION, "stages": stages})
+
+
+class StoreWriter(Store):
+    """The one writer of a store. Opening an existing store changes nothing in it."""
+
+    def __init__(self, root: Path, identity: dict[str, Any], keep_sketches: int | None) -> None:
+        is_new = not (root / METADATA).exists()
+        if is_new:
+            _check_vacant(root)
+        else:
+            read_attributes(root)
+        with writing_to(root):
+            (root / LOG).mkdir(parents=True, exist_ok=True)
+            holder = lock(root / LOG / "lock", wait=False)
+            if holder is None:
+                raise D3dsError(f"{root} is being written by another run")
+            self._lock = holder
+            if is_new and not (root / METADATA).exists():
+                _create(root, identity)
+        try:
+            super().__init__(root)
+            check_identity(f"{root} belongs to another run", self.identity, identity)
+        except D3dsError:
+            self.close()
+            raise
+        self._keep_sketches = keep_sketches
+        self._capacity = 0
+        try:
+            self._progress = self.progress()
+        except DamageError:  # never flushed, so a power cut may lose it; both counters catch up
+            self._progress = {"trained_steps": 0, "pruned_windows": 0}
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def reserve(self, windows: int) -> None:
+        """Size the arrays for this many windows, as they are next written."""
+        self._capacity = windows
+
+    def append(self, commit: Commit, arrays: dict[str, np.ndarray]) -> None:
+        """Commit a window, in place of any that were committed from that index on."""
+        with writing_to(self.root):
+            self._discard_from(commit.window)
+            for name, value in arrays.items():
+                crc = self._sized(name, value, commit.window).write(commit.window, value)
+                commit.chunks[name] = (crc, len(value) if value.ndim else 0)
+            self.log.append(commit)
+            if self._keep_sketches is not None:
+                self._prune(commit.window + 1 - self._keep_sketches)
+
+    def record_trained(self, steps: int) -> None:
+        if steps != self._progress["trained_steps"]:
+            with writing_to(self.root):
+                self._update_progress(trained_steps=steps)
+
+    def _update_progress(self, **counters: int) -> None:
+        """In place and unflushed: this runs at every step, and must work on a full disk."""
+        self._progress |= counters
+        descriptor = os.open(self.root / LOG / PROGRESS, os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            os.write(descriptor, seal(self._progress))
+        finally:
+            os.close(descriptor)
+
+    def _sized(self, name: str, value: np.ndarray, window: int) -> WindowArray:
+        capacity = max(self._capacity, window + 1)
+        if name not in self._arrays and not (self.root / name / METADATA).exists():
+            self._arrays[name] = WindowArray.create(
+                self.root / name, capacity, self._full_shape(name, value), value.dtype
+            )
+        array = self.array(name)
+        if array.capacity < capacity:
+            array.resize(capacity)
+        return array
+
+    def _full_shape(self, name: str, value: np.ndarray) -> tuple[int, ...]:
+        length = self.identity["window"]
+        if name in SQUARE:
+            return (length, length)
+        by_batch = value.ndim > 1 or value.dtype.kind == "i"
+        return (length, *value.shape[1:]) if by_batch else value.shape
+
+    def _all_arrays(self) -> dict[str, WindowArray]:
+        names = [path.parent.name for path in self.root.glob(f"*/{METADATA}")]
+        return {name: self.array(name) for name in names if name != LOG}
+
+    def _discard_from(self, window: int) -> None:
+        """Take back the commits first, then their chunks, and those of a torn commit."""
+        committed = len(self.log)
+        self.log.truncate(window)
+        for array in self._all_arrays().values():
+            for stale in range(window, committed + 1):
+                array.chunk(stale).unlink(missing_ok=True)
+        if self._progress["pruned_windows"] > window:
+            self._update_progress(pruned_windows=window)
+
+    def _prune(self, windows: int) -> None:
+        pruned = self._progress["pruned_windows"]
+        if windows <= pruned:
+            return
+        # Recorded first, so that a kill leaves a spare chunk and never a missing one.
+        self._update_progress(pruned_windows=windows)
+        for name, array in self._all_arrays().items():
+            if name in SKETCHES:
+                for window in range(max(pruned - 1, 0), windows):
+                    array.chunk(window).unlink(missing_ok=True)
+
+
+def _check_vacant(root: Path) -> None:
+    """Only what a killed `_create` leaves may be there."""
+    if root.is_file():
+        raise D3dsError(f"{root} is a file, and a sketch store is a folder")
+    commits = root / LOG / "commits.jsonl"
+    if commits.is_file() and commits.stat().st_size:
+        raise DamageError(f"{root / METADATA} is missing")
+    ours = {LOG, "lock", METADATA, PROGRESS, commits.name}
+    for path in root.rglob("*"):
+        if path.name.removesuffix(PARTIAL) not in ours:
+            raise D3dsError(f"{root} is not a sketch store: it holds {path.relative_to(root)}")
+
+
+def _create(root: Path, identity: dict[str, Any]) -> None:
+    # The log's folder is an empty group, so that Zarr lists the store without complaint.
+    write_group(root / LOG)
+    write_atomically(root / LOG / "commits.jsonl", b"")
+    write_atomically(root / LOG / PROGRESS, seal({"trained_steps": 0, "pruned_windows": 0}))
+    write_group(root, {"format_version": FORMAT_VERSION, "identity": identity})

@@ -1,0 +1,126 @@
+"""The block-hashed CountSketch on the CPU. It reads its input once and stores no matrix."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic
+
+from d3ds_kernels.hashing import BLOCK, below, splitmix
+
+# Sums run in float32, for speed, and move to float64 often enough that rounding stays near 1e-6.
+_FLUSH_BLOCKS = 1 << 14
+_LANES = 32  # one 32-bit word of signs
+
+
+def add_sketch(
+    values: np.ndarray, key: int, start: int, linear: np.ndarray, square: np.ndarray | None = None
+) -> None:
+    """Add the sketch of `values` to `linear`, and the sketch of their squares to `square`.
+
+    `values` holds elements `start`, `start + 1`, ... of the parameter with this `key`, as float32
+    or as the uint16 bits of bfloat16. The outputs are float64 vectors of the same length.
+    """
+    if values.ndim != 1 or values.dtype not in (np.float32, np.uint16):
+        raise TypeError(f"cannot sketch a {values.dtype} array of shape {values.shape}")
+    if square is not None and square.shape != linear.shape:
+        raise ValueError("the two sketches differ in length")
+    _add_sketch(np.ascontiguousarray(values), np.uint64(key), start, linear, square)
+
+
+def random_signs(key: int, start: int, count: int) -> np.ndarray:
+    """The int8 signs of elements `start` to `start + count`, however the parameter is sharded."""
+    lead = start % BLOCK
+    blocks = -(-(lead + count) // BLOCK)
+    return _block_signs(np.uint64(key), start // BLOCK, blocks)[lead : lead + count]
+
+
+@njit(cache=True, nogil=True)
+def _block_signs(key: np.uint64, first_block: int, blocks: int) -> np.ndarray:
+    signs = np.empty((blocks, BLOCK), np.int8)
+    for block in range(blocks):
+        bits = splitmix(key, 2 * (first_block + block))
+        for lane in range(BLOCK):
+            signs[block, lane] = -1 if (bits >> np.uint64(lane)) & np.uint64(1) else 1
+    return signs.reshape(-1)
+
+
+@njit(cache=True, nogil=True)
+def _add_sketch(
+    values: np.ndarray, key: np.uint64, start: int, linear: np.ndarray, square: np.ndarray | None
+) -> None:
+    dim = len(linear)
+    # A block may run past the last bucket. The overhang wraps round when the sums are flushed.
+    linear_sums = np.zeros(dim + BLOCK, np.float32)
+    square_sums = np.zeros(dim + BLOCK, np.float32)
+    edge = np.zeros(BLOCK, values.dtype)
+    first, end = start // BLOCK, (start + len(values) + BLOCK - 1) // BLOCK
+    for stretch in range(first, end, _FLUSH_BLOCKS):
+        for block in range(stretch, min(stretch + _FLUSH_BLOCKS, end)):
+            signs = splitmix(key, 2 * block)
+            bucket = below(splitmix(key, 2 * block + 1), dim)
+            at = block * BLOCK - start
+            if 0 <= at <= len(values) - BLOCK:
+                _add_block(values, at, signs, bucket, linear_sums, square_sums, square)
+            else:  # the shard begins or ends inside this block: pad it with zeros
+                for lane in range(BLOCK):
+                    edge[lane] = values[at + lane] if 0 <= at + lane < len(values) else 0
+                _add_block(edge, 0, signs, bucket, linear_sums, square_sums, square)
+        _flush(linear_sums, linear)
+        if square is not None:
+            _flush(square_sums, square)
+
+
+@njit(cache=True, nogil=True)
+def _flush(sums: np.ndarray, total: np.ndarray) -> None:
+    dim = len(total)
+    for bucket in range(dim):
+        total[bucket] += sums[bucket]
+    for bucket in range(dim, len(sums)):
+        total[bucket % dim] += sums[bucket]
+    sums[:] = 0
+
+
+@intrinsic
+def _add_block(
+    typing: Any, values: Any, at: Any, signs: Any, bucket: Any, linear: Any, square: Any, both: Any
+) -> tuple[Any, Callable[..., None]]:
+    """linear[bucket + j] += ±values[at + j] for j < 64; the same for squares unless `both` is None.
+
+    It is written with LLVM's vector types, which compile to the widest SIMD of any processor.
+    The same loop in Python stays scalar, since the compiler cannot rule out overlapping arrays.
+    """
+    word, number = ir.IntType(32), ir.FloatType()
+    words, numbers = ir.VectorType(word, _LANES), ir.VectorType(number, _LANES)
+    is_bfloat16 = values.dtype == types.uint16
+
+    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> None:
+        def lanes(array: int, offset: int, half: int, vector: Any) -> Any:
+            data = context.make_array(signature.args[array])(context, build, arguments[array]).data
+            pointer = build.gep(data, [build.add(arguments[offset], ir.IntType(64)(half))])
+            return build.bitcast(pointer, vector.as_pointer())
+
+        def add_signed(array: int, half: int, terms: Any, flips: Any) -> None:
+            signed = build.bitcast(build.xor(build.bitcast(terms, words), flips), numbers)
+            sums = lanes(array, 3, half, numbers)
+            build.store(build.fadd(build.load(sums, align=4, typ=numbers), signed), sums, align=4)
+
+        for half in (0, _LANES):
+            if is_bfloat16:
+                shorts = ir.VectorType(ir.IntType(16), _LANES)
+                bits = build.zext(build.load(lanes(0, 1, half, shorts), align=2, typ=shorts), words)
+                terms = build.bitcast(build.shl(bits, words([16] * _LANES)), numbers)
+            else:
+                terms = build.load(lanes(0, 1, half, numbers), align=4, typ=numbers)
+            own_signs = build.trunc(build.lshr(arguments[2], ir.IntType(64)(half)), word)
+            first_lane = build.insert_element(words(None), own_signs, word(0))
+            all_lanes = build.shuffle_vector(first_lane, words(None), words(None))
+            to_sign_bit = build.shl(all_lanes, words([31 - lane for lane in range(_LANES)]))
+            flips = build.and_(to_sign_bit, words([-(2**31)] * _LANES))
+            add_signed(4, half, terms, flips)
+            if both != types.none:
+                add_signed(5, half, build.fmul(terms, terms), flips)
+
+    return types.void(values, types.int64, signs, bucket, linear, square, both), generate
