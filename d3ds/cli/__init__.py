@@ -4,11 +4,15 @@ import sys
 
 import click
 
+from d3ds.cli import prepare, solve, store, train
 from d3ds.console import log, show_logs
 from d3ds.errors import D3dsError
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[train.train, train.check, prepare.prepare, store.ledger, store.store, solve.solve],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="d3ds")
 def d3ds() -> None:
     """Decide in what order a language model sees its training data, while it trains."""

@@ -1,0 +1,34 @@
+"""`d3ds solve`."""
+
+import json
+from pathlib import Path
+from typing import get_args
+
+import click
+
+from d3ds.config.schedule import SolverName
+
+
+@click.command()
+@click.argument("matrix", type=click.Path(path_type=Path))
+@click.option("--solver", type=click.Choice(get_args(SolverName)), default="rsr", show_default=True)
+@click.option("--window", type=click.IntRange(min=0), help="Solve this window of the run MATRIX.")
+@click.option("--seed", type=int, help="Seeds the solver.  [default: 0, or the window's own]")
+def solve(matrix: Path, solver: SolverName, window: int | None, seed: int | None) -> None:
+    """Order an advantage matrix, where S[i,j] > 0 means: i before j.
+
+    MATRIX is a .npy file, a CSV table, a LOLIB file, or, with --window, a run or its store.
+    """
+    from d3ds.data.matrix import read_matrix
+    from d3ds.policies import solvers
+    from d3ds.policies.base import window_seed
+    from d3ds.store.reader import Store, find_root
+
+    if window is None:
+        advantage, own_seed = read_matrix(matrix), 0
+    else:
+        store = Store(find_root(matrix))
+        advantage = store.read(store.commit(window), "advantage")
+        own_seed = window_seed(store.identity["seed"], window)
+    order = solvers.solve(advantage, solver, own_seed if seed is None else seed)
+    click.echo(json.dumps({"order": order.tolist(), "cost": solvers.cost(advantage, order)}))

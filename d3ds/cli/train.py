@@ -1,0 +1,89 @@
+"""`d3ds train` and `d3ds check`."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from d3ds.console import log
+from d3ds.errors import D3dsError
+
+
+def config_options(command: Callable[..., None]) -> Callable[..., Any]:
+    """What every command that reads a run's config takes."""
+    options = [
+        click.argument("config", type=click.Path(path_type=Path)),
+        click.option(
+            "--ranks",
+            type=click.IntRange(min=1),
+            help="Processes to train with.  [default: one per GPU, or 1]",
+        ),
+        click.option(
+            "--set",
+            "overrides",
+            multiple=True,
+            metavar="KEY=VALUE",
+            help="Override a key of the config, such as train.lr=1e-3.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.command()
+@config_options
+def train(config: Path, ranks: int | None, overrides: tuple[str, ...]) -> None:
+    """Train as CONFIG says, on this machine. Run again, it resumes."""
+    run_training(config, ranks, overrides)
+
+
+@click.command()
+@config_options
+def check(config: Path, ranks: int | None, overrides: tuple[str, ...]) -> None:
+    """Show what CONFIG would do, and fail on anything that would fail later. Needs no GPU."""
+    from d3ds.config.loading import load_config
+
+    loaded = load_config(config, overrides)
+
+    from d3ds.train.launcher import choose_ranks
+    from d3ds.train.preview import preview
+
+    click.echo(preview(loaded, ranks or choose_ranks(None)))
+
+
+def run_training(config: Path, ranks: int | None, overrides: tuple[str, ...]) -> None:
+    """Returns once the run is finished, and exits otherwise."""
+    from d3ds.config.loading import load_config
+
+    loaded = load_config(config, overrides)  # before the slow imports, so that a typo fails at once
+
+    from d3ds.train.folder import RunFolder
+    from d3ds.train.job import Job
+    from d3ds.train.launcher import choose_ranks, launch
+
+    job = Job(loaded, choose_ranks(ranks))
+    job.check()
+    folder = RunFolder(job)
+    folder.check()
+    if folder.is_finished():
+        log.info("%s is already finished. Raise train.steps to extend it.", folder.path)
+        return
+    code = launch("d3ds.train", [str(config), *(f"--set={o}" for o in overrides)], job.ranks)
+    exit_unless_done(code, folder.is_finished())
+
+
+def exit_unless_done(code: int, is_done: bool) -> None:
+    """The launcher's exit code alone will not do: it is 0 when one of its own processes is killed."""
+    from d3ds.train.stopping import STOPPED_EXIT_CODE
+
+    if is_done:
+        return
+    if code in (1, STOPPED_EXIT_CODE):  # the ranks have said why
+        sys.exit(code)
+    raise D3dsError(
+        f"a process of the run was killed (exit code {code}), perhaps for lack of memory. "
+        "The same command resumes."
+    )

@@ -1,0 +1,161 @@
+"""DeepSpeed's JSON for a run: a preset or the user's own, made to agree with the run's config."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+from d3ds.config.deepspeed import check_supported, lookup
+from d3ds.config.run import RunConfig
+from d3ds.config.train import TrainConfig
+from d3ds.errors import D3dsError
+from d3ds.files import read_text
+from d3ds.train.rates import warmup_steps
+
+PRESETS = {f"zero{stage}": stage for stage in range(4)}
+_SHARED_KEYS = {
+    "train_batch_size": "batch_size",
+    "train_micro_batch_size_per_gpu": "micro_batch_size",
+    "gradient_clipping": "clip",
+    "optimizer.params.lr": "lr",
+    "optimizer.params.betas": "betas",
+    "optimizer.params.weight_decay": "weight_decay",
+}
+"""Settings that both files can give."""
+_LARGEST_DEFAULT_MICRO_BATCH = 8
+_LARGEST_BUCKET = 50_000_000
+
+
+def read_settings(name: str) -> dict[str, Any]:
+    if name in PRESETS:
+        return {"zero_optimization": {"stage": PRESETS[name]}}
+    if not Path(name).is_file():
+        raise D3dsError(f"deepspeed: {name} is neither a file nor one of {', '.join(PRESETS)}")
+    try:
+        settings = json.loads(read_text(Path(name)))
+    except json.JSONDecodeError as error:
+        raise D3dsError(f"{name}, line {error.lineno}: {error.msg}") from None
+    if not isinstance(settings, dict):
+        raise D3dsError(f"{name}: a DeepSpeed config is one JSON object")
+    check_supported(settings, f"{name}: ")
+    return settings
+
+
+def reconcile(config: RunConfig, settings: dict[str, Any], ranks: int) -> RunConfig:
+    """The config with the JSON's numbers taken in, and every batch size resolved."""
+    if config.stages and "scheduler" in settings:
+        raise D3dsError(f"{config.deepspeed}: scheduler: each stage has its own; remove this one")
+    stages = [
+        stage.model_copy(update={"train": _resolve(stage.train, settings, ranks, config, index)})
+        for index, stage in enumerate(config.phases)
+    ]
+    if (
+        config.stages
+    ):  # the stages hold all that matters, and the top level must not contradict them
+        return config.model_copy(update={"stages": stages, "train": stages[0].train})
+    return config.model_copy(update={"train": stages[0].train})
+
+
+def _resolve(
+    train: TrainConfig, settings: dict[str, Any], ranks: int, config: RunConfig, index: int
+) -> TrainConfig:
+    where = f"stages[{index}].train" if config.stages else "train"
+    given = train.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    if given.get("precision") == "auto":
+        del given["precision"]
+    for key, (json_key, value) in _fixed_by(settings).items():
+        if given.setdefault(key, value) != value:
+            raise D3dsError(
+                f"{where}.{key} is {given[key]}, but {config.deepspeed} sets {json_key} to {value}. "
+                'Make them agree, or write "auto" there.'
+            )
+    train = TrainConfig.parse(given, where=f"{config.deepspeed}: ")
+    batch, micro = train.batch_size, train.micro_batch_size
+    passes = _fixed(settings, "gradient_accumulation_steps")
+    if passes is not None:
+        if not isinstance(passes, int) or passes < 1:
+            raise D3dsError(f"{config.deepspeed}: gradient_accumulation_steps cannot be {passes!r}")
+        batch = micro * passes * ranks if micro and "batch_size" not in given else batch
+        micro = micro or max(batch // (passes * ranks), 1)
+        if batch != micro * passes * ranks:
+            raise D3dsError(
+                f"{where}.batch_size is {batch}, which is not {ranks} ranks x {micro} sequences x "
+                f"the gradient_accumulation_steps of {config.deepspeed} ({passes})"
+            )
+    if batch % (ranks * (micro or 1)):
+        parts = f" x micro_batch_size {micro}" if micro else ""
+        raise D3dsError(f"{where}.batch_size: {batch} does not divide by {ranks} ranks{parts}")
+    fitting = (m for m in range(_LARGEST_DEFAULT_MICRO_BATCH, 0, -1) if batch % (ranks * m) == 0)
+    return train.model_copy(
+        update={"batch_size": batch, "micro_batch_size": micro or next(fitting)}
+    )
+
+
+def _fixed(settings: dict[str, Any], key: str) -> Any:
+    value = lookup(settings, key)
+    return None if value == "auto" else value
+
+
+def _fixed_by(settings: dict[str, Any]) -> dict[str, tuple[str, Any]]:
+    """For each `train` key that the JSON decides: the JSON's key, and the value."""
+    fixed = {key: (name, _fixed(settings, name)) for name, key in _SHARED_KEYS.items()}
+    for precision in ("fp16", "bf16"):
+        if _fixed(settings, f"{precision}.enabled"):
+            fixed["precision"] = (f"{precision}.enabled", precision)
+    if "precision" not in fixed and _fixed(settings, "bf16.enabled") is False:
+        if lookup(settings, "fp16.enabled") != "auto":
+            fixed["precision"] = ("bf16.enabled", "fp32")
+    return {key: entry for key, entry in fixed.items() if entry[1] is not None}
+
+
+def complete(
+    given: dict[str, Any], train: TrainConfig, *, steps: int, parameters: int, on_gpu: bool
+) -> dict[str, Any]:
+    """What `deepspeed.initialize` gets. `train` is reconciled, and its precision is not `auto`."""
+    settings = copy.deepcopy(given)
+    settings.pop("gradient_accumulation_steps", None)  # it follows from the two sizes
+    settings["train_batch_size"] = train.batch_size
+    settings["train_micro_batch_size_per_gpu"] = train.micro_batch_size
+    settings["gradient_clipping"] = train.clip
+    for precision in ("fp16", "bf16"):
+        settings.setdefault(precision, {})["enabled"] = train.precision == precision
+    zero = settings.setdefault("zero_optimization", {})
+    if not zero.get("stage"):  # there DeepSpeed divides by the loss scale, but never multiplies
+        settings["fp16"]["loss_scale"] = 1
+    for bucket in ("reduce_bucket_size", "stage3_prefetch_bucket_size"):
+        zero.setdefault(bucket, "auto")
+
+    optimizer = settings.setdefault("optimizer", {"type": "AdamW"})
+    options = optimizer.setdefault("params", {})
+    options |= {"lr": train.lr, "weight_decay": train.weight_decay}
+    if str(optimizer.get("type")).lower() in ("adam", "adamw"):
+        options["betas"] = list(train.betas)
+        # DeepSpeed's own Adam must be compiled, which pays off only where it is offloaded.
+        is_offloaded = lookup(zero, "offload_optimizer.device") == "cpu"
+        if not on_gpu or ("optimizer" not in given and not is_offloaded):
+            options.setdefault("torch_adam", True)
+
+    automatic = {
+        "reduce_bucket_size": min(parameters, _LARGEST_BUCKET),
+        "allgather_bucket_size": _LARGEST_BUCKET,
+        "stage3_prefetch_bucket_size": min(parameters, _LARGEST_BUCKET),
+        "stage3_param_persistence_threshold": 100_000,
+        "betas": list(train.betas),
+        "eps": 1e-8,
+        "warmup_min_lr": 0,
+        "warmup_max_lr": train.lr,
+        "warmup_num_steps": warmup_steps(train, steps),
+        "total_num_steps": steps,
+    }
+    return _fill_auto(settings, automatic)
+
+
+def _fill_auto(settings: dict[str, Any], automatic: dict[str, Any]) -> dict[str, Any]:
+    """Any other "auto" is dropped, which leaves it to DeepSpeed's default."""
+    filled = {}
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            filled[key] = _fill_auto(value, automatic)
+        elif value != "auto" or key in automatic:
+            filled[key] = automatic[key] if value == "auto" else value
+    return filled

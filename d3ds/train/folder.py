@@ -1,0 +1,157 @@
+"""The run's folder: whose it is, whether it is finished, and the files at its top."""
+
+import json
+import math
+import os
+import time
+from pathlib import Path
+from typing import IO, Any
+
+from d3ds.config.loading import dump_config
+from d3ds.errors import D3dsError
+from d3ds.files import PARTIAL, check_version, lock, write_atomically, writing_to
+from d3ds.store import manifest
+from d3ds.store.arrays import METADATA, read_json
+from d3ds.store.log import DamageError
+from d3ds.store.reader import STORE_NAME, open_stages, read_attributes
+from d3ds.store.writer import check_identity
+from d3ds.train.job import Job
+
+FORMAT_VERSION = 1
+_RECORD = "run.json"
+_LOCK = ".lock"
+_LOCK_PATIENCE_SECONDS = 2  # ranks that were just killed may not be gone yet
+
+
+class RunFolder:
+    """Only rank 0 uses it."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.path = job.config.output
+        self.store = self.path / STORE_NAME
+        self.checkpoints = self.path / "checkpoints"
+        self.model = self.path / "model"
+        self.summary = self.path / "summary.json"
+        self._lock: IO[bytes] | None = None
+        self._metrics: IO[bytes] | None = None
+
+    def check(self) -> None:
+        """Refuse a folder that this job cannot start or go on in. Changes nothing."""
+        if not (self.path / _RECORD).exists():
+            self._check_vacant()
+            return
+        record = read_json(self.path / _RECORD)
+        check_version(self.path / _RECORD, record, FORMAT_VERSION)
+        if self._lock is None:
+            self._acquire().close()
+        saved = manifest.checkpoints_in(self.checkpoints)
+        has_store = (self.store / METADATA).exists()
+        begun = read_attributes(self.store).get("stages", [""]) if has_store else [""]
+        current = self._job.identity()
+        refusal = f"cannot go on with the run in {self.path}"
+        for part, label in [("run", ""), *((f"stage {name}", name) for name in begun)]:
+            if part in record["identity"]:
+                if part not in current:
+                    raise D3dsError(
+                        f"{refusal}: stage '{label}' has begun, and is no longer listed"
+                    )
+                where = f"{refusal}, stage '{label}'" if label else refusal
+                check_identity(where, record["identity"][part], current[part])
+        if saved and not has_store:
+            raise D3dsError(f"{refusal}: {self.store} is missing; bring it back")
+        if has_store:
+            open_stages(self.store)
+        self._check_length(saved, refusal)
+
+    def is_finished(self) -> bool:
+        if not self.summary.exists() or not self.model.exists():
+            return False
+        summary = read_json(self.summary)
+        trained = summary.get("stages") or {"": summary["steps"]}
+        if trained.keys() != self._job.phases.keys():
+            return False
+        return trained == {stage.name: stage.steps for stage in self._job.plan(list(trained))}
+
+    def claim(self) -> None:
+        """Check the folder, and keep any other run out of it until `close`."""
+        self.check()
+        with writing_to(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = self._acquire()
+            self.check()  # another run may have come and gone meanwhile
+
+    def begin(self, metrics_bytes: int) -> None:
+        """Record the config, and drop the metrics of the steps that will be trained again."""
+        record = {"format_version": FORMAT_VERSION, "identity": self._job.identity()}
+        with writing_to(self.path):
+            write_atomically(self.path / _RECORD, json.dumps(record, indent=2))
+            write_atomically(self.path / "config.yaml", dump_config(self._job.config))
+            self.summary.unlink(missing_ok=True)
+            self._metrics = (self.path / "metrics.jsonl").open("ab", buffering=0)
+            self._metrics.truncate(min(metrics_bytes, self._metrics.tell()))
+
+    def log_metrics(self, line: dict[str, Any]) -> None:
+        assert self._metrics is not None
+        rest = (json.dumps(_finite(line)) + "\n").encode()
+        with writing_to(self.path):
+            while rest:
+                rest = rest[self._metrics.write(rest) :]
+
+    def sync_metrics(self) -> int:
+        """Flush the metrics, and return their length for a checkpoint to remember."""
+        assert self._metrics is not None
+        with writing_to(self.path):
+            os.fsync(self._metrics.fileno())
+        return os.fstat(self._metrics.fileno()).st_size
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        with writing_to(self.path):
+            write_atomically(self.summary, json.dumps(_finite(summary), indent=2) + "\n")
+
+    def close(self) -> None:
+        for file in (self._metrics, self._lock):
+            if file is not None:
+                file.close()
+
+    def _acquire(self) -> IO[bytes]:
+        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+        with writing_to(self.path):
+            while (holder := lock(self.path / _LOCK, wait=False)) is None:
+                if time.monotonic() > deadline:
+                    raise D3dsError(f"{self.path} is locked: another run is writing to it")
+                time.sleep(0.1)
+        return holder
+
+    def _check_vacant(self) -> None:
+        nearest = next(path for path in [self.path, *self.path.absolute().parents] if path.exists())
+        if not nearest.is_dir():
+            raise D3dsError(f"output: {nearest} is a file, not a folder")
+        if not os.access(nearest, os.W_OK):
+            raise D3dsError(f"output: cannot write to {nearest}")
+        for entry in sorted(self.path.iterdir()) if self.path.exists() else ():
+            if entry.name not in (_LOCK, _RECORD + PARTIAL, "lost+found"):
+                raise D3dsError(
+                    f"output: {self.path} holds something other than a d3ds run ({entry.name}). "
+                    "Name a new or empty folder."
+                )
+
+    def _check_length(self, saved: list[Path], refusal: str) -> None:
+        try:
+            for checkpoint in saved:
+                manifest.read_manifest(checkpoint)
+        except DamageError:  # loading falls back, and says so
+            pass
+        trained = manifest.checkpoint_step(saved[0]) if saved else 0
+        asked = sum(stage.steps for stage in self._job.listed)
+        if trained > asked and self._job.config.stage_order == "listed":
+            raise D3dsError(
+                f"{refusal}: it has trained {trained} steps, and train.steps asks for {asked}"
+            )
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,143 @@
+"""A run with its files opened and checked: all that can be known before a rank starts."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from d3ds.config.deepspeed import lookup
+from d3ds.config.run import RunConfig, StageConfig
+from d3ds.config.schedule import ScheduleConfig
+from d3ds.data.corpus import Part, open_parts
+from d3ds.data.digest import digest_of
+from d3ds.data.tokenizer import load_tokenizer
+from d3ds.errors import D3dsError
+from d3ds.scheduler.replay import Replay
+from d3ds.store.reader import find_root, open_stages
+from d3ds.train import deepspeed_json
+from d3ds.train.model import build_model, load_architecture, model_fingerprint
+from d3ds.train.stages import Stage, plan_stage
+
+
+class Job:
+    def __init__(self, config: RunConfig, ranks: int) -> None:
+        self.ranks = ranks
+        self.deepspeed = deepspeed_json.read_settings(config.deepspeed)
+        self.config = config = deepspeed_json.reconcile(config, self.deepspeed, ranks)
+        self.phases = {phase.name: phase for phase in config.phases}
+        self.tokenizer = load_tokenizer(config.data.tokenizer or config.model.name or "bytes")
+        longest = max(phase.data.seq_len for phase in config.phases)
+        self.architecture = load_architecture(config.model, self.tokenizer, longest)
+        self._vocab_size = self.architecture.get_text_config().vocab_size
+        self._opened: dict[tuple[str, str], list[Part]] = {}
+        self.valid = {
+            name: open_parts(p.data.valid, p.data, self.tokenizer, vocab_size=self._vocab_size)
+            for name, p in self.phases.items()
+        }
+        self.listed = self.plan(list(self.phases))
+        if config.stage_order == "influence":  # any stage may come to replay any other
+            self.plan(list(self.phases)[::-1])
+
+    def plan(self, order: Sequence[str]) -> list[Stage]:
+        stages: list[Stage] = []
+        for name in order:
+            stages.append(plan_stage(self.phases[name], stages, self._open))
+        return stages
+
+    @cached_property
+    def skeleton(self) -> Any:
+        """The model without its weights."""
+        return build_model(self.config.model, self.architecture, weights=False)
+
+    @property
+    def zero_stage(self) -> int:
+        return int(lookup(self.deepspeed, "zero_optimization.stage") or 0)
+
+    def deepspeed_settings(self, precision: str, on_gpu: bool) -> dict[str, Any]:
+        first = self.listed[0]
+        return deepspeed_json.complete(
+            self.deepspeed,
+            first.config.train.model_copy(update={"precision": precision}),
+            steps=first.steps,
+            parameters=sum(parameter.numel() for parameter in self.skeleton.parameters()),
+            on_gpu=on_gpu,
+        )
+
+    def schedule(self, stage: Stage) -> ScheduleConfig:
+        settings = stage.config.schedule
+        resolved: dict[str, Any] = {"step_size": settings.step_size or stage.config.train.lr}
+        if settings.policy == "replay" and settings.replay_from is not None:
+            root = find_root(settings.replay_from)
+            resolved["replay_from"] = root / stage.name if (root / stage.name).is_dir() else root
+        return settings.model_copy(update=resolved)
+
+    def fixed_order(self) -> list[str] | None:
+        """The order of the stages, unless it is still to be measured. A replay measures nothing."""
+        settings = self.config.schedule
+        if self.config.stage_order == "listed":
+            return list(self.phases)
+        if settings.policy != "replay" or settings.replay_from is None:
+            return None
+        order = [name for name in open_stages(settings.replay_from) if name in self.phases]
+        return order + [name for name in self.phases if name not in order]
+
+    def identity(self) -> dict[str, dict[str, Any]]:
+        """What a resumed run must share with its start, by config key: for all, and by stage."""
+        train = self.config.train
+        whole = {
+            "model": model_fingerprint(self.config.model),
+            "data.tokenizer": self.tokenizer.fingerprint,
+            "the optimizer": str(lookup(self.deepspeed, "optimizer.type") or "AdamW").lower(),
+            "the ZeRO stage": self.zero_stage,
+            "the use of stages": bool(self.config.stages),
+            **{f"train.{key}": getattr(train, key) for key in ("seed", "weight_decay", "clip")},
+            "train.betas": list(train.betas),
+        }
+        return {"run": whole} | {f"stage {n}": self._identity(p) for n, p in self.phases.items()}
+
+    def check(self) -> None:
+        """The checks that opening has not made already."""
+        assert self.skeleton is not None
+        if self.config.deepspeed not in deepspeed_json.PRESETS:
+            self._check_deepspeed_settings()
+        for stage in self.plan(self.fixed_order() or list(self.phases)):
+            settings = self.schedule(stage)
+            if settings.policy == "replay" and settings.replay_from is not None:
+                identity = {"samples": len(stage.corpus), "data": stage.corpus.fingerprint}
+                identity["batch_size"] = stage.config.train.batch_size
+                Replay(settings.replay_from, identity, None).verify(stage.steps)
+
+    def _check_deepspeed_settings(self) -> None:
+        from d3ds.backends.deepspeed.support import check_settings
+
+        precision = self.config.train.precision.replace("auto", "fp32")
+        try:
+            check_settings(self.deepspeed_settings(precision, on_gpu=False))
+        except Exception as error:  # DeepSpeed asserts, and raises every kind of error
+            problem = " ".join(str(error).split("For further information")[0].split())
+            raise D3dsError(f"{self.config.deepspeed}: {problem}") from error
+
+    def _identity(self, phase: StageConfig) -> dict[str, Any]:
+        parts = self._open(phase, phase)
+        return {
+            "data.seq_len": phase.data.seq_len,
+            "data.packing": phase.data.packing,
+            "data.train": digest_of([part.fingerprint for part in parts]),
+            "the weights of data.train": digest_of([part.weight for part in parts]),
+            "train.batch_size": phase.train.batch_size,
+            "schedule.window": phase.schedule.window,
+            "schedule.sketch_dim": phase.schedule.sketch_dim,
+            "replay": phase.replay,
+            "blend_steps": phase.blend_steps,
+        }
+
+    def _open(self, owner: StageConfig, cut_as: StageConfig) -> list[Part]:
+        key = (owner.name, cut_as.name)
+        if key not in self._opened:
+            cutting = {"seq_len": cut_as.data.seq_len, "packing": cut_as.data.packing}
+            self._opened[key] = open_parts(
+                owner.data.train,
+                owner.data.model_copy(update=cutting),
+                self.tokenizer,
+                vocab_size=self._vocab_size,
+            )
+        return self._opened[key]

@@ -1,0 +1,179 @@
+"""The transformers model: its config, its weights, and its export."""
+
+import copy
+import hashlib
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from d3ds.config.section import unknown_key_hint
+from d3ds.config.train import LoraConfig, ModelConfig
+from d3ds.data.digest import digest_of
+from d3ds.data.samples import keeps_documents_apart
+from d3ds.data.tokenizer import Tokenizer
+from d3ds.errors import D3dsError
+from d3ds.files import partial_name, publish, sync_tree, writing_to
+
+# transformers accepts these, though a config has no attribute of that name.
+_PASSING_SETTINGS = ("attn_implementation", "rope_theta", "rope_scaling")
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
+
+
+@contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    """transformers, peft and the hub share no narrower class of error."""
+    try:
+        yield
+    except D3dsError:
+        raise
+    except Exception as error:
+        raise D3dsError(f"{key}: {' '.join(str(error).split())[:400]}") from error
+
+
+def load_architecture(model: ModelConfig, tokenizer: Tokenizer, seq_len: int) -> Any:
+    """The transformers config, for samples of up to `seq_len` tokens."""
+    if model.name is not None:
+        with _blaming(f"model.name: cannot load {model.name}"):
+            architecture = transformers.AutoConfig.from_pretrained(model.name)
+    elif model.architecture in transformers.CONFIG_MAPPING:
+        architecture = transformers.AutoConfig.for_model(model.architecture)
+    else:
+        hint = unknown_key_hint(str(model.architecture), list(transformers.CONFIG_MAPPING))
+        raise D3dsError(f"model.architecture: transformers has no '{model.architecture}'; {hint}")
+    for key in model.settings:
+        if not hasattr(architecture, key) and key not in _PASSING_SETTINGS:
+            hint = unknown_key_hint(key, [*architecture.to_dict(), *architecture.attribute_map])
+            raise D3dsError(f"model.settings.{key}: unknown key; {hint}")
+    with _blaming("model.settings"):
+        if model.name is None:
+            settings = _fresh_settings(architecture, tokenizer, seq_len, model.settings)
+            architecture = transformers.AutoConfig.for_model(model.architecture, **settings)
+        elif model.settings:
+            architecture = transformers.AutoConfig.from_pretrained(model.name, **model.settings)
+    positions = getattr(architecture, "max_position_embeddings", None)
+    if positions is not None and seq_len > positions:
+        raise D3dsError(f"data.seq_len: {seq_len} is more than the model's {positions} positions")
+    return architecture
+
+
+def _fresh_settings(
+    default: Any, tokenizer: Tokenizer, seq_len: int, given: dict[str, Any]
+) -> dict[str, Any]:
+    # No pad id: it is often the EOS, whose embedding would then never be trained.
+    settings = {"vocab_size": tokenizer.vocab_size, "pad_token_id": None}
+    settings |= {"bos_token_id": tokenizer.eos_id, "eos_token_id": tokenizer.eos_id}
+    if seq_len > (getattr(default, "max_position_embeddings", None) or seq_len):
+        settings["max_position_embeddings"] = seq_len
+    own_names = default.attribute_map
+    return {own_names.get(key, key): value for key, value in (settings | given).items()}
+
+
+def build_model(model: ModelConfig, architecture: Any, *, weights: bool = True) -> Any:
+    """The model to train. Without `weights` it has shapes only, and costs no memory."""
+    architecture, auto = copy.deepcopy(architecture), transformers.AutoModelForCausalLM
+    with _blaming("model"), torch.device("cpu" if weights else "meta"):
+        if model.name is not None and weights:
+            network = auto.from_pretrained(model.name, config=architecture, dtype=torch.float32)
+        else:
+            network = auto.from_config(architecture, dtype=torch.float32)
+        if model.activation_checkpointing:
+            # The reentrant kind, since ZeRO-3 frees the frozen weights that the other checks for.
+            network.gradient_checkpointing_enable({"use_reentrant": True})
+            network.enable_input_require_grads()
+        if model.lora is not None:
+            network = _with_adapters(network, model.lora)
+    _freeze(network, model.freeze)
+    return network.train()
+
+
+def _with_adapters(network: Any, lora: LoraConfig) -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise D3dsError("model.lora needs peft: install d3ds with its `lora` extra") from None
+    settings = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=lora.targets or "all-linear",
+        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in network.modules()),
+        task_type="CAUSAL_LM",
+    )
+    with _blaming("model.lora"):
+        return peft.get_peft_model(network, settings)
+
+
+def _freeze(network: Any, patterns: list[str]) -> None:
+    named = list(network.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        matches = [parameter for name, parameter in named if fnmatchcase(name, pattern)]
+        if not matches:
+            raise D3dsError(
+                f"model.freeze: '{pattern}' matches no parameter; they have names like {named[0][0]}"
+            )
+        for parameter in matches:
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for _, parameter in named):
+        raise D3dsError("model.freeze: no parameter is left to train")
+
+
+def check_packing(network: Any) -> None:
+    if not keeps_documents_apart(network):
+        raise D3dsError(
+            f"data.packing: a {network.config.model_type} model would attend from one packed "
+            "conversation to the next; turn packing off"
+        )
+
+
+def model_fingerprint(model: ModelConfig) -> str:
+    """Of the settings and the first weights. A folder may move, and keeps its fingerprint."""
+    origin: Any = model.name or model.architecture
+    if model.name is not None and Path(model.name).is_dir():
+        files = sorted(path for name in _WEIGHT_FILES for path in Path(model.name).glob(name))
+        if not files:
+            raise D3dsError(f"model.name: {model.name} holds no weights")
+        origin = [_sampled_hash(path) for path in files]
+    chosen = model.model_dump(include={"settings", "freeze", "lora"}, exclude_defaults=True)
+    chosen.get("settings", {}).pop("attn_implementation", None)
+    return digest_of(origin, chosen)
+
+
+def _sampled_hash(path: Path) -> str:
+    state, size = hashlib.blake2b(digest_size=16), path.stat().st_size
+    with path.open("rb") as file:
+        for start in range(0, size, max(size // 256, 4096)):
+            file.seek(start)
+            state.update(file.read(4096))
+    return state.hexdigest()
+
+
+def export_model(
+    model: ModelConfig,
+    architecture: Any,
+    weights: dict[str, torch.Tensor],
+    tokenizer: Tokenizer,
+    folder: Path,
+) -> None:
+    """Write a folder that `from_pretrained` loads. Adapters are merged, and also kept apart."""
+    network = build_model(model, architecture, weights=False)
+    network.load_state_dict(weights, assign=True)
+    if model.name is not None:
+        with suppress(OSError):  # not every model has one
+            network.generation_config = transformers.GenerationConfig.from_pretrained(model.name)
+    draft = partial_name(folder)
+    shutil.rmtree(draft, ignore_errors=True)
+    with writing_to(folder):
+        if model.lora is not None:
+            network.save_pretrained(draft / "adapter", save_embedding_layers=False)
+            network = network.merge_and_unload()
+        network.save_pretrained(draft)
+        tokenizer.save(draft)
+        sync_tree(draft)
+        shutil.rmtree(folder, ignore_errors=True)
+        publish(draft, folder)

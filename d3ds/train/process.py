@@ -1,0 +1,76 @@
+"""The life of one rank's process: join the others, work, and end them all on an error."""
+
+import logging
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from d3ds.console import log, show_logs
+from d3ds.errors import D3dsError
+from d3ds.train.stopping import STOPPED_EXIT_CODE, Stopped, StopRequest
+
+_LAUNCHER_REACTION_SECONDS = 5
+_LOST_PEER_WORDS = ("by peer", "Broken pipe", "Connection closed", "remote process exited")
+
+
+def run_rank(work: Callable[[StopRequest], None]) -> NoReturn:
+    stop = StopRequest()
+    stop.listen()
+    is_first = os.environ.get("RANK", "0") == "0"
+    show_logs(logging.INFO if is_first else logging.ERROR)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # DeepSpeed logs to standard output
+    try:
+        join_ranks()
+        work(stop)
+    except Stopped:
+        _exit(STOPPED_EXIT_CODE)
+    except Exception as error:
+        stop.defer()
+        is_echo = not is_first or any(words in str(error) for words in _LOST_PEER_WORDS)
+        if not (is_echo and _another_rank_has_reported(stop)):
+            _report(error)
+        _exit(1)
+    _exit(0)
+
+
+def join_ranks() -> None:
+    if "RANK" not in os.environ:
+        raise D3dsError("start this with `deepspeed --module`, or use `d3ds train`")
+    import torch
+
+    if "OMP_NUM_THREADS" not in os.environ:
+        local_ranks = int(os.environ.get("LOCAL_SIZE", 1))
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
+
+    import transformers
+
+    from d3ds.backends.deepspeed.engine import init_distributed
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    init_distributed()
+
+
+def _another_rank_has_reported(stop: StopRequest) -> bool:
+    """One fault fails many ranks. Once one has said why and left, the launcher ends the rest."""
+    seen, deadline = stop.terminations, time.monotonic() + _LAUNCHER_REACTION_SECONDS
+    while stop.terminations == seen and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return stop.terminations > seen
+
+
+def _report(error: Exception) -> None:
+    if isinstance(error, D3dsError):
+        log.error("%s", error)
+    else:
+        log.error("rank %s failed:\n%s", os.environ.get("RANK"), traceback.format_exc())
+
+
+def _exit(code: int) -> NoReturn:
+    """At once: an orderly shutdown of the process group can wait for a rank that is gone."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)

@@ -1,0 +1,43 @@
+"""A progress bar on a terminal, and plain lines anywhere else."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from d3ds.backends.ranks import rank
+from d3ds.console import log
+from d3ds.train.stages import Stage
+
+
+@contextmanager
+def stage_progress(stage: Stage, done: int) -> Iterator[Callable[[int, dict[str, Any]], None]]:
+    """Yields a function that takes the stage's step and that step's metrics."""
+    has_bar = rank() == 0 and sys.stderr.isatty()
+    label = f"{stage.name}: step" if stage.name else "step"
+    bar = Progress(
+        TextColumn(label),
+        MofNCompleteColumn(),
+        BarColumn(),
+        TextColumn("{task.description}"),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True),
+        speed_estimate_period=3600,  # long enough to take in the pause for each window's probe
+        disable=not has_bar,
+    )
+    task = bar.add_task("", total=stage.steps, completed=done)
+
+    def show(step: int, metrics: dict[str, Any]) -> None:
+        figures = f"loss {metrics['loss']:.4f}  lr {metrics['lr']:.2e}"
+        bar.update(task, completed=step, description=figures)
+        if not has_bar and (step % stage.config.train.log_every == 0 or step == stage.steps):
+            log.info("%s %d/%d  %s", label, step, stage.steps, figures)
+        if "valid" in metrics:
+            sources = ", ".join(f"{n} {v['loss']:.3f}" for n, v in metrics["valid"].items())
+            log.info("%s %d  valid loss %.4f (%s)", label, step, metrics["valid_loss"], sources)
+
+    with bar:
+        yield show
