@@ -1,7 +1,6 @@
 """Measures preparing and opening data on this machine, as ratios where a figure is a time."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -17,13 +16,15 @@ from typing import Any
 import numpy as np
 
 from d3ds.config.data import DataConfig
+from d3ds.data.chat import ChatFormat
+from d3ds.data.conversations import conversation_of
 from d3ds.data.corpus import Corpus, open_parts
 from d3ds.data.megatron import write_index
-from d3ds.data.prepare import prepare
+from d3ds.data.prepare import prepare, usable_cores
 from d3ds.data.records import ReadOptions
 from d3ds.data.sources import find_shards
 from d3ds.data.token_file import member, open_token_file
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.tokenizer import Tokenizer, load_tokenizer
 from d3ds.errors import D3dsError
 
 _DOCUMENT_CHARS = 4000
@@ -38,34 +39,40 @@ print(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def bench_prepare(
-    tokenizer: str = "openai-community/gpt2", megabytes: float = 8.0, samples: int = 10**9
+    tokenizer: str = "openai-community/gpt2", megabytes: float = 4.0, samples: int = 10**9
 ) -> dict[str, Any]:
     """Throughput against the tokenizer's own, memory at ten times the input, and opening time.
 
     The text is `megabytes` of Python's own library. `tokenizer` is a hub name or a folder.
     """
+    if sys.platform != "linux":
+        raise D3dsError("this benchmark reads its peak memory from /proc, so it needs Linux")
     if tokenizer == "bytes":
         raise D3dsError("this benchmark compares with a tokenizer of transformers; name one")
+    loaded, texts = load_tokenizer(tokenizer), _library_text(megabytes)
+    documents = [{"text": text} for text in texts]
+    pairs = [{"prompt": text[:300], "completion": text[300:1000]} for text in texts]
+    chat_format = ChatFormat(loaded)
+    rendered = [chat_format.format(conversation_of(pair))[0] for pair in pairs]
     with tempfile.TemporaryDirectory() as scratch:
-        small, large = Path(scratch, "small.jsonl"), Path(scratch, "large.jsonl")
-        texts = _library_text(megabytes)
-        lines = [json.dumps({"text": text}) + "\n" for text in texts]
-        for path, copies in ((small, 1), (large, 10)):
-            with path.open("w") as file:
-                file.writelines(lines * copies)
-        peaks = [_peak_megabytes(path, tokenizer) for path in (small, large)]
+        small = _written(Path(scratch, "small.jsonl"), documents)
+        large = _written(Path(scratch, "large.jsonl"), documents * 10)
+        chats = _written(Path(scratch, "chats.jsonl"), pairs * 4)
         return {
             "tokenizer": tokenizer,
-            "cores": os.cpu_count(),
+            "cores": usable_cores(),
             "megabytes": megabytes,
-            "throughput": _throughput(small, texts, tokenizer),
-            "memory": {
-                "peak_mb": peaks[0],
-                "peak_mb_at_10x": peaks[1],
-                "ratio": peaks[1] / peaks[0],
-            },
+            "text": _throughput(small, texts, loaded),
+            "conversations": _throughput(chats, rendered * 4, loaded),
+            "memory": _memory(small, large, tokenizer),
             "opening": _opening(Path(scratch), samples),
         }
+
+
+def _written(path: Path, records: list[dict[str, str]]) -> Path:
+    with path.open("w") as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)
+    return path
 
 
 def _library_text(megabytes: float) -> list[str]:
@@ -76,7 +83,7 @@ def _library_text(megabytes: float) -> list[str]:
     return [text[start : start + _DOCUMENT_CHARS] for start in islice(starts, count)]
 
 
-def _prepare_file(path: Path, tokenizer: Any) -> None:
+def _prepare_file(path: Path, tokenizer: Tokenizer) -> None:
     prepare(find_shards(str(path)), path.with_suffix(""), tokenizer, ReadOptions())
 
 
@@ -86,11 +93,11 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _throughput(path: Path, texts: list[str], name: str) -> dict[str, float]:
+def _throughput(path: Path, texts: list[str], ours: Tokenizer) -> dict[str, float]:
     """From a file to a flushed token file, against one `encode_batch` of texts in memory."""
     from transformers import AutoTokenizer
 
-    ours, theirs = load_tokenizer(name), AutoTokenizer.from_pretrained(name).backend_tokenizer
+    theirs = AutoTokenizer.from_pretrained(ours.name).backend_tokenizer
     rounds = [
         (_seconds(lambda: _prepare_file(path, ours)), _seconds(lambda: theirs.encode_batch(texts)))
         for _ in range(_ROUNDS)
@@ -103,6 +110,11 @@ def _throughput(path: Path, texts: list[str], name: str) -> dict[str, float]:
         "lowest_ratio": min(ratios),
         "highest_ratio": max(ratios),
     }
+
+
+def _memory(small: Path, large: Path, tokenizer: str) -> dict[str, float]:
+    once, tenfold = _peak_megabytes(small, tokenizer), _peak_megabytes(large, tokenizer)
+    return {"peak_mb": once, "peak_mb_at_10x": tenfold, "ratio": tenfold / once}
 
 
 def _peak_megabytes(path: Path, tokenizer: str) -> float:

@@ -5,6 +5,7 @@ GIL. Only a few batches exist at a time, so memory does not grow with the input.
 """
 
 import os
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -55,8 +56,13 @@ def mixed_kinds(*, text: object, conversations: object) -> D3dsError:
     )
 
 
+def usable_cores() -> int:
+    """Under Slurm or in a container, fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def _encoded(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[Encoded]:
-    threads = os.cpu_count() or 1
+    threads = usable_cores()
     pending: deque[Future[Encoded]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for batch in _batches(documents):

@@ -180,7 +180,7 @@ def test_a_broken_line_is_named_or_skipped_and_counted(write, line, problem):
         ("a.json", "[" * 10**5, "line 1: .* nested deeper"),
         ("a.csv", 'text\n"a\nb"\n"c\nd\n', "line 4: a quote is misplaced"),
         ("a.csv", "text,Text\na,b\n", "line 1: two columns"),
-        ("a.csv", "id,body\n1,a\n", "no column is called 'text'"),
+        ("a.csv", "type,body\ntext,a\ncode,b\n", "no column is called 'text'"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "damaged or cut short"),
         ("a.jsonl.zst", zstd.compress(LINES.encode())[:-12], "damaged or cut short"),
         ("a.jsonl", " \n", "empty"),

@@ -46,14 +46,24 @@ def _has_content(columns: list[str], options: ReadOptions) -> bool:
 
 def find_header(start: str, options: ReadOptions) -> Header | None:
     """The first line to name the columns that hold the content. Titles may come above it."""
-    for number, line in enumerate(start.split("\n")[:_TITLE_LINES], 1):
-        rows = {
-            s: next(csv.reader([line], delimiter=s, skipinitialspace=True)) for s in _SEPARATORS
-        }
-        for separator in sorted(rows, key=lambda s: -len(rows[s])):
-            if _has_content(rows[separator], options):
-                return Header(number, separator, rows[separator], f"{separator} " in line)
+    lines = start.split("\n")[:_TITLE_LINES]
+    for above, line in enumerate(lines):
+        for separator in sorted(_SEPARATORS, key=lambda s: -len(_cells(line, s))):
+            names = _cells(line, separator)
+            if _has_content(names, options):
+                # Below a full row, this is a row of data in which a cell happens to say "text".
+                filled = (sum(map(bool, _cells(title, separator))) for title in lines[:above])
+                is_data = len(names) > 1 and any(count >= len(names) for count in filled)
+                return (
+                    None
+                    if is_data
+                    else Header(above + 1, separator, names, f"{separator} " in line)
+                )
     return None
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
 
 
 def read_csv(text: IO[str], header: Header, options: ReadOptions) -> Iterator[Numbered]:
