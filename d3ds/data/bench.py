@@ -1,7 +1,6 @@
 """Measures preparing and opening data on this machine, as ratios where a figure is a time."""
 
 import json
-import statistics
 import subprocess
 import sys
 import sysconfig
@@ -16,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from d3ds.config.data import DataConfig
-from d3ds.data.chat import ChatFormat
 from d3ds.data.conversations import conversation_of
 from d3ds.data.corpus import Corpus, open_parts
 from d3ds.data.megatron import write_index
@@ -28,7 +26,7 @@ from d3ds.data.tokenizer import Tokenizer, load_tokenizer
 from d3ds.errors import D3dsError
 
 _DOCUMENT_CHARS = 4000
-_ROUNDS = 5
+_ROUNDS = 7
 _PEAK_MEMORY = """
 import sys
 from pathlib import Path
@@ -49,24 +47,39 @@ def bench_prepare(
         raise D3dsError("this benchmark reads its peak memory from /proc, so it needs Linux")
     if tokenizer == "bytes":
         raise D3dsError("this benchmark compares with a tokenizer of transformers; name one")
-    loaded, texts = load_tokenizer(tokenizer), _library_text(megabytes)
+    ours, texts = load_tokenizer(tokenizer), _library_text(megabytes)
     documents = [{"text": text} for text in texts]
-    pairs = [{"prompt": text[:300], "completion": text[300:1000]} for text in texts]
-    chat_format = ChatFormat(loaded)
-    rendered = [chat_format.format(conversation_of(pair))[0] for pair in pairs]
     with tempfile.TemporaryDirectory() as scratch:
         small = _written(Path(scratch, "small.jsonl"), documents)
         large = _written(Path(scratch, "large.jsonl"), documents * 10)
-        chats = _written(Path(scratch, "chats.jsonl"), pairs * 4)
+        encode_batch = _theirs(ours).backend_tokenizer.encode_batch
         return {
             "tokenizer": tokenizer,
             "cores": usable_cores(),
             "megabytes": megabytes,
-            "text": _throughput(small, texts, loaded),
-            "conversations": _throughput(chats, rendered * 4, loaded),
+            "text": _throughput(small, ours, encode_batch=lambda: encode_batch(texts)),
+            "conversations": _conversations(Path(scratch, "chats.jsonl"), texts, ours),
             "memory": _memory(small, large, tokenizer),
             "opening": _opening(Path(scratch), samples),
         }
+
+
+def _theirs(ours: Tokenizer) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(ours.name, chat_template=ours.chat_template)
+
+
+def _conversations(path: Path, texts: list[str], ours: Tokenizer) -> dict[str, Any]:
+    pairs = [{"prompt": text[:300], "completion": text[300:1000]} for text in texts] * 4
+    chats, theirs = [conversation_of(pair).messages for pair in pairs], _theirs(ours)
+    rendered = theirs.apply_chat_template(chats, tokenize=False)
+    return _throughput(
+        _written(path, pairs),
+        ours,
+        apply_chat_template=lambda: theirs.apply_chat_template(chats),
+        encode_batch=lambda: theirs.backend_tokenizer.encode_batch(rendered),
+    )
 
 
 def _written(path: Path, records: list[dict[str, str]]) -> Path:
@@ -93,23 +106,16 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _throughput(path: Path, texts: list[str], ours: Tokenizer) -> dict[str, float]:
-    """From a file to a flushed token file, against one `encode_batch` of texts in memory."""
-    from transformers import AutoTokenizer
-
-    theirs = AutoTokenizer.from_pretrained(ours.name).backend_tokenizer
-    rounds = [
-        (_seconds(lambda: _prepare_file(path, ours)), _seconds(lambda: theirs.encode_batch(texts)))
-        for _ in range(_ROUNDS)
-    ]
-    ratios = [alone / whole for whole, alone in rounds]
+def _throughput(path: Path, ours: Tokenizer, **baselines: Callable[[], object]) -> dict[str, Any]:
+    """From a file to a flushed token file, in turns with single calls on data in memory."""
+    works = [lambda: _prepare_file(path, ours), *baselines.values()]
+    whole, *alone = np.array([[_seconds(work) for work in works] for _ in range(_ROUNDS)]).T
     tokens = len(open_token_file(path.with_suffix("")).tokens)
-    return {
-        "tokens_per_second": tokens / statistics.median(whole for whole, _ in rounds),
-        "ratio_to_tokenizer": statistics.median(ratios),
-        "lowest_ratio": min(ratios),
-        "highest_ratio": max(ratios),
-    }
+    figures: dict[str, Any] = {"tokens_per_second": tokens / float(np.median(whole))}
+    for name, seconds in zip(baselines, alone, strict=True):
+        lowest, median, highest = np.percentile(seconds / whole, [0, 50, 100]).tolist()
+        figures[f"ratio_to_{name}"] = {"median": median, "lowest": lowest, "highest": highest}
+    return figures
 
 
 def _memory(small: Path, large: Path, tokenizer: str) -> dict[str, float]:

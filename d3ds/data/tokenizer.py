@@ -4,7 +4,6 @@ import json
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from functools import cached_property
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -155,7 +154,7 @@ class TransformersTokenizer(Tokenizer):
     ) -> tuple[list[np.ndarray], list[np.ndarray]]:
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)
         ids = [np.array(encoding.ids, np.int32) for encoding in encodings]
-        return ids, [_overlap(e.offsets, s) for e, s in zip(encodings, spans, strict=True)]
+        return ids, [_overlap(e, s) for e, s in zip(encodings, spans, strict=True)]
 
     def decode(self, ids: ArrayLike) -> str:
         return self._backend.decode(np.ravel(ids).tolist(), skip_special_tokens=False)
@@ -171,11 +170,13 @@ class TransformersTokenizer(Tokenizer):
         return [rules[key] for key in ("normalizer", "pre_tokenizer", "model", "post_processor")]
 
 
-def _overlap(tokens: list[Span], spans: list[Span]) -> np.ndarray:
+def _overlap(encoding: Any, spans: list[Span]) -> np.ndarray:
+    # Bisecting asks for a few offsets. Listing them all takes longer, and holds the GIL.
+    tokens, offsets = range(len(encoding)), encoding.token_to_chars
     mask = np.zeros(len(tokens), bool)
     for start, end in spans:
-        first = bisect_right(tokens, start, key=itemgetter(1))
-        mask[first : bisect_left(tokens, end, key=itemgetter(0))] = True
+        first = bisect_right(tokens, start, key=lambda token: offsets(token)[1])
+        mask[first : bisect_left(tokens, end, key=lambda token: offsets(token)[0])] = True
     return mask
 
 
