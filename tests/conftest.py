@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.ranks import Ranks
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
@@ -22,3 +24,12 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the real data (../shared/data) is absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks[n]` is a launch of n ranks, started when it is first used."""
+    launches = {size: Ranks(size) for size in (1, 2, 3)}
+    yield launches
+    for launch in launches.values():
+        launch.stop()

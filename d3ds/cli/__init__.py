@@ -4,13 +4,21 @@ import sys
 
 import click
 
-from d3ds.cli import prepare, solve, store, train
+from d3ds.cli import demo, prepare, solve, store, train
 from d3ds.console import log, show_logs
 from d3ds.errors import D3dsError
 
 
 @click.group(
-    commands=[train.train, train.check, prepare.prepare, store.ledger, store.store, solve.solve],
+    commands=[
+        demo.demo,
+        train.train,
+        train.check,
+        prepare.prepare,
+        store.ledger,
+        store.store,
+        solve.solve,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="d3ds")

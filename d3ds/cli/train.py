@@ -76,7 +76,7 @@ def run_training(config: Path, ranks: int | None, overrides: tuple[str, ...]) ->
 
 
 def exit_unless_done(code: int, is_done: bool) -> None:
-    """The launcher's exit code alone will not do: it is 0 when one of its own processes is killed."""
+    """The run's folder says whether it is done; the launcher's exit code says why not."""
     from d3ds.train.stopping import STOPPED_EXIT_CODE
 
     if is_done:

@@ -1,10 +1,18 @@
 """What all sections of a config share: strict keys, and errors that name the key."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from d3ds.errors import D3dsError
@@ -25,6 +33,16 @@ class Section(BaseModel):
                     "unknown_key", "unknown key; {hint}", {"key": key, "hint": hint}
                 )
         return values
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _truth_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """YAML reads `yes` and `off` as booleans, which would pass for 1 and 0."""
+        if isinstance(value, bool) and re.search(
+            r"\b(int|float)\b", str(cls.model_fields[str(info.field_name)].annotation)
+        ):
+            raise ValueError(f"should be a number, not {str(value).lower()}")
+        return value
 
     @classmethod
     def parse(cls, values: Any, where: str = "") -> Self:

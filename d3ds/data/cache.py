@@ -31,10 +31,13 @@ SETTLED_SECONDS = 2.0
 T = TypeVar("T")
 
 
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "d3ds").expanduser()
+
+
 class Cache:
     def __init__(self, folder: Path | None) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "d3ds")
-        self._folder = (folder or default).expanduser() / f"v{VERSION}"
+        self._folder = (folder or default_folder()).expanduser() / f"v{VERSION}"
 
     def once(self, name: str, load: Callable[[Path], T | None], build: Callable[[Path], None]) -> T:
         """Load an entry. If it is absent or damaged, one process builds it while others wait."""

@@ -20,6 +20,30 @@ _ADAM_DAMPING = 0.01  # of the mean second moment, so that a rare token's weight
 _GRADIENT_STEP = 1 / 16  # the loss bends far more along a gradient than along random signs
 
 
+def probe_passes(
+    needs: Collection[Measurement], settings: ScheduleConfig, batch_size: int, ranks: int
+) -> float:
+    """What measuring one batch costs, in forward and backward passes over a whole batch."""
+    passes = float("gradient" in needs) + 2 * ("commutator" in needs)
+    if "lookahead" in needs:  # a forward pass alone is about a third
+        passes += (settings.window + 1) / 3
+    if "curvature" in needs:
+        read = math.ceil(math.ceil(settings.probe_share * batch_size) / ranks) * ranks
+        draws = settings.probes + _repeats(settings, settings.window) / settings.window
+        passes += 2 * draws * read / batch_size
+    return passes
+
+
+def sketches_per_window(needs: Collection[Measurement], settings: ScheduleConfig) -> int:
+    per_batch = 2 * ("gradient" in needs) + 2 * ("commutator" in needs) + ("curvature" in needs)
+    repeats = _repeats(settings, settings.window) if "curvature" in needs else 0
+    return per_batch * settings.window + repeats + ("second_moment" in needs)
+
+
+def _repeats(settings: ScheduleConfig, batches: int) -> int:
+    return math.ceil(batches / _REPEAT_EVERY) if settings.shrinkage is None else 0
+
+
 @dataclass(frozen=True)
 class Meter:
     probe: Probe
@@ -103,8 +127,7 @@ class Meter:
         rows, draws = range(len(batches)), self.settings.probes
         own = [np.mean([one_probe(row, draw) for draw in range(draws)], axis=0) for row in rows]
         measured = {"curvature": np.array(own)}
-        if self.settings.shrinkage is None:
-            repeated = rows[: math.ceil(len(batches) / _REPEAT_EVERY)]
+        if repeated := rows[: _repeats(self.settings, len(batches))]:
             measured["curvature_repeat"] = np.array([one_probe(row, draws) for row in repeated])
         return measured
 

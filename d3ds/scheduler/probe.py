@@ -12,8 +12,8 @@ from d3ds.scheduler.randomness import seeded
 
 # A finite difference moves each weight by this share of the weights' RMS. Less drowns in rounding,
 # and more leaves the range where the gradient is linear.
-_RELATIVE_STEP = {torch.float32: 0.005, torch.float16: 0.01, torch.bfloat16: 0.04}
-_SMALLEST_RMS = 0.01
+_RELATIVE_STEP = {torch.float32: 0.01, torch.float16: 0.01, torch.bfloat16: 0.04}
+_SMALLEST_RMS = 0.02
 
 
 class Probe:

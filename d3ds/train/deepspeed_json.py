@@ -22,6 +22,7 @@ _SHARED_KEYS = {
     "optimizer.params.weight_decay": "weight_decay",
 }
 """Settings that both files can give."""
+_SECTIONS = ("zero_optimization", "optimizer", "optimizer.params", "scheduler", "fp16", "bf16")
 _LARGEST_DEFAULT_MICRO_BATCH = 8
 _LARGEST_BUCKET = 50_000_000
 
@@ -37,6 +38,11 @@ def read_settings(name: str) -> dict[str, Any]:
         raise D3dsError(f"{name}, line {error.lineno}: {error.msg}") from None
     if not isinstance(settings, dict):
         raise D3dsError(f"{name}: a DeepSpeed config is one JSON object")
+    for key in _SECTIONS:
+        if not isinstance(lookup(settings, key), dict | None):
+            raise D3dsError(f"{name}: {key} should be an object")
+    if lookup(settings, "zero_optimization.stage") not in (None, *PRESETS.values()):
+        raise D3dsError(f"{name}: zero_optimization.stage should be 0, 1, 2 or 3")
     check_supported(settings, f"{name}: ")
     return settings
 
@@ -49,9 +55,7 @@ def reconcile(config: RunConfig, settings: dict[str, Any], ranks: int) -> RunCon
         stage.model_copy(update={"train": _resolve(stage.train, settings, ranks, config, index)})
         for index, stage in enumerate(config.phases)
     ]
-    if (
-        config.stages
-    ):  # the stages hold all that matters, and the top level must not contradict them
+    if config.stages:  # the top level must not contradict the stages
         return config.model_copy(update={"stages": stages, "train": stages[0].train})
     return config.model_copy(update={"train": stages[0].train})
 

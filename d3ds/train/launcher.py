@@ -1,11 +1,14 @@
 """Starting ranks through the `deepspeed` launcher, and passing signals on to them."""
 
+import base64
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -27,21 +30,30 @@ def choose_ranks(asked: int | None) -> int:
 
 
 def launch(module: str, arguments: list[str], ranks: int) -> int:
-    """Run `deepspeed --module MODULE ARGUMENTS` on this machine. Returns its exit code."""
-    command = [sys.executable, "-m", "deepspeed.launcher.runner", "--log_level", "critical"]
-    command += ["--hostfile", os.devnull, "--master_port", str(_free_port())]
+    """Do what `deepspeed --module MODULE ARGUMENTS` does on one machine. Returns the exit code."""
+    return _supervise(*launch_command(module, arguments, ranks))
+
+
+def launch_command(
+    module: str, arguments: list[str], ranks: int
+) -> tuple[list[str], dict[str, str]]:
+    """The command and its environment.
+
+    It starts the launcher's per-node part. The `deepspeed` command in front of that would add an
+    import of torch, drop signals, and take GPUs outside CUDA_VISIBLE_DEVICES.
+    """
     environment = {**os.environ, PARENT_VARIABLE: str(os.getpid())}
     # With the environment not activated, DeepSpeed would not find its own ninja.
-    environment["PATH"] = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])  # noqa: PTH120
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    environment["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+    devices = [str(index) for index in range(ranks)]
     if not gpu_count():
         environment["DS_ACCELERATOR"] = "cpu"
-        command += ["--num_gpus", str(ranks)]
-    elif visible:  # --num_gpus would ignore the variable, and take GPUs of other jobs
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[:ranks])
-    else:
-        command += ["--num_gpus", str(ranks)]
-    return _supervise([*command, "--module", module, *arguments], environment)
+    elif visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        devices = visible.split(",")[:ranks]
+    world = base64.urlsafe_b64encode(json.dumps({"localhost": devices}).encode()).decode()
+    command = [sys.executable, "-m", "deepspeed.launcher.launch", "--log_level=critical"]
+    command += [f"--world_info={world}", f"--master_port={free_port()}"]
+    return [*command, "--module", module, *arguments], environment
 
 
 def _supervise(command: list[str], environment: dict[str, str]) -> int:
@@ -74,7 +86,7 @@ def _ask_ranks_to_stop(processes: set[psutil.Process]) -> None:
                 process.send_signal(signal.SIGUSR1)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return int(listener.getsockname()[1])

@@ -84,7 +84,7 @@ def build_model(model: ModelConfig, architecture: Any, *, weights: bool = True) 
             network = auto.from_config(architecture, dtype=torch.float32)
         if model.activation_checkpointing:
             # The reentrant kind, since ZeRO-3 frees the frozen weights that the other checks for.
-            network.gradient_checkpointing_enable({"use_reentrant": True})
+            network.activation_checkpointing_enable({"use_reentrant": True})
             network.enable_input_require_grads()
         if model.lora is not None:
             network = _with_adapters(network, model.lora)

@@ -1,11 +1,14 @@
 """The life of one rank's process: join the others, work, and end them all on an error."""
 
+import gc
 import logging
 import os
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 from d3ds.console import log, show_logs
@@ -41,6 +44,11 @@ def join_ranks() -> None:
         raise D3dsError("start this with `deepspeed --module`, or use `d3ds train`")
     import torch
 
+    if not torch.cuda.device_count():
+        # gloo's thread spins while it pre-empts the thread that it waits for. This policy stops
+        # the pre-emption, which makes small collectives much faster where cores are few.
+        with suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if "OMP_NUM_THREADS" not in os.environ:
         local_ranks = int(os.environ.get("LOCAL_SIZE", 1))
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
@@ -51,7 +59,9 @@ def join_ranks() -> None:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", r"`torch\.distributed\..*deprecated", FutureWarning)
     init_distributed()
+    gc.freeze()  # else each of DeepSpeed's collections walks through all that was imported
 
 
 def _another_rank_has_reported(stop: StopRequest) -> bool:

@@ -62,7 +62,12 @@ def _mix(
     earlier_weights: dict[str, float] = {}
     for stage in earlier if config.replay or config.blend_steps else ():
         # An earlier stage is replayed in proportion to how much it trained.
-        replayed = _by_key(open_parts(stage.config, config))
+        try:
+            replayed = _by_key(open_parts(stage.config, config))
+        except D3dsError as error:
+            raise D3dsError(
+                f"stage '{config.name}' cannot replay '{stage.name}': {error}"
+            ) from None
         scale = stage.steps * stage.config.train.batch_size / sum(map(_weight, replayed.values()))
         for key, part in replayed.items():
             parts.setdefault(key, part)

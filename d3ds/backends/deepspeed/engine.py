@@ -1,6 +1,6 @@
 """What all ZeRO stages share: passes through the engine that leave no trace in it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -132,21 +132,17 @@ def layout_of(engine: Any) -> dict[str, Any]:
 def saving_without_raising(engine: Any) -> Iterator[list[Exception]]:
     """Collect the errors of a save's writes. Raising one would leave other ranks at a barrier."""
     failures: list[Exception] = []
+    save = engine.checkpoint_engine.save
 
-    def guarded(write: Callable[..., Any]) -> Callable[..., None]:
-        def attempt(*arguments: Any, **keywords: Any) -> None:
-            try:
-                write(*arguments, **keywords)
-            except (OSError, RuntimeError) as error:
-                failures.append(error)
+    def attempt(*arguments: Any, **keywords: Any) -> None:
+        try:
+            save(*arguments, **keywords)
+        except (OSError, RuntimeError) as error:
+            failures.append(error)
 
-        return attempt
-
-    writers = [(engine.checkpoint_engine, "save"), (engine, "_copy_recovery_script")]
-    for owner, name in writers:
-        setattr(owner, name, guarded(getattr(owner, name)))
+    engine.checkpoint_engine.save = attempt
+    engine._copy_recovery_script = lambda *_: None  # it writes outside the checkpoint's folder
     try:
         yield failures
     finally:
-        for owner, name in writers:
-            delattr(owner, name)
+        del engine.checkpoint_engine.save, engine._copy_recovery_script

@@ -1,0 +1,17 @@
+# Chat, then code, then maths. Each stage replays a tenth of those before it.
+model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
+data: {seq_len: 512, valid: [../shared/data/eval/gsm8k_test.jsonl]}
+train: {steps: 60, batch_size: 16, lr: 5e-5, warmup_steps: 5, eval_samples: 128}  # in each stage
+schedule: {policy: shuffle}
+stages:
+  - name: chat
+    data: {train: ../shared/data/sft/sharegpt_fastchat_dummy.json}
+  - name: code
+    data: {train: ../shared/data/sft/code_alpaca_2k.json}
+    replay: 0.1
+    blend_steps: 5
+  - name: maths
+    data: {train: ../shared/data/sft/gsm8k_train.jsonl}
+    replay: 0.1
+    blend_steps: 5
+output: runs/sft-easy-to-hard

@@ -1,0 +1,112 @@
+import csv
+import json
+from itertools import permutations
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from d3ds.data.matrix import read_matrix
+from d3ds.errors import D3dsError
+from d3ds.policies.solvers import SOLVERS, cost, solve
+from tests.support.runs import cli
+
+
+def tournament(size, seed):
+    values = np.random.default_rng(seed).normal(size=(size, size))
+    return values - values.T
+
+
+def plain_cost(matrix, order):
+    return sum(max(0, matrix[i][j]) for place, i in enumerate(order) for j in order[:place])
+
+
+@given(st.integers(1, 30), st.integers(0, 1000))
+def test_rsr_is_never_worse_than_its_start(size, seed):
+    matrix = tournament(size, seed)
+    orders = {name: solve(matrix, name, seed) for name in SOLVERS}
+    assert all(sorted(order) == list(range(size)) for order in orders.values())
+    assert (np.diff(matrix.sum(axis=1)[orders["row_sum"]]) <= 0).all()
+    assert cost(matrix, orders["rsr"]) == pytest.approx(plain_cost(matrix, orders["rsr"]))
+    assert cost(matrix, orders["rsr"]) <= cost(matrix, orders["row_sum"]) + 1e-12
+    assert (solve(matrix, "rsr", seed) == orders["rsr"]).all()
+
+
+def test_rsr_against_brute_force():
+    excess = {name: [] for name in SOLVERS}
+    for seed in range(60):
+        matrix = tournament(6, seed)
+        best = min(plain_cost(matrix, order) for order in permutations(range(6)))
+        for name in SOLVERS:
+            excess[name].append(cost(matrix, solve(matrix, name)) - best)
+    assert min(map(min, excess.values())) > -1e-9
+    assert np.mean(np.array(excess["rsr"]) < 1e-9) > 0.7
+    assert sum(excess["rsr"]) < sum(excess["row_sum"]) / 3
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_plain_sort_is_found_and_a_tie_changes_nothing(solver):
+    scores = np.random.default_rng(0).normal(size=60)
+    assert solve(scores[:, None] - scores, solver).tolist() == np.argsort(-scores).tolist()
+    assert solve(np.zeros((9, 9)), solver).tolist() == list(range(9))
+
+
+def test_rsr_comes_close_to_lolibs_optima(shared_data):
+    with (shared_data / "lolib" / "optima.tsv").open() as file:
+        optima = {
+            row["instance"]: int(row["optimum"]) for row in csv.DictReader(file, delimiter="\t")
+        }
+    shares = []
+    for name, optimum in optima.items():
+        path = shared_data / "lolib" / "IO" / name
+        result, table = json.loads(cli("solve", path)), read_matrix(path)
+        above = np.triu(table[np.ix_(result["order"], result["order"])], 1).sum()
+        assert above + result["cost"] == table.sum() - table.trace()
+        shares.append(above / optimum)
+    assert max(shares) <= 1
+    assert np.mean(shares) > 0.97
+
+
+TABLE = [[0, -1.5, 2], [1.5, 0, 3], [-2, -3, 0]]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"0,-1.5,2\n1.5,0,3\n-2,-3,0",
+        b"\xef\xbb\xbf0;-1,5;2\r\n1,5;0;3\r\n\r\n-2;-3;0\r\n;;\r\n",
+        "0\t-1.5\t2\n1.5\t0\t3\n-2\t-3\t0\n".encode("utf-16"),
+        b"# saved by numpy\n0 -1.5e0 2\n1.5 0 3\n-2 -3 0\n",
+        b'Window 3\n,a,b,c\na,"0",-1.5,2\nb,1.5,0,3\nc,-2,-3,0\n',
+        b",0,1,2\n0,0,-1.5,2\n1,1.5,0,3\n2,-2,-3,0\n",
+        b"0,1,2\n0,-1.5,2\n1.5,0,3\n-2,-3,0\n",
+        b"A LOLIB table\n 3\n0 -1.5 2 1.5\n0 3 -2 -3 0\n",
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, content):
+    (tmp_path / "table").write_bytes(content)
+    assert read_matrix(tmp_path / "table").tolist() == TABLE
+
+
+def test_npy_whatever_its_name(tmp_path):
+    np.save(tmp_path / "s.npy", TABLE)
+    renamed = (tmp_path / "s.npy").rename(tmp_path / "s.csv")
+    assert json.loads(cli("solve", renamed)) == {"order": [1, 0, 2], "cost": 0}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "holds no numbers"),
+        ("0,1\n2\n", "line 2: a square matrix of 2 rows"),
+        ("0,1\nx,0\n", "line 2: 'x' is not a finite number"),
+        ("0,nan\n1,0\n", "line 1: 'nan'"),
+        ("0;1,234\n1;0\n", "line 1: '1,234'"),
+        ("3\n1 2 3\n", "3 x 3 numbers, and 3 follow"),
+    ],
+)
+def test_a_broken_table_is_named(tmp_path, content, message):
+    (tmp_path / "table").write_text(content)
+    with pytest.raises(D3dsError, match=message):
+        read_matrix(tmp_path / "table")

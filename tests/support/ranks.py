@@ -1,0 +1,96 @@
+"""Real ranks under the real launcher, kept alive so that many tests share one start-up.
+
+`Ranks(2).run(function, ...)` calls a module-level function on every rank and returns the results.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from multiprocessing.connection import Client, Listener, wait
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+TIMEOUT = 240
+
+
+def deepspeed_command(size, *arguments):
+    from d3ds.train.launcher import free_port
+
+    launcher = [str(Path(sys.executable).with_name("deepspeed")), "--hostfile", os.devnull]
+    return [*launcher, "--num_gpus", str(size), "--master_port", str(free_port()), *arguments]
+
+
+def cpu_environment(**more):
+    return {**os.environ, "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", **more}
+
+
+class Ranks:
+    def __init__(self, size):
+        self.size = size
+        self._launcher = None
+
+    def run(self, function, *arguments, **keywords):
+        if self._launcher is None:
+            self._start()
+        for link in self._links:
+            link.send((function, arguments, keywords))
+        results = {}
+        while len(results) < self.size:
+            ready = wait([link for link in self._links if link not in results], TIMEOUT)
+            for link in ready:
+                succeeded, results[link] = link.recv()
+                if not succeeded:  # the other ranks may be stuck in a collective
+                    self.stop()
+                    raise AssertionError(f"rank {self._links.index(link)}: {results[link]}")
+            if not ready:
+                self.stop()
+                raise AssertionError(f"{function.__name__} hangs")
+        return [results[link] for link in self._links]
+
+    def first(self, function, *arguments, **keywords):
+        return self.run(function, *arguments, **keywords)[0]
+
+    def stop(self):
+        if self._launcher is not None:
+            os.killpg(self._launcher.pid, signal.SIGKILL)
+            self._launcher.wait()
+            self._launcher = None
+
+    def _start(self):
+        with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/link") as listener:
+            listener._listener._socket.settimeout(TIMEOUT)
+            self._launcher = subprocess.Popen(
+                deepspeed_command(self.size, "--module", __name__, listener.address),
+                cwd=ROOT,
+                env=cpu_environment(),
+                start_new_session=True,
+            )
+            links = [listener.accept() for _ in range(self.size)]
+            self._links = sorted(links, key=lambda link: link.recv())
+
+
+def serve(address):
+    from d3ds.train.process import join_ranks
+
+    join_ranks()
+
+    from deepspeed.accelerator import get_accelerator
+
+    get_accelerator().is_fp16_supported = lambda: True  # it works on any CPU, though slowly
+    with Client(address) as link:
+        link.send(int(os.environ["RANK"]))
+        while True:
+            try:
+                function, arguments, keywords = link.recv()
+                link.send((True, function(*arguments, **keywords)))
+            except EOFError:
+                return
+            except BaseException:
+                link.send((False, traceback.format_exc()))
+
+
+if __name__ == "__main__":
+    serve(sys.argv[-1])

@@ -1,0 +1,118 @@
+"""Real processes, really killed. experiments/soak.py does the same at random moments."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from d3ds.store.contents import ledger
+from d3ds.train.launcher import launch_command
+from tests.support.ranks import ROOT, TIMEOUT, cpu_environment, deepspeed_command
+from tests.support.runs import (
+    assert_identical,
+    cli,
+    metrics_of,
+    train_on_rank,
+    write_config,
+)
+
+
+def start(command, environment=None):
+    return subprocess.Popen(
+        command,
+        cwd=ROOT,
+        env=environment or cpu_environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_sigkill_in_a_store_write_a_probe_and_a_checkpoint(ranks, tmp_path):
+    config, run = write_config(tmp_path), tmp_path / "run"
+    ranks[2].run(train_on_rank, config, f"output={tmp_path / 'whole'}")
+    command, environment = launch_command("tests.support.doomed", [str(config)], 2)
+    for doom, steps in [("store write", 3), ("probe", 3), ("checkpoint", 6)]:
+        process = start(command, environment | {"DOOM": doom})
+        process.communicate(timeout=TIMEOUT)
+        assert process.returncode == 256 - signal.SIGKILL
+        assert len(metrics_of(run)) == steps
+        assert "verified" in cli("store", "verify", run)
+    ranks[2].run(train_on_rank, config)
+    assert_identical(run, tmp_path / "whole")
+    assert not list(run.rglob("*.partial"))
+
+
+def test_an_error_on_one_rank_ends_all_and_is_told_once(tmp_path):
+    command, environment = launch_command("tests.support.doomed", [str(write_config(tmp_path))], 2)
+    process = start(command, environment | {"DOOM": "exception"})
+    _, errors = process.communicate(timeout=TIMEOUT)  # the pipes close when the last rank is gone
+    assert process.returncode == 1
+    assert errors.count("Traceback") == errors.count("ZeroDivisionError: a fault") == 1
+
+
+@pytest.mark.parametrize("how", ["SIGTERM to deepspeed", "SIGUSR1 to d3ds", "Ctrl-C"])
+def test_a_signal_saves_at_the_next_step_and_leaves_no_rank(tmp_path, how):
+    config = str(write_config(tmp_path, train={"steps": 10_000, "checkpoint_every": 10_000}))
+    run = tmp_path / "run"
+    own = [sys.executable, "-m", "d3ds", "train", config, "--ranks", "2"]
+    process = start(
+        deepspeed_command(2, "--module", "d3ds.train", config) if "deepspeed" in how else own
+    )
+    wait_for(
+        lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").read_text(), process
+    )
+    family = psutil.Process(process.pid).children(recursive=True)
+    if how == "Ctrl-C":
+        os.killpg(process.pid, signal.SIGINT)
+    else:
+        process.send_signal(getattr(signal, how.split()[0]))
+    _, errors = process.communicate(timeout=TIMEOUT)
+    steps = len(metrics_of(run))
+    assert f"stopped after step {steps};" in errors
+    assert "Traceback" not in errors
+    assert os.listdir(run / "checkpoints") == [f"step-{steps:08d}"]
+    assert len(list(ledger(run))) == steps
+    assert process.returncode == (-signal.SIGTERM if "deepspeed" in how else 75)
+    alive = psutil.wait_procs(family, timeout=5)[1]
+    assert all(member.status() == psutil.STATUS_ZOMBIE for member in alive)
+
+
+def run_example(output, steps):
+    from examples.own_loop import train
+
+    train(output, steps)
+
+
+def final_weights(output):
+    import torch
+
+    [file] = output.glob("checkpoints/step-00000020/*model_states.pt")
+    return {name: w.numpy() for name, w in torch.load(file, weights_only=False)["module"].items()}
+
+
+def test_the_example_loop_survives_a_kill(ranks, tmp_path):
+    ranks[2].run(run_example, tmp_path / "whole", 20)
+    run = tmp_path / "run"
+    process = start(deepspeed_command(2, "examples/own_loop.py", str(run), "--steps", "20"))
+    wait_for((run / "checkpoints" / "step-00000005").exists, process)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
+    assert len(list(ledger(run))) < 20
+    ranks[2].run(run_example, run, 20)
+    assert list(ledger(run)) == list(ledger(tmp_path / "whole"))
+    np.testing.assert_equal(final_weights(run), final_weights(tmp_path / "whole"))
