@@ -11,12 +11,21 @@ from d3ds.errors import D3dsError
 if TYPE_CHECKING:
     from d3ds.scheduler.attach import attach
     from d3ds.scheduler.checkpoints import load_checkpoint, save_checkpoint
+    from d3ds.scheduler.sampler import BalancedBatchSampler
     from d3ds.scheduler.scheduler import Scheduler
 
-__all__ = ["D3dsError", "Scheduler", "attach", "load_checkpoint", "save_checkpoint"]
+__all__ = [
+    "BalancedBatchSampler",
+    "D3dsError",
+    "Scheduler",
+    "attach",
+    "load_checkpoint",
+    "save_checkpoint",
+]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
+    "BalancedBatchSampler": "d3ds.scheduler.sampler",
     "Scheduler": "d3ds.scheduler.scheduler",
     "attach": "d3ds.scheduler.attach",
     "load_checkpoint": "d3ds.scheduler.checkpoints",

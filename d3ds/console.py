@@ -1,7 +1,9 @@
 """Messages for people. They go to standard error, which leaves standard output to data."""
 
+import io
 import logging
 import sys
+from collections.abc import Iterable, Sequence
 
 log = logging.getLogger("d3ds")
 
@@ -25,3 +27,18 @@ def show_logs(level: int = logging.INFO) -> None:
     log.handlers = [handler]
     log.setLevel(level)
     log.propagate = False
+
+
+def table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Plain text. The first column is set to the left, and the others to the right."""
+    from rich.console import Console
+    from rich.table import Table
+
+    grid = Table(titles[0], box=None, pad_edge=False)
+    for title in titles[1:]:
+        grid.add_column(title, justify="right")
+    for row in rows:
+        grid.add_row(*row)
+    text = io.StringIO()
+    Console(file=text, width=250, markup=False, emoji=False, color_system=None).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

@@ -13,6 +13,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import d3ds
 
 VOCABULARY = 50
+# Only for CPU ranks: spare them the minute that this optional op takes to compile.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 def counting_sequences() -> list[dict[str, torch.Tensor]]:

@@ -1,7 +1,7 @@
 """What the scheduler needs from a training engine."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,7 +60,7 @@ class Backend(ABC):
 
     @abstractmethod
     def weights(self) -> list[torch.Tensor]:
-        """The weights that the model computes with. The optimizer's master copy is never touched."""
+        """The weights that the model computes with, not the optimizer's master copy."""
 
     @abstractmethod
     def publish_weights(self) -> None:
@@ -69,6 +69,10 @@ class Backend(ABC):
     @abstractmethod
     def probing(self) -> AbstractContextManager[None]:
         """Put back whatever the engine counts or keeps during passes made inside."""
+
+    def weights_at_rest(self) -> AbstractContextManager[None]:
+        """A promise that no weight changes inside, so that passes may share work."""
+        return nullcontext()
 
     @abstractmethod
     def backward(self, loss: torch.Tensor, last: bool) -> None:

@@ -21,11 +21,10 @@ def world_size() -> int:
 
 
 def sum_over_ranks(values: Any, device: torch.device) -> np.ndarray:
-    array = np.array(values)
-    if world_size() == 1:
-        return array
-    tensor = torch.from_numpy(array).to(device)
-    dist.all_reduce(tensor)
+    tensor = values if isinstance(values, torch.Tensor) else torch.from_numpy(np.array(values))
+    if world_size() > 1:
+        tensor = tensor.to(device)
+        dist.all_reduce(tensor)
     return tensor.cpu().numpy()
 
 

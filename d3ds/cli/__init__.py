@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from d3ds.cli import demo, prepare, solve, store, train
+from d3ds.cli import bench, compare, demo, prepare, solve, store, train
 from d3ds.console import log, show_logs
 from d3ds.errors import D3dsError
 
@@ -14,6 +14,8 @@ from d3ds.errors import D3dsError
         demo.demo,
         train.train,
         train.check,
+        compare.compare,
+        bench.bench,
         prepare.prepare,
         store.ledger,
         store.store,

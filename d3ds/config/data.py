@@ -53,6 +53,8 @@ class DataConfig(Section):
     """Tokens per sample."""
     packing: bool = False
     """Fill each sample with several conversations, which do not attend to each other."""
+    unmixed_batches: bool = False
+    """Fill each batch from one source. Not with weights or stages."""
     skip_broken: bool = False
     """Skip and count the records that cannot be read, instead of stopping at the first."""
     cache: Path | None = None

@@ -39,12 +39,16 @@ for _side in (_Loader, _Dumper):
 
 
 def load_config(path: Path, overrides: Iterable[str] = ()) -> RunConfig:
+    return RunConfig.parse(read_values(path, overrides), where=f"{path}: ")
+
+
+def read_values(path: Path, overrides: Iterable[str]) -> dict[str, Any]:
     values = parse_yaml(read_text(path), str(path))
     if not isinstance(values, dict):
         raise D3dsError(f"{path}: a config needs the keys model, data, train and output")
     for override in overrides:
         apply_override(values, override)
-    return RunConfig.parse(values, where=f"{path}: ")
+    return values
 
 
 def dump_config(config: RunConfig) -> str:

@@ -1,5 +1,6 @@
 """The `model:` and `train:` sections."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -34,6 +35,10 @@ class ModelConfig(Section):
     """A transformers model type, such as `llama` or `gpt2`, to start from fresh weights."""
     settings: dict[str, Any] = {}
     """Values for the model's transformers config."""
+    checkpoint: Path | None = None
+    """A run or a DeepSpeed checkpoint of this model, whose weights and optimizer to start from."""
+    partitioned: bool = False
+    """ZeRO-3: build the model already partitioned, so that no rank ever holds all of it."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     freeze: list[str] = []

@@ -39,7 +39,35 @@ class Shuffle:
 
     def batches(self, start: int, stop: int) -> np.ndarray:
         draws = np.arange(start * self.batch_size, stop * self.batch_size)
-        return _draw(draws, self.size, key_of("shuffle", self.seed)).reshape(-1, self.batch_size)
+        return self.at(draws).reshape(-1, self.batch_size)
+
+    def at(self, draws: np.ndarray) -> np.ndarray:
+        return _draw(draws, self.size, key_of("shuffle", self.seed))
+
+
+@dataclass(frozen=True)
+class UnmixedShuffle:
+    """A shuffle of batches that each hold one part only. The parts' ids follow one another."""
+
+    sizes: Sequence[int]
+    batch_size: int
+    seed: int
+    epoch = None  # what does not fill a batch waits for the part's next one
+
+    def batches(self, start: int, stop: int) -> np.ndarray:
+        per_round = np.array(self.sizes) // self.batch_size
+        first_slots, steps = np.cumsum([0, *per_round]), np.arange(start, stop)
+        slots = _draw(steps, int(first_slots[-1]), key_of("batches", self.seed))
+        ids = np.empty((len(steps), self.batch_size), np.int64)
+        for part, size in enumerate(self.sizes):
+            own = (first_slots[part] <= slots) & (slots < first_slots[part + 1])
+            numbers = (
+                steps[own] // first_slots[-1] * per_round[part] + slots[own] - first_slots[part]
+            )
+            draws = numbers[:, None] * self.batch_size + np.arange(self.batch_size)
+            places = _draw(draws.ravel(), size, key_of("part", self.seed, part))
+            ids[own] = sum(self.sizes[:part]) + places.reshape(draws.shape)
+        return ids
 
 
 @dataclass(frozen=True)

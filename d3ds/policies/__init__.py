@@ -1,7 +1,19 @@
 """Policies: pure functions from a window's measurements to its order. Private."""
 
-from d3ds.config.schedule import PolicyName
-from d3ds.policies import d3, given
-from d3ds.policies.base import Policy
+from d3ds.config.schedule import PolicyName, ScheduleConfig
+from d3ds.policies import balance, controls, d3
+from d3ds.policies.base import Measurement, Policy
 
-POLICIES: dict[PolicyName, Policy] = {"d3": d3, "shuffle": given, "replay": given}
+POLICIES: dict[PolicyName, Policy] = {
+    "d3": Policy(d3.needs, d3.plan),
+    "balance": Policy(balance.needs, balance.plan),
+    "shuffle": Policy(controls.nothing, controls.as_given),
+    "replay": Policy(controls.nothing, controls.as_given),  # its source is another run's order
+    "reshuffle": Policy(controls.nothing, controls.reshuffle),
+    "d3_reversed": Policy(d3.needs, controls.d3_reversed),
+    "gradient_norm": Policy(controls.gradients, controls.gradient_norm),
+}
+
+
+def needs_of(settings: ScheduleConfig) -> set[Measurement]:
+    return {need for name in settings.policies for need in POLICIES[name].needs(settings)}

@@ -1,7 +1,8 @@
 """What a policy is given and what it returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal
 
 import numpy as np
 
@@ -9,7 +10,19 @@ from d3ds.config.schedule import ScheduleConfig
 from d3ds_kernels.hashing import key_of
 
 Arrays = dict[str, np.ndarray]
-Measurement = Literal["gradient", "second_moment", "curvature", "lookahead", "commutator"]
+Measurement = Literal[
+    "tokens",
+    "gradient",
+    "group_gradient",
+    "second_moment",
+    "curvature",
+    "secant",
+    "lookahead",
+    "commutator",
+]
+"""All but `tokens` need the model."""
+ReadTargets = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]
+"""From sample ids to their tokens end to end, which of those are targets, and the offsets."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +35,8 @@ class Window:
     """What the plan of the window before left for this one."""
     step_size: float
     seed: int
+    read: ReadTargets | None = None
+    """For a policy that needs `tokens`. A function, since a window's text may not fit in memory."""
 
 
 @dataclass(frozen=True)
@@ -33,14 +48,14 @@ class Plan:
     memory: Arrays = field(default_factory=dict)
     fallback: str | None = None
     """Why the policy gave up and left the window as it was."""
+    grouping: np.ndarray | None = None
+    """[L, B] places in the flattened window, where the policy makes new batches before `order`."""
 
 
-class Policy(Protocol):
-    """A module with these two functions."""
-
-    def needs(self, settings: ScheduleConfig) -> set[Measurement]: ...
-
-    def plan(self, window: Window, settings: ScheduleConfig) -> Plan: ...
+@dataclass(frozen=True)
+class Policy:
+    needs: Callable[[ScheduleConfig], set[Measurement]]
+    plan: Callable[[Window, ScheduleConfig], Plan]
 
 
 def unchanged(window: Window, fallback: str | None = None) -> Plan:

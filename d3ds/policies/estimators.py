@@ -38,12 +38,13 @@ def _second_order(window: Window, curvature: np.ndarray) -> np.ndarray:
 
 
 def _hutchinson(window: Window, settings: ScheduleConfig) -> Estimate:
-    own = window.measured["curvature"]
+    own, latest = window.measured["curvature"], window.measured["window_curvature"]
     past_weight = settings.curvature_decay * float(window.memory.get("pool_weight", 0))
     weight = past_weight + len(own)
-    pool = (past_weight * window.memory.get("pooled_curvature", 0) + own.sum(axis=0)) / weight
+    pool = (past_weight * window.memory.get("pooled_curvature", 0) + len(own) * latest) / weight
     if settings.shrinkage is None:
-        trust = _reliability(own - pool, window.measured["curvature_repeat"] - pool)
+        mean = own.mean(axis=0)
+        trust = _reliability(own - mean, window.measured["curvature_repeat"] - mean)
     else:
         trust = 1 - settings.shrinkage
     advantage = _second_order(window, pool + trust * (own - pool))
@@ -51,7 +52,7 @@ def _hutchinson(window: Window, settings: ScheduleConfig) -> Estimate:
 
 
 def _reliability(deviations: np.ndarray, repeats: np.ndarray) -> float:
-    """The share of a batch's deviation from the pool that an independent probe finds again."""
+    """The share of a batch's deviation from the mean that an independent probe finds again."""
     first = deviations[: len(repeats)]
     variance = np.vdot(first, first)
     return float(np.clip(np.vdot(first, repeats) / variance, 0, 1)) if variance else 0.0
@@ -75,6 +76,10 @@ def _first_order(window: Window, settings: ScheduleConfig) -> Estimate:
     return Estimate(_advantage(-window.step_size * (gradients * others).sum(axis=1)))
 
 
+def _secant(window: Window, settings: ScheduleConfig) -> Estimate:
+    return Estimate(_advantage(window.step_size**2 / 2 * window.measured["bend"]))
+
+
 def _lookahead(window: Window, settings: ScheduleConfig) -> Estimate:
     return Estimate(_advantage(window.measured["loss_change"]))
 
@@ -87,6 +92,7 @@ def _commutator(window: Window, settings: ScheduleConfig) -> Estimate:
 
 ESTIMATORS: dict[EstimatorName, Estimator] = {
     "hutchinson": Estimator(("gradient", "curvature"), _hutchinson),
+    "secant": Estimator(("gradient", "secant"), _secant),
     "adam": Estimator(("gradient", "second_moment"), _adam),
     "fisher": Estimator(("gradient",), _fisher),
     "first_order": Estimator(("gradient",), _first_order),

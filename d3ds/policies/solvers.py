@@ -6,10 +6,12 @@ import numpy as np
 
 from d3ds.config.schedule import SolverName
 from d3ds_kernels.hashing import key_of
+from d3ds_kernels.insertion import iterate_insertion
 from d3ds_kernels.swaps import refine_by_swaps
 
 _SWAPS_PER_PAIR = 20
 _MOST_SWAPS = 2_000_000
+_SEARCH_READS = 200_000_000  # work is counted, not timed, so that a seed fixes the result
 
 
 def solve(advantage: np.ndarray, solver: SolverName, seed: int = 0) -> np.ndarray:
@@ -28,10 +30,13 @@ def _row_sum(advantage: np.ndarray, seed: int) -> np.ndarray:
     return np.argsort(-advantage.sum(axis=1), kind="stable")
 
 
+def swaps_for(size: int) -> int:
+    return min(_SWAPS_PER_PAIR * size * (size - 1) // 2, _MOST_SWAPS)
+
+
 def _rsr(advantage: np.ndarray, seed: int) -> np.ndarray:
     order = _row_sum(advantage, seed)
-    swaps = min(_SWAPS_PER_PAIR * len(order) * (len(order) - 1) // 2, _MOST_SWAPS)
-    refine_by_swaps(advantage, order, swaps, np.uint64(key_of("rsr", seed)))
+    refine_by_swaps(advantage, order, swaps_for(len(order)), np.uint64(key_of("rsr", seed)))
     return order
 
 
@@ -44,8 +49,15 @@ def _greedy_insertion(advantage: np.ndarray, seed: int) -> np.ndarray:
     return np.array(order, dtype=np.int64)
 
 
+def _search(advantage: np.ndarray, seed: int) -> np.ndarray:
+    sweeps = min(max(_SEARCH_READS // len(advantage) ** 2, 100), 20 * len(advantage) ** 2)
+    key = np.uint64(key_of("search", seed))
+    return iterate_insertion(advantage, _row_sum(advantage, seed), sweeps, key)
+
+
 SOLVERS: dict[SolverName, Callable[[np.ndarray, int], np.ndarray]] = {
     "rsr": _rsr,
     "row_sum": _row_sum,
     "greedy_insertion": _greedy_insertion,
+    "search": _search,
 }

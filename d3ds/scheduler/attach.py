@@ -14,7 +14,7 @@ from d3ds.config.schedule import ScheduleConfig
 from d3ds.console import log
 from d3ds.data.order import Shuffle, Source
 from d3ds.errors import D3dsError
-from d3ds.policies import POLICIES
+from d3ds.policies import needs_of
 from d3ds.scheduler.batches import Loader, LossFn, default_loss
 from d3ds.scheduler.scheduler import Scheduler
 
@@ -29,6 +29,7 @@ def attach(
     collate_fn: Callable[[list[Any]], Any] | None = None,
     loss_fn: LossFn | None = None,
     count_fn: Callable[[Any], int] | None = None,
+    tokens_fn: Callable[[Any], Any] | None = None,
     _source: Source | None = None,
     **schedule: Any,
 ) -> Scheduler:
@@ -46,6 +47,8 @@ def attach(
         count_fn: `count_fn(batch)` is the number of terms in that mean, such as target tokens.
             With it, probes use the mean over the whole global batch, and training does too if it
             multiplies each loss by `scheduler.loss_weight`.
+        tokens_fn: `tokens_fn(sample)` is a sample's token ids, for `policy="balance"`.
+            Default: its `input_ids`, of which those that `labels` ignores do not count.
         **schedule: Any key of the config's `schedule:` section, such as `policy` or `window`.
 
     Raises:
@@ -59,6 +62,7 @@ def attach(
     backend = backend_for(engine)
     _check_dataset(dataset, backend.batch_size)
     _check_estimator(settings, backend)
+    settings.check_batch_size(backend.batch_size, "attach: ")
     return Scheduler(
         Loader(backend, dataset, collate_fn, count_fn),
         loss_fn or default_loss,
@@ -67,6 +71,7 @@ def attach(
         store=None if store is None else Path(store),
         steps=steps,
         seed=seed,
+        tokens_fn=tokens_fn,
     )
 
 
@@ -82,7 +87,7 @@ def _check_dataset(dataset: Any, batch_size: int) -> None:
 
 
 def _check_estimator(settings: ScheduleConfig, backend: Backend) -> None:
-    needs = POLICIES[settings.policy].needs(settings)
+    needs = needs_of(settings)
     optimizer = type(backend.optimizer).__name__
     has_moment = any(name in optimizer.lower() for name in ("adam", "lamb"))
     if "second_moment" in needs and (

@@ -1,7 +1,7 @@
 """From a global batch's sample ids to this rank's micro-batches."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,14 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
+class Batch:
+    parts: list[MicroBatch]
+    """This rank's, in host memory. Every rank has the same number."""
+    count: int
+    """The terms of its mean loss, over all ranks."""
+
+
+@dataclass(frozen=True)
 class Loader:
     backend: Backend
     dataset: Any
@@ -34,18 +42,27 @@ class Loader:
     count_fn: Callable[[Any], int] | None = None
 
     def load(self, samples: np.ndarray) -> list[MicroBatch]:
-        """This rank's part of `samples`. Every rank gets the same number of micro-batches."""
-        parts = list(self._split(samples))
-        batches = [self._collate(ids if len(ids) else samples[:1]) for ids in parts]
-        counts = [len(ids) for ids in parts]
-        total = len(samples)
+        """This rank's part of `samples`, on its device."""
+        [batch] = self.load_all([samples])
+        return [MicroBatch(self.on_device(part), part.share) for part in batch.parts]
+
+    def load_all(self, batches: Sequence[np.ndarray]) -> list[Batch]:
+        """Many batches, for the price of one collective."""
+        loaded = [[self._read(ids, samples) for ids in self._split(samples)] for samples in batches]
+        totals = [len(samples) for samples in batches]
         if self.count_fn is not None:
-            counts = [n and int(self.count_fn(b)) for n, b in zip(counts, batches, strict=True)]
-            total = int(sum_over_ranks(sum(counts), self.backend.device))
+            own = [sum(count for _, count in parts) for parts in loaded]
+            totals = sum_over_ranks(own, self.backend.device).tolist()
         return [
-            MicroBatch(to_device(batch, self.backend.device), count / max(total, 1))
-            for batch, count in zip(batches, counts, strict=True)
+            Batch([MicroBatch(inputs, count / max(total, 1)) for inputs, count in parts], total)
+            for parts, total in zip(loaded, totals, strict=True)
         ]
+
+    def on_device(self, part: MicroBatch) -> Any:
+        device = self.backend.device
+        if hasattr(part.inputs, "to"):  # a tensor, or transformers' BatchEncoding
+            return part.inputs.to(device)
+        return tree_map_only(torch.Tensor, lambda t: t.to(device, non_blocking=True), part.inputs)
 
     def _split(self, samples: np.ndarray) -> Iterator[np.ndarray]:
         """A part may be empty. Its rank still runs a stand-in, since ZeRO needs every rank."""
@@ -53,14 +70,10 @@ class Loader:
         for start in range(0, len(samples), per_pass):
             yield np.array_split(samples[start : start + per_pass], world_size())[rank()]
 
-    def _collate(self, ids: np.ndarray) -> Any:
-        return (self.collate_fn or default_collate)([self.dataset[int(i)] for i in ids])
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    if hasattr(batch, "to"):  # a tensor, or transformers' BatchEncoding
-        return batch.to(device)
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
+    def _read(self, ids: np.ndarray, whole: np.ndarray) -> tuple[Any, int]:
+        samples = [self.dataset[int(i)] for i in (ids if len(ids) else whole[:1])]
+        inputs = (self.collate_fn or default_collate)(samples)
+        return inputs, len(ids) and (int(self.count_fn(inputs)) if self.count_fn else len(ids))
 
 
 def default_loss(model: Any, batch: Any) -> torch.Tensor:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from d3ds.backends.deepspeed import universal
-from d3ds.backends.deepspeed.engine import layout_of, saving_without_raising
+from d3ds.backends.deepspeed.engine import as_a_new_run, layout_of, saving_without_raising
 from d3ds.backends.ranks import from_all_ranks, on_rank_zero, rank, world_size
 from d3ds.console import log
 from d3ds.errors import D3dsError
@@ -57,7 +57,7 @@ def load_checkpoint(engine: Any, folder: str | os.PathLike[str]) -> dict[str, An
     for checkpoint in on_rank_zero(lambda: manifest.checkpoints_in(Path(folder))):
         layout, damage = _verify(checkpoint)
         if damage is None:
-            client_state = _load(engine, checkpoint, layout)
+            client_state = _load(engine, checkpoint, layout, checkpoint.parent)
             on_rank_zero(partial(_fall_back, damaged, checkpoint))
             return dict(client_state[_CLIENT_KEY])
         damaged.append((checkpoint, damage))
@@ -67,6 +67,15 @@ def load_checkpoint(engine: Any, folder: str | os.PathLike[str]) -> dict[str, An
             "Bring one back, or remove them to start over."
         )
     return None
+
+
+def start_from(engine: Any, checkpoint: Path, scratch: Path) -> None:
+    """Take the weights and optimizer state of another run, without writing into its folder."""
+    layout, damage = _verify(checkpoint)
+    if damage is not None:
+        raise D3dsError(damage)
+    with as_a_new_run(engine):
+        _load(engine, checkpoint, layout, scratch)
 
 
 def check_layout(checkpoint: Path, saved: dict[str, Any], current: dict[str, Any]) -> None:
@@ -140,11 +149,11 @@ def _verify(checkpoint: Path) -> tuple[dict[str, Any], str | None]:
     return layout, next((found for found in from_all_ranks(damage) if found), None)
 
 
-def _load(engine: Any, checkpoint: Path, saved: dict[str, Any]) -> dict[str, Any]:
+def _load(engine: Any, checkpoint: Path, saved: dict[str, Any], scratch: Path) -> dict[str, Any]:
     check_layout(checkpoint, saved, layout_of(engine))
     if saved["world_size"] == world_size() or saved["zero_stage"] == 0:
         return dict(engine.load_checkpoint(str(checkpoint.parent), tag=checkpoint.name)[1])
-    converted = partial_name(checkpoint) / "universal"
+    converted = partial_name(scratch / checkpoint.name) / "universal"
 
     def convert() -> None:
         log.info("converting %s from %d to %d ranks", checkpoint, saved["world_size"], world_size())
@@ -158,7 +167,7 @@ def _load(engine: Any, checkpoint: Path, saved: dict[str, Any]) -> dict[str, Any
     on_rank_zero(convert)
     client_state = universal.load(engine, checkpoint, converted)
     from_all_ranks(None)  # every rank has read it
-    on_rank_zero(lambda: manifest.remove_leftovers(checkpoint.parent))
+    on_rank_zero(lambda: manifest.remove_leftovers(scratch))
     return client_state
 
 

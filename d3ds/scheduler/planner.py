@@ -1,41 +1,71 @@
 """Rank 0's side of a window: reuse a committed plan, or make one and commit it."""
 
-import time
-from dataclasses import dataclass, replace
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from d3ds.config.schedule import ScheduleConfig
+from d3ds.config.schedule import PolicyName, ScheduleConfig
 from d3ds.console import log
 from d3ds.data.order import Source, count_windows, window_end
 from d3ds.errors import D3dsError
 from d3ds.policies import POLICIES
 from d3ds.policies.base import Arrays, Plan, Window, unchanged, window_seed
+from d3ds.scheduler import randomness
+from d3ds.scheduler.cost import is_probed
 from d3ds.scheduler.position import PlannedWindow, Position, digest
+from d3ds.scheduler.reading import TargetReader, in_background
+from d3ds.scheduler.stopwatch import Stopwatch
 from d3ds.store.log import Commit, DamageError
 from d3ds.store.writer import StoreWriter
+
+_TIMED = ("probe", "sketch", "all_reduce", "solve")
 
 
 @dataclass(frozen=True)
 class Draft:
+    """What all ranks know of the next window."""
+
     window: PlannedWindow
     """Until it is planned: in the source's order, with the memory of the window before."""
     step_size: float
     seed: int
+    policies: list[PolicyName]
+    """Those to apply, in turn."""
     is_planned: bool = False
+
+
+@dataclass
+class _Work:
+    """What the policies have made of a window so far."""
+
+    batches: np.ndarray
+    plan: Plan
+    seconds_before: dict[str, float]
+    arrays: Arrays = field(default_factory=dict)
 
 
 class Planner:
     def __init__(
-        self, source: Source, settings: ScheduleConfig, identity: dict[str, Any], root: Path | None
+        self,
+        source: Source,
+        settings: ScheduleConfig,
+        identity: dict[str, Any],
+        root: Path | None,
+        reader: TargetReader | None,
+        stopwatch: Stopwatch,
     ) -> None:
         self._source = source
         self._settings = settings
         self._identity = identity
         self._root = root
+        self._reader = reader
+        self._stopwatch = stopwatch
+        self._layout = (settings.window, identity["batch_size"], source.epoch)
         self._store: StoreWriter | None = None
+        self._ahead: dict[str, Future[Plan]] = {}
 
     def open(self, position: Position) -> None:
         """Lock the store, and check that it holds the past of this position."""
@@ -70,53 +100,93 @@ class Planner:
     def draft(self, position: Position, stop: int, step_size: float) -> Draft:
         """The next window: planned already, if the store holds a plan that follows from here."""
         start, index = position.step, position.window.index + 1
-        layout = (self._settings.window, self._identity["batch_size"], self._source.epoch)
-        samples = self._source.batches(start, min(window_end(start, *layout), stop))
+        samples = self._samples(start, stop)
         basis = digest(position.history, self._settings.plan_settings(), step_size, samples)
         window = PlannedWindow(index, start, samples, basis, position.window.memory)
-        draft = Draft(window, step_size, window_seed(self._identity["seed"], index))
+        seed = window_seed(self._identity["seed"], index)
+        draft = Draft(window, step_size, seed, self._policies(index, samples))
+        start_as_is = Plan(np.arange(len(samples)), memory=window.memory)
+        self._work = _Work(samples, start_as_is, dict(self._stopwatch.seconds))
         if self._store is None:
             return draft
-        self._store.reserve(index + count_windows(start, stop, *layout))
+        self._store.reserve(index + count_windows(start, stop, *self._layout))
         stored = _stored_plan(self._store, window)
         return draft if stored is None else replace(draft, window=stored, is_planned=True)
 
-    def plan(self, draft: Draft, measured: Arrays, probe_seconds: float) -> PlannedWindow:
-        started = time.perf_counter()
-        window, shadow = draft.window, self._settings.shadow
-        plan = self._apply_policy(draft, measured)
+    def apply(self, draft: Draft, policy: PolicyName, measured: Arrays) -> np.ndarray:
+        """Apply one policy. Returns the batches that the next is to measure."""
+        work, index = self._work, draft.window.index
+        with self._stopwatch("solve"):
+            work.plan = plan = self._plan(draft, policy, measured)
         if plan.fallback:
-            log.warning("window %d keeps its shuffled order: %s", window.index, plan.fallback)
-        order = np.arange(len(plan.order)) if shadow else plan.order
-        planned = replace(window, samples=window.samples[order], memory=plan.memory)
+            log.warning("window %d keeps its shuffled order: %s", index, plan.fallback)
+        else:
+            work.arrays |= measured | plan.findings
+        if plan.grouping is not None:
+            work.batches, work.arrays["grouping"] = (
+                work.batches.ravel()[plan.grouping],
+                plan.grouping,
+            )
+        return work.batches
+
+    def commit(self, draft: Draft) -> PlannedWindow:
+        window, work, plan = draft.window, self._work, self._work.plan
+        arrays = {"samples": work.batches[plan.order], "order": plan.order}
+        if self._settings.shadow:
+            arrays = {"samples": window.samples, "order": np.arange(len(plan.order))}
+            arrays["shadow_order"] = plan.order
         if self._store is not None:
-            arrays = {"samples": planned.samples, "order": order, **plan.findings, **plan.memory}
-            arrays |= {"shadow_order": plan.order} if shadow else {}
-            seconds = {"probe": probe_seconds, "solve": time.perf_counter() - started}
+            now, before = self._stopwatch.seconds, work.seconds_before
             commit = Commit(
                 window=window.index,
                 first_step=window.first_step,
-                steps=len(order),
+                steps=len(plan.order),
                 basis=window.basis,
                 chunks={},
                 memory=list(plan.memory),
                 fallback=plan.fallback,
-                seconds={name: round(value, 4) for name, value in seconds.items()},
+                seconds={name: round(now[name] - before.get(name, 0), 4) for name in _TIMED},
             )
-            self._store.append(commit, arrays | ({} if plan.fallback else measured))
-        return planned
+            with self._stopwatch("store"):
+                self._store.append(commit, arrays | plan.memory | work.arrays)
+        return replace(window, samples=arrays["samples"], memory=plan.memory)
 
-    def _apply_policy(self, draft: Draft, measured: Arrays) -> Plan:
-        exact = {name: value.astype(np.float64) for name, value in measured.items()}
+    def look_ahead(self, after: PlannedWindow, stop: int) -> None:
+        """Start on the next window, if its first policy reads nothing but tokens."""
+        if self._reader is None or not self._reader.may_run_ahead or after.end >= stop:
+            return
+        samples = self._samples(after.end, stop)
         window = Window(
-            draft.window.samples, exact, draft.window.memory, draft.step_size, draft.seed
+            samples, {}, {}, 0, window_seed(self._identity["seed"], after.index + 1), self._reader
         )
+        plan, key = POLICIES[self._settings.policies[0]].plan, digest(samples, window.seed)
+        if len(samples) > 1 and key not in self._ahead:
+            self._ahead = {key: in_background(lambda: plan(window, self._settings))}
+
+    def _samples(self, start: int, stop: int) -> np.ndarray:
+        return self._source.batches(start, min(window_end(start, *self._layout), stop))
+
+    def _policies(self, index: int, samples: np.ndarray) -> list[PolicyName]:
+        settings = self._settings
+        if len(samples) == 1:
+            return []
+        if is_probed(index, settings, samples.shape[1]):
+            return settings.policies
+        return [name for name in settings.policies if POLICIES[name].needs(settings) <= {"tokens"}]
+
+    def _plan(self, draft: Draft, policy: PolicyName, measured: Arrays) -> Plan:
+        exact = {name: value.astype(np.float64) for name, value in measured.items()}
+        batches, memory = self._work.batches, self._work.plan.memory
+        window = Window(batches, exact, memory, draft.step_size, draft.seed, self._reader)
         for name, value in measured.items():
             if not np.isfinite(value).all():
                 return unchanged(window, f"the probe's {name} is not finite")
-        if len(window.samples) == 1:
-            return unchanged(window)
-        return POLICIES[self._settings.policy].plan(window, self._settings)
+        ahead = self._ahead.pop(digest(batches, draft.seed), None)
+        # What failed in the other thread is tried here: a dataset may work in one thread only.
+        if ahead is not None and ahead.exception() is None:
+            return replace(ahead.result(), memory=memory)
+        with randomness.seeded(draft.seed):
+            return POLICIES[policy].plan(window, self._settings)
 
 
 def _stored_plan(store: StoreWriter, window: PlannedWindow) -> PlannedWindow | None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from d3ds.backends.ranks import sum_over_ranks, world_size
-from d3ds.scheduler.batches import Loader, LossFn, MicroBatch
+from d3ds.scheduler.batches import Batch, Loader, LossFn
 from d3ds.scheduler.randomness import seeded
 
 # A finite difference moves each weight by this share of the weights' RMS. Less drowns in rounding,
@@ -15,13 +15,17 @@ from d3ds.scheduler.randomness import seeded
 _RELATIVE_STEP = {torch.float32: 0.01, torch.float16: 0.01, torch.bfloat16: 0.04}
 _SMALLEST_RMS = 0.02
 
+Vector = list[torch.Tensor]
+"""This rank's part of a vector in parameter space: one flat tensor for each shard."""
+
 
 class Probe:
     """Losses and gradients at the current weights, or a step away from them."""
 
     def __init__(self, loader: Loader, loss_fn: LossFn) -> None:
         self.backend = loader.backend
-        self.load = loader.load
+        self.load_all = loader.load_all
+        self._on_device = loader.on_device
         self._loss_fn = loss_fn
         self._origin: list[torch.Tensor] | None = None
         self._moved = False
@@ -38,18 +42,21 @@ class Probe:
                 self._restore_own_shards()
             self.come_back()
 
-    def loss(self, batch: list[MicroBatch]) -> float:
+    def loss(self, batch: Batch) -> torch.Tensor:
         """This rank's part of the batch's mean loss."""
         with torch.no_grad():
-            losses = [self._loss_fn(self.backend.model, part.inputs) for part in batch]
-        return sum(float(loss) * part.share for loss, part in zip(losses, batch, strict=True))
+            losses = [
+                self._loss_fn(self.backend.model, self._on_device(part)).double() * part.share
+                for part in batch.parts
+            ]
+        return torch.stack(losses).sum()
 
-    def gradient(self, batch: list[MicroBatch]) -> list[torch.Tensor]:
+    def gradient(self, batch: Batch) -> Vector:
         """This rank's shards of the gradient times `gradient_scale`, valid until the next pass."""
         self.backend.clear_gradients()
-        for part in batch:
-            loss = self._loss_fn(self.backend.model, part.inputs)
-            self.backend.backward(loss * (part.share * world_size()), last=part is batch[-1])
+        for part in batch.parts:
+            loss = self._loss_fn(self.backend.model, self._on_device(part))
+            self.backend.backward(loss * (part.share * world_size()), last=part is batch.parts[-1])
         return [shard.detach() for shard in self.backend.gradients()]
 
     def move(self, direction: Iterable[torch.Tensor], distances: Iterable[float]) -> None:
@@ -60,8 +67,13 @@ class Probe:
         for shard, origin, way, far in zip(
             weights, self._origin, direction, distances, strict=False
         ):
-            shard.copy_(torch.add(origin.float(), way.to(origin.device), alpha=far))
+            torch.add(origin.float(), way.to(origin.device), alpha=far, out=shard)
         self.backend.publish_weights()
+
+    def displacement(self) -> Iterator[torch.Tensor]:
+        assert self._origin is not None
+        for shard, origin in zip(self.backend.weights(), self._origin, strict=True):
+            yield shard.float() - origin
 
     def come_back(self) -> None:
         """Undo any move, on all ranks. It also completes a session that an error cut short."""
@@ -77,6 +89,14 @@ class Probe:
                 shard.copy_(original)
             self._origin = None
 
+    @property
+    def relative_step(self) -> float:
+        return _RELATIVE_STEP[self._dtype]
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return next(p.dtype for p in self.backend.module.parameters() if p.requires_grad)
+
     def finite_steps(self) -> tuple[float, list[float]]:
         """How far to move a weight for a finite difference: in general, and for each shard.
 
@@ -84,15 +104,14 @@ class Probe:
         """
         backend = self.backend
         rows = {name: row for row, name in enumerate(backend.sizes)}
-        squares = np.zeros(len(rows))
+        own = torch.zeros(len(rows), dtype=torch.float64, device=backend.device)
         for shard, weights in zip(backend.shards, backend.weights(), strict=True):
-            squares[rows[shard.name]] += float(weights.float().square().sum())
-        squares = sum_over_ranks(squares, backend.device)
+            own[rows[shard.name]] += weights.float().square().sum()
+        squares = sum_over_ranks(own, backend.device)
         sizes = np.maximum(list(backend.sizes.values()), 1)
-        dtype = next(p.dtype for p in backend.module.parameters() if p.requires_grad)
         rms = max(float(np.sqrt(squares.sum() / sizes.sum())), _SMALLEST_RMS)
-        step = _RELATIVE_STEP[dtype] * rms
-        steps = np.maximum(step, 2 * torch.finfo(dtype).eps * np.sqrt(squares / sizes))
+        step = self.relative_step * rms
+        steps = np.maximum(step, 2 * torch.finfo(self._dtype).eps * np.sqrt(squares / sizes))
         return step, [float(steps[rows[shard.name]]) for shard in backend.shards]
 
 

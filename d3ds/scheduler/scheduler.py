@@ -1,26 +1,33 @@
 """The iterator that a training loop reads: measure, plan, commit, broadcast, hand out."""
 
-import time
 from collections.abc import Generator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from d3ds.backends.ownership import check_one_owner, weights_checksum
 from d3ds.backends.ranks import from_all_ranks, on_rank_zero, rank, world_size
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.data.order import Source
+from d3ds.data.targets import TokensFn
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
-from d3ds.policies import POLICIES
+from d3ds.policies import POLICIES, needs_of
+from d3ds.policies.base import Arrays, Measurement
 from d3ds.scheduler import randomness
 from d3ds.scheduler.batches import Loader, LossFn, MicroBatch, fingerprint
-from d3ds.scheduler.measure import Meter
-from d3ds.scheduler.planner import Planner
+from d3ds.scheduler.measure import measure
+from d3ds.scheduler.meter import Meter
+from d3ds.scheduler.planner import Draft, Planner
 from d3ds.scheduler.position import PlannedWindow, Position, digest
 from d3ds.scheduler.probe import Probe
+from d3ds.scheduler.reading import SharedDataset, TargetReader
 from d3ds.scheduler.replay import Replay
 from d3ds.scheduler.sketcher import Sketcher
+from d3ds.scheduler.stopwatch import Stopwatch
 from d3ds.store.writer import check_identity
 
 STATE_VERSION = 1
@@ -39,15 +46,16 @@ class Scheduler:
         store: Path | None,
         steps: int | None,
         seed: int,
+        tokens_fn: TokensFn | None,
     ) -> None:
         backend = self._backend = loader.backend
         check_one_owner(backend)
-        self._loader = loader
+        self._loader = replace(loader, dataset=SharedDataset(loader.dataset))
         self._settings = settings
         self._steps = steps
-        self._probe = Probe(loader, loss_fn)
-        sketcher = Sketcher(backend.shards, settings.sketch_dim, seed)
-        self._meter = Meter(self._probe, sketcher, settings)
+        self._stopwatch = Stopwatch()
+        self._probe = Probe(self._loader, loss_fn)
+        self._sketcher = Sketcher(backend.shards, settings.sketch_dim, seed, self._stopwatch)
         self._identity = {
             "samples": len(loader.dataset),
             "data": fingerprint(loader.dataset),
@@ -57,13 +65,15 @@ class Scheduler:
             "window": settings.window,
             "sketch_dim": settings.sketch_dim,
         }
+        if settings.balances_gradients:  # it shapes an array of the store
+            self._identity["group_size"] = settings.group_size or backend.batch_size
         if any(other != self._identity for other in from_all_ranks(self._identity)):
             raise D3dsError("attach needs the same whole dataset and settings on every rank")
         self._position = Position()
         self._waiting: list[MicroBatch] = []  # what is left of the current step
         self._steps_taken_before: int | None = None  # set once a step's last part is handed out
         self._loss_weight = 1.0
-        on_rank_zero(partial(self._make_planner, source, store))
+        on_rank_zero(partial(self._make_planner, source, store, tokens_fn))
 
     @property
     def step(self) -> int:
@@ -88,6 +98,7 @@ class Scheduler:
         self._probe.come_back()
         on_rank_zero(lambda: self._planner.open(self._position))
         try:
+            self._look_ahead(stop)
             self._record_trained()
             while self._position.step < stop:
                 self._waiting = self._waiting or self._load_step(stop)
@@ -127,11 +138,15 @@ class Scheduler:
         if len(state["random"]) == world_size():
             randomness.restore(state["random"][rank()])
 
-    def _make_planner(self, source: Source, store: Path | None) -> None:
+    def _make_planner(self, source: Source, store: Path | None, tokens_fn: TokensFn | None) -> None:
         if self._settings.policy == "replay" and self._settings.replay_from is not None:
             source = replay = Replay(self._settings.replay_from, self._identity, source.epoch)
             replay.require(self._steps or 0)
-        self._planner = Planner(source, self._settings, self._identity, store)
+        reads_tokens = "tokens" in needs_of(self._settings)
+        reader = TargetReader(self._loader.dataset, tokens_fn) if reads_tokens else None
+        self._planner = Planner(
+            source, self._settings, self._identity, store, reader, self._stopwatch
+        )
         self._planner.open(self._position)
 
     def _parts_per_step(self) -> int:
@@ -149,7 +164,9 @@ class Scheduler:
             raise D3dsError("the engine's batch size has changed since attach; attach again")
         position = self._position
         if position.step == position.window.end:
-            position.window = self._next_window(stop)
+            with self._stopwatch("schedule"):
+                position.window = self._next_window(stop)
+                self._look_ahead(stop)
         return self._loader.load(
             position.window.samples[position.step - position.window.first_step]
         )
@@ -160,18 +177,28 @@ class Scheduler:
         draft = on_rank_zero(lambda: self._planner.draft(position, stop, self._step_size()))
         if draft.is_planned:
             return draft.window
-        started, measured = time.perf_counter(), {}
-        needs = POLICIES[self._settings.policy].needs(self._settings)
-        if needs and len(draft.window.samples) > 1:
-            if not self._backend.between_steps:
-                raise D3dsError(
-                    "a window began in the middle of a gradient accumulation. "
-                    "Call engine.step() once for each micro-batch, before taking the next."
-                )
-            batches = list(draft.window.samples)
-            measured = self._meter.measure(batches, needs, draft.step_size, draft.seed)
-        seconds = time.perf_counter() - started
-        return on_rank_zero(lambda: self._planner.plan(draft, measured, seconds))
+        batches = draft.window.samples
+        for policy in draft.policies:
+            measured = self._measure(
+                draft, batches, POLICIES[policy].needs(self._settings) - {"tokens"}
+            )
+            batches = on_rank_zero(lambda: self._planner.apply(draft, policy, measured))  # noqa: B023
+        return on_rank_zero(lambda: self._planner.commit(draft))
+
+    def _measure(self, draft: Draft, batches: np.ndarray, needs: set[Measurement]) -> Arrays:
+        if not needs:
+            return {}
+        if not self._backend.between_steps:
+            raise D3dsError(
+                "a window began in the middle of a gradient accumulation. "
+                "Call engine.step() once for each micro-batch, before taking the next."
+            )
+        tools = (self._probe, self._sketcher, self._settings)
+        return measure(Meter(*tools, list(batches), draft.step_size, draft.seed), needs)
+
+    def _look_ahead(self, stop: int) -> None:
+        if rank() == 0 and self._position.step < self._position.window.end:
+            self._planner.look_ahead(self._position.window, stop)
 
     def _step_size(self) -> float:
         optimizer = self._backend.optimizer

@@ -1,49 +1,78 @@
 """Sketches of this rank's shards. Summed over the ranks, they are the whole vector's sketch."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from importlib.util import find_spec
 
 import numpy as np
 import torch
 
 from d3ds.backends.base import Shard
+from d3ds.scheduler.stopwatch import Stopwatch
+from d3ds_kernels import sketch as cpu_kernels
 from d3ds_kernels.hashing import key_of
-from d3ds_kernels.sketch import add_sketch, random_signs
 
-_PIECE = 1 << 24  # bounds the copy of a shard that is in fp16 or not in host memory
+Kernel = Callable[[Sequence[torch.Tensor], bool], torch.Tensor]
 
 
 class Sketcher:
-    def __init__(self, shards: list[Shard], dim: int, seed: int) -> None:
+    """A sketch stays on its vector's device, so taking one never waits for a GPU."""
+
+    def __init__(
+        self, shards: list[Shard], dim: int, seed: int, stopwatch: Stopwatch | None = None
+    ) -> None:
         self.dim = dim
+        self.stopwatch = stopwatch or Stopwatch()
         self._shards = shards
-        self._keys = [key_of("sketch", seed, shard.name) for shard in shards]
+        self._keys = np.array([key_of("sketch", seed, s.name) for s in shards], np.uint64)
+        self._starts = np.array([shard.start for shard in shards], np.int64)
+        self._lengths = np.array([len(shard) for shard in shards], np.int64)
+        self._kernels: dict[torch.device, Kernel] = {}
 
-    def sketch(self, vector: Iterable[torch.Tensor]) -> np.ndarray:
-        linear = np.zeros(self.dim)
-        self._add(vector, linear, None)
-        return linear
+    def sketch(self, vector: Sequence[torch.Tensor]) -> torch.Tensor:
+        return self._sketch(vector, squares=False)[0]
 
-    def sketch_with_square(self, vector: Iterable[torch.Tensor]) -> tuple[np.ndarray, np.ndarray]:
-        linear, square = np.zeros(self.dim), np.zeros(self.dim)
-        self._add(vector, linear, square)
-        return linear, square
+    def sketch_with_square(self, vector: Sequence[torch.Tensor]) -> torch.Tensor:
+        return self._sketch(vector, squares=True)
 
     def signs(self, seed: int, devices: Iterable[torch.device]) -> list[torch.Tensor]:
         """This rank's part of one vector of random signs, which no sharding changes."""
         return [
-            torch.from_numpy(random_signs(key_of(seed, s.name), s.start, len(s))).to(device)
-            for s, device in zip(self._shards, devices, strict=True)
+            _random_signs(key_of(seed, shard.name), shard.start, len(shard), device)
+            for shard, device in zip(self._shards, devices, strict=True)
         ]
 
-    def _add(
-        self, vector: Iterable[torch.Tensor], linear: np.ndarray, square: np.ndarray | None
-    ) -> None:
-        for shard, key, values in zip(self._shards, self._keys, vector, strict=True):
-            assert len(values) == len(shard), f"the backend misplaced {shard.name}"
-            for at in range(0, len(values), _PIECE):
-                add_sketch(_host(values[at : at + _PIECE]), key, shard.start + at, linear, square)
+    def _sketch(self, vector: Sequence[torch.Tensor], squares: bool) -> torch.Tensor:
+        # The kernels read by address, so a wrong length must never reach them.
+        if [piece.shape for piece in vector] != [(len(shard),) for shard in self._shards]:
+            raise RuntimeError("the backend's tensors do not match its shards")
+        if not vector:
+            return torch.zeros(1 + squares, self.dim, dtype=torch.float64)
+        with self.stopwatch("sketch"):
+            device = vector[0].device if _has_triton(vector[0].device) else torch.device("cpu")
+            dtypes = {piece.dtype for piece in vector}
+            dtype = dtypes.pop() if len(dtypes) == 1 and vector[0].itemsize == 2 else torch.float32
+            pieces = [piece.to(device, dtype).contiguous() for piece in vector]
+            return self._kernel(device)(pieces, squares)
+
+    def _kernel(self, device: torch.device) -> Kernel:
+        if device not in self._kernels:
+            layout = (self._keys, self._starts, self._lengths, self.dim)
+            if _has_triton(device):
+                from d3ds_kernels.triton_sketch import TritonSketch
+
+                self._kernels[device] = TritonSketch(*layout, device)
+            else:
+                self._kernels[device] = cpu_kernels.CpuSketch(*layout)
+        return self._kernels[device]
 
 
-def _host(values: torch.Tensor) -> np.ndarray:
-    values = values.detach().cpu()
-    return (values.view(torch.uint16) if values.dtype == torch.bfloat16 else values.float()).numpy()
+def _has_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and find_spec("triton") is not None
+
+
+def _random_signs(key: int, start: int, count: int, device: torch.device) -> torch.Tensor:
+    if _has_triton(device):
+        from d3ds_kernels.triton_sketch import random_signs
+
+        return random_signs(key, start, count, device)
+    return cpu_kernels.random_signs(key, start, count).to(device)

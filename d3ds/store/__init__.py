@@ -1,1 +1,1 @@
-"""The Zarr store of a run: sketches, orders and the ledger. Private; docs/store.md is the format."""
+"""The Zarr store of a run: sketches, orders and the ledger. docs/store.md is the format."""

@@ -25,12 +25,16 @@ SKETCHES = frozenset(
         "second_moment",
         "curvature",
         "curvature_repeat",
+        "window_curvature",
+        "group_gradient",
         "hessian_product",
         "scaled_gradient",
     }
 )
 """The arrays that a retention limit removes."""
 SQUARE = frozenset({"advantage", "loss_change"})
+SCALARS = frozenset({"bend"})
+"""One float for each batch. Any other vector of floats is a sketch."""
 
 
 def find_root(path: Path) -> Path:
@@ -64,7 +68,7 @@ class Store:
         self._arrays: dict[str, WindowArray] = {}
 
     def progress(self) -> dict[str, int]:
-        """`trained_steps`, and `pruned_windows`: how many first windows have lost their sketches."""
+        """`trained_steps`, and `pruned_windows`: the first windows, whose sketches are gone."""
         path = self.root / LOG / PROGRESS
         sealed = read_json(path)
         fields = sealed.items() if isinstance(sealed, dict) else ()

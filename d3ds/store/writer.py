@@ -14,6 +14,7 @@ from d3ds.store.reader import (
     FORMAT_VERSION,
     LOG,
     PROGRESS,
+    SCALARS,
     SKETCHES,
     SQUARE,
     Store,
@@ -115,7 +116,7 @@ class StoreWriter(Store):
         length = self.identity["window"]
         if name in SQUARE:
             return (length, length)
-        by_batch = value.ndim > 1 or value.dtype.kind == "i"
+        by_batch = value.ndim > 1 or value.dtype.kind == "i" or name in SCALARS
         return (length, *value.shape[1:]) if by_batch else value.shape
 
     def _all_arrays(self) -> dict[str, WindowArray]:

@@ -2,14 +2,12 @@ from pathlib import Path
 
 import click
 
-from d3ds.train.process import run_rank
+from d3ds.train.process import rank_options, run_rank
 from d3ds.train.stopping import StopRequest
 
 
 @click.command()
-@click.argument("config", type=click.Path(path_type=Path))
-@click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a key.")
-@click.option("--local_rank", type=int, hidden=True, expose_value=False)
+@rank_options
 def main(config: Path, overrides: tuple[str, ...]) -> None:
     """Train as CONFIG says, or go on with that run. Start it with the deepspeed launcher."""
 

@@ -70,8 +70,8 @@ def _resolve(
     for key, (json_key, value) in _fixed_by(settings).items():
         if given.setdefault(key, value) != value:
             raise D3dsError(
-                f"{where}.{key} is {given[key]}, but {config.deepspeed} sets {json_key} to {value}. "
-                'Make them agree, or write "auto" there.'
+                f"{where}.{key} is {given[key]}, but {config.deepspeed} sets {json_key} to "
+                f'{value}. Make them agree, or write "auto" there.'
             )
     train = TrainConfig.parse(given, where=f"{config.deepspeed}: ")
     batch, micro = train.batch_size, train.micro_batch_size
@@ -106,9 +106,8 @@ def _fixed_by(settings: dict[str, Any]) -> dict[str, tuple[str, Any]]:
     for precision in ("fp16", "bf16"):
         if _fixed(settings, f"{precision}.enabled"):
             fixed["precision"] = (f"{precision}.enabled", precision)
-    if "precision" not in fixed and _fixed(settings, "bf16.enabled") is False:
-        if lookup(settings, "fp16.enabled") != "auto":
-            fixed["precision"] = ("bf16.enabled", "fp32")
+    if _fixed(settings, "bf16.enabled") is False and lookup(settings, "fp16.enabled") != "auto":
+        fixed.setdefault("precision", ("bf16.enabled", "fp32"))
     return {key: entry for key, entry in fixed.items() if entry[1] is not None}
 
 

@@ -18,8 +18,10 @@ from d3ds.store.writer import check_identity
 from d3ds.train.job import Job
 
 FORMAT_VERSION = 1
+COMPARISON = "compare"
 _RECORD = "run.json"
 _LOCK = ".lock"
+_NO_OBSTACLE = (_LOCK, _RECORD + PARTIAL, "lost+found", COMPARISON, f"{COMPARISON}.json")
 _LOCK_PATIENCE_SECONDS = 2  # ranks that were just killed may not be gone yet
 
 
@@ -50,7 +52,8 @@ class RunFolder:
         begun = read_attributes(self.store).get("stages", [""]) if has_store else [""]
         current = self._job.identity()
         refusal = f"cannot go on with the run in {self.path}"
-        for part, label in [("run", ""), *((f"stage {name}", name) for name in begun)]:
+        parts = [("run", ""), *((f"stage {name}", name) for name in begun)]
+        for part, label in parts if has_store or saved else ():  # else nothing was trained yet
             if part in record["identity"]:
                 if part not in current:
                     raise D3dsError(
@@ -63,6 +66,9 @@ class RunFolder:
         if has_store:
             open_stages(self.store)
         self._check_length(saved, refusal)
+
+    def has_checkpoints(self) -> bool:
+        return bool(manifest.checkpoints_in(self.checkpoints))
 
     def is_finished(self) -> bool:
         if not self.summary.exists() or not self.model.exists():
@@ -80,12 +86,13 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = self._acquire()
             self.check()  # another run may have come and gone meanwhile
+            if not (self.path / _RECORD).exists():
+                self._write_record()
 
     def begin(self, metrics_bytes: int) -> None:
         """Record the config, and drop the metrics of the steps that will be trained again."""
-        record = {"format_version": FORMAT_VERSION, "identity": self._job.identity()}
         with writing_to(self.path):
-            write_atomically(self.path / _RECORD, json.dumps(record, indent=2))
+            self._write_record()
             write_atomically(self.path / "config.yaml", dump_config(self._job.config))
             self.summary.unlink(missing_ok=True)
             self._metrics = (self.path / "metrics.jsonl").open("ab", buffering=0)
@@ -114,6 +121,10 @@ class RunFolder:
             if file is not None:
                 file.close()
 
+    def _write_record(self) -> None:
+        record = {"format_version": FORMAT_VERSION, "identity": self._job.identity()}
+        write_atomically(self.path / _RECORD, json.dumps(record, indent=2))
+
     def _acquire(self) -> IO[bytes]:
         deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
         with writing_to(self.path):
@@ -130,7 +141,7 @@ class RunFolder:
         if not os.access(nearest, os.W_OK):
             raise D3dsError(f"output: cannot write to {nearest}")
         for entry in sorted(self.path.iterdir()) if self.path.exists() else ():
-            if entry.name not in (_LOCK, _RECORD + PARTIAL, "lost+found"):
+            if entry.name not in _NO_OBSTACLE:
                 raise D3dsError(
                     f"output: {self.path} holds something other than a d3ds run ({entry.name}). "
                     "Name a new or empty folder."

@@ -14,8 +14,9 @@ from d3ds.errors import D3dsError
 from d3ds.scheduler.replay import Replay
 from d3ds.store.reader import find_root, open_stages
 from d3ds.train import deepspeed_json
-from d3ds.train.model import build_model, load_architecture, model_fingerprint
+from d3ds.train.model import build_model, check_packing, load_architecture, model_fingerprint
 from d3ds.train.stages import Stage, plan_stage
+from d3ds.train.start import Start
 
 
 class Job:
@@ -27,6 +28,7 @@ class Job:
         self.tokenizer = load_tokenizer(config.data.tokenizer or config.model.name or "bytes")
         longest = max(phase.data.seq_len for phase in config.phases)
         self.architecture = load_architecture(config.model, self.tokenizer, longest)
+        self.start = Start.find(config.model.checkpoint) if config.model.checkpoint else None
         self._vocab_size = self.architecture.get_text_config().vocab_size
         self._opened: dict[tuple[str, str], list[Part]] = {}
         self.valid = {
@@ -84,7 +86,8 @@ class Job:
         """What a resumed run must share with its start, by config key: for all, and by stage."""
         train = self.config.train
         whole = {
-            "model": model_fingerprint(self.config.model),
+            "model": model_fingerprint(self.config.model)
+            + (self.start.fingerprint() if self.start else ""),
             "data.tokenizer": self.tokenizer.fingerprint,
             "the optimizer": str(lookup(self.deepspeed, "optimizer.type") or "AdamW").lower(),
             "the ZeRO stage": self.zero_stage,
@@ -97,10 +100,17 @@ class Job:
     def check(self) -> None:
         """The checks that opening has not made already."""
         assert self.skeleton is not None
+        if self.start is not None:
+            self.start.check(self.skeleton)
+        if any(phase.data.packing for phase in self.phases.values()):
+            check_packing(self.architecture)
+        if self.config.model.partitioned and self.zero_stage != 3:
+            raise D3dsError("model.partitioned: only ZeRO-3 partitions the weights")
         if self.config.deepspeed not in deepspeed_json.PRESETS:
             self._check_deepspeed_settings()
         for stage in self.plan(self.fixed_order() or list(self.phases)):
             settings = self.schedule(stage)
+            settings.check_batch_size(stage.config.train.batch_size, "schedule.")
             if settings.policy == "replay" and settings.replay_from is not None:
                 identity = {"samples": len(stage.corpus), "data": stage.corpus.fingerprint}
                 identity["batch_size"] = stage.config.train.batch_size
@@ -118,14 +128,17 @@ class Job:
 
     def _identity(self, phase: StageConfig) -> dict[str, Any]:
         parts = self._open(phase, phase)
+        groups = phase.schedule.group_size or phase.train.batch_size
         return {
             "data.seq_len": phase.data.seq_len,
             "data.packing": phase.data.packing,
+            "data.unmixed_batches": phase.data.unmixed_batches,
             "data.train": digest_of([part.fingerprint for part in parts]),
             "the weights of data.train": digest_of([part.weight for part in parts]),
             "train.batch_size": phase.train.batch_size,
             "schedule.window": phase.schedule.window,
             "schedule.sketch_dim": phase.schedule.sketch_dim,
+            **({"schedule.group_size": groups} if phase.schedule.balances_gradients else {}),
             "replay": phase.replay,
             "blend_steps": phase.blend_steps,
         }

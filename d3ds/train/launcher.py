@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from d3ds.errors import D3dsError
-from d3ds.train.stopping import PARENT_VARIABLE, STOP_SIGNALS
+from d3ds.train.stopping import PARENT_VARIABLE, STOP_SIGNALS, STOPPED_EXIT_CODE
 
 
 def gpu_count() -> int:
@@ -76,7 +76,8 @@ def _supervise(command: list[str], environment: dict[str, str]) -> int:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-    return child.returncode
+    # Ctrl-C reaches the launcher too, which then exits with 1 whatever its ranks do.
+    return STOPPED_EXIT_CODE if signal.SIGINT in received else child.returncode
 
 
 def _ask_ranks_to_stop(processes: set[psutil.Process]) -> None:

@@ -47,6 +47,8 @@ class _State:
     """Of the last of those stages."""
     tokens: int = 0
     train_seconds: float = 0
+    schedule_seconds: float = 0
+    """The part of those in which training waited for a plan."""
     metrics_bytes: int = 0
 
 
@@ -66,7 +68,7 @@ def train(config: RunConfig, stop: StopRequest) -> None:
 class _Run:
     def __init__(self, job: Job, folder: RunFolder, stop: StopRequest) -> None:
         self._job, self._folder, self._stop = job, folder, stop
-        self._engine = build_engine(job)
+        self._engine = build_engine(job, on_rank_zero(folder.has_checkpoints))
         self._state = self._load_state()
         self._saved_step = self._engine.global_steps
         self._valid: dict[str, Any] | None = None  # of the current weights, if measured
@@ -92,7 +94,7 @@ class _Run:
             return _State()
         check_version(self._folder.checkpoints, saved, STATE_VERSION)
         state = _State(**saved)
-        begun, order = list(state.stages), self._job.fixed_order()
+        begun, order = list(state.stages), on_rank_zero(self._job.fixed_order)
         refusal = f"cannot go on with the run in {self._folder.path}"
         if order and order[: len(begun)] != begun:
             raise D3dsError(f"{refusal}: stages must begin with those trained: {', '.join(begun)}")
@@ -110,7 +112,7 @@ class _Run:
         engine, settings = self._engine, stage.config.train
         scheduler = self._attach(stage)
         totals = torch.zeros(2, dtype=torch.float64)  # this step's loss and tokens, on this rank
-        started = time.perf_counter()
+        started, waited = time.perf_counter(), self._state.schedule_seconds
         with (
             stage_progress(stage, scheduler.step) as show,
             closing(scheduler.__iter__()) as batches,
@@ -126,6 +128,7 @@ class _Run:
                     if scheduler.step < step:
                         continue
                     self._state.train_seconds += time.perf_counter() - started
+                    self._state.schedule_seconds = waited + scheduler._stopwatch.seconds["schedule"]
                     metrics, must_stop = self._record_step(stage, step, totals.numpy(), rate)
                     show(step, metrics)
                     if step == stage.steps or engine.global_steps % settings.checkpoint_every == 0:
@@ -216,6 +219,7 @@ class _Run:
             "steps": self._engine.global_steps,
             "tokens": state.tokens,
             "train_seconds": round(state.train_seconds, 3),
+            "schedule_seconds": round(state.schedule_seconds, 3),
             "valid_loss": None,
             **(self._valid or validate(self._engine, job, last.train.eval_samples)),
             **({"stages": state.stages} if job.config.stages else {}),

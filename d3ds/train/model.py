@@ -1,7 +1,6 @@
 """The transformers model: its config, its weights, and its export."""
 
 import copy
-import hashlib
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +13,7 @@ import transformers
 
 from d3ds.config.section import unknown_key_hint
 from d3ds.config.train import LoraConfig, ModelConfig
-from d3ds.data.digest import digest_of
+from d3ds.data.digest import digest_of, sampled_hash
 from d3ds.data.samples import keeps_documents_apart
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
@@ -115,7 +114,7 @@ def _freeze(network: Any, patterns: list[str]) -> None:
         matches = [parameter for name, parameter in named if fnmatchcase(name, pattern)]
         if not matches:
             raise D3dsError(
-                f"model.freeze: '{pattern}' matches no parameter; they have names like {named[0][0]}"
+                f"model.freeze: '{pattern}' matches no parameter; one is named {named[0][0]}"
             )
         for parameter in matches:
             parameter.requires_grad_(False)
@@ -123,7 +122,15 @@ def _freeze(network: Any, patterns: list[str]) -> None:
         raise D3dsError("model.freeze: no parameter is left to train")
 
 
-def check_packing(network: Any) -> None:
+def check_packing(architecture: Any) -> None:
+    """On a fresh model with one layer of each kind, which is quick at any size."""
+    small = copy.deepcopy(architecture)
+    kinds = list(dict.fromkeys(getattr(small, "layer_types", None) or ()))
+    small.num_hidden_layers = max(len(kinds), 1)
+    if kinds:
+        small.layer_types = kinds
+    with torch.random.fork_rng(devices=[]):
+        network = build_model(ModelConfig(architecture=architecture.model_type), small)
     if not keeps_documents_apart(network):
         raise D3dsError(
             f"data.packing: a {network.config.model_type} model would attend from one packed "
@@ -138,19 +145,10 @@ def model_fingerprint(model: ModelConfig) -> str:
         files = sorted(path for name in _WEIGHT_FILES for path in Path(model.name).glob(name))
         if not files:
             raise D3dsError(f"model.name: {model.name} holds no weights")
-        origin = [_sampled_hash(path) for path in files]
+        origin = [sampled_hash(path) for path in files]
     chosen = model.model_dump(include={"settings", "freeze", "lora"}, exclude_defaults=True)
     chosen.get("settings", {}).pop("attn_implementation", None)
     return digest_of(origin, chosen)
-
-
-def _sampled_hash(path: Path) -> str:
-    state, size = hashlib.blake2b(digest_size=16), path.stat().st_size
-    with path.open("rb") as file:
-        for start in range(0, size, max(size // 256, 4096)):
-            file.seek(start)
-            state.update(file.read(4096))
-    return state.hexdigest()
 
 
 def export_model(

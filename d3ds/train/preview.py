@@ -1,25 +1,20 @@
 """`d3ds check`: what a config would do, worked out without a GPU."""
 
-import copy
-import io
 import math
 from itertools import groupby
 
-from rich.console import Console
-from rich.table import Table
-
 from d3ds.config.run import RunConfig
 from d3ds.config.schedule import ScheduleConfig
+from d3ds.console import table
 from d3ds.data.corpus import Part
 from d3ds.data.order import count_windows
 from d3ds.data.samples import IGNORED
 from d3ds.data.tokenizer import Tokenizer
-from d3ds.policies import POLICIES
-from d3ds.scheduler.measure import probe_passes, sketches_per_window
+from d3ds.policies import needs_of
+from d3ds.scheduler.cost import probe_passes, probed_share, sketches_per_window
 from d3ds.store.log import LINE_BYTES
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
-from d3ds.train.model import build_model, check_packing
 from d3ds.train.stages import Stage
 
 _EXAMPLE_CHARACTERS = 1500
@@ -31,8 +26,6 @@ def preview(config: RunConfig, ranks: int) -> str:
     job.check()
     folder = RunFolder(job)
     folder.check()
-    if any(phase.data.packing for phase in job.phases.values()):
-        _check_packing_on_one_layer(job)
     parameters = list(job.skeleton.parameters())
     lines = [
         f"model: {job.architecture.model_type}, {sum(p.numel() for p in parameters):,} parameters, "
@@ -47,23 +40,15 @@ def preview(config: RunConfig, ranks: int) -> str:
     return "\n".join([*lines, "", "No problems found."])
 
 
-def _check_packing_on_one_layer(job: Job) -> None:
-    architecture = copy.deepcopy(job.architecture)
-    architecture.num_hidden_layers = 1
-    if getattr(architecture, "layer_types", None):
-        architecture.layer_types = architecture.layer_types[:1]
-    fresh = job.config.model.model_copy(update={"name": None, "freeze": [], "lora": None})
-    check_packing(build_model(fresh, architecture))
-
-
 def _describe(job: Job, stage: Stage) -> list[str]:
     train, schedule = stage.config.train, stage.config.schedule
     assert train.micro_batch_size is not None
     passes = train.batch_size // (train.micro_batch_size * job.ranks)
     windows = count_windows(0, stage.steps, schedule.window, train.batch_size, stage.source.epoch)
-    needs = POLICIES[schedule.policy].needs(schedule)
-    cost = 1 + probe_passes(needs, schedule, train.batch_size, job.ranks)
-    method = f", {schedule.estimator}, {schedule.solver}" * (schedule.policy == "d3")
+    share = probed_share(schedule, train.batch_size)
+    cost = 1 + share * probe_passes(schedule, train.batch_size, job.ranks)
+    method = f", {schedule.estimator}, {schedule.solver}" * ("d3" in schedule.policies)
+    method += f", probing {share:.0%} of the windows" * (share < 1)
     valid = ", ".join(f"{part.name} ({len(part):,})" for part in job.valid[stage.name])
     return [
         *([f"stage {stage.name}"] if stage.name else []),
@@ -72,8 +57,8 @@ def _describe(job: Job, stage: Stage) -> list[str]:
         f"steps: {stage.steps:,}, in {windows:,} windows of up to {schedule.window}",
         _sources(stage),
         f"validation samples: {valid or 'none'}",
-        f"schedule: {schedule.policy}{method}; expected cost {cost:.2f} times plain training, "
-        "counting model passes",
+        f"schedule: {' then '.join(schedule.policies)}{method}; "
+        f"expected cost {cost:.2f} times plain training, counting model passes",
         f"store: at most {_store_bytes(schedule, train.batch_size, windows) / 1e6:,.1f} MB",
         f"example from {stage.corpus.parts[0].name}, with the trained tokens in [[ ]]:",
         _example(stage.corpus.parts[0], job.tokenizer),
@@ -81,32 +66,28 @@ def _describe(job: Job, stage: Stage) -> list[str]:
 
 
 def _sources(stage: Stage) -> str:
-    table = Table("source", box=None, pad_edge=False)
-    for title in _COLUMNS:
-        table.add_column(title, justify="right")
     draws = stage.draws()
-    for part, drawn in zip(stage.corpus.parts, draws, strict=True):
-        stats = part.stats
-        table.add_row(
+    rows = [
+        [
             part.name,
-            *(f"{count:,}" for count in (stats.documents, stats.tokens, len(part))),
+            *(f"{count:,}" for count in (part.stats.documents, part.stats.tokens, len(part))),
             f"{drawn / sum(draws):.1%}",
             f"{drawn / len(part):.2f}",
-            *(f"{count:,}" for count in (stats.truncated, stats.dropped, stats.skipped)),
-        )
-    text = io.StringIO()
-    Console(file=text, width=200, markup=False, emoji=False, color_system=None).print(table)
-    return text.getvalue().rstrip()
+            *(f"{n:,}" for n in (part.stats.truncated, part.stats.dropped, part.stats.skipped)),
+        ]
+        for part, drawn in zip(stage.corpus.parts, draws, strict=True)
+    ]
+    return table(["source", *_COLUMNS], rows)
 
 
 def _store_bytes(schedule: ScheduleConfig, batch_size: int, windows: int) -> int:
     """Before compression, which does little for floats."""
-    needs = POLICIES[schedule.policy].needs(schedule)
     length, dim = schedule.window, schedule.sketch_dim
     kept_for_good = LINE_BYTES + 8 * length * (batch_size + 1)
-    kept_for_good += 8 * (length**2 + dim) if needs else 0
+    kept_for_good += 8 * length * batch_size * ("balance" in schedule.policies)
+    kept_for_good += 8 * (length**2 + dim) * ("gradient" in needs_of(schedule))
     with_sketches = min(windows, schedule.keep_sketches or windows)
-    sketches = 4 * dim * sketches_per_window(needs, schedule)
+    sketches = 4 * dim * sketches_per_window(schedule, batch_size)
     return math.ceil(windows * kept_for_good + with_sketches * sketches)
 
 

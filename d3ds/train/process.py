@@ -9,7 +9,10 @@ import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
 
 from d3ds.console import log, show_logs
 from d3ds.errors import D3dsError
@@ -17,6 +20,13 @@ from d3ds.train.stopping import STOPPED_EXIT_CODE, Stopped, StopRequest
 
 _LAUNCHER_REACTION_SECONDS = 5
 _LOST_PEER_WORDS = ("by peer", "Broken pipe", "Connection closed", "remote process exited")
+
+
+def rank_options(command: Callable[..., None]) -> Callable[..., Any]:
+    """What every module that the launcher starts takes."""
+    command = click.option("--local_rank", type=int, hidden=True, expose_value=False)(command)
+    command = click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE")(command)
+    return click.argument("config", type=click.Path(path_type=Path))(command)
 
 
 def run_rank(work: Callable[[StopRequest], None]) -> NoReturn:

@@ -16,7 +16,8 @@ from d3ds.policies.base import Window
 from d3ds.policies.estimators import ESTIMATORS
 from d3ds.policies.solvers import solve
 from d3ds.scheduler.batches import Loader, LossFn
-from d3ds.scheduler.measure import Meter
+from d3ds.scheduler.measure import measure
+from d3ds.scheduler.meter import Meter
 from d3ds.scheduler.probe import Probe
 from d3ds.scheduler.sketcher import Sketcher
 from d3ds.train.job import Job
@@ -26,9 +27,10 @@ _BATCHES_PER_STAGE = 8
 
 
 def next_stage(engine: Any, job: Job, done: Sequence[str], loss_fn: LossFn) -> str:
-    names = job.fixed_order() or list(job.phases)
+    fixed = on_rank_zero(job.fixed_order)
+    names = fixed or list(job.phases)
     left = [row for row, name in enumerate(names) if name not in done]
-    if job.fixed_order() or len(left) == 1:
+    if fixed or len(left) == 1:
         return names[left[0]]
     # Finished stages are measured too: the loss to lower is that of all stages.
     advantage = stage_advantage(engine, job, job.config.stage_estimator, loss_fn, len(done))
@@ -52,13 +54,13 @@ def stage_advantage(
         for first_id, stage in zip(first_ids, alone, strict=False)
     ]
     corpus = Corpus([part for stage in alone for part in stage.corpus.parts])
-    settings, seed = job.config.schedule, job.config.train.seed
+    settings = job.config.schedule.model_copy(update={"estimator": estimator})
+    seed = job.config.train.seed
     backend = backend_for(engine)
     loader = Loader(backend, corpus, partial(collate, pad_id=job.tokenizer.pad_id), count_targets)
     sketcher = Sketcher(backend.shards, settings.sketch_dim, seed)
     step_size, probe_seed = settings.step_size or job.config.train.lr, key_of(seed, round_)
-    measured = Meter(Probe(loader, loss_fn), sketcher, settings).measure(
-        batches, ESTIMATORS[estimator].needs, step_size, probe_seed
-    )
+    meter = Meter(Probe(loader, loss_fn), sketcher, settings, batches, step_size, probe_seed)
+    measured = measure(meter, ESTIMATORS[estimator].needs)
     window = Window(np.empty((len(batches), 0)), measured, {}, step_size, probe_seed)
     return ESTIMATORS[estimator].estimate(window, settings).advantage

@@ -9,7 +9,7 @@ from fractions import Fraction
 
 from d3ds.config.run import StageConfig
 from d3ds.data.corpus import Corpus, Part
-from d3ds.data.order import Mixture, Shuffle, Stream
+from d3ds.data.order import Mixture, Shuffle, Stream, UnmixedShuffle
 from d3ds.errors import D3dsError
 
 OpenParts = Callable[[StageConfig, StageConfig], list[Part]]
@@ -21,7 +21,7 @@ class Stage:
     config: StageConfig
     corpus: Corpus
     """The stage's own parts, then those that it replays."""
-    source: Shuffle | Mixture
+    source: Shuffle | UnmixedShuffle | Mixture
     steps: int
 
     @property
@@ -47,11 +47,23 @@ def plan_stage(config: StageConfig, earlier: Sequence[Stage], open_parts: OpenPa
         )
     wanted = math.ceil(Fraction(str(train.epochs or 0)) * size)
     if not config.name and own[0].weight is None:
-        shuffle = Shuffle(size, train.batch_size, train.seed)
-        return Stage(config, Corpus(own), shuffle, train.steps or -(-wanted // train.batch_size))
+        steps = train.steps or -(-wanted // train.batch_size)
+        return Stage(config, Corpus(own), _shuffle(config, own), steps)
+    if config.data.unmixed_batches:
+        raise D3dsError("data.unmixed_batches: this does not go with weights or stages")
     corpus, mixture = _mix(config, earlier, open_parts)
     steps = train.steps or bisect_left(range(2**48), wanted, key=mixture.own_samples)
     return Stage(config, corpus, mixture, steps)
+
+
+def _shuffle(config: StageConfig, parts: list[Part]) -> Shuffle | UnmixedShuffle:
+    sizes, train = [len(part) for part in parts], config.train
+    if not config.data.unmixed_batches:
+        return Shuffle(sum(sizes), train.batch_size, train.seed)
+    if min(sizes) < train.batch_size:
+        name = min(parts, key=len).name
+        raise D3dsError(f"data.unmixed_batches: source '{name}' is too small for one batch")
+    return UnmixedShuffle(sizes, train.batch_size, train.seed)
 
 
 def _mix(

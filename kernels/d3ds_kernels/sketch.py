@@ -1,11 +1,12 @@
 """The block-hashed CountSketch on the CPU. It reads its input once and stores no matrix."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from llvmlite import ir
-from numba import njit, types
+from numba import carray, njit, types
 from numba.extending import intrinsic
 
 from d3ds_kernels.hashing import BLOCK, below, splitmix
@@ -15,26 +16,28 @@ _FLUSH_BLOCKS = 1 << 14
 _LANES = 32  # one 32-bit word of signs
 
 
-def add_sketch(
-    values: np.ndarray, key: int, start: int, linear: np.ndarray, square: np.ndarray | None = None
-) -> None:
-    """Add the sketch of `values` to `linear`, and the sketch of their squares to `square`.
+class CpuSketch:
+    """Sketches of one layout: piece i is `lengths[i]` elements of a parameter, from `starts[i]`."""
 
-    `values` holds elements `start`, `start + 1`, ... of the parameter with this `key`, as float32
-    or as the uint16 bits of bfloat16. The outputs are float64 vectors of the same length.
-    """
-    if values.ndim != 1 or values.dtype not in (np.float32, np.uint16):
-        raise TypeError(f"cannot sketch a {values.dtype} array of shape {values.shape}")
-    if square is not None and square.shape != linear.shape:
-        raise ValueError("the two sketches differ in length")
-    _add_sketch(np.ascontiguousarray(values), np.uint64(key), start, linear, square)
+    def __init__(self, keys: np.ndarray, starts: np.ndarray, lengths: np.ndarray, dim: int) -> None:
+        self._layout, self._dim = (keys, starts, lengths), dim
+
+    def __call__(self, pieces: Sequence[torch.Tensor], squares: bool) -> torch.Tensor:
+        """The sketch, and with `squares` that of the squares: [1 or 2, dim], in float64."""
+        if pieces[0].dtype == torch.float16:  # not every processor can widen it
+            pieces = [piece.float() for piece in pieces]
+        like = np.empty(0, np.uint16 if pieces[0].dtype == torch.bfloat16 else np.float32)
+        addresses = np.array([piece.data_ptr() for piece in pieces])
+        sums = np.zeros((1 + squares, self._dim))
+        _add_pieces(addresses, like, *self._layout, sums[0], sums[1] if squares else None)
+        return torch.from_numpy(sums)
 
 
-def random_signs(key: int, start: int, count: int) -> np.ndarray:
+def random_signs(key: int, start: int, count: int) -> torch.Tensor:
     """The int8 signs of elements `start` to `start + count`, however the parameter is sharded."""
     lead = start % BLOCK
     blocks = -(-(lead + count) // BLOCK)
-    return _block_signs(np.uint64(key), start // BLOCK, blocks)[lead : lead + count]
+    return torch.from_numpy(_block_signs(np.uint64(key), start // BLOCK, blocks)[lead:][:count])
 
 
 @njit(cache=True, nogil=True)
@@ -45,6 +48,30 @@ def _block_signs(key: np.uint64, first_block: int, blocks: int) -> np.ndarray:
         for lane in range(BLOCK):
             signs[block, lane] = -1 if (bits >> np.uint64(lane)) & np.uint64(1) else 1
     return signs.reshape(-1)
+
+
+@intrinsic
+def _pointer(typing: Any, address: Any) -> tuple[Any, Callable[..., Any]]:
+    def generate(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
+        return build.inttoptr(arguments[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(types.int64), generate
+
+
+@njit(cache=True, nogil=True)
+def _add_pieces(
+    addresses: np.ndarray,
+    like: np.ndarray,
+    keys: np.ndarray,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    linear: np.ndarray,
+    square: np.ndarray | None,
+) -> None:
+    """By address, so that one call serves any number of tensors. uint16 stands for bfloat16."""
+    for piece, address in enumerate(addresses):
+        values = carray(_pointer(address), lengths[piece], like.dtype)
+        _add_sketch(values, keys[piece], starts[piece], linear, square)
 
 
 @njit(cache=True, nogil=True)

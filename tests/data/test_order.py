@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from d3ds.data.order import Mixture, Shuffle, Stream, count_windows, window_end
+from d3ds.data.order import Mixture, Shuffle, Stream, UnmixedShuffle, count_windows, window_end
 
 
 @given(st.integers(1, 300), st.integers(1, 9), st.integers(0, 99), st.integers(0, 20))
@@ -66,3 +66,14 @@ def test_blending_falls_linearly_to_the_replay_share():
     streams = [Stream("new", 0, 999, 1), Stream("old", 1000, 999, 0, earlier_weight=1)]
     batches = Mixture(streams, 100, seed=0, replay=0.2, blend_steps=4).batches(0, 6)
     assert (batches >= 1000).sum(axis=1).tolist() == [90, 70, 50, 30, 20, 20]
+
+
+@given(st.lists(st.integers(4, 30), min_size=1, max_size=4), st.integers(0, 9))
+def test_unmixed_batches_hold_one_part_and_lose_no_sample(sizes, seed):
+    source, steps = UnmixedShuffle(sizes, 4, seed), sum(size // 4 for size in sizes)
+    batches = source.batches(0, 2 * steps)
+    assert (batches[3:] == source.batches(min(3, 2 * steps), 2 * steps)).all()
+    parts = np.searchsorted(np.cumsum(sizes), batches, side="right")
+    assert (parts == parts[:, :1]).all()
+    assert len(set(batches[:steps].ravel())) == 4 * steps
+    assert set(batches.ravel()) == set(range(sum(sizes)))

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -6,29 +8,25 @@ from hypothesis import strategies as st
 
 from d3ds_kernels import reference
 from d3ds_kernels.hashing import key_of
-from d3ds_kernels.sketch import add_sketch, random_signs
+from d3ds_kernels.sketch import CpuSketch, random_signs
 
 keys = st.integers(0, 2**64 - 1)
+dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 starts = st.integers(0, 200) | st.integers(2**40, 2**40 + 200)
 
 
-def sketch(values, key, start, dim):
-    linear, square = np.zeros(dim), np.zeros(dim)
-    add_sketch(values, key, start, linear, square)
-    return linear, square
+def sketch(values, key, start, dim, squares=True):
+    layout = np.array([key], np.uint64), np.array([start]), np.array([len(values)])
+    return CpuSketch(*layout, dim)([torch.as_tensor(values)], squares).numpy()
 
 
-@given(keys, starts, st.integers(0, 300), st.sampled_from([1, 7, 64, 65, 3500]), st.booleans())
-def test_the_kernel_matches_the_reference(key, start, count, dim, bfloat16):
-    values = torch.randn(count, generator=torch.Generator().manual_seed(count))
-    raw = values.bfloat16().view(torch.uint16) if bfloat16 else values
-    values = (values.bfloat16() if bfloat16 else values).double().numpy()
-    linear, square = sketch(raw.numpy(), key, start, dim)
-    np.testing.assert_allclose(linear, reference.sketch(values, key, start, dim), atol=1e-4)
-    np.testing.assert_allclose(square, reference.sketch(values**2, key, start, dim), atol=1e-4)
-    alone = np.zeros(dim)
-    add_sketch(raw.numpy(), key, start, alone)
-    assert (alone == linear).all()
+@given(keys, starts, st.integers(0, 300), st.sampled_from([1, 7, 64, 65, 3500]), dtypes)
+def test_the_kernel_matches_the_reference(key, start, count, dim, dtype):
+    values = torch.randn(count, generator=torch.Generator().manual_seed(count)).to(dtype)
+    exact, (linear, square) = values.double().numpy(), sketch(values, key, start, dim)
+    np.testing.assert_allclose(linear, reference.sketch(exact, key, start, dim), atol=1e-4)
+    np.testing.assert_allclose(square, reference.sketch(exact**2, key, start, dim), atol=1e-4)
+    assert (sketch(values, key, start, dim, squares=False) == linear).all()
 
 
 @given(keys, starts, st.integers(0, 200))
@@ -40,7 +38,7 @@ def test_signs_match_the_reference(key, start, count):
 def test_long_shards_add_up_wherever_they_are_cut():
     values = np.random.default_rng(0).normal(size=3_000_001).astype(np.float32)
     cuts = [0, 1, 70, 1_500_003, len(values)]
-    pieces = [sketch(values[a:b], 5, a, 3500)[0] for a, b in zip(cuts, cuts[1:], strict=False)]
+    pieces = [sketch(values[a:b], 5, a, 3500)[0] for a, b in pairwise(cuts)]
     np.testing.assert_allclose(sum(pieces), sketch(values, 5, 0, 3500)[0], atol=1e-3)
 
 
@@ -62,8 +60,3 @@ def test_the_hash_is_part_of_the_stored_format():
         611,
         1,
     )
-
-
-def test_other_dtypes_are_refused():
-    with pytest.raises(TypeError, match="float64"):
-        sketch(np.zeros(3), 0, 0, 4)

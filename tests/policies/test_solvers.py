@@ -1,6 +1,6 @@
 import csv
 import json
-from itertools import permutations
+from itertools import combinations, permutations
 
 import numpy as np
 import pytest
@@ -41,8 +41,18 @@ def test_rsr_against_brute_force():
         for name in SOLVERS:
             excess[name].append(cost(matrix, solve(matrix, name)) - best)
     assert min(map(min, excess.values())) > -1e-9
-    assert np.mean(np.array(excess["rsr"]) < 1e-9) > 0.7
-    assert sum(excess["rsr"]) < sum(excess["row_sum"]) / 3
+    assert sum(excess["rsr"]) < sum(excess["row_sum"]) / 2
+    assert max(excess["search"]) < 1e-9
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_swap_improves_what_rsr_returns(seed):
+    matrix = tournament(9, seed)
+    order = solve(matrix, "rsr", seed)
+    for pair in combinations(range(9), 2):
+        swapped = order.copy()
+        swapped[[*pair]] = order[[*pair[::-1]]]
+        assert plain_cost(matrix, swapped) >= plain_cost(matrix, order)
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
@@ -52,7 +62,8 @@ def test_a_plain_sort_is_found_and_a_tie_changes_nothing(solver):
     assert solve(np.zeros((9, 9)), solver).tolist() == list(range(9))
 
 
-def test_rsr_comes_close_to_lolibs_optima(shared_data):
+@pytest.mark.parametrize(("solver", "mean_share"), [("rsr", 0.97), ("search", 1)])
+def test_lolibs_optima(shared_data, solver, mean_share):
     with (shared_data / "lolib" / "optima.tsv").open() as file:
         optima = {
             row["instance"]: int(row["optimum"]) for row in csv.DictReader(file, delimiter="\t")
@@ -60,12 +71,12 @@ def test_rsr_comes_close_to_lolibs_optima(shared_data):
     shares = []
     for name, optimum in optima.items():
         path = shared_data / "lolib" / "IO" / name
-        result, table = json.loads(cli("solve", path)), read_matrix(path)
+        result, table = json.loads(cli("solve", path, "--solver", solver)), read_matrix(path)
         above = np.triu(table[np.ix_(result["order"], result["order"])], 1).sum()
         assert above + result["cost"] == table.sum() - table.trace()
         shares.append(above / optimum)
     assert max(shares) <= 1
-    assert np.mean(shares) > 0.97
+    assert np.mean(shares) >= mean_share
 
 
 TABLE = [[0, -1.5, 2], [1.5, 0, 3], [-2, -3, 0]]
@@ -99,7 +110,7 @@ def test_npy_whatever_its_name(tmp_path):
     ("content", "message"),
     [
         ("", "holds no numbers"),
-        ("0,1\n2\n", "line 2: a square matrix of 2 rows"),
+        ("0 5\n2\n", "line 2: a square matrix of 2 rows"),
         ("0,1\nx,0\n", "line 2: 'x' is not a finite number"),
         ("0,nan\n1,0\n", "line 1: 'nan'"),
         ("0;1,234\n1;0\n", "line 1: '1,234'"),

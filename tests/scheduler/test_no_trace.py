@@ -30,7 +30,7 @@ def test_shadow_equals_shuffle_bit_for_bit_with_dropout(ranks, setup):
 
 
 @pytest.mark.parametrize("stage", range(4))
-@pytest.mark.parametrize("estimator", ["adam", "lookahead", "commutator"])
+@pytest.mark.parametrize("estimator", ["secant", "lookahead", "commutator"])
 def test_no_estimator_leaves_a_trace(ranks, stage, estimator):
     setup = Setup(stage, micro=3)
     shuffled = ranks[2].run(scheduled_run, setup, policy="shuffle", **SETTINGS)

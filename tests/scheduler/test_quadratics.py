@@ -79,19 +79,42 @@ def test_full_shrinkage_pools_over_this_window_and_the_last(measure):
     assert_close(store["advantage"][1], advantage(h[3:] * (w - c[3:]), np.tile(pool, (3, 1))))
 
 
+def after_adam(h, c):
+    model = Quadratic(7).double()
+    adam = torch.optim.Adam(model.parameters(), lr=GAMMA)
+    for row in range(len(h)):
+        adam.zero_grad()
+        model(torch.tensor(h[[row]]), torch.tensor(c[[row]])).backward()
+        adam.step()
+    return model.w.detach().numpy(), adam.state[model.w]["exp_avg_sq"].numpy()
+
+
 def test_adam_begins_as_fisher_and_then_reads_the_second_moment(measure):
     h, c = random_losses(6)
     store = measure(h, c, torch.optim.Adam, estimator="adam", window=3, shadow=True)
     g = -h[:3] * c[:3]
     assert_close(store["advantage"][0], advantage(g, np.tile((g**2).mean(axis=0), (3, 1))))
-    model = Quadratic(7).double()
-    adam = torch.optim.Adam(model.parameters(), lr=GAMMA)
-    for row in range(3):
-        adam.zero_grad()
-        model(torch.tensor(h[[row]]), torch.tensor(c[[row]])).backward()
-        adam.step()
-    g, moment = h[3:] * (model.w.detach().numpy() - c[3:]), adam.state[model.w]["exp_avg_sq"]
+    w, moment = after_adam(h[:3], c[:3])
+    g = h[3:] * (w - c[3:])
     assert_close(store["advantage"][1], advantage(g, np.tile(moment, (3, 1))))
+
+
+def test_secant_sees_the_curvature_that_the_batches_share(measure):
+    h, c = random_losses(5)
+    h = np.tile(h[0], (5, 1))
+    found = measure(h, c, estimator="secant")["advantage"][0]
+    np.testing.assert_allclose(found, advantage(-h * c, h), atol=0.02 * abs(found).max())
+
+
+@pytest.mark.parametrize("estimator", ["hutchinson", "lookahead"])
+def test_a_preconditioned_step_is_divided_by_the_root_of_adams_moment(measure, estimator):
+    h, c = random_losses(6)
+    settings = {"estimator": estimator, "shrinkage": 0, "precondition": True, "shadow": True}
+    store = measure(h, c, torch.optim.Adam, window=3, **settings)
+    w, moment = after_adam(h[:3], c[:3])
+    step = h[3:] * (w - c[3:]) / np.sqrt(moment + 0.01 * moment.mean())
+    change = GAMMA**2 / 2 * step**2 @ h[3:].T
+    assert_close(store["advantage"][1], change.T - change)
 
 
 def test_fisher(measure):

@@ -105,7 +105,7 @@ def test_finite_differences_match_the_exact_hessian_product(ranks, tmp_path, siz
     assert relative_error(found, expected_curvature()) < limit
 
 
-@pytest.mark.parametrize("estimator", ["hutchinson", "lookahead", "commutator"])
+@pytest.mark.parametrize("estimator", ["hutchinson", "secant", "lookahead", "commutator"])
 def test_the_advantage_is_the_same_on_any_ranks(ranks, tmp_path, estimator):
     """A Hutchinson probe reads one sample here, so two of three ranks run a stand-in."""
     settings = {"steps": 6, "estimator": estimator, "step_size": 0.3, **SETTINGS}

@@ -85,7 +85,7 @@ def test_a_signal_saves_at_the_next_step_and_leaves_no_rank(tmp_path, how):
     steps = len(metrics_of(run))
     assert f"stopped after step {steps};" in errors
     assert "Traceback" not in errors
-    assert os.listdir(run / "checkpoints") == [f"step-{steps:08d}"]
+    assert [path.name for path in run.glob("checkpoints/*")] == [f"step-{steps:08d}"]
     assert len(list(ledger(run))) == steps
     assert process.returncode == (-signal.SIGTERM if "deepspeed" in how else 75)
     alive = psutil.wait_procs(family, timeout=5)[1]

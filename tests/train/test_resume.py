@@ -1,7 +1,6 @@
 """Resuming: exactly, on other ranks, after damage, and not at all where the run has changed."""
 
 import json
-import os
 import shutil
 import subprocess
 
@@ -20,6 +19,7 @@ from tests.support.runs import (
     snapshot,
     summary_of,
     train_on_rank,
+    write_chats,
     write_config,
     write_text,
 )
@@ -61,8 +61,11 @@ def test_it_resumes_in_a_window_without_probing_it_again(ranks, crashed, whole):
     assert "after step 4" in ranks[2].first(train_on_rank, crashed, *harmless)
     assert_identical(run, whole)
     assert commits_of(run)[:2] == before  # with the seconds that their probes took
-    assert sorted(os.listdir(run / "checkpoints")) == ["step-00000010", "step-00000012"]
-    assert cli("store", "verify", run) == "6 windows verified\n"
+    assert sorted(path.name for path in run.glob("checkpoints/*")) == [
+        "step-00000010",
+        "step-00000012",
+    ]
+    assert cli("store", "verify", run) == "5 windows verified\n"
 
 
 def test_a_damaged_checkpoint_falls_back_and_reuses_later_windows(ranks, crashed, whole):
@@ -108,6 +111,17 @@ def test_stop_requests_in_a_step_in_a_probe_and_in_the_second_epoch(ranks, tmp_p
         assert len(commits_of(tmp_path / "run")) == windows
     ranks[2].run(train_on_rank, config)
     assert_identical(tmp_path / "run", whole)
+
+
+def test_balance_and_a_budget_resume_exactly_with_sft_masks(ranks, tmp_path):
+    data = {"train": [write_chats(tmp_path / "chats.jsonl", 40)], "seq_len": 64}
+    schedule = {"policy": ["balance", "d3"], "max_overhead": 0.7}
+    config = write_config(tmp_path, data=data, schedule=schedule, deepspeed="zero1")
+    ranks[2].run(train_on_rank, config, f"output={tmp_path / 'whole'}")
+    assert "InterruptedError" in ranks[2].first(train_on_rank, config, crash_at=17)
+    assert "after step 4" in ranks[2].first(train_on_rank, config)
+    assert_identical(tmp_path / "run", tmp_path / "whole")
+    assert sorted(sum(samples_of(tmp_path / "run")[:10], [])) == list(range(40))  # noqa: RUF017
 
 
 def test_a_finished_run_can_be_extended(ranks, tmp_path):

@@ -180,6 +180,12 @@ def test_lora_trains_and_sketches_the_adapters_only(ranks, tmp_path):
     assert not any("lora" in name for name in weights_of(tmp_path / "run"))
 
 
+def test_a_model_built_already_partitioned_trains_as_a_whole_one(ranks, finished, tmp_path):
+    config = write_config(tmp_path, model={"name": str(finished[1] / "model"), "partitioned": True})
+    ranks[2].run(train_on_rank, config, "train.steps=4")
+    assert_matches_plain_training(config, tmp_path / "run")
+
+
 def test_a_users_json_with_auto_values(ranks, tmp_path):
     auto = dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto")
     warmup = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], "auto")
@@ -262,7 +268,7 @@ def test_stages_run_as_one_job(ranks, tmp_path):
     assert summary_of(run)["stages"] == {"words": 4, "sums": 7, "chat": 3}
     metrics, samples = metrics_of(run), samples_of(run)
     assert [line["lr"] for line in metrics[3:6]] == [0.01, 0.01, 0.02]
-    # In the second stage, ids from 17 on are the first stage's data. Their share falls to a quarter.
+    # In the second stage, ids from 17 on are the first one's data. Their share falls to a quarter.
     assert [sum(i >= 17 for i in batch) for batch in samples[4:11]] == [3, 2, 1, 1, 1, 1, 1]
     first_uses = Counter(i for batch in samples[:4] for i in batch)
     unread = next(i for i in range(17) if i not in first_uses)

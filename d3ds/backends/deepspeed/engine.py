@@ -1,6 +1,6 @@
 """What all ZeRO stages share: passes through the engine that leave no trace in it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
 
 from d3ds.backends.base import Backend
-from d3ds.backends.ranks import rank
+from d3ds.backends.ranks import on_all_ranks, rank
 
 # Training keeps its loss scale near overflow and skips the steps that overflow. One overflow
 # would spoil a whole window's probe, so probes stay well below.
@@ -88,8 +88,12 @@ class EngineBackend(Backend):
         return moment.reshape(-1)[offset : offset + length]
 
 
+def full_shape(parameter: torch.nn.Parameter) -> torch.Size:
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
 def full_size(parameter: torch.nn.Parameter) -> int:
-    return int(getattr(parameter, "ds_numel", parameter.numel()))
+    return full_shape(parameter).numel()
 
 
 def init_distributed() -> None:
@@ -107,6 +111,30 @@ def whole_state_dict(engine: Any) -> dict[str, torch.Tensor]:
             if rank() == 0:
                 copies[id(tensor)] = tensor.detach().to("cpu", copy=True)
     return {name: copies[id(tensor)] for name, tensor in state.items()} if copies else {}
+
+
+def load_whole_state_dict(
+    model: torch.nn.Module, read: Callable[[], dict[str, torch.Tensor]]
+) -> None:
+    """Rank 0 reads. Other ranks get the weights here if partitioned, and else from the engine."""
+    saved = on_all_ranks(lambda: read() if rank() == 0 else {})
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        with deepspeed.zero.GatheredParameters([tensor], modifier_rank=0), torch.no_grad():
+            if name in saved:
+                tensor.copy_(saved[name])
+
+
+@contextmanager
+def as_a_new_run(engine: Any) -> Iterator[None]:
+    """A checkpoint loaded inside leaves the engine its own settings, schedule and step count."""
+    groups, schedule = engine.basic_optimizer.param_groups, engine.lr_scheduler
+    settings = [{k: v for k, v in group.items() if k not in ("params", "step")} for group in groups]
+    engine.lr_scheduler = None
+    yield
+    engine.lr_scheduler = schedule
+    for group, own in zip(engine.basic_optimizer.param_groups, settings, strict=True):
+        group.update(own)
+    engine.global_steps = engine.global_samples = engine.skipped_steps = 0
 
 
 def set_batch_size(engine: Any, batch_size: int, micro_batch_size: int) -> None:

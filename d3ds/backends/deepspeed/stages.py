@@ -1,5 +1,7 @@
 """Where each ZeRO stage keeps this rank's piece of the weights, gradient and Adam state."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from d3ds.backends.base import Shard
-from d3ds.backends.deepspeed.engine import EngineBackend
+from d3ds.backends.deepspeed.engine import EngineBackend, full_size
 from d3ds.backends.deepspeed.support import check_engine, unsupported
 from d3ds.backends.ranks import rank, world_size
 
@@ -69,7 +71,7 @@ class _Replicated(EngineBackend):
     def gradients(self) -> list[torch.Tensor]:
         grads = (shard.parameter.grad for shard in self.shards)
         return [
-            torch.zeros(len(shard)) if grad is None else shard.of(grad.to_dense())
+            shard.parameter.new_zeros(len(shard)) if grad is None else shard.of(grad.to_dense())
             for shard, grad in zip(self.shards, grads, strict=True)
         ]
 
@@ -195,6 +197,19 @@ class _Zero3(EngineBackend):
         # Drop every gathered copy, then gather again those that are meant to stay.
         self.wrapper.checkpoint_event_prologue()
         self.wrapper.checkpoint_event_epilogue()
+
+    @contextmanager
+    def weights_at_rest(self) -> Iterator[None]:
+        """Gather once for all passes, if the engine's own limits let it hold the whole model."""
+        engine, whole = self.engine, sum(map(full_size, self.module.parameters()))
+        coordinator = vars(self.wrapper.parameter_offload.get_param_coordinator())
+        release = "_PartitionedParameterCoordinator__release_param"
+        if whole <= min(engine.zero_max_live_parameters(), engine.zero_max_reuse_distance()):
+            coordinator[release] = lambda *_: None
+        try:
+            yield
+        finally:
+            coordinator.pop(release, None)  # the next pass lets go of what was held
 
     def gradients(self) -> list[torch.Tensor]:
         # The public getter would copy each piece to fp32 on the accelerator.

@@ -23,7 +23,7 @@ def check_settings(settings: dict[str, Any]) -> None:
 def check_engine(engine: Any) -> None:
     if not isinstance(engine, deepspeed.DeepSpeedEngine):
         raise D3dsError(
-            f"d3ds needs the engine that deepspeed.initialize returns, not a {type(engine).__name__}"
+            f"d3ds needs the engine from deepspeed.initialize, not a {type(engine).__name__}"
         )
     check_supported(engine.config, "DeepSpeed config: ")
     if isinstance(engine, PipelineEngine):

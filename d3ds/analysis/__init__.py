@@ -1,1 +1,0 @@
-"""Questions about runs: which policy is better, and how good an estimator is. Private."""

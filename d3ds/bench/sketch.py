@@ -1,0 +1,125 @@
+"""The sketch kernel of this machine's device, against other ways to project."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+
+from d3ds.backends.base import Shard
+from d3ds.bench.figures import Figure, Options, figure, in_turns, peak_bytes
+from d3ds.errors import D3dsError
+from d3ds.scheduler.sketcher import Sketcher
+from d3ds_kernels import reference
+from d3ds_kernels.hashing import key_of
+
+_DIM = 3500
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_PIECES = 200  # about as many parameters as a 1B model has
+
+
+def run(options: Options) -> list[Figure]:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # as on a rank that has one core; the kernel uses no more
+    try:
+        size, rounds = (10**5, 2) if options.quick else (10**8, 15)
+        values = torch.randn(size, device=device)
+        figures = [figure("largest error against the reference", _check(device), "< 1e-4")]
+        for name, dtype in _DTYPES.items():
+            figures += _against_torch(name, values.to(dtype), values, rounds)
+        figures += _against_libraries(values[: size // 1000 if device.type == "cpu" else size])
+        del values
+        return figures + _whole_shard(11 * size, device)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _sketching(values: torch.Tensor, pieces: int = _PIECES) -> Callable[[], torch.Tensor]:
+    """One call, for the sketches of the values and of their squares."""
+    parts = values.split(-(-len(values) // (pieces * 64)) * 64)
+    shards = [Shard(str(n), torch.nn.Parameter(), 0, len(part)) for n, part in enumerate(parts)]
+    work = partial(Sketcher(shards, _DIM, seed=0).sketch_with_square, parts)
+    if not torch.equal(work(), work()):
+        raise D3dsError("two sketches of the same values differ, so resuming would not be exact")
+    return work
+
+
+def _check(device: torch.device) -> float:
+    errors = []
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        for start, size in [(0, 16_384), (2**33 + 5, 9_999)]:
+            values = torch.randn(size, device=device).to(dtype)
+            sketcher = Sketcher([Shard("w", torch.nn.Parameter(), start, start + size)], _DIM, 0)
+            exact = values.double().cpu().numpy()
+            wanted = [
+                reference.sketch(exact**n, key_of("sketch", 0, "w"), start, _DIM) for n in (1, 2)
+            ]
+            errors.append(abs(sketcher.sketch_with_square([values]).cpu().numpy() - wanted).max())
+            signs = [reference.sign(key_of(0, "w"), start + at) for at in range(size)]
+            errors.append(sketcher.signs(0, [device])[0].tolist() != signs)
+    return float(max(errors))
+
+
+def _against_torch(
+    name: str, values: torch.Tensor, as_fp32: torch.Tensor, rounds: int
+) -> list[Figure]:
+    ours = _sketching(values)
+    quick = in_turns({"ours": ours, "sum": as_fp32.sum}, rounds)
+    slow = in_turns({"ours": ours, "index_add": partial(_index_add, values)}, min(rounds, 3))
+    return [
+        figure(f"{name}: GB read per second", values.nbytes / 1e9 / quick["ours"]),
+        figure(
+            f"{name}: time over sum() of the fp32 buffer", quick["ours"] / quick["sum"], "<= 1.5"
+        ),
+        figure(f"{name}: speed over index_add_", slow["index_add"] / slow["ours"], ">= 10"),
+    ]
+
+
+def _index_add(values: torch.Tensor) -> torch.Tensor:
+    """A CountSketch in torch, with a cheap hash. On a CPU, in pieces that fit the cache."""
+    sketch, piece = values.new_zeros(_DIM, dtype=torch.float32), 1 << (24 if values.is_cuda else 16)
+    for start in range(0, len(values), piece):
+        part = values[start : start + piece]
+        hashes = torch.arange(start, start + len(part), device=values.device) * 0x2545F4914F6CDD1D
+        buckets = ((hashes >> 32) & 0x7FFFFFFF) * _DIM >> 31
+        sketch.index_add_(0, buckets, torch.where(hashes < 0, -part, part).float())
+    return sketch
+
+
+def _against_libraries(values: torch.Tensor) -> list[Figure]:
+    """Those that are installed. Each gets 8 vectors at once, over which its set-up is spread."""
+    batch, works = values.expand(8, -1).contiguous(), {}
+    if find_spec("dattri") and not values.is_cuda:
+        from dattri.func.projection import BasicProjector, ProjectionType
+
+        for kind in ("normal", "rademacher"):  # its random_mask has a far larger error
+            projector = BasicProjector(len(values), _DIM, 0, ProjectionType(kind), values.device)
+            works[f"dattri's {kind} projector"] = partial(projector.project, batch, 0)
+    if find_spec("fast_jl") and values.is_cuda:
+        import fast_jl
+
+        processors = torch.cuda.get_device_properties(0).multi_processor_count
+        works["fast-jl at k = 3584"] = partial(
+            fast_jl.project_rademacher_8, batch, 3584, 0, processors
+        )
+    seconds = in_turns({"ours": _sketching(values, pieces=1), **works}, 3)
+    return [
+        figure(
+            f"speed over {name}, on {len(values):,} elements",
+            seconds[name] / 8 / seconds["ours"],
+            "> 1",
+        )
+        for name in works
+    ]
+
+
+def _whole_shard(size: int, device: torch.device) -> list[Figure]:
+    values = torch.ones(size, dtype=torch.bfloat16, device=device)
+    with peak_bytes(values.is_cuda) as peak:
+        seconds = in_turns({"ours": _sketching(values)}, 5)["ours"]
+        return [
+            figure(f"{size:,} elements in bf16: seconds", seconds),
+            figure(f"{size:,} elements in bf16: MB of extra memory", np.float64(peak() / 1e6)),
+        ]

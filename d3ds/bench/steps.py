@@ -1,0 +1,80 @@
+"""What D3 adds to training under ZeRO-3: time with each estimator, and memory."""
+
+import gc
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from d3ds.backends.ranks import from_all_ranks, world_size
+from d3ds.bench.figures import Figure, Options, figure, peak_bytes
+from d3ds.bench.workload import llama, workload
+
+_TARGETS = {"adam": "<= 1.89", "hutchinson": "<= 2.3", "secant": "<= 2.3"}
+_BOOKKEEPING = ("sketch", "all_reduce", "solve", "store")
+
+
+def run_step(options: Options) -> list[Figure]:
+    built_in = {
+        "model": llama(16, 1, 16) if options.quick else llama(256, 4, 688),
+        "data": {"seq_len": 64},
+        "train": {"batch_size": 16},
+        "schedule": {"window": 2 if options.quick else 16},
+    }
+    estimators = options.estimators or tuple(_TARGETS)
+    seconds, shares = defaultdict(list), defaultdict(list)
+    with workload(options, built_in) as load, tempfile.TemporaryDirectory() as scratch:
+        window = load.stage.config.schedule.window
+        for estimator in estimators:  # compiles, and gives Adam its state
+            load.train(2, policy="d3", estimator=estimator, store=Path(scratch, estimator))
+        for round_ in range(1 if options.quick else 5):
+            for name in ("plain", *estimators):
+                chosen = (
+                    {"policy": "shuffle"}
+                    if name == "plain"
+                    else {"policy": "d3", "estimator": name}
+                )
+                store = Path(scratch, f"{name}-{round_}")
+                spent = load.train(window, round_, store=store, **chosen)._stopwatch.seconds
+                seconds[name].append(spent["all"])
+                shares[name].append(sum(spent[part] for part in _BOOKKEEPING) / spent["all"])
+        where = f"{load.parameters:,} parameters, {world_size()} ranks, L = {window}"
+    figures = [figure(f"{where}: seconds for a plain step", np.divide(seconds["plain"], window))]
+    for name in estimators:
+        ratios = np.divide(seconds[name], seconds["plain"])
+        figures.append(figure(f"{name}: step time over plain", ratios, _TARGETS.get(name, "")))
+        figures.append(
+            figure(f"{name}: share of sketch, all-reduce, solve and store", shares[name], "<= 0.02")
+        )
+    return figures
+
+
+def run_memory(options: Options) -> list[Figure]:
+    built_in = {
+        "model": llama(16, 1, 16) if options.quick else llama(512, 8, 1376),
+        "data": {"seq_len": 16},
+        "train": {"batch_size": 4, "micro_batch_size": 1},
+        "schedule": {"window": 2},
+    }
+    peaks = {}
+    with workload(options, built_in) as load:
+        window, estimators = load.stage.config.schedule.window, options.estimators or _TARGETS
+        load.train(2, policy="d3")
+        for name in ("plain", *estimators):
+            gc.collect()
+            with peak_bytes(load.engine.device.type == "cuda") as peak:
+                chosen = (
+                    {"policy": "shuffle"}
+                    if name == "plain"
+                    else {"policy": "d3", "estimator": name}
+                )
+                load.train(window, **chosen)
+                peaks[name] = max(from_all_ranks(peak()))
+        shard = 4 * load.parameters / world_size()
+    where = f"{world_size()} rank(s), fp32 shards of {shard / 1e6:.0f} MB"
+    plain = peaks.pop("plain")
+    return [figure(f"{where}: plain training's peak above rest, in shards", plain / shard)] + [
+        figure(f"{where}: {name}'s peak above that, in shards", (peak - plain) / shard, "<= 3")
+        for name, peak in peaks.items()
+    ]

@@ -1,0 +1,48 @@
+"""The benchmarks by name, and starting the ranks that some of them need."""
+
+import json
+import tempfile
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+
+from d3ds.bench.figures import Figure, Options
+from d3ds.console import table
+from d3ds.errors import D3dsError
+
+_FUNCTIONS = {"step": "steps.run_step", "memory": "steps.run_memory"}
+
+
+def run_here(name: str, options: Options) -> list[Figure]:
+    module, _, function = _FUNCTIONS.get(name, f"{name}.run").partition(".")
+    return list(getattr(import_module(f"d3ds.bench.{module}"), function)(options))
+
+
+def run(name: str, options: Options, ranks: int | None) -> list[Figure]:
+    from d3ds.train.launcher import choose_ranks, gpu_count
+
+    if name not in ("step", "memory", "fidelity"):
+        return run_here(name, options)
+    ranks = choose_ranks(ranks or gpu_count() or 2)
+    sizes = {"step": [ranks], "memory": sorted({max(ranks // 2, 1), ranks}), "fidelity": [1]}
+    return [entry for size in sizes[name] for entry in _run_on_ranks(name, options, size)]
+
+
+def _run_on_ranks(name: str, options: Options, ranks: int) -> list[Figure]:
+    from d3ds.train.launcher import launch
+
+    with tempfile.TemporaryDirectory() as scratch:
+        result = Path(scratch, "figures.json")
+        launch("d3ds.bench", [name, json.dumps(asdict(options)), str(result)], ranks)
+        if not result.exists():
+            raise D3dsError(f"the benchmark '{name}' did not finish")
+        return list(json.loads(result.read_text()))
+
+
+def describe(name: str, figures: list[Figure]) -> str:
+    keys = ("median", "mean", "p10", "p90")
+    rows = [
+        [f["name"], *(f"{f[key]:.3g}" for key in keys), str(len(f["samples"])), f["target"]]
+        for f in figures
+    ]
+    return table([name, *keys, "n", "target"], rows)

@@ -1,0 +1,73 @@
+"""A model and data for the benchmarks that train, and a bare loop around them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from glob import escape
+from pathlib import Path
+from typing import Any
+
+from d3ds.backends.ranks import on_all_ranks, on_rank_zero, world_size
+from d3ds.bench.figures import Options
+from d3ds.config.loading import apply_override, read_values
+from d3ds.config.run import RunConfig
+from d3ds.data.cache import default_folder
+from d3ds.data.demo_text import write_demo_text
+from d3ds.data.samples import collate, count_targets
+from d3ds.scheduler.attach import attach
+from d3ds.scheduler.scheduler import Scheduler
+from d3ds.train.engine import build_engine, language_loss
+from d3ds.train.job import Job
+
+
+def llama(width: int, layers: int, inner: int) -> dict[str, Any]:
+    sizes = {"hidden_size": width, "num_hidden_layers": layers, "intermediate_size": inner}
+    return {"architecture": "llama", "settings": {**sizes, "num_attention_heads": 4}}
+
+
+class Workload:
+    def __init__(self, job: Job) -> None:
+        self.job, self.stage = job, job.listed[0]
+        self.engine = build_engine(job)
+        self.collate = partial(collate, pad_id=job.tokenizer.pad_id)
+        self.parameters = sum(p.numel() for p in job.skeleton.parameters() if p.requires_grad)
+
+    def train(self, steps: int, seed: int = 0, **keywords: Any) -> Scheduler:
+        """As the trainer does, but without its metrics and checkpoints."""
+        settings = self.stage.config.schedule.model_dump(exclude_defaults=True) | keywords
+        scheduler = attach(
+            self.engine,
+            self.stage.corpus,
+            steps=steps,
+            seed=seed,
+            collate_fn=self.collate,
+            loss_fn=language_loss,
+            count_fn=count_targets,
+            **settings,
+        )
+        with scheduler._stopwatch("all"):
+            for batch in scheduler:
+                loss = language_loss(self.engine, batch) * scheduler.loss_weight
+                self.engine.backward(loss)
+                self.engine.step()
+                float(loss.detach())
+        return scheduler
+
+
+@contextmanager
+def workload(options: Options, built_in: dict[str, Any], *overrides: str) -> Iterator[Workload]:
+    """The user's config, or else the benchmark's own on the demo's text."""
+    text = default_folder() / "demo-text"
+    on_rank_zero(partial(write_demo_text, text))
+    values = {"output": "unused", **built_in}
+    values["data"] = {"train": f"{escape(str(text))}/*.train.jsonl", **values["data"]}
+    values["train"] = {"steps": 1, **values["train"]}
+    if options.config is not None:
+        values = read_values(Path(options.config), ())
+    for override in (*options.overrides, *overrides):
+        apply_override(values, override)
+    load = Workload(on_all_ranks(lambda: Job(RunConfig.parse(values), world_size())))
+    try:
+        yield load
+    finally:
+        load.engine.destroy()

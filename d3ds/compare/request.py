@@ -1,0 +1,114 @@
+"""What the user asks to compare. The command and its ranks both read it from the same options."""
+
+import copy
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from d3ds.config.loading import apply_override, read_values
+from d3ds.config.run import RunConfig
+from d3ds.errors import D3dsError
+
+# These would give an entry another start or other samples, and the pairing would be lost.
+_FIXED = re.compile(r"(model|data|output|stages)\b.*|train(\.(seed|steps|epochs|batch_size))?")
+
+
+@dataclass(frozen=True)
+class Request:
+    config: Path
+    overrides: tuple[str, ...]
+    policies: str
+    seeds: int
+    first_seed: int | None
+    longer: str
+    start: Path | None
+
+    def arguments(self) -> list[str]:
+        options = {"policies": self.policies, "seeds": self.seeds, "longer": self.longer}
+        options |= {"first-seed": self.first_seed, "from": self.start}
+        given = [f"--{name}={value}" for name, value in options.items() if value is not None]
+        return [str(self.config), *given, *(f"--set={override}" for override in self.overrides)]
+
+    def entries(self) -> dict[str, dict[str, Any]]:
+        """Each entry's config, as plain values. The first is the baseline."""
+        base, names = read_values(self.config, self.overrides), _split(self.policies, ",")
+        if self.start is not None and (self.start / "config.json").is_file():
+            for override in ("model.architecture=null", "model.settings={}"):
+                apply_override(base, override)
+            base["model"]["name"] = str(self.start)
+        elif self.start is not None:
+            apply_override(base, "model.checkpoint=null")
+            base["model"]["checkpoint"] = str(self.start)
+        if len(set(names)) < max(len(names), 2):
+            raise D3dsError("--policies: name two or more, each once, as in shuffle,balance")
+        RunConfig.parse(base, where=f"{self.config}: ")
+        return {name: _entry(base, name) for name in names}
+
+    def longer_shares(self) -> list[float]:
+        try:
+            shares = [] if self.longer == "none" else [float(s) for s in self.longer.split(",")]
+        except ValueError:
+            shares = [math.nan]
+        if not all(0 < share < math.inf for share in shares):
+            raise D3dsError(f"--longer {self.longer}: give shares above 0, as in 0.1,0.25, or none")
+        return sorted(set(shares))
+
+
+def _entry(base: dict[str, Any], entry: str) -> dict[str, Any]:
+    """`balance+d3:window=30:train.lr=1e-3`. A key without a section is one of `schedule`."""
+    values, (policy, *overrides) = copy.deepcopy(base), _split(entry, ":")
+    for override in [f"policy=[{policy.replace('+', ',')}]", *overrides]:
+        key, equals, _ = override.partition("=")
+        if not equals:
+            raise D3dsError(f"--policies {entry}: write an override as POLICY:key=value")
+        if "." not in key and key not in RunConfig.model_fields:
+            key, override = f"schedule.{key}", f"schedule.{override}"
+        if _FIXED.fullmatch(key):
+            raise D3dsError(f"--policies {entry}: all entries share {key}; use --set for it")
+        apply_override(values, override)
+        for index in range(len(values.get("stages") or ()) if "." in key else 0):
+            apply_override(values, f"stages.{index}.{override}")
+    RunConfig.parse(values, where=f"--policies {entry}: ")
+    return values
+
+
+def _split(text: str, separator: str) -> list[str]:
+    """At each separator outside brackets."""
+    return [part.strip() for part in re.split(rf"{separator}(?![^\[\]{{}}]*[\]}}])", text)]
+
+
+def request_options(command: Callable[..., None]) -> Callable[..., Any]:
+    options = [
+        click.option(
+            "--policies",
+            required=True,
+            metavar="A,B,...",
+            help="The first is the baseline. An entry may compose and override, as in "
+            "balance+d3:estimator=adam:window=30.",
+        ),
+        click.option("--seeds", type=click.IntRange(min=2), default=5, show_default=True),
+        click.option(
+            "--first-seed", type=click.IntRange(min=0), help="[default: the config's train.seed]"
+        ),
+        click.option(
+            "--longer",
+            default="0.1,0.25",
+            show_default=True,
+            help="Also train the baseline longer by these shares, to price a gain in tokens. "
+            "Or: none.",
+        ),
+        click.option(
+            "--from",
+            "start",
+            type=click.Path(path_type=Path),
+            help="Start from this run, checkpoint or transformers folder.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command

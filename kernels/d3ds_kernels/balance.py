@@ -1,0 +1,193 @@
+"""Greedy herding: take next whichever candidate best cancels the sum of those taken so far.
+
+A sequence's sparse features are a run of columns of `features`: one column for each target token,
+with one bucket for each group. Its centred vector is z = counts - targets * mean, and inner
+products carry the diagonal `metric`. Those vectors are [groups, buckets], and no z is ever formed.
+"""
+
+import numpy as np
+from numba import njit
+
+from d3ds_kernels.hashing import below, splitmix
+
+BUCKETS = 1 << 16  # a uint16 per feature, and a residual that stays in the processor's cache
+
+
+@njit(cache=True, nogil=True)
+def hash_features(
+    tokens: np.ndarray, counted: np.ndarray, offsets: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each counted token, and its pair with the token before. Also each sequence's offset."""
+    features, ends = np.empty((2, len(tokens)), np.uint16), np.zeros(len(offsets), np.int64)
+    for sequence in range(len(offsets) - 1):
+        end = ends[sequence]
+        for at in range(offsets[sequence] + 1, offsets[sequence + 1]):
+            if counted[at]:
+                features[0, end] = tokens[at] % BUCKETS
+                pair = splitmix(np.uint64(tokens[at - 1]) << np.uint64(32), tokens[at])
+                features[1, end] = pair >> np.uint64(48)
+                end += 1
+        ends[sequence + 1] = end
+    return features[:, : ends[-1]].copy(), ends
+
+
+@njit(cache=True, nogil=True)
+def select(
+    features: np.ndarray, offsets: np.ndarray, sequences: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    ends = np.zeros(len(sequences) + 1, np.int64)
+    ends[1:] = np.cumsum(offsets[sequences + 1] - offsets[sequences])
+    chosen = np.empty((len(features), ends[-1]), np.uint16)
+    for group in range(len(features)):
+        for place, sequence in enumerate(sequences):
+            buckets = features[group, offsets[sequence] : offsets[sequence + 1]]
+            chosen[group, ends[place] : ends[place + 1]] = buckets
+    return chosen, ends
+
+
+@njit(cache=True, nogil=True)
+def add_moments(
+    features: np.ndarray, offsets: np.ndarray, sums: np.ndarray, squares: np.ndarray
+) -> None:
+    """Add each sequence's counts to `sums`, and their squares to `squares`."""
+    counts = np.zeros(BUCKETS, np.int32)
+    for group in range(len(features)):
+        for sequence in range(len(offsets) - 1):
+            buckets = features[group, offsets[sequence] : offsets[sequence + 1]]
+            for bucket in buckets:
+                counts[bucket] += 1
+            for bucket in buckets:
+                sums[group, bucket] += counts[bucket]
+                squares[group, bucket] += counts[bucket] ** 2
+                counts[bucket] = 0
+
+
+@njit(cache=True, nogil=True)
+def _geometry(
+    features: np.ndarray, offsets: np.ndarray, metric: np.ndarray, mean: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each sequence, <mean, z> and 1 / |z|."""
+    size = len(offsets) - 1
+    with_mean, squares = np.zeros(size), np.zeros(size)
+    counts = np.zeros(BUCKETS, np.int32)
+    for group in range(len(features)):
+        for sequence in range(size):
+            buckets = features[group, offsets[sequence] : offsets[sequence + 1]]
+            for bucket in buckets:
+                counts[bucket] += 1
+            for bucket in buckets:
+                weighted = np.float64(metric[group, bucket]) * counts[bucket]
+                with_mean[sequence] += weighted * mean[group, bucket]
+                squares[sequence] += weighted * counts[bucket]
+                counts[bucket] = 0
+    targets = offsets[1:] - offsets[:-1]
+    mean_square = (metric.astype(np.float64) * mean * mean).sum()
+    squares += targets * (targets * mean_square - 2 * with_mean)
+    return with_mean - targets * mean_square, 1 / np.sqrt(np.maximum(squares, 1e-12))
+
+
+@njit(cache=True, nogil=True)
+def _gathered_sum(vector: np.ndarray, features: np.ndarray, start: int, stop: int) -> float:
+    """Four running sums, so that an addition need not wait for the one before."""
+    a = b = c = d = np.float32(0)
+    for group in range(len(features)):
+        values, buckets = vector[group], features[group, start:stop]
+        whole = np.uint64(len(buckets) // 4 * 4)
+        for at in range(np.uint64(0), whole, np.uint64(4)):
+            a += values[buckets[at]]
+            b += values[buckets[at + np.uint64(1)]]
+            c += values[buckets[at + np.uint64(2)]]
+            d += values[buckets[at + np.uint64(3)]]
+        for bucket in buckets[whole:]:
+            a += values[bucket]
+    return np.float64(a + b + c + d)
+
+
+@njit(cache=True, nogil=True)
+def herd_sparse(
+    features: np.ndarray,
+    offsets: np.ndarray,
+    metric: np.ndarray,
+    mean: np.ndarray,
+    residual: np.ndarray,
+    steps: int,
+    per_step: int,
+    candidates: int,
+    decay: float,
+    key: np.uint64,
+) -> np.ndarray:
+    """All the sequences' indices: `steps` batches in the order taken, then those left over.
+
+    `residual` is the metric times the decayed sum of the z taken, and is updated in place.
+    """
+    with_mean, inverse_norm = _geometry(features, offsets, metric, mean)
+    order = np.arange(len(offsets) - 1)
+    weighted_mean = (metric * mean).astype(np.float32)
+    mean_square = (weighted_mean * mean).sum()
+    along_mean = (residual * mean).sum()
+    for step in range(steps):
+        # Within a step the residual gets the counts only. The mean's part is owed until its end.
+        owed = 0
+        for taken in range(step * per_step, (step + 1) * per_step):
+            best, least = taken, np.inf
+            for draw in range(min(candidates, len(order) - taken)):
+                place = _candidate(key, taken, draw, candidates, len(order))
+                sequence = order[place]
+                start, stop = offsets[sequence], offsets[sequence + 1]
+                product = _gathered_sum(residual, features, start, stop)
+                product -= (stop - start) * along_mean + owed * with_mean[sequence]
+                if product * inverse_norm[sequence] < least:
+                    best, least = place, product * inverse_norm[sequence]
+            order[taken], order[best] = order[best], order[taken]
+            start, stop = offsets[order[taken]], offsets[order[taken] + 1]
+            for group in range(len(features)):
+                for bucket in features[group, start:stop]:
+                    residual[group, bucket] += metric[group, bucket]
+            along_mean += with_mean[order[taken]] + (stop - start) * mean_square
+            owed += stop - start
+        _settle(residual.reshape(-1), weighted_mean.reshape(-1), owed, decay)
+        along_mean = decay * (along_mean - owed * mean_square)
+    return order
+
+
+@njit(cache=True, nogil=True)
+def _settle(residual: np.ndarray, weighted_mean: np.ndarray, owed: int, decay: float) -> None:
+    for at in range(len(residual)):
+        residual[at] = np.float32(decay) * (residual[at] - np.float32(owed) * weighted_mean[at])
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _candidate(key: np.uint64, taken: int, draw: int, candidates: int, size: int) -> int:
+    """A place from `taken` on: each in turn where few are left, and else a random one."""
+    if size - taken <= candidates:
+        return taken + draw
+    return taken + np.int64(below(splitmix(key, taken * candidates + draw), size - taken))
+
+
+@njit(cache=True, nogil=True)
+def herd_dense(
+    vectors: np.ndarray, per_step: int, candidates: int, decay: float, key: np.uint64
+) -> np.ndarray:
+    """The order in which to take the rows of `vectors`, which are centred."""
+    order, residual = np.arange(len(vectors)), np.zeros(vectors.shape[1], vectors.dtype)
+    inverse_norm = np.array([1 / np.sqrt(max(_dot(row, row), 1e-30)) for row in vectors])
+    for taken in range(len(order)):
+        best, least = taken, np.inf
+        for draw in range(min(candidates, len(order) - taken)):
+            place = _candidate(key, taken, draw, candidates, len(order))
+            score = _dot(residual, vectors[order[place]]) * inverse_norm[order[place]]
+            if score < least:
+                best, least = place, score
+        order[taken], order[best] = order[best], order[taken]
+        residual += vectors[order[taken]]
+        if (taken + 1) % per_step == 0:
+            residual *= decay
+    return order
+
+
+@njit(cache=True, nogil=True, fastmath=True)
+def _dot(one: np.ndarray, other: np.ndarray) -> float:
+    total = one.dtype.type(0)
+    for at in range(len(one)):
+        total += one[at] * other[at]
+    return np.float64(total)

@@ -1,0 +1,43 @@
+"""The benchmarks run and report. What they find about time is never asserted."""
+
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+
+from d3ds.bench.figures import Options
+from d3ds.bench.suite import run_here
+from tests.support.runs import cli
+
+
+def by_name(figures):
+    return {figure["name"]: figure for figure in figures}
+
+
+def test_the_command_prints_a_table_and_writes_json(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shown = cli("bench", "sketch", "solvers", "balance", "store", "--quick", "--json", "out.json")
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert report["hardware"]["processor"] in shown
+    for figures in report["benchmarks"].values():
+        assert all(f["name"] in shown and f["p10"] <= f["median"] <= f["p90"] for f in figures)
+    assert report["benchmarks"]["sketch"][0]["median"] < 1e-4  # the error against the reference
+
+
+@pytest.mark.parametrize("name", ["step", "memory"])
+def test_the_benchmarks_on_ranks(ranks, name):
+    figures = ranks[2].first(run_here, name, Options(quick=True, estimators=("secant",)))
+    assert "secant" in figures[1]["name"]
+    assert all(np.isfinite(figure["samples"]).all() for figure in figures)
+
+
+def test_fidelity_on_a_part_trained_transformer(ranks, shared_data):
+    from d3ds.bench import fidelity
+
+    data = f"data.train={shared_data}/pretrain/*.train.jsonl"
+    options = Options(overrides=(data,), estimators=("hutchinson", "secant"))
+    found = by_name(ranks[1].first(partial(fidelity.run, seeds=2), options))
+    assert found["hutchinson: cosine with the exact look-ahead"]["mean"] >= 0.65
+    assert found["secant: cosine with the exact look-ahead"]["mean"] >= 0.8
+    assert found["the block hash: error of inner products over a dense Gaussian's"]["mean"] < 1.1

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+from scipy.stats import ttest_1samp
+
+from d3ds.compare.statistics import Curve, interval, verdict
+
+LENGTHS = np.array([1, 1.1, 1.25])
+
+
+def noisy(rng, lengths, offsets):
+    """A loss that falls by 0.4 for each factor e of tokens; each seed has its own level."""
+    return (
+        offsets - 0.4 * np.log(lengths)[..., None] + rng.normal(0, 0.004, (*np.shape(lengths), 5))
+    )
+
+
+def test_the_interval_is_students():
+    differences = np.array([-0.3, 0.1, -0.2, -0.25])
+    assert interval(differences) == pytest.approx(ttest_1samp(differences, 0).confidence_interval())
+    assert [verdict(differences + shift) for shift in (-1, 0, 1)] == [
+        "helps",
+        "no evidence",
+        "harms",
+    ]
+
+
+def test_the_interval_of_a_gain_in_tokens_covers_the_truth_19_times_in_20():
+    rng, gains, covered = np.random.default_rng(0), [], []
+    for _ in range(300):
+        offsets = rng.normal(3, 0.1, 5)
+        curve = Curve(LENGTHS, noisy(rng, LENGTHS, offsets))
+        gain, (low, high) = curve.gain(noisy(rng, np.array(1.15), offsets))
+        gains.append(gain)
+        covered.append(low <= 0.15 <= high)
+    assert np.mean(gains) == pytest.approx(0.15, abs=0.002)
+    assert 0.91 < np.mean(covered) < 0.98
+
+
+def test_no_gain_is_priced_where_longer_runs_do_not_end_lower():
+    losses = np.array([[3.0, 3.1], [2.9, 3.0], [2.95, 3.05]])
+    assert Curve(LENGTHS, losses).gain(losses[1]) is None
+    assert Curve(LENGTHS[:1], losses[:1]).gain(losses[1]) is None
+
+
+@pytest.mark.parametrize(
+    ("worth", "time_ratio", "expected"),
+    [
+        (1.2, 1.02, "helps"),
+        (1.05, 1.2, "harms"),
+        (1.1, 1.1, "no evidence"),
+        (1.1, 2, "harms"),
+        (1.5, 2, "no evidence"),
+    ],
+)
+def test_the_verdict_per_second(worth, time_ratio, expected):
+    rng = np.random.default_rng(1)
+    curve = Curve(LENGTHS, noisy(rng, LENGTHS, np.arange(5)))
+    assert curve.verdict_at(noisy(rng, np.array(worth), np.arange(5)), time_ratio) == expected
