@@ -9,12 +9,12 @@ data:
   train: ../shared/data/pretrain/*.train.jsonl
   valid: ../shared/data/pretrain/*.valid.jsonl
 train:
-  steps: 240
+  steps: 180
   batch_size: 8
   lr: 3e-3
   warmup_steps: 0
   lr_schedule: wsd
-  decay_steps: 80
+  decay_steps: 60
   min_lr_ratio: 0
   eval_samples: 128
   log_every: 1000

@@ -59,7 +59,7 @@ def launch_command(
 def _supervise(command: list[str], environment: dict[str, str]) -> int:
     # The launcher inherits "ignore", so a signal to the whole process group spares it.
     previous = {number: signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS}
-    child = subprocess.Popen(command, env=environment, stdout=sys.stderr)
+    child = subprocess.Popen(command, env=environment, stdout=sys.__stderr__)
     received: list[int] = []
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, frame: received.append(number))

@@ -115,7 +115,7 @@ def source(ranks, tmp_path_factory):
 
 
 def adam_step_of(run):
-    [file] = run.glob("checkpoints/step-00000001/*rank_0*optim_states.pt")
+    [file] = run.glob("checkpoints/step-00000001/zero_pp_rank_0_*optim_states.pt")
     state = torch.load(file, weights_only=False)["optimizer_state_dict"]["optimizer_state_dict"]
     return int(state["state"][0]["step"]), state["param_groups"][0]["weight_decay"]
 

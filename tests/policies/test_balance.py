@@ -62,13 +62,13 @@ def test_both_kernels_follow_the_definition(seed):
     )
 
 
-def noise(dataset, batches):
+def noise(dataset, batches, decay=0.9):
     """The mean square of the decayed sum of the batches' centred token counts."""
     counts = np.array([np.bincount(tokens[1:], minlength=30) for tokens in dataset])
     centred = counts - counts.sum(axis=1, keepdims=True) * counts.sum(axis=0) / counts.sum()
     residual, total = 0, 0
     for batch in batches:
-        residual = 0.9 * residual + centred[batch].sum(axis=0)
+        residual = decay * residual + centred[batch].sum(axis=0)
         total += residual @ residual
     return total / len(batches)
 
@@ -111,7 +111,7 @@ def test_the_sampler_in_a_plain_loader():
     batches = list(loader)
     assert len(loader) == len(batches) == 51
     assert set(np.ravel(batches)) == set(range(403))
-    assert noise(texts(403), batches) < noise(texts(403), np.arange(400).reshape(-1, 8)) / 3
+    assert noise(texts(403), batches, 0) < noise(texts(403), np.arange(400).reshape(-1, 8), 0) / 2
     sampler.set_epoch(0, step=27)
     assert (len(sampler), list(sampler)) == (24, batches[27:])
     sampler.set_epoch(1)

@@ -39,8 +39,9 @@ def test_no_estimator_leaves_a_trace(ranks, stage, estimator):
 
 
 def test_the_comparison_notices_another_order(ranks):
-    shuffled = ranks[2].first(scheduled_run, Setup(3), policy="shuffle", **SETTINGS)
-    assert shuffled[0] != ranks[2].first(scheduled_run, Setup(3), **SETTINGS)[0]
+    settings = SETTINGS | {"window": 6}
+    shuffled = ranks[2].first(scheduled_run, Setup(3), policy="shuffle", **settings)
+    assert shuffled[0] != ranks[2].first(scheduled_run, Setup(3), **settings)[0]
 
 
 def run_with_a_failed_probe(setup, failing_pass):

@@ -1,0 +1,75 @@
+# The comparisons behind docs/results.md. Run it from the checkout, with the environment active.
+# Usage: sh experiments/results.sh NAME...    Each resumes, and ends with its table.
+set -eu
+
+compare() { # NAME CONFIG POLICY... -- OPTION...
+    name=$1 config=$2 policies=shuffle
+    shift 2
+    while [ "$1" != -- ]; do
+        policies=$policies,$1
+        shift
+    done
+    shift
+    d3ds compare "configs/compare/$config.yaml" --set "output=runs/compare-$name" \
+        --policies "$policies" --ranks 1 "$@"
+}
+
+part_trained() {
+    d3ds train configs/compare/continued.yaml --ranks 1 --set output=runs/part-trained \
+        --set schedule.policy=shuffle --set train.seed=1000 --set train.steps=2000 \
+        --set train.lr_schedule=constant --set train.warmup_steps=100
+}
+
+[ -d runs/bpe-1024 ] || python experiments/tokenizer.py ../shared/data/pretrain runs/bpe-1024
+small_batch="--set train.batch_size=16 --set train.micro_batch_size=16 --set train.lr=4e-3"
+exact=d3:estimator=lookahead
+for experiment in "$@"; do
+    case $experiment in
+    scratch)
+        compare scratch scratch balance -- --seeds 5
+        ;;
+    small-batch)
+        compare small-batch scratch balance balance:window=60 d3 -- --seeds 5 $small_batch
+        ;;
+    larger)
+        compare larger scratch balance -- --seeds 4 --longer 0.25 $small_batch --set train.lr=2e-3 \
+            --set model.settings.hidden_size=128 --set model.settings.num_hidden_layers=4 \
+            --set model.settings.intermediate_size=352
+        ;;
+    ablations)
+        part_trained
+        compare ablations continued reshuffle gradient_norm d3 d3_reversed \
+            d3:estimator=first_order d3:estimator=fisher d3:estimator=adam d3:estimator=secant \
+            d3:estimator=commutator d3:precondition=true $exact \
+            d3:solver=row_sum d3:solver=greedy_insertion d3:sketch_dim=350 d3:sketch_dim=35000 \
+            d3:window=15 d3:window=180 balance balance:features=gradients \
+            balance:features=gradients:group_size=1 balance+d3 \
+            -- --seeds 4 --longer 0.25,1 --from runs/part-trained
+        ;;
+    unmixed)
+        part_trained
+        compare unmixed continued d3 d3_reversed $exact:precondition=true balance \
+            balance:features=gradients \
+            -- --seeds 4 --longer 1 --from runs/part-trained --set data.unmixed_batches=true
+        ;;
+    sgd)
+        part_trained
+        compare sgd continued d3 d3_reversed d3:estimator=secant d3:estimator=commutator balance \
+            -- --seeds 4 --longer 1 --from runs/part-trained/model \
+            --set deepspeed=configs/deepspeed/sgd.json --set train.lr=0.1 --set train.weight_decay=0
+        ;;
+    sft)
+        d3ds train configs/compare/scratch.yaml --ranks 1 --set output=runs/base \
+            --set schedule.policy=shuffle --set train.seed=1000 $small_batch
+        compare sft sft d3 d3_reversed d3:estimator=secant:precondition=true balance \
+            -- --seeds 4 --longer 0.25 --from runs/base/model
+        ;;
+    pythia)
+        compare pythia pythia balance -- --seeds 4 --longer 0.25
+        ;;
+    *)
+        echo "error: there is no experiment '$experiment'" >&2
+        exit 1
+        ;;
+    esac
+done
