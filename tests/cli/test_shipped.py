@@ -46,3 +46,9 @@ def test_the_configs_for_the_real_data_pass_the_check(shared_data, monkeypatch, 
     monkeypatch.chdir(ROOT)
     shown = cli("check", f"configs/{name}", "--ranks", 2, "--set", f"output={tmp_path}")
     assert "No problems found" in shown
+
+
+def test_the_configuration_reference_is_the_schemas():
+    from docs import reference
+
+    assert reference.page() == reference.PAGE.read_text(), "run python docs/reference.py"
