@@ -12,8 +12,8 @@ train:
   steps: 480
   batch_size: 64
   micro_batch_size: 64
-  lr: 6e-3
-  clip: 1.0
+  lr: 1.1e-2
+  clip: 0.3
   lr_schedule: wsd
   decay_steps: 160
   min_lr_ratio: 0

@@ -43,7 +43,7 @@ def run(options: Options) -> list[Figure]:
 
 def _commit(writer: StoreWriter) -> None:
     window, generator = len(writer.log), np.random.default_rng(0)
-    arrays = {
+    arrays: dict[str, np.ndarray] = {
         "samples": np.arange(480).reshape(60, 8),
         "gradient": generator.random((60, 100), np.float32),
     }

@@ -49,7 +49,7 @@ class DataConfig(Section):
     """The sources to validate on. Each gets its own loss."""
     tokenizer: str | None = None
     """`bytes`, a hub name or a folder. Default: the model's, or `bytes` for fresh weights."""
-    seq_len: int = Field(128, ge=2)
+    seq_len: int = Field(default=128, ge=2)
     """Tokens per sample."""
     packing: bool = False
     """Fill each sample with several conversations, which do not attend to each other."""

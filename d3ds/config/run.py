@@ -24,7 +24,7 @@ class StageConfig(Section):
     """Overrides of `train`."""
     schedule: ScheduleConfig = ScheduleConfig()
     """Overrides of `schedule`."""
-    replay: float = Field(0.0, ge=0, lt=1)
+    replay: float = Field(default=0.0, ge=0, lt=1)
     """The share of this stage's samples that comes from earlier stages."""
     blend_steps: NonNegativeInt = 0
     """Steps over which the share of earlier stages falls from all to `replay`."""

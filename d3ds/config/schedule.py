@@ -41,11 +41,11 @@ class ScheduleConfig(Section):
     """Probe only as many windows as cost this share of plain training. Default: probe all."""
     probes: PositiveInt = 1
     """`hutchinson`: random probes per batch."""
-    probe_share: float | None = Field(None, gt=0, le=1)
+    probe_share: float | None = Field(default=None, gt=0, le=1)
     """The share of a batch that a curvature probe reads. Default: 1/8, or 1/2 for `secant`."""
-    shrinkage: float | None = Field(None, ge=0, le=1)
+    shrinkage: float | None = Field(default=None, ge=0, le=1)
     """`hutchinson`: 0 keeps each batch's own curvature, 1 only the pool's. Default: measured."""
-    curvature_decay: float = Field(0.5, ge=0, lt=1)
+    curvature_decay: float = Field(default=0.5, ge=0, lt=1)
     """`hutchinson`: the weight in the pool of the window before, relative to this one."""
     features: Literal["tokens", "gradients"] = "tokens"
     """`balance`: what to balance. `tokens` needs no pass through the model."""
@@ -53,7 +53,7 @@ class ScheduleConfig(Section):
     """`balance` on gradients: samples that are sketched and moved as one. Default: a batch."""
     candidates: PositiveInt = 48
     """`balance`: random sequences that compete for each place; on gradients, 8 times as many."""
-    decay: float = Field(0.93, ge=0, le=1)
+    decay: float = Field(default=0.93, ge=0, le=1)
     """`balance`: the share of the noise so far that is still to be cancelled a step later (rho)."""
     replay_from: Path | None = None
     """`replay`: the run folder or store whose order to train in."""

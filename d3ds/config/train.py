@@ -22,7 +22,7 @@ class LoraConfig(Section):
     """The rank of the adapters."""
     alpha: PositiveFloat = 16
     """The adapters' output is scaled by alpha / rank."""
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout on the adapters' input."""
     targets: list[str] | None = None
     """Names of the modules to adapt. Default: every linear layer but the head."""
@@ -70,7 +70,7 @@ class TrainConfig(Section):
     """Steps of linear warm-up. Default: 5% of the steps, at most 2,000."""
     decay_steps: PositiveInt | None = None
     """`wsd`: the length of the final fall. Default: 20% of the steps."""
-    min_lr_ratio: float = Field(0.1, ge=0, le=1)
+    min_lr_ratio: float = Field(default=0.1, ge=0, le=1)
     """The final learning rate, as a share of the peak."""
     weight_decay: NonNegativeFloat = 0.1
     """AdamW's decay, on matrices only."""
@@ -80,7 +80,7 @@ class TrainConfig(Section):
     """The largest gradient norm. 0 turns clipping off."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 on a GPU that has it, else fp32."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Seeds the weights, the shuffle, dropout and the sketches."""
     checkpoint_every: PositiveInt = 500
     """Steps between checkpoints. The last step always gets one."""

@@ -62,7 +62,8 @@ def _by_tokens(
     metric, mean = _metric(moments[0], moments[1], len(ids), targets)
     residual = np.zeros_like(metric)
     loaded = _count(kept)
-    places, unread, taken = np.arange(loaded), _chunks(ids[loaded:], read), []
+    places, unread = np.arange(loaded), _chunks(ids[loaded:], read)
+    taken: list[np.ndarray] = []
     while len(places) or loaded < len(ids):
         while loaded < len(ids) and (
             len(places) < 2 * batch_size or _size(kept) < _RESIDENT_TOKENS

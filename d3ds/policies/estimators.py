@@ -42,13 +42,24 @@ def _hutchinson(window: Window, settings: ScheduleConfig) -> Estimate:
     past_weight = settings.curvature_decay * float(window.memory.get("pool_weight", 0))
     weight = past_weight + len(own)
     pool = (past_weight * window.memory.get("pooled_curvature", 0) + len(own) * latest) / weight
+    memory = {"pooled_curvature": pool, "pool_weight": np.array(weight)}
     if settings.shrinkage is None:
-        mean = own.mean(axis=0)
-        trust = _reliability(own - mean, window.measured["curvature_repeat"] - mean)
+        mean, repeats = own.mean(axis=0), window.measured["curvature_repeat"]
+        trust = _reliability(own - mean, repeats - mean)
+        noise = np.square(own[: len(repeats)] - repeats).sum(axis=1).mean() / (settings.probes + 1)
+        pool = _steadied(pool, noise / weight, window)
     else:
         trust = 1 - settings.shrinkage
-    advantage = _second_order(window, pool + trust * (own - pool))
-    return Estimate(advantage, {"pooled_curvature": pool, "pool_weight": np.array(weight)})
+    return Estimate(_second_order(window, pool + trust * (own - pool)), memory)
+
+
+def _steadied(pool: np.ndarray, noise: float, window: Window) -> np.ndarray:
+    """As far as the pool is noise, it leans on the root of Adam's moment, brought to its scale."""
+    prior, squares = window.measured["moment_root"], window.measured["gradient_squared"].sum(axis=0)
+    if min(squares @ prior, squares @ pool) <= 0:
+        return pool
+    share = noise / (noise + pool @ pool)
+    return (1 - share) * pool + share * (squares @ pool) / (squares @ prior) * prior
 
 
 def _reliability(deviations: np.ndarray, repeats: np.ndarray) -> float:

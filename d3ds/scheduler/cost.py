@@ -44,7 +44,7 @@ def sketches_per_window(settings: ScheduleConfig, batch_size: int) -> int:
         "gradient": 2 * window,
         "group_gradient": window * batch_size // (settings.group_size or batch_size),
         "commutator": 2 * window,
-        "curvature": window + repeats(settings, window) + 1,
+        "curvature": window + repeats(settings, window) + 2,
         "second_moment": 1,
     }
     return sum(sketches.get(need, 0) for need in needs_of(settings))

@@ -25,6 +25,7 @@ def hutchinson(meter: Meter) -> Tensors:
         choose(meter.samples[row], probe_size(settings, len(meter.samples[row])), key)
         for (row, _), key in zip(draws, keys, strict=True)
     ]
+    moment_root = meter.sketcher.sketch([v.sqrt() for v in probe.backend.second_moments()])
     _, steps = probe.finite_steps()
     devices = [weights.device for weights in probe.backend.weights()]
     total: Vector = []
@@ -46,7 +47,7 @@ def hutchinson(meter: Meter) -> Tensors:
     clamped = meter.sketcher.sketch([sums.clamp_(min=0) for sums in total]) / len(draws)
     measured = {"curvature": sketches[:own].unflatten(0, (len(rows), -1)).mean(dim=1)}
     measured |= {"curvature_repeat": sketches[own:]} if len(draws) > own else {}
-    return measured | {"window_curvature": clamped}
+    return measured | {"window_curvature": clamped, "moment_root": moment_root}
 
 
 def lookahead(meter: Meter) -> Tensors:

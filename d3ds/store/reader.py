@@ -26,6 +26,7 @@ SKETCHES = frozenset(
         "curvature",
         "curvature_repeat",
         "window_curvature",
+        "moment_root",
         "group_gradient",
         "hessian_product",
         "scaled_gradient",

@@ -34,7 +34,7 @@ def validate(engine: Any, job: Job, limit: int | None) -> dict[str, Any]:
     totals = dict(zip(named, sum_over_ranks(local, backend.device), strict=True))
 
     def mean(keys: Iterable[str]) -> float:
-        loss, targets = sum(totals[key] for key in keys)
+        loss, targets = np.sum([totals[key] for key in keys], axis=0)
         return float(loss / targets)
 
     results: dict[str, Any] = {"valid_loss": mean(named), "valid": {}}

@@ -161,7 +161,7 @@ def _candidate(key: np.uint64, taken: int, draw: int, candidates: int, size: int
     """A place from `taken` on: each in turn where few are left, and else a random one."""
     if size - taken <= candidates:
         return taken + draw
-    return taken + np.int64(below(splitmix(key, taken * candidates + draw), size - taken))
+    return taken + int(np.int64(below(splitmix(key, taken * candidates + draw), size - taken)))
 
 
 @njit(cache=True, nogil=True)
