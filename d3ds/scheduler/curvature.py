@@ -1,5 +1,6 @@
 """Measurements that move the weights. Finite differences, as ZeRO-3 has no double backward."""
 
+import math
 from itertools import repeat
 
 import numpy as np
@@ -9,6 +10,8 @@ from d3ds.scheduler.cost import probe_size, repeats
 from d3ds.scheduler.meter import Meter, Tensors, choose, stack
 from d3ds.scheduler.probe import Vector
 from d3ds_kernels.hashing import key_of
+
+_GRADIENT_STEP = 1 / 16  # the loss bends far more along a gradient than along random signs
 
 
 def hutchinson(meter: Meter) -> Tensors:
@@ -74,7 +77,7 @@ def secant(meter: Meter) -> Tensors:
     direction = [piece.float() / scale for piece in direction]
     slopes = [piece.float() / scale for piece in probe.gradient(shared)]
     slope = meter.total(torch.dot(*pair) for pair in zip(direction, slopes, strict=True))
-    distance = meter.distance_along(direction, slope, meter.total([before]))
+    distance = meter.distance_for(slope, meter.total([before]))
     del direction
     rows = []
     for batch in meter.batches:
@@ -108,7 +111,10 @@ def commutator(meter: Meter) -> Tensors:
             rows[-1]["scaled_gradient"] = scaled
         loss = meter.total([probe.loss(meter.batches[0])])
     slope = meter.total(piece.square().sum() for piece in target)
-    distance = meter.distance_along(meter.times_roots(target), slope, loss)
+    rms = math.sqrt(meter.mean(piece.square().sum() for piece in meter.times_roots(target)))
+    # A mean gradient can be nearly flat, so each weight's move is limited too.
+    by_weights = _GRADIENT_STEP * probe.finite_steps()[0] / rms if rms > 0 else math.inf
+    distance = min(meter.distance_for(slope, loss), by_weights)
     for row, batch in zip(rows, meter.batches, strict=True):
         sides = []
         for side in (1, -1):

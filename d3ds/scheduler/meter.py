@@ -68,15 +68,10 @@ class Meter:
     def mean(self, parts: Iterable[torch.Tensor]) -> float:
         return self.total(parts) / sum(self.probe.backend.sizes.values())
 
-    def distance_along(self, direction: Vector, slope: float, loss: float) -> float:
-        """How far to go along a gradient for a finite difference, given the loss's slope there."""
-        rms = math.sqrt(self.mean(piece.float().square().sum() for piece in direction))
-        if not (0 < rms < math.inf and 0 < slope < math.inf and loss):
-            return 1.0
-        # The loss bends far more along a gradient than along random signs. In a large model, even
-        # a small move of each weight adds up to a long way, which the second limit catches.
-        by_weights = self.probe.finite_steps()[0] / 16 / rms
-        return min(by_weights, self.probe.relative_step * abs(loss) / slope)
+    def distance_for(self, slope: float, loss: float) -> float:
+        """How far to go down this slope for the loss to change well above its rounding."""
+        is_usable = 0 < slope < math.inf and 0 < abs(loss) < math.inf
+        return self.probe.relative_step * abs(loss) / slope if is_usable else 1.0
 
 
 def choose(ids: np.ndarray, count: int, key: int) -> np.ndarray:
