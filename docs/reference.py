@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from d3ds.config.data import DataConfig, SourceConfig
+from d3ds.config.order import MixConfig, OrderConfig
 from d3ds.config.run import RunConfig, StageConfig
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.config.section import Section
@@ -19,6 +20,8 @@ SECTIONS = {
     "data": DataConfig,
     "A source in data.train or data.valid": SourceConfig,
     "train": TrainConfig,
+    "order": OrderConfig,
+    "mix": MixConfig,
     "schedule": ScheduleConfig,
     "An entry of stages": StageConfig,
 }

@@ -31,7 +31,7 @@ SETTINGS = ScheduleConfig()
 
 
 def measure(job: Job, window: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Two independent sketches of each sequence's preconditioned gradient, and each token's loss."""
+    """Two sketches of each sequence's preconditioned gradient, and each token's loss."""
     stage, model = job.listed[0], build_model(job.config.model, job.architecture).eval()
     named = dict(model.named_parameters())
     adam = torch.optim.Adam(named.values(), stage.config.train.lr / 10, betas=(0.9, 0.95))
@@ -110,13 +110,12 @@ def main(job: Job) -> None:
     tokens = read(window.ravel())[0].reshape(window.size, -1)
     _, repeats = np.unique(tokens[:, :-1] << 32 | tokens[:, 1:], return_counts=True)
     energies = np.sort(np.square(to_judge).sum(axis=1))
+    worst = energies[-window.size // 20 :].sum() / energies.sum()
     spectrum = np.linalg.svd(to_judge, compute_uv=False) ** 2
     print(
         f"targets whose pair occurs once in the window: {(repeats == 1).sum() / repeats.sum():.0%}"
     )
-    print(
-        f"noise in the worst 5% of sequences: {energies[-window.size // 20 :].sum() / energies.sum():.0%}"
-    )
+    print(f"noise in the worst 5% of sequences: {worst:.0%}")
     print(f"noise in the 10 strongest directions: {spectrum[:10].sum() / spectrum.sum():.0%}")
 
 

@@ -22,17 +22,16 @@ part_trained() {
 
 [ -d runs/bpe-1024 ] || python experiments/tokenizer.py ../shared/data/pretrain runs/bpe-1024
 small_batch="--set train.batch_size=16 --set train.micro_batch_size=16 --set train.lr=4e-3"
-exact=d3:estimator=lookahead
 for experiment in "$@"; do
     case $experiment in
     scratch)
         compare scratch scratch balance -- --seeds 5
         ;;
     small-batch)
-        compare small-batch scratch balance balance:window=60 d3 -- --seeds 5 $small_batch
+        compare small-batch scratch balance balance:window=60 d3 -- --seeds 4 $small_batch
         ;;
     larger)
-        compare larger scratch balance -- --seeds 4 --longer 0.25 $small_batch --set train.lr=2e-3 \
+        compare larger scratch balance -- --seeds 3 --longer 0.25 $small_batch --set train.lr=2e-3 \
             --set model.settings.hidden_size=128 --set model.settings.num_hidden_layers=4 \
             --set model.settings.intermediate_size=352
         ;;
@@ -40,7 +39,7 @@ for experiment in "$@"; do
         part_trained
         compare ablations continued reshuffle gradient_norm d3 d3_reversed \
             d3:estimator=first_order d3:estimator=fisher d3:estimator=adam d3:estimator=secant \
-            d3:estimator=commutator d3:precondition=true $exact \
+            d3:estimator=commutator d3:precondition=true d3:estimator=lookahead \
             d3:solver=row_sum d3:solver=greedy_insertion d3:sketch_dim=350 d3:sketch_dim=35000 \
             d3:window=15 d3:window=180 balance balance:features=gradients \
             balance:features=gradients:group_size=1 balance+d3 \
@@ -48,7 +47,7 @@ for experiment in "$@"; do
         ;;
     unmixed)
         part_trained
-        compare unmixed continued d3 d3_reversed $exact:precondition=true balance \
+        compare unmixed continued d3 d3_reversed d3:estimator=secant:precondition=true balance \
             balance:features=gradients \
             -- --seeds 4 --longer 1 --from runs/part-trained --set data.unmixed_batches=true
         ;;
@@ -63,6 +62,32 @@ for experiment in "$@"; do
             --set schedule.policy=shuffle --set train.seed=1000 $small_batch
         compare sft sft d3 d3_reversed d3:estimator=secant:precondition=true balance \
             -- --seeds 4 --longer 0.25 --from runs/base/model
+        ;;
+    families)
+        part_trained
+        proxy="configs/compare/continued.yaml --ranks 1 --set output=runs/proxies --set train.seed=1000"
+        d3ds mix doremi $proxy --output runs/doremi.json
+        d3ds mix regmix $proxy --runs 16 --output runs/regmix.json
+        compare families continued sort segment fold zigzag str2_jit saw2_jit easy_to_hard \
+            hard_to_easy:order.pacing=root self_paced moderate_loss high_loss \
+            shuffle:train.reweight=linupper shuffle:mix.temperature=5 \
+            shuffle:mix.weights=runs/doremi.json "shuffle:mix.at={180: runs/doremi.json}" \
+            shuffle:mix.weights=runs/regmix.json \
+            -- --seeds 4 --longer 1 --from runs/part-trained --set order.score=compression
+        ;;
+    targeted)
+        part_trained
+        maths="--set data.target=../shared/data/pretrain/math.train.jsonl"
+        maths="$maths --set data.valid=../shared/data/pretrain/math.valid.jsonl"
+        for method in dsir influence datamodel loss; do
+            [ -f runs/$method.npz ] || d3ds select configs/compare/continued.yaml --ranks 1 $maths \
+                --set model.checkpoint=runs/part-trained --method $method --limit 2880 --top 1440 \
+                --output runs/$method.npz
+        done
+        compare targeted continued greats shuffle:order.subset=runs/dsir.npz \
+            shuffle:order.subset=runs/influence.npz shuffle:order.subset=runs/datamodel.npz \
+            shuffle:order.subset=runs/loss.npz \
+            -- --seeds 4 --longer 1 --from runs/part-trained $maths
         ;;
     pythia)
         compare pythia pythia balance -- --seeds 4 --longer 0.25

@@ -25,14 +25,14 @@ _TARGETS = {"hutchinson": "mean >= 0.65", "secant": "mean >= 0.85"}
 _DIM = 3500
 
 
-def run(options: Options, seeds: int = 5) -> list[Figure]:
+def run(options: Options) -> list[Figure]:
     built_in = {
         "model": llama(64, 2, 128),
         "data": {"seq_len": 64},
         "train": {"batch_size": 16, "micro_batch_size": 16, "lr": 3e-3},
         "deepspeed": "zero0",
     }
-    seeds, steps, windows, length = (1, 3, 1, 3) if options.quick else (seeds, 300, 4, 12)
+    seeds, steps, windows, length = (1, 3, 1, 3) if options.quick else (5, 300, 4, 12)
     samples = defaultdict(list)
     for seed in range(seeds):
         with workload(options, built_in, f"train.seed={seed}") as load:
@@ -48,7 +48,7 @@ def run(options: Options, seeds: int = 5) -> list[Figure]:
                 shuffle = Shuffle(len(load.stage.corpus), probe.backend.batch_size, -own_seed)
                 batches = shuffle.batches(0, length)
                 exact = _advantage(load, probe, batches, "lookahead", {}, own_seed)
-                for name in options.estimators or _ESTIMATORS:
+                for name in [n for n in _ESTIMATORS if n in (options.estimators or _ESTIMATORS)]:
                     found = _advantage(load, probe, batches, name, memory, own_seed)
                     samples[f"{name}: cosine with the exact look-ahead"].append(
                         _cosine(found, exact)

@@ -3,7 +3,9 @@
 import gc
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,14 @@ from d3ds.bench.workload import llama, workload
 
 _TARGETS = {"adam": "<= 1.89", "hutchinson": "<= 2.3", "secant": "<= 2.3"}
 _BOOKKEEPING = ("sketch", "all_reduce", "solve", "store")
+
+
+def _schedules(names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """Plain training, then D3 with each estimator. `balance` is that policy."""
+    return {"plain": {"policy": "shuffle"}} | {
+        name: {"policy": name} if name == "balance" else {"policy": "d3", "estimator": name}
+        for name in names
+    }
 
 
 def run_step(options: Options) -> list[Figure]:
@@ -26,15 +36,10 @@ def run_step(options: Options) -> list[Figure]:
     seconds, shares = defaultdict(list), defaultdict(list)
     with workload(options, built_in) as load, tempfile.TemporaryDirectory() as scratch:
         window = load.stage.config.schedule.window
-        for estimator in estimators:  # compiles, and gives Adam its state
-            load.train(2, policy="d3", estimator=estimator, store=Path(scratch, estimator))
+        for name, chosen in _schedules(estimators).items():  # compiles, and gives Adam its state
+            load.train(2, store=Path(scratch, name), **chosen)
         for round_ in range(1 if options.quick else 5):
-            for name in ("plain", *estimators):
-                chosen = (
-                    {"policy": "shuffle"}
-                    if name == "plain"
-                    else {"policy": "d3", "estimator": name}
-                )
+            for name, chosen in _schedules(estimators).items():
                 store = Path(scratch, f"{name}-{round_}")
                 spent = load.train(window, round_, store=store, **chosen)._stopwatch.seconds
                 seconds[name].append(spent["all"])
@@ -61,14 +66,9 @@ def run_memory(options: Options) -> list[Figure]:
     with workload(options, built_in) as load:
         window, estimators = load.stage.config.schedule.window, options.estimators or _TARGETS
         load.train(2, policy="d3")
-        for name in ("plain", *estimators):
+        for name, chosen in _schedules(estimators).items():
             gc.collect()
             with peak_bytes(load.engine.device.type == "cuda") as peak:
-                chosen = (
-                    {"policy": "shuffle"}
-                    if name == "plain"
-                    else {"policy": "d3", "estimator": name}
-                )
                 load.train(window, **chosen)
                 peaks[name] = max(from_all_ranks(peak()))
         shard = 4 * load.parameters / world_size()

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from d3ds.cli import bench, compare, demo, prepare, solve, store, train
+from d3ds.cli import bench, compare, demo, offline, order, prepare, solve, store, train
 from d3ds.console import log, show_logs
 from d3ds.errors import D3dsError
 
@@ -16,6 +16,10 @@ from d3ds.errors import D3dsError
         train.check,
         compare.compare,
         bench.bench,
+        order.order,
+        offline.score,
+        offline.select,
+        offline.mix,
         prepare.prepare,
         store.ledger,
         store.store,

@@ -36,8 +36,8 @@ BENCHMARKS = ("sketch", "solvers", "balance", "store", "prepare", "step", "memor
     "--estimator",
     "estimators",
     multiple=True,
-    type=click.Choice(get_args(EstimatorName)),
-    help="Measure only these.",
+    type=click.Choice([*get_args(EstimatorName), "balance"]),
+    help="Measure only these. For step and memory, also the policy balance.",
 )
 @click.option(
     "--lolib", metavar="FOLDER", help="For solvers: LOLIB's tables in IO/, with optima.tsv."

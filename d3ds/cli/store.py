@@ -12,11 +12,14 @@ _run_argument = click.argument("run", type=click.Path(path_type=Path))
 
 @click.command()
 @_run_argument
-def ledger(run: Path) -> None:
+@click.option(
+    "--subset", is_flag=True, help="Print instead the samples that order.subset left out."
+)
+def ledger(run: Path, subset: bool) -> None:
     """Print the samples of each trained step of RUN, one JSON line a step."""
     from d3ds.store import contents
 
-    for entry in contents.ledger(run):
+    for entry in (contents.never_drawn if subset else contents.ledger)(run):
         click.echo(json.dumps(entry))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from d3ds.config.loading import apply_override, read_values
+from d3ds.config.order import METHODS, OTHER_NAMES
 from d3ds.config.run import RunConfig
 from d3ds.errors import D3dsError
 
@@ -60,9 +61,12 @@ class Request:
 
 
 def _entry(base: dict[str, Any], entry: str) -> dict[str, Any]:
-    """`balance+d3:window=30:train.lr=1e-3`. A key without a section is one of `schedule`."""
+    """`fold+d3:window=30:train.lr=1e-3`. A key without a section is one of `schedule`."""
     values, (policy, *overrides) = copy.deepcopy(base), _split(entry, ":")
-    for override in [f"policy=[{policy.replace('+', ',')}]", *overrides]:
+    names = policy.split("+")
+    if names[0] != "shuffle" and names[0] in (*METHODS, *OTHER_NAMES):
+        overrides.insert(0, f"order.method={names.pop(0)}")
+    for override in [f"policy=[{','.join(names) or 'shuffle'}]", *overrides]:
         key, equals, _ = override.partition("=")
         if not equals:
             raise D3dsError(f"--policies {entry}: write an override as POLICY:key=value")

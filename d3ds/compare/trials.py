@@ -3,6 +3,7 @@
 import copy
 import gc
 import json
+import os
 import re
 import shutil
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from d3ds.backends.ranks import on_all_ranks, on_rank_zero, world_size
 from d3ds.compare.request import Request
 from d3ds.config.run import RunConfig
 from d3ds.console import log
-from d3ds.data.digest import digest_of
+from d3ds.data.digest import digest_of, sampled_hash
 from d3ds.errors import D3dsError
 from d3ds.train.folder import COMPARISON, RunFolder
 from d3ds.train.job import Job
@@ -72,8 +73,12 @@ class Trials:
         settings = RunConfig.parse(values).model_dump(
             mode="json", exclude_defaults=True, exclude={"output": True, "train": _HARMLESS}
         )
-        own_json = Path(settings.get("deepspeed", ""))
-        mark = digest_of(settings, self._inputs, own_json.is_file() and own_json.read_bytes().hex())
+        # Files that settings name, such as a DeepSpeed JSON or scores, count by their content.
+        named = [
+            Path(text) for text in _strings(settings | {"data": settings["data"].get("target")})
+        ]
+        files = [sampled_hash(path) for path in named if os.path.isfile(path)]  # noqa: PTH113
+        mark = digest_of(settings, self._inputs, files or False)
         folder = self.output / COMPARISON / (re.sub(r"[^\w.+=]+", "-", name)[:80] + f"-{mark[:8]}")
         trials = []
         for seed in self.seeds:
@@ -81,6 +86,16 @@ class Trials:
             own["train"] = {**(values.get("train") or {}), "seed": seed}
             trials.append(Trial(f"{name}, seed {seed}", RunConfig.parse(own)))
         return trials
+
+
+def _strings(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        return [
+            s
+            for item in (value.values() if isinstance(value, dict) else value)
+            for s in _strings(item)
+        ]
+    return [value] if isinstance(value, str) else []
 
 
 def _lengthened(base: dict[str, Any], job: Job, share: float) -> dict[str, Any]:

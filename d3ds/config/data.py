@@ -47,6 +47,8 @@ class DataConfig(Section):
     """The sources to train on: paths, or `{path, name, weight}`."""
     valid: Sources = Field(default_factory=list)
     """The sources to validate on. Each gets its own loss."""
+    target: Sources = Field(default_factory=list)
+    """What selection and influence scores aim at. Keep it apart from `valid`."""
     tokenizer: str | None = None
     """`bytes`, a hub name or a folder. Default: the model's, or `bytes` for fresh weights."""
     seq_len: int = Field(default=128, ge=2)

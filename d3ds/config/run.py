@@ -7,11 +7,12 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from d3ds.config.data import DataConfig
+from d3ds.config.order import MixConfig, OrderConfig
 from d3ds.config.schedule import EstimatorName, ScheduleConfig
 from d3ds.config.section import Section
 from d3ds.config.train import WHOLE_RUN_KEYS, ModelConfig, TrainConfig
 
-_STAGE_SECTIONS = ("data", "train", "schedule")
+_STAGE_SECTIONS = ("data", "train", "order", "mix", "schedule")
 _LENGTH_KEYS = ("steps", "epochs")
 
 
@@ -22,6 +23,10 @@ class StageConfig(Section):
     """Overrides of `data`."""
     train: TrainConfig
     """Overrides of `train`."""
+    order: OrderConfig = OrderConfig()
+    """Overrides of `order`."""
+    mix: MixConfig = MixConfig()
+    """Overrides of `mix`."""
     schedule: ScheduleConfig = ScheduleConfig()
     """Overrides of `schedule`."""
     replay: float = Field(default=0.0, ge=0, lt=1)
@@ -34,13 +39,15 @@ class RunConfig(Section):
     model: ModelConfig
     data: DataConfig
     train: TrainConfig
+    order: OrderConfig = OrderConfig()
+    mix: MixConfig = MixConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     output: Path
     """The run's folder."""
     deepspeed: str = "zero3"
     """`zero0` to `zero3`, or the path of a DeepSpeed JSON file."""
     stages: list[StageConfig] = []
-    """Phases of one job. Each inherits `data`, `train` and `schedule`, and overrides some keys."""
+    """Phases of one job. Each inherits the sections but `model`, and overrides some keys."""
     stage_order: Literal["listed", "influence"] = "listed"
     """`influence` picks the next stage from gradient sketches, at the start and at each change."""
     stage_estimator: EstimatorName = "commutator"
@@ -82,11 +89,8 @@ class RunConfig(Section):
     @property
     def phases(self) -> list[StageConfig]:
         """The stages. A run without any is one stage, with an empty name."""
-        return self.stages or [
-            StageConfig.model_construct(
-                name="", data=self.data, train=self.train, schedule=self.schedule
-            )
-        ]
+        sections = {key: getattr(self, key) for key in _STAGE_SECTIONS}
+        return self.stages or [StageConfig.model_construct(name="", **sections)]
 
 
 def _only(section: Any, *keys: str) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from d3ds.config.section import Section, unknown_key_hint
 from d3ds.errors import D3dsError
 
-PolicyName = Literal[
-    "d3", "balance", "shuffle", "replay", "reshuffle", "d3_reversed", "gradient_norm"
-]
+SelectorName = Literal["high_loss", "moderate_loss", "self_paced", "greats"]
+OrdererName = Literal["d3", "shuffle", "reshuffle", "d3_reversed", "gradient_norm"]
+PolicyName = Literal[OrdererName, "balance", "replay", SelectorName]
 EstimatorName = Literal[
     "hutchinson", "secant", "adam", "fisher", "first_order", "lookahead", "commutator"
 ]
@@ -28,7 +28,7 @@ class ScheduleConfig(Section):
     solver: SolverName = "rsr"
     """How D3 turns that matrix into an order."""
     window: PositiveInt = 60
-    """Batches that are ordered together (L). For `balance` on tokens alone, the default is 480."""
+    """Batches that are planned together (L). Alone, `balance` takes 480 and a selector 1."""
     sketch_dim: PositiveInt = 3500
     """Numbers in a sketch (k)."""
     shadow: bool = False
@@ -50,11 +50,15 @@ class ScheduleConfig(Section):
     features: Literal["tokens", "gradients"] = "tokens"
     """`balance`: what to balance. `tokens` needs no pass through the model."""
     group_size: PositiveInt | None = None
-    """`balance` on gradients: samples that are sketched and moved as one. Default: a batch."""
+    """Samples that are sketched as one. Default: a batch for `balance`, and 1 for `greats`."""
     candidates: PositiveInt = 48
     """`balance`: random sequences that compete for each place; on gradients, 8 times as many."""
     decay: float = Field(default=0.93, ge=0, le=1)
     """`balance`: the share of the noise so far that is still to be cancelled a step later (rho)."""
+    oversample: int = Field(default=2, ge=2)
+    """Selectors: how many samples are drawn for each that is trained on."""
+    threshold: tuple[float, float] | None = None
+    """`self_paced`: the highest loss at the first and the last step. Default: a rising quantile."""
     replay_from: Path | None = None
     """`replay`: the run folder or store whose order to train in."""
     keep_sketches: PositiveInt | None = None
@@ -71,11 +75,16 @@ class ScheduleConfig(Section):
             if name not in get_args(PolicyName):
                 hint = unknown_key_hint(str(name), list(get_args(PolicyName)))
                 raise ValueError(f"there is no policy {name!r}; {hint}")
-        if len(names) != 1 and (names[:-1] != ["balance"] or names[-1] in ("balance", "replay")):
-            raise ValueError("a policy list is balance, then one that orders batches, such as d3")
+        kinds = [(name == "balance") + 2 * (name in get_args(OrdererName)) for name in names]
+        if not names or kinds != sorted(set(kinds)) or (names[1:] and "replay" in names):
+            raise ValueError(
+                "a policy list is a selector, then balance, then one such as d3; or two of those"
+            )
         values = {**values, "policy": names[0] if len(names) == 1 else names}
         if names == ["balance"] and values.get("features", "tokens") == "tokens":
             values.setdefault("window", _TOKEN_BALANCE_WINDOW)  # it is free, and gains with length
+        if names[-1] in get_args(SelectorName):
+            values.setdefault("window", 1)  # so that each choice is made at the current weights
         return values
 
     @model_validator(mode="after")
@@ -89,11 +98,22 @@ class ScheduleConfig(Section):
         return self.policy if isinstance(self.policy, list) else [self.policy]
 
     @property
-    def balances_gradients(self) -> bool:
-        return "balance" in self.policies and self.features == "gradients"
+    def drawn_per_kept(self) -> int:
+        return self.oversample if self.policies[0] in get_args(SelectorName) else 1
+
+    @property
+    def selection_group(self) -> int:
+        return self.group_size or 1
+
+    def shapes(self, batch_size: int) -> dict[str, Any]:
+        """What, beside L and k, shapes the stored arrays or moves the position in the data."""
+        shapes = {"oversample": self.drawn_per_kept if self.drawn_per_kept > 1 else None}
+        if "balance" in self.policies and self.features == "gradients":
+            return shapes | {"group_size": self.group_size or batch_size}
+        return shapes | ({"group_size": self.selection_group} if "greats" in self.policies else {})
 
     def check_batch_size(self, batch_size: int, where: str) -> None:
-        if self.balances_gradients and batch_size % (self.group_size or batch_size):
+        if batch_size % self.shapes(batch_size).get("group_size", 1):
             raise D3dsError(
                 f"{where}group_size: {self.group_size} does not divide a batch of {batch_size}"
             )

@@ -78,6 +78,10 @@ class TrainConfig(Section):
     """AdamW's betas."""
     clip: NonNegativeFloat = 1.0
     """The largest gradient norm. 0 turns clipping off."""
+    reweight: Literal["linupper", "quadratic", "extremes"] | None = None
+    """Dynamic Loss: after the warm-up, weight a batch's samples by their loss."""
+    reweight_temperature: PositiveFloat = 0.4
+    """The temperature of those weights' softmax (r)."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 on a GPU that has it, else fp32."""
     seed: int = Field(default=0, ge=0, lt=2**32)

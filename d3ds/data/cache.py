@@ -63,8 +63,7 @@ class Cache:
             file.check_made_by(tokenizer)
             return file
         files = list(shard.files)
-        content = self._remembered("content", files, lambda: _digest_of_files(files))
-        key = digest_of(content, tokenizer.fingerprint, vars(options))
+        key = digest_of(self.content_of(shard), tokenizer.fingerprint, vars(options))
 
         def build(prefix: Path) -> None:
             before = _stamps(files)
@@ -74,6 +73,10 @@ class Cache:
                 raise D3dsError(f"{shard.origin} changed while it was being read")
 
         return replace(self.once(f"tokens/{key}", self._open, build), origin=str(shard.origin))
+
+    def content_of(self, shard: Shard) -> str:
+        files = list(shard.files)
+        return str(files and self._remembered("content", files, lambda: _digest_of_files(files)))
 
     def _open(self, prefix: Path) -> TokenFile | None:
         if not member(prefix, ".idx").exists():

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from d3ds.config.data import DataConfig, SourceConfig
 from d3ds.data.cache import Cache
 from d3ds.data.digest import digest_of
@@ -29,8 +31,18 @@ class Corpus:
         return self._samples.total
 
     def __getitem__(self, index: int) -> Sample:
+        part, place = self.locate(index)
+        return part[place]
+
+    def locate(self, index: int) -> tuple[Part, int]:
         which, place = self._samples.locate(index)
-        return self.parts[which][place]
+        return self.parts[which], place
+
+    def part_of(self, index: int) -> int:
+        return self._samples.locate(index)[0]
+
+    def by_part(self, per_sample: np.ndarray) -> list[np.ndarray]:
+        return np.split(per_sample, np.cumsum([len(part) for part in self.parts])[:-1])
 
 
 def open_parts(
@@ -74,7 +86,7 @@ def _named_segments(
             name = source.name or domain.name or shard.name
             if source.name and source.domain_field:
                 name = f"{source.name}/{domain.name}"
-            yield name, Segment(file, domain)
+            yield name, Segment(file, domain, shard, options)
 
 
 def _part(

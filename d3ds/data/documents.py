@@ -9,7 +9,7 @@ from d3ds.console import log
 from d3ds.data.chat import ChatFormat
 from d3ds.data.conversations import conversation_of, shape_of
 from d3ds.data.readers import Reader
-from d3ds.data.records import BrokenRecord, ReadOptions, Record, domain_of, field, text_of
+from d3ds.data.records import BrokenRecord, ReadOptions, Record, domain_of, field, score_of, text_of
 from d3ds.data.sources import Shard
 from d3ds.data.tokenizer import Span, Tokenizer
 from d3ds.errors import D3dsError
@@ -23,14 +23,20 @@ class Document(NamedTuple):
     text: str
     spans: list[Span] | None
     """The characters to train on, in a conversation. None for plain text."""
+    score: float | None = None
 
 
 class DocumentReader:
     """Reads shards one after another, and counts the records that it leaves out."""
 
     def __init__(
-        self, tokenizer: Tokenizer, options: ReadOptions, advance: Callable[[int], None]
+        self,
+        tokenizer: Tokenizer,
+        options: ReadOptions,
+        advance: Callable[[int], None],
+        score_field: str | None = None,
     ) -> None:
+        self._score_field = score_field
         self._tokenizer, self._options, self._advance = tokenizer, options, advance
         self._domains: set[str] = set()
         self._is_chat: bool | None = None
@@ -51,7 +57,7 @@ class DocumentReader:
             raise D3dsError(f"{shard.origin}: {problem}")
 
     def _read_file(self, path: Path, raw: IO[bytes]) -> Iterator[Document]:
-        reader, done = Reader(path, raw, self._options), 0
+        reader, done = Reader(path, raw, self._options, self._score_field), 0
         self._is_chat = None
         for count, (number, record) in enumerate(reader):
             try:
@@ -64,7 +70,12 @@ class DocumentReader:
                     f"{reader.place(number)}: the field '{self._options.domain_field}' has more "
                     f"than {MAX_DOMAINS:,} values, too many for domains"
                 )
-            if document.text:
+            if document.text and self._score_field and isinstance(record, dict):
+                try:  # never skipped: the tokens are made, and each document needs its score
+                    yield document._replace(score=score_of(record, self._score_field))
+                except BrokenRecord as error:
+                    raise D3dsError(f"{reader.place(number)}: {error}") from None
+            elif document.text:
                 yield document
             else:
                 self.dropped += 1

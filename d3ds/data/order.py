@@ -3,9 +3,11 @@
 A source never looks at the world size or the micro-batch size, and keeps no per-sample table.
 """
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from math import floor
 from typing import Protocol
 
@@ -84,6 +86,11 @@ class Stream:
     """Its share of the samples that replay earlier stages."""
     drawn: int = 0
     """How far earlier stages have read it."""
+    kept: np.ndarray | None = None
+    """The `size` places of the part that a selection leaves."""
+
+    def ids(self, places: np.ndarray) -> np.ndarray:
+        return self.first_id + (places if self.kept is None else self.kept[places])
 
 
 @dataclass(frozen=True)
@@ -95,11 +102,13 @@ class Mixture:
     seed: int
     replay: float = 0
     blend_steps: int = 0
+    changes: Sequence[tuple[int, Sequence[float]]] = ()
+    """Later blocks of steps: each one's first step, and the streams' weights from there on."""
 
     @property
     def epoch(self) -> int | None:
         by_size = all(s.weight == s.size and not s.earlier_weight for s in self.streams)
-        return sum(stream.size for stream in self.streams) if by_size else None
+        return sum(stream.size for stream in self.streams) if by_size and not self.changes else None
 
     def own_samples(self, steps: int) -> int:
         """How many samples of the first `steps` steps do not replay earlier stages."""
@@ -109,7 +118,8 @@ class Mixture:
         """How many samples the first `steps` steps draw from each stream."""
         total = steps * self.batch_size
         earlier = total - self.own_samples(steps)
-        own_counts = _apportion(total - earlier, [s.weight for s in self.streams])
+        block = bisect_right(self._blocks, steps, key=lambda entry: entry[0]) - 1
+        own_counts = self._own_counts(*self._blocks[block], steps)
         earlier_counts = _apportion(earlier, [s.earlier_weight for s in self.streams])
         return [a + b for a, b in zip(own_counts, earlier_counts, strict=True)]
 
@@ -119,10 +129,25 @@ class Mixture:
         for stream, count in zip(self.streams, counts.T, strict=True):
             draws = stream.drawn + np.arange(count[0], count[-1])
             key = key_of("stream", self.seed, stream.key)
-            ids.append(stream.first_id + _draw(draws, stream.size, key))
+            ids.append(stream.ids(_draw(draws, max(stream.size, 1), key)))
             steps.append(np.repeat(np.arange(stop - start), np.diff(count)))
         by_step = np.argsort(np.concatenate(steps), kind="stable")
         return np.concatenate(ids)[by_step].reshape(-1, self.batch_size)
+
+    @cached_property
+    def _blocks(self) -> list[tuple[int, Sequence[float], list[int]]]:
+        """Each block's first step and weights, and the streams' own counts before it."""
+        blocks: list[tuple[int, Sequence[float], list[int]]]
+        blocks = [(0, [stream.weight for stream in self.streams], [0] * len(self.streams))]
+        for step, weights in self.changes:
+            blocks.append((step, weights, self._own_counts(*blocks[-1], step)))
+        return blocks
+
+    def _own_counts(
+        self, first: int, weights: Sequence[float], before: list[int], steps: int
+    ) -> list[int]:
+        since = _apportion(self.own_samples(steps) - self.own_samples(first), weights)
+        return [a + b for a, b in zip(before, since, strict=True)]
 
     def _earlier_steps(self, steps: int) -> Fraction:
         """The integral of the earlier stages' share, which falls linearly from 1 to `replay`."""
@@ -168,11 +193,11 @@ def _draw(draws: np.ndarray, size: int, key: int) -> np.ndarray:
     epochs, places = np.divmod(draws, size)
     for epoch in np.unique(epochs):
         within = epochs == epoch
-        places[within] = _permute(places[within], size, key_of(key, int(epoch)))
+        places[within] = permute(places[within], size, key_of(key, int(epoch)))
     return places
 
 
-def _permute(places: np.ndarray, size: int, key: int) -> np.ndarray:
+def permute(places: np.ndarray, size: int, key: int) -> np.ndarray:
     """A keyed permutation of range(size): a Feistel network, applied until it lands inside."""
     half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)

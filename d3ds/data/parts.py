@@ -14,7 +14,9 @@ import numpy as np
 from d3ds.data.cache import Cache
 from d3ds.data.digest import digest_of
 from d3ds.data.packing import SampleTable, load_table, write_table
+from d3ds.data.records import ReadOptions
 from d3ds.data.samples import IGNORED, Sample
+from d3ds.data.sources import Shard
 from d3ds.data.token_file import Domain, TokenFile
 
 
@@ -23,6 +25,9 @@ class Segment(NamedTuple):
 
     file: TokenFile
     domain: Domain
+    shard: Shard
+    options: ReadOptions
+    """With `shard`: how to read its records again."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,7 @@ class Part(ABC):
     fingerprint: str
     """Of the tokens, their masks and how they are cut; not of paths, times or the name."""
     stats: Stats
+    segments: list[Segment]
     packed: bool = False
     """Whether its samples rely on the model to keep conversations apart."""
 
@@ -76,13 +82,17 @@ class Part(ABC):
     @abstractmethod
     def __getitem__(self, index: int) -> Sample: ...
 
+    @abstractmethod
+    def per_sample(self, by_document: list[np.ndarray]) -> np.ndarray:
+        """From a value for each document of each segment, the mean over each sample."""
+
 
 class TextPart(Part):
     """Sample i is tokens [i * seq_len, (i + 1) * seq_len) of all documents in a row."""
 
     def __init__(self, name: str, segments: list[Segment], seq_len: int, vocab_size: int) -> None:
         self.name = name
-        self._segments, self._seq_len, self._vocab_size = segments, seq_len, vocab_size
+        self.segments, self._seq_len, self._vocab_size = segments, seq_len, vocab_size
         domains = [segment.domain for segment in segments]
         self._stream = Concatenation(domain.tokens for domain in domains)
         self.fingerprint = digest_of("text", seq_len, [domain.digest for domain in domains])
@@ -104,7 +114,7 @@ class TextPart(Part):
         filled = 0
         while filled < self._seq_len:
             which, place = self._stream.locate(start + filled)
-            file, domain = self._segments[which]
+            file, domain, *_ = self.segments[which]
             count = min(self._seq_len - filled, domain.tokens - place)
             piece = file.tokens[domain.first_token + place : domain.first_token + place + count]
             # Of a large file from another tool, only a part was seen when it was opened.
@@ -112,6 +122,22 @@ class TextPart(Part):
             ids[filled : filled + count] = piece
             filled += count
         return Sample(ids, ids.copy())
+
+    def per_sample(self, by_document: list[np.ndarray]) -> np.ndarray:
+        lengths = np.concatenate(
+            [
+                f.index.lengths[d.first_document : d.first_document + d.documents]
+                for f, d, *_ in self.segments
+            ]
+        ).astype(np.int64)
+        values, ends = np.concatenate(by_document), np.cumsum(lengths)
+        cuts = np.arange(len(self) + 1) * self._seq_len
+        means = (
+            np.diff(np.interp(cuts, [0, *ends], [0, *np.cumsum(values * lengths)])) / self._seq_len
+        )
+        # A sample inside one document has its very value, so that ties stay ties.
+        first, last = (np.searchsorted(ends, at, side="right") for at in (cuts[:-1], cuts[1:] - 1))
+        return np.where(first == last, values[first], means)
 
 
 class ChatPart(Part):
@@ -121,7 +147,7 @@ class ChatPart(Part):
         self, name: str, segments: list[Segment], seq_len: int, packing: bool, cache: Cache
     ) -> None:
         self.name, self.packed = name, packing
-        self._segments, self._seq_len = segments, seq_len
+        self.segments, self._seq_len = segments, seq_len
         self._tables = [self._table(segment, cache) for segment in segments]
         self._samples = Concatenation(map(len, self._tables))
         domains = [segment.domain for segment in segments]
@@ -137,7 +163,7 @@ class ChatPart(Part):
         )
 
     def _table(self, segment: Segment, cache: Cache) -> SampleTable:
-        file, domain = segment
+        file, domain, *_ = segment
         key = digest_of(domain.digest, self._seq_len, self.packed)
         write = partial(
             write_table, file=file, domain=domain, seq_len=self._seq_len, packing=self.packed
@@ -149,7 +175,7 @@ class ChatPart(Part):
 
     def __getitem__(self, index: int) -> Sample:
         which, place = self._samples.locate(index)
-        chats = [self._conversation(self._segments[which], n) for n in self._tables[which][place]]
+        chats = [self._conversation(self.segments[which], n) for n in self._tables[which][place]]
         if not self.packed:
             return chats[0]
         return Sample(
@@ -158,8 +184,14 @@ class ChatPart(Part):
             np.concatenate([np.arange(len(chat.input_ids)) for chat in chats]),
         )
 
+    def per_sample(self, by_document: list[np.ndarray]) -> np.ndarray:
+        pairs = zip(self._tables, by_document, strict=True)
+        return np.array(
+            [values[table[n]].mean() for table, values in pairs for n in range(len(table))]
+        )
+
     def _conversation(self, segment: Segment, number: int) -> Sample:
-        file, domain = segment
+        file, domain, *_ = segment
         assert file.mask is not None
         document = domain.first_document + number
         start = file.index.first_token(document)

@@ -1,6 +1,8 @@
 """What a record is, its limits, and how its fields are found."""
 
 import json
+import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -106,6 +108,16 @@ def domain_of(record: Record, name: str) -> str:
     if not isinstance(value, str | int | float):
         raise BrokenRecord(f"the field '{name}' is {kind_of(value)}, not the name of a domain")
     return checked_text(str(value).strip())
+
+
+def score_of(record: Record, name: str) -> float:
+    value = field(record, name)
+    if value is None:
+        raise BrokenRecord(f"{_absent(record, name)}, so it has no score")
+    with suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(value, bool) and math.isfinite(float(value)):
+            return float(value)
+    raise BrokenRecord(f"the score '{name}' is {repr(value)[:40]}, which is no finite number")
 
 
 def _absent(record: Record, name: str) -> str:

@@ -1,7 +1,7 @@
 """Policies: pure functions from a window's measurements to its order. Private."""
 
 from d3ds.config.schedule import PolicyName, ScheduleConfig
-from d3ds.policies import balance, controls, d3
+from d3ds.policies import balance, controls, d3, selection
 from d3ds.policies.base import Measurement, Policy
 
 POLICIES: dict[PolicyName, Policy] = {
@@ -12,6 +12,10 @@ POLICIES: dict[PolicyName, Policy] = {
     "reshuffle": Policy(controls.nothing, controls.reshuffle),
     "d3_reversed": Policy(d3.needs, controls.d3_reversed),
     "gradient_norm": Policy(controls.gradients, controls.gradient_norm),
+    "high_loss": Policy(selection.losses, selection.high_loss),
+    "moderate_loss": Policy(selection.losses, selection.moderate_loss),
+    "self_paced": Policy(selection.losses, selection.self_paced),
+    "greats": Policy(selection.agreement, selection.greats),
 }
 
 

@@ -14,6 +14,8 @@ Measurement = Literal[
     "tokens",
     "gradient",
     "group_gradient",
+    "sample_loss",
+    "candidate_gradient",
     "second_moment",
     "curvature",
     "secant",
@@ -37,6 +39,8 @@ class Window:
     seed: int
     read: ReadTargets | None = None
     """For a policy that needs `tokens`. A function, since a window's text may not fit in memory."""
+    progress: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """[L] how far each step is through the run, from 0 to 1."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class Plan:
     """Why the policy gave up and left the window as it was."""
     grouping: np.ndarray | None = None
     """[L, B] places in the flattened window, where the policy makes new batches before `order`."""
+    selection: np.ndarray | None = None
+    """Where a row has more samples than a batch: its places, with those to keep first."""
 
 
 @dataclass(frozen=True)

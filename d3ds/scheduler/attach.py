@@ -15,7 +15,7 @@ from d3ds.console import log
 from d3ds.data.order import Shuffle, Source
 from d3ds.errors import D3dsError
 from d3ds.policies import needs_of
-from d3ds.scheduler.batches import Loader, LossFn, default_loss
+from d3ds.scheduler.batches import Loader, LossFn, default_loss, default_sample_loss
 from d3ds.scheduler.scheduler import Scheduler
 
 
@@ -30,6 +30,8 @@ def attach(
     loss_fn: LossFn | None = None,
     count_fn: Callable[[Any], int] | None = None,
     tokens_fn: Callable[[Any], Any] | None = None,
+    sample_loss_fn: LossFn | None = None,
+    target: Any = None,
     _source: Source | None = None,
     **schedule: Any,
 ) -> Scheduler:
@@ -49,6 +51,9 @@ def attach(
             multiplies each loss by `scheduler.loss_weight`.
         tokens_fn: `tokens_fn(sample)` is a sample's token ids, for `policy="balance"`.
             Default: its `input_ids`, of which those that `labels` ignores do not count.
+        sample_loss_fn: `sample_loss_fn(engine, batch)` is each sample's loss, for the policies
+            that select by it. Default: a causal LM's, from its logits and the batch's `labels`.
+        target: For `policy="greats"`: a dataset like `dataset`, of what the model should learn.
         **schedule: Any key of the config's `schedule:` section, such as `policy` or `window`.
 
     Raises:
@@ -60,18 +65,24 @@ def attach(
     if not isinstance(seed, int):
         raise D3dsError(f"attach: seed should be a whole number, not {seed!r}")
     backend = backend_for(engine)
-    _check_dataset(dataset, backend.batch_size)
+    per_step = backend.batch_size * settings.drawn_per_kept
+    _check_dataset(dataset, per_step)
+    if "greats" in settings.policies:
+        if target is None:
+            raise D3dsError("attach: the policy 'greats' needs a target dataset")
+        _check_dataset(target, 1)
     _check_estimator(settings, backend)
     settings.check_batch_size(backend.batch_size, "attach: ")
     return Scheduler(
         Loader(backend, dataset, collate_fn, count_fn),
-        loss_fn or default_loss,
-        _source or Shuffle(len(dataset), backend.batch_size, seed),
+        (loss_fn or default_loss, sample_loss_fn or default_sample_loss),
+        _source or Shuffle(len(dataset), per_step, seed),
         settings,
         store=None if store is None else Path(store),
         steps=steps,
         seed=seed,
         tokens_fn=tokens_fn,
+        target=target,
     )
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 
 from d3ds.backends.base import Backend
 from d3ds.backends.ranks import rank, sum_over_ranks, world_size
+from d3ds.data.samples import IGNORED
 from d3ds.errors import D3dsError
 from d3ds.scheduler.randomness import seeded
 
@@ -24,6 +25,9 @@ class MicroBatch:
     inputs: Any
     share: float
     """Its part in the global batch's mean loss. The shares of all ranks add up to 1."""
+    places: np.ndarray
+    """Where its samples are in the global batch. Empty for a stand-in."""
+    ids: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -44,17 +48,17 @@ class Loader:
     def load(self, samples: np.ndarray) -> list[MicroBatch]:
         """This rank's part of `samples`, on its device."""
         [batch] = self.load_all([samples])
-        return [MicroBatch(self.on_device(part), part.share) for part in batch.parts]
+        return [replace(part, inputs=self.on_device(part)) for part in batch.parts]
 
     def load_all(self, batches: Sequence[np.ndarray]) -> list[Batch]:
         """Many batches, for the price of one collective."""
-        loaded = [[self._read(ids, samples) for ids in self._split(samples)] for samples in batches]
-        totals = [len(samples) for samples in batches]
+        loaded = [[self._read(places, ids) for places in self._split(len(ids))] for ids in batches]
+        totals = [len(ids) for ids in batches]
         if self.count_fn is not None:
-            own = [sum(count for _, count in parts) for parts in loaded]
+            own = [int(sum(part.share for part in parts)) for parts in loaded]
             totals = sum_over_ranks(own, self.backend.device).tolist()
         return [
-            Batch([MicroBatch(inputs, count / max(total, 1)) for inputs, count in parts], total)
+            Batch([replace(part, share=part.share / max(total, 1)) for part in parts], total)
             for parts, total in zip(loaded, totals, strict=True)
         ]
 
@@ -64,16 +68,39 @@ class Loader:
             return part.inputs.to(device)
         return tree_map_only(torch.Tensor, lambda t: t.to(device, non_blocking=True), part.inputs)
 
-    def _split(self, samples: np.ndarray) -> Iterator[np.ndarray]:
+    def _split(self, size: int) -> Iterator[np.ndarray]:
         """A part may be empty. Its rank still runs a stand-in, since ZeRO needs every rank."""
         per_pass = self.backend.micro_batch_size * world_size()
-        for start in range(0, len(samples), per_pass):
-            yield np.array_split(samples[start : start + per_pass], world_size())[rank()]
+        for start in range(0, size, per_pass):
+            yield np.array_split(np.arange(start, min(start + per_pass, size)), world_size())[
+                rank()
+            ]
 
-    def _read(self, ids: np.ndarray, whole: np.ndarray) -> tuple[Any, int]:
-        samples = [self.dataset[int(i)] for i in (ids if len(ids) else whole[:1])]
+    def _read(self, places: np.ndarray, ids: np.ndarray) -> MicroBatch:
+        """Its share is still a plain count."""
+        samples = [self.dataset[int(i)] for i in (ids[places] if len(places) else ids[:1])]
         inputs = (self.collate_fn or default_collate)(samples)
-        return inputs, len(ids) and (int(self.count_fn(inputs)) if self.count_fn else len(ids))
+        count = len(places) and (int(self.count_fn(inputs)) if self.count_fn else len(places))
+        return MicroBatch(inputs, count, places, ids[places])
+
+
+def token_losses(model: Any, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """A causal LM's loss on each token, which is 0 where it is no target, and whether it is one."""
+    if not isinstance(batch, Mapping) or "labels" not in batch:
+        raise D3dsError(
+            "selecting by loss needs labels in the batch, or a sample_loss_fn(engine, batch)"
+        )
+    inputs, labels = {key: batch[key] for key in batch if key != "labels"}, batch["labels"][:, 1:]
+    logits = model(**inputs | {"use_cache": False}).logits[:, :-1].float()
+    losses = torch.nn.functional.cross_entropy(
+        logits.flatten(0, 1), labels.ravel(), reduction="none"
+    )
+    return losses.view_as(labels), labels != IGNORED
+
+
+def default_sample_loss(model: Any, batch: Any) -> torch.Tensor:
+    losses, counted = token_losses(model, batch)
+    return losses.sum(dim=1) / counted.sum(dim=1).clamp(min=1)
 
 
 def default_loss(model: Any, batch: Any) -> torch.Tensor:

@@ -27,9 +27,13 @@ def probe_passes(settings: ScheduleConfig, batch_size: int, ranks: int) -> float
 
     needs, window, group = needs_of(settings), settings.window, settings.group_size or batch_size
     probe = share(probe_size(settings, batch_size))
+    chosen = settings.selection_group
     passes = {
         "gradient": 1,
         "group_gradient": share(group) * batch_size / group,
+        "sample_loss": settings.oversample * _FORWARD,
+        "candidate_gradient": settings.oversample * share(chosen) * batch_size / chosen
+        + 1 / window,
         "commutator": 2,
         "lookahead": (window + 1) * _FORWARD,
         "curvature": 2 * probe * (settings.probes + repeats(settings, window) / window),
@@ -43,6 +47,8 @@ def sketches_per_window(settings: ScheduleConfig, batch_size: int) -> int:
     sketches = {
         "gradient": 2 * window,
         "group_gradient": window * batch_size // (settings.group_size or batch_size),
+        "candidate_gradient": window * batch_size * settings.oversample // settings.selection_group
+        + 1,
         "commutator": 2 * window,
         "curvature": window + repeats(settings, window) + 2,
         "second_moment": 1,

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from d3ds.backends.ranks import sum_over_ranks
+from d3ds.data.order import Shuffle
 from d3ds.policies.base import Arrays, Measurement
 from d3ds.scheduler import curvature
 from d3ds.scheduler.meter import Meter, Tensors, stack
@@ -16,7 +17,16 @@ def measure(meter: Meter, needs: Collection[Measurement]) -> Arrays:
     local: Tensors = {}
     with meter.probe.session(meter.seed), meter.sketcher.stopwatch("probe"):
         if "group_gradient" in needs:
-            local |= _group_gradients(meter)
+            local["group_gradient"] = _group_gradients(meter, meter.settings.group_size)
+        elif "candidate_gradient" in needs:
+            local["candidate_gradient"] = _group_gradients(meter, meter.settings.selection_group)
+            local["target_gradient"] = _target_gradient(meter)
+        elif "sample_loss" in needs:
+            with meter.probe.backend.weights_at_rest():
+                losses = [
+                    meter.probe.sample_losses(b, len(meter.samples[0])) for b in meter.batches
+                ]
+            local["sample_loss"] = torch.stack(losses)
         elif "commutator" in needs:
             local |= curvature.commutator(meter)
         elif "lookahead" in needs:
@@ -33,9 +43,18 @@ def measure(meter: Meter, needs: Collection[Measurement]) -> Arrays:
         return _sum(meter, local)
 
 
-def _group_gradients(meter: Meter) -> Tensors:
+def _target_gradient(meter: Meter) -> torch.Tensor:
+    """Of one random batch of the target set."""
+    assert meter.target is not None
+    size, backend = len(meter.target.dataset), meter.probe.backend
+    ids = Shuffle(size, min(backend.batch_size, size), meter.seed).batches(0, 1)
+    gradient = meter.probe.gradient(meter.target.load_all(list(ids))[0])
+    return meter.sketcher.sketch(meter.times_roots(gradient)) / backend.gradient_scale
+
+
+def _group_gradients(meter: Meter, group_size: int | None) -> torch.Tensor:
     """[L, groups, k]: the gradient of each group of samples, times the root of Adam's P."""
-    probe, size = meter.probe, meter.settings.group_size or len(meter.samples[0])
+    probe, size = meter.probe, group_size or len(meter.samples[0])
     groups = probe.load_all(list(np.reshape(meter.samples, (-1, size))))
     mean_count = max(sum(group.count for group in groups) / len(groups), 1)
     with probe.backend.weights_at_rest():
@@ -45,7 +64,7 @@ def _group_gradients(meter: Meter) -> Tensors:
             * (group.count / mean_count / probe.backend.gradient_scale)
             for group in groups
         ]
-    return {"group_gradient": torch.stack(sketches).unflatten(0, (len(meter.samples), -1))}
+    return torch.stack(sketches).unflatten(0, (len(meter.samples), -1))
 
 
 def _sum(meter: Meter, local: Tensors) -> Arrays:

@@ -10,7 +10,7 @@ import torch
 
 from d3ds.backends.ranks import sum_over_ranks
 from d3ds.config.schedule import ScheduleConfig
-from d3ds.scheduler.batches import Batch
+from d3ds.scheduler.batches import Batch, Loader
 from d3ds.scheduler.probe import Probe, Vector
 from d3ds.scheduler.sketcher import Sketcher
 from d3ds_kernels.hashing import key_of
@@ -31,6 +31,7 @@ class Meter:
     samples: Sequence[np.ndarray]
     step_size: float
     seed: int
+    target: Loader | None = None
 
     @cached_property
     def batches(self) -> list[Batch]:

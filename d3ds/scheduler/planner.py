@@ -43,6 +43,7 @@ class _Work:
 
     batches: np.ndarray
     plan: Plan
+    progress: np.ndarray
     seconds_before: dict[str, float]
     arrays: Arrays = field(default_factory=dict)
 
@@ -63,7 +64,8 @@ class Planner:
         self._root = root
         self._reader = reader
         self._stopwatch = stopwatch
-        self._layout = (settings.window, identity["batch_size"], source.epoch)
+        self._batch_size = identity["batch_size"]
+        self._layout = (settings.window, self._batch_size * settings.drawn_per_kept, source.epoch)
         self._store: StoreWriter | None = None
         self._ahead: dict[str, Future[Plan]] = {}
 
@@ -106,7 +108,10 @@ class Planner:
         seed = window_seed(self._identity["seed"], index)
         draft = Draft(window, step_size, seed, self._policies(index, samples))
         start_as_is = Plan(np.arange(len(samples)), memory=window.memory)
-        self._work = _Work(samples, start_as_is, dict(self._stopwatch.seconds))
+        progress = (start + np.arange(len(samples))) / max(stop - 1, 1)
+        self._work = _Work(samples, start_as_is, progress, dict(self._stopwatch.seconds))
+        if self._settings.drawn_per_kept > 1 and self._settings.policies[0] not in draft.policies:
+            self._keep(None)
         if self._store is None:
             return draft
         self._store.reserve(index + count_windows(start, stop, *self._layout))
@@ -117,11 +122,14 @@ class Planner:
         """Apply one policy. Returns the batches that the next is to measure."""
         work, index = self._work, draft.window.index
         with self._stopwatch("solve"):
-            work.plan = plan = self._plan(draft, policy, measured)
+            plan = self._plan(draft, policy, measured)
+        work.plan = replace(plan, fallback=plan.fallback or work.plan.fallback)
         if plan.fallback:
             log.warning("window %d keeps its shuffled order: %s", index, plan.fallback)
         else:
             work.arrays |= measured | plan.findings
+        if work.batches.shape[1] > self._batch_size:
+            self._keep(plan.selection)
         if plan.grouping is not None:
             work.batches, work.arrays["grouping"] = (
                 work.batches.ravel()[plan.grouping],
@@ -133,7 +141,12 @@ class Planner:
         window, work, plan = draft.window, self._work, self._work.plan
         arrays = {"samples": work.batches[plan.order], "order": plan.order}
         if self._settings.shadow:
-            arrays = {"samples": window.samples, "order": np.arange(len(plan.order))}
+            arrays = {
+                "samples": window.samples[:, : self._batch_size],
+                "order": np.arange(len(plan.order)),
+            }
+            if "left_out" in work.arrays:
+                work.arrays["left_out"] = window.samples[:, self._batch_size :]
             arrays["shadow_order"] = plan.order
         if self._store is not None:
             now, before = self._stopwatch.seconds, work.seconds_before
@@ -155,6 +168,8 @@ class Planner:
         """Start on the next window, if its first policy reads nothing but tokens."""
         if self._reader is None or not self._reader.may_run_ahead or after.end >= stop:
             return
+        if self._settings.policies[0] != "balance":
+            return
         samples = self._samples(after.end, stop)
         window = Window(
             samples, {}, {}, 0, window_seed(self._identity["seed"], after.index + 1), self._reader
@@ -163,21 +178,34 @@ class Planner:
         if len(samples) > 1 and key not in self._ahead:
             self._ahead = {key: in_background(lambda: plan(window, self._settings))}
 
+    def _keep(self, selection: np.ndarray | None) -> None:
+        """Cut each step's candidates down to a batch. With no selection, the first drawn stay."""
+        work = self._work
+        if selection is not None:
+            work.batches, work.arrays["selection"] = (
+                np.take_along_axis(work.batches, selection, 1),
+                selection,
+            )
+        work.batches, work.arrays["left_out"] = np.split(work.batches, [self._batch_size], axis=1)
+
     def _samples(self, start: int, stop: int) -> np.ndarray:
         return self._source.batches(start, min(window_end(start, *self._layout), stop))
 
     def _policies(self, index: int, samples: np.ndarray) -> list[PolicyName]:
         settings = self._settings
-        if len(samples) == 1:
-            return []
-        if is_probed(index, settings, samples.shape[1]):
-            return settings.policies
-        return [name for name in settings.policies if POLICIES[name].needs(settings) <= {"tokens"}]
+        names = settings.policies
+        if len(samples) == 1:  # nothing to order, but perhaps something to select
+            names = names[: settings.drawn_per_kept > 1]
+        if is_probed(index, settings, self._batch_size):
+            return names
+        return [name for name in names if POLICIES[name].needs(settings) <= {"tokens"}]
 
     def _plan(self, draft: Draft, policy: PolicyName, measured: Arrays) -> Plan:
         exact = {name: value.astype(np.float64) for name, value in measured.items()}
         batches, memory = self._work.batches, self._work.plan.memory
-        window = Window(batches, exact, memory, draft.step_size, draft.seed, self._reader)
+        window = Window(
+            batches, exact, memory, draft.step_size, draft.seed, self._reader, self._work.progress
+        )
         for name, value in measured.items():
             if not np.isfinite(value).all():
                 return unchanged(window, f"the probe's {name} is not finite")

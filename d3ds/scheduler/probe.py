@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from d3ds.backends.ranks import sum_over_ranks, world_size
-from d3ds.scheduler.batches import Batch, Loader, LossFn
+from d3ds.errors import D3dsError
+from d3ds.scheduler.batches import Batch, Loader, LossFn, default_sample_loss
 from d3ds.scheduler.randomness import seeded
 
 # A finite difference moves each weight by this share of the weights' RMS. Less drowns in rounding,
@@ -22,7 +23,10 @@ Vector = list[torch.Tensor]
 class Probe:
     """Losses and gradients at the current weights, or a step away from them."""
 
-    def __init__(self, loader: Loader, loss_fn: LossFn) -> None:
+    def __init__(
+        self, loader: Loader, loss_fn: LossFn, sample_loss_fn: LossFn = default_sample_loss
+    ) -> None:
+        self._sample_loss_fn = sample_loss_fn
         self.backend = loader.backend
         self.load_all = loader.load_all
         self._on_device = loader.on_device
@@ -50,6 +54,19 @@ class Probe:
                 for part in batch.parts
             ]
         return torch.stack(losses).sum()
+
+    def sample_losses(self, batch: Batch, size: int) -> torch.Tensor:
+        """Each sample's loss, with zeros for those of other ranks."""
+        losses = torch.zeros(size, dtype=torch.float64, device=self.backend.device)
+        with torch.no_grad():
+            for part in batch.parts:
+                own = self._sample_loss_fn(self.backend.model, self._on_device(part))
+                if own.shape != (max(len(part.places), 1),):
+                    raise D3dsError(
+                        f"sample_loss_fn should return one loss for each sample, not {own.shape}"
+                    )
+                losses[part.places] = own[: len(part.places)].double()
+        return losses
 
     def gradient(self, batch: Batch) -> Vector:
         """This rank's shards of the gradient times `gradient_scale`, valid until the next pass."""

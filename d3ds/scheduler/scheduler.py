@@ -39,7 +39,7 @@ class Scheduler:
     def __init__(
         self,
         loader: Loader,
-        loss_fn: LossFn,
+        probe_with: tuple[LossFn, LossFn],
         source: Source,
         settings: ScheduleConfig,
         *,
@@ -47,6 +47,7 @@ class Scheduler:
         steps: int | None,
         seed: int,
         tokens_fn: TokensFn | None,
+        target: Any,
     ) -> None:
         backend = self._backend = loader.backend
         check_one_owner(backend)
@@ -54,7 +55,8 @@ class Scheduler:
         self._settings = settings
         self._steps = steps
         self._stopwatch = Stopwatch()
-        self._probe = Probe(self._loader, loss_fn)
+        self._probe = Probe(self._loader, *probe_with)
+        self._target = None if target is None else replace(loader, dataset=target)
         self._sketcher = Sketcher(backend.shards, settings.sketch_dim, seed, self._stopwatch)
         self._identity = {
             "samples": len(loader.dataset),
@@ -65,12 +67,12 @@ class Scheduler:
             "window": settings.window,
             "sketch_dim": settings.sketch_dim,
         }
-        if settings.balances_gradients:  # it shapes an array of the store
-            self._identity["group_size"] = settings.group_size or backend.batch_size
+        self._identity |= settings.shapes(backend.batch_size)
         if any(other != self._identity for other in from_all_ranks(self._identity)):
             raise D3dsError("attach needs the same whole dataset and settings on every rank")
         self._position = Position()
-        self._waiting: list[MicroBatch] = []  # what is left of the current step
+        self._parts: list[MicroBatch] = []  # this rank's, of the current step
+        self._waiting: list[MicroBatch] = []  # what is left of them
         self._steps_taken_before: int | None = None  # set once a step's last part is handed out
         self._loss_weight = 1.0
         on_rank_zero(partial(self._make_planner, source, store, tokens_fn))
@@ -101,7 +103,9 @@ class Scheduler:
             self._look_ahead(stop)
             self._record_trained()
             while self._position.step < stop:
-                self._waiting = self._waiting or self._load_step(stop)
+                if not self._waiting:
+                    self._parts = self._load_step(stop)
+                    self._waiting = list(self._parts)
                 while self._waiting:
                     part = self._waiting.pop(0)
                     self._loss_weight = part.share * self._parts_per_step()
@@ -156,7 +160,8 @@ class Scheduler:
         """`steps`, or else the step that completes the current epoch."""
         if self._steps is not None:
             return self._steps
-        size, batch_size = len(self._loader.dataset), self._backend.batch_size
+        size = len(self._loader.dataset)
+        batch_size = self._backend.batch_size * self._settings.drawn_per_kept
         return -(-(self.step * batch_size // size + 1) * size // batch_size)
 
     def _load_step(self, stop: int) -> list[MicroBatch]:
@@ -194,7 +199,9 @@ class Scheduler:
                 "Call engine.step() once for each micro-batch, before taking the next."
             )
         tools = (self._probe, self._sketcher, self._settings)
-        return measure(Meter(*tools, list(batches), draft.step_size, draft.seed), needs)
+        return measure(
+            Meter(*tools, list(batches), draft.step_size, draft.seed, self._target), needs
+        )
 
     def _look_ahead(self, stop: int) -> None:
         if rank() == 0 and self._position.step < self._position.window.end:

@@ -5,17 +5,30 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from d3ds.store.log import DamageError
-from d3ds.store.reader import SKETCHES, Store, open_stages
+from d3ds.store.reader import LEFT_OUT, LOG, SKETCHES, Store, open_stages
 
 
 def ledger(path: Path) -> Iterator[dict[str, Any]]:
     """One entry per trained step. A step that is planned but not yet trained has none."""
     step = 0
     for stage, store in open_stages(path).items():
-        for samples in store.batches(0, store.progress()["trained_steps"]):
+        names = ["samples", *["left_out"] * bool(store.identity.get("oversample"))]
+        columns = (store.batches(0, store.progress()["trained_steps"], name) for name in names)
+        for row in zip(*columns, strict=True):
             step += 1
-            yield {"step": step, "samples": samples.tolist()} | ({"stage": stage} if stage else {})
+            ids = {name: values.tolist() for name, values in zip(names, row, strict=True)}
+            yield {"step": step, **ids} | ({"stage": stage} if stage else {})
+
+
+def never_drawn(path: Path) -> Iterator[dict[str, Any]]:
+    """For each stage, the samples that `order.subset` left out."""
+    for stage, store in open_stages(path).items():
+        file = store.root / LOG / LEFT_OUT
+        ids = np.flatnonzero(np.unpackbits(np.load(file))).tolist() if file.exists() else []
+        yield {"left_out": ids} | ({"stage": stage} if stage else {})
 
 
 def summary(path: Path) -> dict[str, Any]:

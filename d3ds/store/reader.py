@@ -16,6 +16,7 @@ from d3ds.store.log import Commit, CommitLog, DamageError, checksum
 FORMAT_VERSION = 1
 STORE_NAME = "sketches.zarr"
 LOG = "log"
+LEFT_OUT = "left_out.npy"
 PROGRESS = "progress.json"
 
 SKETCHES = frozenset(
@@ -28,6 +29,8 @@ SKETCHES = frozenset(
         "window_curvature",
         "moment_root",
         "group_gradient",
+        "candidate_gradient",
+        "target_gradient",
         "hessian_product",
         "scaled_gradient",
     }
@@ -113,13 +116,13 @@ class Store:
         last = self.log.read(len(self.log) - 1)
         return last.first_step + last.steps
 
-    def batches(self, start: int, stop: int) -> Iterator[np.ndarray]:
-        """The sample ids of these steps, in training order."""
+    def batches(self, start: int, stop: int, name: str = "samples") -> Iterator[np.ndarray]:
+        """The sample ids of these steps, in training order; or their rows of another array."""
         windows = range(len(self.log))
         window = bisect_right(windows, start, key=lambda w: self.log.read(w).first_step) - 1
         while start < stop:
             commit = self.commit(max(window, 0))
-            samples = self.read(commit, "samples")
+            samples = self.read(commit, name)
             yield from samples[start - commit.first_step : stop - commit.first_step]
             start, window = commit.first_step + commit.steps, window + 1
 

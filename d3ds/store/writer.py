@@ -1,5 +1,6 @@
 """Writing a store, so that a kill at any moment leaves every committed window whole."""
 
+import io
 import os
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from d3ds.store.arrays import METADATA, WindowArray, write_group
 from d3ds.store.log import Commit, DamageError
 from d3ds.store.reader import (
     FORMAT_VERSION,
+    LEFT_OUT,
     LOG,
     PROGRESS,
     SCALARS,
@@ -37,6 +39,14 @@ def list_stages(root: Path, stages: list[str]) -> None:
     """Make `root` the group of these stages' stores: those begun so far, in training order."""
     with writing_to(root):
         write_group(root, {"format_version": FORMAT_VERSION, "stages": stages})
+
+
+def record_left_out(root: Path, is_left_out: np.ndarray) -> None:
+    """One bit for each sample."""
+    content = io.BytesIO()
+    np.save(content, np.packbits(is_left_out))
+    with writing_to(root):
+        write_atomically(root / LOG / LEFT_OUT, content.getvalue())
 
 
 class StoreWriter(Store):

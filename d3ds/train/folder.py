@@ -18,10 +18,10 @@ from d3ds.store.writer import check_identity
 from d3ds.train.job import Job
 
 FORMAT_VERSION = 1
-COMPARISON = "compare"
+COMPARISON, MIXING = "compare", "mix"
 _RECORD = "run.json"
 _LOCK = ".lock"
-_NO_OBSTACLE = (_LOCK, _RECORD + PARTIAL, "lost+found", COMPARISON, f"{COMPARISON}.json")
+_NO_OBSTACLE = (_LOCK, _RECORD + PARTIAL, "lost+found", MIXING, COMPARISON, f"{COMPARISON}.json")
 _LOCK_PATIENCE_SECONDS = 2  # ranks that were just killed may not be gone yet
 
 

@@ -4,19 +4,26 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from d3ds.config.deepspeed import lookup
+from d3ds.config.order import MixConfig
 from d3ds.config.run import RunConfig, StageConfig
 from d3ds.config.schedule import ScheduleConfig
-from d3ds.data.corpus import Part, open_parts
+from d3ds.data.corpus import Corpus, Part, open_parts
 from d3ds.data.digest import digest_of
 from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.weights import weights_by_step
 from d3ds.errors import D3dsError
+from d3ds.scheduler.position import digest
 from d3ds.scheduler.replay import Replay
 from d3ds.store.reader import find_root, open_stages
 from d3ds.train import deepspeed_json
 from d3ds.train.model import build_model, check_packing, load_architecture, model_fingerprint
 from d3ds.train.stages import Stage, plan_stage
 from d3ds.train.start import Start
+
+_MANY_EPOCHS = 4
 
 
 class Job:
@@ -42,8 +49,24 @@ class Job:
     def plan(self, order: Sequence[str]) -> list[Stage]:
         stages: list[Stage] = []
         for name in order:
-            stages.append(plan_stage(self.phases[name], stages, self._open))
+            stages.append(plan_stage(self.phases[name], stages, self._open, self.tokenizer))
         return stages
+
+    def target(self, stage: str) -> Corpus | None:
+        data = self.phases[stage].data
+        parts = open_parts(data.target, data, self.tokenizer, vocab_size=self._vocab_size)
+        return Corpus(parts) if parts else None
+
+    def warnings(self) -> list[str]:
+        return [
+            f"the source '{part.name}' will be drawn {drawn / size:.1f} times over"
+            + (f" in stage '{stage.name}'" if stage.name else "")
+            for stage in self.listed
+            for part, drawn, size in zip(
+                stage.corpus.parts, stage.draws(), stage.sizes(), strict=True
+            )
+            if drawn > _MANY_EPOCHS * size
+        ]
 
     @cached_property
     def skeleton(self) -> Any:
@@ -95,7 +118,7 @@ class Job:
             **{f"train.{key}": getattr(train, key) for key in ("seed", "weight_decay", "clip")},
             "train.betas": list(train.betas),
         }
-        return {"run": whole} | {f"stage {n}": self._identity(p) for n, p in self.phases.items()}
+        return {"run": whole} | {f"stage {s.name}": self._identity(s) for s in self.listed}
 
     def check(self) -> None:
         """The checks that opening has not made already."""
@@ -111,6 +134,12 @@ class Job:
         for stage in self.plan(self.fixed_order() or list(self.phases)):
             settings = self.schedule(stage)
             settings.check_batch_size(stage.config.train.batch_size, "schedule.")
+            if "greats" in settings.policies and self.target(stage.name) is None:
+                raise D3dsError("data.target: the policy 'greats' needs a target set")
+            if stage.scores and (missing := np.isnan(stage.scores()[stage.allowed()]).sum()):
+                raise D3dsError(
+                    f"order.score: {missing:,} of the samples to train on have no score"
+                )
             if settings.policy == "replay" and settings.replay_from is not None:
                 identity = {"samples": len(stage.corpus), "data": stage.corpus.fingerprint}
                 identity["batch_size"] = stage.config.train.batch_size
@@ -126,9 +155,17 @@ class Job:
             problem = " ".join(str(error).split("For further information")[0].split())
             raise D3dsError(f"{self.config.deepspeed}: {problem}") from error
 
-    def _identity(self, phase: StageConfig) -> dict[str, Any]:
-        parts = self._open(phase, phase)
-        groups = phase.schedule.group_size or phase.train.batch_size
+    def _identity(self, stage: Stage) -> dict[str, Any]:
+        phase = stage.config
+        parts, order = self._open(phase, phase), phase.order
+        shapes = phase.schedule.shapes(phase.train.batch_size)
+        own = sum(map(len, parts))
+        sizes = stage.sizes()[: len(parts)]
+        blocks = weights_by_step(phase.mix, [part.name for part in parts], sizes)
+        by_scores = stage.scores and [
+            order.model_dump(exclude={"score", "subset"}, exclude_defaults=True),
+            digest(stage.scores()[:own]),
+        ]
         return {
             "data.seq_len": phase.data.seq_len,
             "data.packing": phase.data.packing,
@@ -138,7 +175,12 @@ class Job:
             "train.batch_size": phase.train.batch_size,
             "schedule.window": phase.schedule.window,
             "schedule.sketch_dim": phase.schedule.sketch_dim,
-            **({"schedule.group_size": groups} if phase.schedule.balances_gradients else {}),
+            **{f"schedule.{key}": value for key, value in shapes.items()},
+            "mix": None if phase.mix == MixConfig() else digest_of(blocks),
+            "order or its scores": by_scores and digest_of(by_scores),
+            "the length, which that order depends on,": by_scores
+            and (phase.train.steps or phase.train.epochs),
+            "order.subset": order.subset and digest(stage.allowed()[: sum(sizes)]),
             "replay": phase.replay,
             "blend_steps": phase.blend_steps,
         }

@@ -20,11 +20,12 @@ from d3ds.files import check_version
 from d3ds.scheduler.attach import attach
 from d3ds.scheduler.checkpoints import load_checkpoint, save_checkpoint
 from d3ds.scheduler.scheduler import Scheduler
-from d3ds.store.writer import list_stages
+from d3ds.store.writer import list_stages, record_left_out
 from d3ds.train.engine import build_engine, language_loss
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
 from d3ds.train.model import export_model
+from d3ds.train.objectives import DynamicLoss, Objective
 from d3ds.train.progress import stage_progress
 from d3ds.train.rates import learning_rate
 from d3ds.train.stage_order import next_stage
@@ -50,9 +51,10 @@ class _State:
     schedule_seconds: float = 0
     """The part of those in which training waited for a plan."""
     metrics_bytes: int = 0
+    objective: dict[str, Any] = field(default_factory=dict)
 
 
-def train(config: RunConfig, stop: StopRequest) -> None:
+def train(config: RunConfig, stop: StopRequest, objective: Objective | None = None) -> None:
     """Start the run, or go on with it. Every rank calls this."""
     job = on_all_ranks(lambda: Job(config, world_size()))
     with closing(RunFolder(job)) as folder:
@@ -61,12 +63,17 @@ def train(config: RunConfig, stop: StopRequest) -> None:
         if on_rank_zero(folder.is_finished):
             log.info("%s is already finished. Raise train.steps to extend it.", folder.path)
             return
-        with closing(_Run(job, folder, stop)) as run, stop.deferred():
+        for warning in on_rank_zero(job.warnings):
+            log.warning("%s", warning)
+        with closing(_Run(job, folder, stop, objective)) as run, stop.deferred():
             run.train()
 
 
 class _Run:
-    def __init__(self, job: Job, folder: RunFolder, stop: StopRequest) -> None:
+    def __init__(
+        self, job: Job, folder: RunFolder, stop: StopRequest, objective: Objective | None
+    ) -> None:
+        self._objective = objective
         self._job, self._folder, self._stop = job, folder, stop
         self._engine = build_engine(job, on_rank_zero(folder.has_checkpoints))
         self._state = self._load_state()
@@ -111,6 +118,8 @@ class _Run:
     def _train_stage(self, stage: Stage) -> None:
         engine, settings = self._engine, stage.config.train
         scheduler = self._attach(stage)
+        objective = self._objective or (DynamicLoss() if settings.reweight else Objective())
+        objective.state = self._state.objective or objective.state
         totals = torch.zeros(2, dtype=torch.float64)  # this step's loss and tokens, on this rank
         started, waited = time.perf_counter(), self._state.schedule_seconds
         with (
@@ -121,14 +130,18 @@ class _Run:
                 for batch in batches:
                     step = scheduler.step + 1
                     rate = self._set_rate(stage, step)
-                    loss = language_loss(engine, batch) * scheduler.loss_weight
-                    engine.backward(loss)
+                    parts, left = scheduler._parts, len(scheduler._waiting)
+                    weighted, loss = objective.loss(
+                        engine, stage, step, parts, len(parts) - left - 1
+                    )
+                    engine.backward(weighted)
                     engine.step()
                     totals += torch.tensor([float(loss.detach()), count_targets(batch)])
                     if scheduler.step < step:
                         continue
                     self._state.train_seconds += time.perf_counter() - started
                     self._state.schedule_seconds = waited + scheduler._stopwatch.seconds["schedule"]
+                    self._state.objective = objective.state
                     metrics, must_stop = self._record_step(stage, step, totals.numpy(), rate)
                     show(step, metrics)
                     if step == stage.steps or engine.global_steps % settings.checkpoint_every == 0:
@@ -156,9 +169,15 @@ class _Run:
             collate_fn=partial(collate, pad_id=self._job.tokenizer.pad_id),
             loss_fn=self._probe_loss,
             count_fn=count_targets,
+            target=self._job.target(stage.name),
             _source=stage.source,
             **self._job.schedule(stage).model_dump(),
         )
+        if stage.config.order.subset is not None:
+            everything = np.arange(len(stage.corpus))
+            on_rank_zero(
+                lambda: record_left_out(store / stage.name, ~np.isin(everything, stage.allowed()))
+            )
         if self._state.scheduler is not None:
             scheduler.load_state_dict(self._state.scheduler)
         return scheduler
@@ -223,6 +242,7 @@ class _Run:
             "valid_loss": None,
             **(self._valid or validate(self._engine, job, last.train.eval_samples)),
             **({"stages": state.stages} if job.config.stages else {}),
+            **({"objective": state.objective} if state.objective else {}),
         }
         weights = whole_state_dict(self._engine)
         on_rank_zero(

@@ -37,6 +37,7 @@ def preview(config: RunConfig, ranks: int) -> str:
         lines.append("stages: shown as listed; influence will choose their order")
     for stage in job.listed:
         lines += ["", *_describe(job, stage)]
+    lines += [f"warning: {warning}" for warning in job.warnings()]
     return "\n".join([*lines, "", "No problems found."])
 
 
@@ -44,7 +45,9 @@ def _describe(job: Job, stage: Stage) -> list[str]:
     train, schedule = stage.config.train, stage.config.schedule
     assert train.micro_batch_size is not None
     passes = train.batch_size // (train.micro_batch_size * job.ranks)
-    windows = count_windows(0, stage.steps, schedule.window, train.batch_size, stage.source.epoch)
+    windows = count_windows(
+        0, stage.steps, schedule.window, stage.drawing.batch_size, stage.source.epoch
+    )
     share = probed_share(schedule, train.batch_size)
     cost = 1 + share * probe_passes(schedule, train.batch_size, job.ranks)
     method = f", {schedule.estimator}, {schedule.solver}" * ("d3" in schedule.policies)
@@ -72,10 +75,10 @@ def _sources(stage: Stage) -> str:
             part.name,
             *(f"{count:,}" for count in (part.stats.documents, part.stats.tokens, len(part))),
             f"{drawn / sum(draws):.1%}",
-            f"{drawn / len(part):.2f}",
+            f"{drawn / max(size, 1):.2f}",
             *(f"{n:,}" for n in (part.stats.truncated, part.stats.dropped, part.stats.skipped)),
         ]
-        for part, drawn in zip(stage.corpus.parts, draws, strict=True)
+        for part, drawn, size in zip(stage.corpus.parts, draws, stage.sizes(), strict=True)
     ]
     return table(["source", *_COLUMNS], rows)
 
@@ -84,6 +87,7 @@ def _store_bytes(schedule: ScheduleConfig, batch_size: int, windows: int) -> int
     """Before compression, which does little for floats."""
     length, dim = schedule.window, schedule.sketch_dim
     kept_for_good = LINE_BYTES + 8 * length * (batch_size + 1)
+    kept_for_good += 20 * length * batch_size * schedule.oversample * (schedule.drawn_per_kept > 1)
     kept_for_good += 8 * length * batch_size * ("balance" in schedule.policies)
     kept_for_good += 8 * (length**2 + dim) * ("gradient" in needs_of(schedule))
     with_sketches = min(windows, schedule.keep_sketches or windows)

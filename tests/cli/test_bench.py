@@ -1,7 +1,6 @@
 """The benchmarks run and report. What they find about time is never asserted."""
 
 import json
-from functools import partial
 
 import numpy as np
 import pytest
@@ -33,11 +32,9 @@ def test_the_benchmarks_on_ranks(ranks, name):
 
 
 def test_fidelity_on_a_part_trained_transformer(ranks, shared_data):
-    from d3ds.bench import fidelity
-
     data = f"data.train={shared_data}/pretrain/*.train.jsonl"
     options = Options(overrides=(data,), estimators=("hutchinson", "secant"))
-    found = by_name(ranks[1].first(partial(fidelity.run, seeds=2), options))
+    found = by_name(ranks[1].first(run_here, "fidelity", options))
     assert found["hutchinson: cosine with the exact look-ahead"]["mean"] >= 0.65
-    assert found["secant: cosine with the exact look-ahead"]["mean"] >= 0.8
+    assert found["secant: cosine with the exact look-ahead"]["mean"] >= 0.85
     assert found["the block hash: error of inner products over a dense Gaussian's"]["mean"] < 1.1

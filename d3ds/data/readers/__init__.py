@@ -28,7 +28,11 @@ def suffix_of(path: Path) -> str:
 
 
 class Reader:
-    def __init__(self, path: Path, raw: IO[bytes], options: ReadOptions) -> None:
+    def __init__(
+        self, path: Path, raw: IO[bytes], options: ReadOptions, also: str | None = None
+    ) -> None:
+        """`also` is one more field that the records must keep."""
+        self._also = also
         self._path, self._raw, self._options = path, raw, options
         self._unit = "line"
 
@@ -46,7 +50,7 @@ class Reader:
     def _records(self) -> Iterator[Numbered]:
         if re.match(rb"PAR1[\x00-\x1f]", self._raw.read(5)):
             self._unit = "row"
-            yield from tables.read_parquet(self._raw, self._options)
+            yield from tables.read_parquet(self._raw, self._options, self._also)
             return
         with open_text(self._raw) as text:
             start = text.read(_START_CHARS)

@@ -103,7 +103,7 @@ def _as_record(row: list[str], names: list[str]) -> Record | BrokenRecord:
     return dict(zip(names, row, strict=False))
 
 
-def read_parquet(raw: IO[bytes], options: ReadOptions) -> Iterator[Numbered]:
+def read_parquet(raw: IO[bytes], options: ReadOptions, also: str | None) -> Iterator[Numbered]:
     try:
         import pyarrow.parquet
     except ImportError:
@@ -113,7 +113,8 @@ def read_parquet(raw: IO[bytes], options: ReadOptions) -> Iterator[Numbered]:
         columns = file.schema_arrow.names
         if not _has_content(columns, options):
             raise no_content(columns, options)
-        used = [name for name in columns if plain_name(name) in used_columns(options)]
+        more = {plain_name(also), plain_name(also.split(".")[0])} if also else set()
+        used = [name for name in columns if plain_name(name) in used_columns(options) | more]
         batches = file.iter_batches(256, columns=used, use_threads=False)
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
     except pyarrow.ArrowException as error:

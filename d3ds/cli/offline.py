@@ -1,0 +1,174 @@
+"""`d3ds score`, `d3ds select` and `d3ds mix`."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from d3ds.cli.train import config_options, exit_unless_done
+from d3ds.config.loading import load_config
+from d3ds.console import log
+
+_TEXT_METHODS = ("length", "compression", "dsir")
+_MODEL_METHODS = ("loss", "influence", "datamodel")
+_output = click.option("--output", required=True, type=click.Path(dir_okay=False, path_type=Path))
+_limit = click.option(
+    "--limit", type=click.IntRange(min=1), help="Score only this many random samples."
+)
+_method = click.Choice([*_TEXT_METHODS, *_MODEL_METHODS])
+# These name the files that the commands here write, which need not exist yet.
+_WITHOUT_OWN_FILES = ("order={}",)
+
+
+@click.command()
+@config_options
+@click.option("--method", required=True, type=_method)
+@_output
+@_limit
+def score(config: Path, ranks: int | None, overrides: tuple[str, ...], **options: Any) -> None:
+    """Write a score for each sample of CONFIG, for order.score or `d3ds select`.
+
+    loss, influence and datamodel use the config's model. dsir and the last two need data.target.
+    """
+    _score(_Launch(config, ranks, (*overrides, *_WITHOUT_OWN_FILES)), **options)
+    log.info("the scores are in %s", options["output"])
+
+
+@click.command()
+@config_options
+@click.option("--scores", type=click.Path(path_type=Path), help="A file of scores.")
+@click.option("--score-field", metavar="FIELD", help="Or the field of the records that holds them.")
+@click.option("--method", type=_method, help="Or score now. dsir then samples by importance.")
+@click.option(
+    "--top", type=click.FloatRange(min=0, min_open=True), help="How many to keep; below 1, a share."
+)
+@click.option("--threshold", type=float, help="Or keep those that score at least this.")
+@click.option(
+    "--lowest", is_flag=True, help="Keep the lowest scores, or those up to the threshold."
+)
+@_output
+@_limit
+def select(
+    config: Path,
+    ranks: int | None,
+    overrides: tuple[str, ...],
+    scores: Path | None,
+    score_field: str | None,
+    method: str | None,
+    top: float | None,
+    threshold: float | None,
+    lowest: bool,
+    output: Path,
+    limit: int | None,
+) -> None:
+    """Choose samples of CONFIG by score, for order.subset. Prints the counts by source as JSON."""
+    if [scores, score_field, method].count(None) != 2 or (top is None) == (threshold is None):
+        raise click.UsageError(
+            "give one of --scores, --score-field and --method, and --top or --threshold"
+        )
+    launch = _Launch(config, ranks, (*overrides, *_WITHOUT_OWN_FILES))
+
+    from d3ds.config.order import OrderConfig
+    from d3ds.data.cache import Cache
+    from d3ds.data.scores import scores_for, write_per_sample
+    from d3ds.offline import select as choosing
+    from d3ds.offline.pool import pool_of
+
+    job, sign = launch.job, -1 if lowest else 1
+    parts = pool_of(job).parts
+    with tempfile.TemporaryDirectory() as scratch:
+        if method is not None:
+            _score(launch, method, scores := Path(scratch, "scores.npz"), limit)
+        source = OrderConfig(score=scores and str(scores), score_field=score_field)
+        values = scores_for(parts, source, job.tokenizer, Cache(job.config.data.cache))
+    seed = job.config.train.seed if method == "dsir" and top is not None else None
+    kept = choosing.select(sign * values, top, threshold and sign * threshold, seed)
+    write_per_sample(output, "selection", parts, kept)
+    by_part = pool_of(job).by_part(kept)
+    counts = {
+        p.name: {"kept": int(k.sum()), "of": len(k)} for p, k in zip(parts, by_part, strict=True)
+    }
+    click.echo(json.dumps(counts))
+
+
+@click.group()
+def mix() -> None:
+    """Find weights for the sources of a config, by training its model as a proxy. It resumes."""
+
+
+def _mix_command(command: Callable[..., None]) -> click.Command:
+    return mix.command()(config_options(_output(command)))
+
+
+@_mix_command
+def doremi(config: Path, ranks: int | None, overrides: tuple[str, ...], output: Path) -> None:
+    """Train a reference, then a proxy whose loss moves to the sources where it lags."""
+    launch = _Launch(config, ranks, overrides)
+
+    from d3ds.offline.proxies import source_names
+
+    source_names(launch.job)
+    launch.run("doremi", output)
+    click.echo(output.read_text(), nl=False)
+
+
+@_mix_command
+@click.option("--runs", type=click.IntRange(min=4), default=64, show_default=True)
+def regmix(
+    config: Path, ranks: int | None, overrides: tuple[str, ...], output: Path, runs: int
+) -> None:
+    """Train proxies on random mixtures, and predict the one with the lowest loss on data.valid."""
+    launch = _Launch(config, ranks, overrides)
+
+    from d3ds.offline.regmix import check
+
+    check(launch.job, runs)
+    launch.run("regmix", output, runs=runs)
+    click.echo(output.read_text(), nl=False)
+
+
+class _Launch:
+    def __init__(self, config: Path, ranks: int | None, overrides: tuple[str, ...]) -> None:
+        loaded = load_config(config, overrides)  # before the slow imports
+
+        from d3ds.train.job import Job
+        from d3ds.train.launcher import choose_ranks
+
+        self.job = Job(loaded, choose_ranks(ranks))
+        self._arguments = [str(config), *(f"--set={override}" for override in overrides)]
+
+    def run(self, name: str, output: Path, **options: Any) -> None:
+        from d3ds.train.launcher import launch
+
+        self.job.check()
+        before = output.exists() and output.stat()
+        arguments = [*self._arguments, name, json.dumps({"output": str(output), **options})]
+        code = launch("d3ds.offline", arguments, self.job.ranks)
+        exit_unless_done(code, not code and output.exists() and output.stat() != before)
+
+
+def _score(launch: _Launch, method: str, output: Path, limit: int | None) -> None:
+    import numpy as np
+
+    from d3ds.data.scores import write_per_sample
+    from d3ds.errors import D3dsError
+    from d3ds.offline.pool import chosen_ids, pool_of, target_of
+    from d3ds.offline.text_scores import text_scores
+
+    job = launch.job
+    if method in _MODEL_METHODS:
+        if job.config.model.name is None and job.start is None:
+            raise D3dsError(
+                f"the method '{method}' needs trained weights: model.name or model.checkpoint"
+            )
+        if method != "loss":
+            target_of(job, method)
+        launch.run("model_scores", output, method=method, limit=limit)
+        return
+    pool = pool_of(job)
+    ids, scores = chosen_ids(pool, limit, job.config.train.seed), np.full(len(pool), np.nan)
+    scores[ids] = text_scores(job, pool, ids, method)
+    write_per_sample(output, "scores", pool.parts, scores)

@@ -1,0 +1,75 @@
+"""`d3ds order`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from d3ds.config.loading import apply_override, parse_yaml
+from d3ds.config.order import OTHER_NAMES, OrderConfig, StaticMethod
+from d3ds.console import log
+from d3ds.errors import D3dsError
+from d3ds.files import read_text
+
+# The keys of microsoft/data-efficacy's YAML files.
+_THEIR_KEYS = {
+    "folding_layer": "layers",
+    "zigzag_layer": "layers",
+    "num_sections": "sections",
+    "folding_ratio": "ratio",
+    "window_size": "jitter",
+    "x_pct": "front",
+    "y_pct": "back",
+}
+
+
+@click.command()
+@click.argument("source", metavar="IN", type=click.Path(path_type=Path))
+@click.argument("target", metavar="OUT", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--method", required=True, type=click.Choice([*get_args(StaticMethod), *OTHER_NAMES]))
+@click.option("--score-field", metavar="FIELD", help="The field to order by.")
+@click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    help="Keys of `order:`, or a YAML file of data-efficacy.",
+)
+@click.option(
+    "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Such as jitter=1000 or seed=1."
+)
+def order(
+    source: Path,
+    target: Path,
+    method: str,
+    score_field: str | None,
+    config: Path | None,
+    overrides: tuple[str, ...],
+) -> None:
+    """Write the lines of the JSONL file IN to OUT in a static order, each with its bytes."""
+    from d3ds.data.lines import reorder_lines
+    from d3ds.data.static import arrange
+
+    values = parse_yaml(read_text(config), str(config)) if config else {}
+    if not isinstance(values, dict):
+        raise D3dsError(f"{config}: this should hold keys and values")
+    given: dict[str, Any] = {}
+    for override in overrides:
+        apply_override(given, override)
+    values = _own_keys(values, method) | _own_keys(given, method) | {"method": method}
+    values |= {"score_field": score_field} if score_field else {}
+    seed = values.pop("seed", 0)
+    if not isinstance(seed, int):
+        raise D3dsError(f"seed: should be a whole number, not {seed!r}")
+    if method != "shuffle" and not values.get("score_field"):
+        raise D3dsError(f"the method '{method}' needs --score-field")
+    settings = OrderConfig.parse(values, where=f"{config}: " if config else "")
+    field = None if method == "shuffle" else settings.score_field
+    count = reorder_lines(source, target, field, partial(arrange, settings=settings, seed=seed))
+    log.info("wrote %s lines to %s", f"{count:,}", target)
+
+
+def _own_keys(values: dict[str, Any], method: str) -> dict[str, Any]:
+    other_layers = "folding_layer" if method == "zigzag" else "zigzag_layer"
+    unused = ("name", "version", "description", "use_gumbel", "temperature", other_layers)
+    own = {_THEIR_KEYS.get(key, key): value for key, value in values.items() if key not in unused}
+    return own | ({"gumbel": values.get("temperature", 1)} if values.get("use_gumbel") else {})

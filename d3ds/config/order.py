@@ -1,0 +1,95 @@
+"""The `order:` and `mix:` sections: which samples a step holds, before any policy sees them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from d3ds.config.section import Section
+
+StaticMethod = Literal[
+    "shuffle", "sort", "segment", "fold", "zigzag", "str", "saw", "str2_jit", "saw2_jit"
+]
+CurriculumMethod = Literal["easy_to_hard", "hard_to_easy"]
+METHODS = (*get_args(StaticMethod), *get_args(CurriculumMethod))
+OTHER_NAMES = {"sorting": "sort", "folding": "fold", "stair": "str"}
+"""What microsoft/data-efficacy calls three of them."""
+
+
+class OrderConfig(Section):
+    method: Literal[StaticMethod, CurriculumMethod] = "shuffle"
+    """A static order of each epoch, or a curriculum. All but `shuffle` need a score."""
+    score: str | None = None
+    """`length`, `compression`, a file of `d3ds score`, or a `.npy` of one number a sample."""
+    score_field: str | None = None
+    """Or the field of the records that holds their scores."""
+    ascending: bool = True
+    """Whether the sort that an order starts from has the lowest score first."""
+    layers: PositiveInt | None = None
+    """Folds or zigzags. Default: 5; 3 for `str`; 2 for `saw` and the two presets."""
+    sections: PositiveInt | None = None
+    """`str`, `saw`: the sorted stretches. Default: 2 and 3."""
+    ratio: NonNegativeFloat | None = None
+    """`str`, `saw`: the share folded on each side of a split. Default: 0.225 and 0.075."""
+    jitter: NonNegativeInt | None = None
+    """JIT: shuffle inside blocks of this many samples. Default: off; 1% of all for the presets."""
+    gumbel: NonNegativeFloat = 0
+    """`sort`: the scale, in places, of Gumbel noise on each sample's place."""
+    front: float = Field(default=10, ge=0, le=100)
+    """`segment`: the percentage that comes first."""
+    back: float = Field(default=10, ge=0, le=100)
+    """`segment`: the percentage that comes last."""
+    front_is_high: bool = False
+    """`segment`: whether the first part has the highest scores."""
+    back_is_high: bool = True
+    """`segment`: whether the last part has the highest scores."""
+    pacing: Literal["linear", "root", "stepwise"] = "linear"
+    """Curricula: how the share that may be drawn grows. `stepwise` grows in 4 steps."""
+    start_share: float = Field(default=0.1, gt=0, le=1)
+    """Curricula: that share at the first step."""
+    pacing_share: float = Field(default=0.8, gt=0, le=1)
+    """Curricula: the share of the steps after which all samples may be drawn."""
+    subset: Path | None = None
+    """A file of `d3ds select`: train on those samples only."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_name(cls, values: Any) -> Any:
+        method = values.get("method") if isinstance(values, Mapping) else None
+        return (
+            {**values, "method": OTHER_NAMES.get(method, method)}
+            if isinstance(method, str)
+            else values
+        )
+
+    @model_validator(mode="after")
+    def _has_one_score(self) -> Self:
+        if self.method != "shuffle" and (self.score is None) == (self.score_field is None):
+            raise ValueError(f"the method '{self.method}' needs either score or score_field")
+        if self.front + self.back > 100:
+            raise ValueError("front and back add up to more than 100")
+        return self
+
+    @property
+    def is_curriculum(self) -> bool:
+        return self.method in get_args(CurriculumMethod)
+
+
+Weights = dict[str, NonNegativeFloat] | Path
+
+
+class MixConfig(Section):
+    weights: Weights | None = None
+    """Each source's weight by its name, or a file of `d3ds mix`. Default: as in `data.train`."""
+    temperature: PositiveFloat = 1
+    """Raises all weights to the power 1 / temperature. A high one makes the sources equal."""
+    at: dict[PositiveInt, Weights] = {}
+    """Weights to reach at these steps. They change linearly in between, and then stay."""

@@ -1,0 +1,112 @@
+"""Reordering the lines of a JSONL file, with only scores and offsets in memory."""
+
+import codecs
+import io
+import math
+import os
+import shutil
+import tempfile
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+import numpy as np
+
+from d3ds.data.readers.json_files import read_json_lines
+from d3ds.data.readers.streams import DAMAGE, open_text
+from d3ds.data.records import MAX_RECORD_CHARS, TOO_LONG, BrokenRecord, score_of
+from d3ds.errors import D3dsError
+from d3ds.files import partial_name, publish, sync, writing_to
+
+_LINES_PER_WRITE = 1024
+_LONGEST_LINE = 4 * MAX_RECORD_CHARS
+
+
+def reorder_lines(
+    source: Path, target: Path, field: str | None, arrange: Callable[[np.ndarray], np.ndarray]
+) -> int:
+    """Write `source`'s lines in the order that `arrange` gives their scores. Returns how many."""
+    with writing_to(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+    with _as_plain_utf8(source, target.parent) as file:
+        scores, starts, stops = _index(source, file, field)
+        order, draft = arrange(scores), partial_name(target)
+        try:
+            with writing_to(target), draft.open("wb", buffering=1 << 20) as output:
+                for some in np.array_split(order, len(order) // _LINES_PER_WRITE + 1):
+                    for start, stop in zip(
+                        starts[some].tolist(), stops[some].tolist(), strict=True
+                    ):
+                        line = os.pread(file.fileno(), stop - start, start)
+                        output.write(line if line.endswith(b"\n") else line + b"\n")
+                output.flush()
+                sync(draft)
+                publish(draft, target)
+        finally:
+            draft.unlink(missing_ok=True)
+    return len(order)
+
+
+@contextmanager
+def _as_plain_utf8(path: Path, scratch: Path) -> Iterator[IO[bytes]]:
+    """The file itself or, if it is compressed or in another encoding, a plain copy."""
+    try:
+        raw = path.open("rb", buffering=1 << 20)
+    except OSError as error:
+        raise D3dsError(f"cannot read {path}: {error.strerror}") from None
+    with raw:
+        start = raw.read(1 << 16).removeprefix(codecs.BOM_UTF8).lstrip()
+        if start[:1] in b"{" and b"\0" not in start[:4] and (b"\n" in start or b"\r" not in start):
+            raw.seek(0)
+            yield raw
+            return
+        with writing_to(scratch), tempfile.TemporaryFile(dir=scratch) as plain:
+            text = io.TextIOWrapper(plain, "utf-8", "surrogateescape", write_through=True)
+            try:
+                with open_text(raw) as original:
+                    shutil.copyfileobj(original, text)
+            except DAMAGE as error:
+                if getattr(error, "errno", None):
+                    raise
+                raise D3dsError(f"{path}: the file is damaged or cut short ({error})") from None
+            text.detach().seek(0)
+            yield plain
+
+
+def _index(path: Path, file: IO[bytes], field: str | None) -> tuple[np.ndarray, ...]:
+    only_score: Any = msgspec.defstruct("Scored", [("score", float)], rename={"score": field or ""})
+    decode = msgspec.json.Decoder(only_score).decode
+    scores, starts, stops = array("d"), array("q"), array("q")
+    stop = number = 0
+    while line := file.readline(_LONGEST_LINE):
+        start, stop, number, score = stop, stop + len(line), number + 1, math.nan
+        with suppress(ValueError, RecursionError):
+            score = decode(line).score
+        if math.isnan(score):  # the quick way takes only the plainest lines
+            try:
+                found = _score_the_slow_way(line, field)
+            except BrokenRecord as error:
+                raise D3dsError(f"{path}, line {number}: {error}") from None
+            if found is None:
+                continue
+            start, score = start + len(codecs.BOM_UTF8) * line.startswith(codecs.BOM_UTF8), found
+        scores.append(score)
+        starts.append(start)
+        stops.append(stop)
+    if not scores:
+        raise D3dsError(f"{path}: it is empty")
+    return np.frombuffer(scores), np.frombuffer(starts, np.int64), np.frombuffer(stops, np.int64)
+
+
+def _score_the_slow_way(line: bytes, field: str | None) -> float | None:
+    """None for a blank line."""
+    if len(line) == _LONGEST_LINE:
+        raise BrokenRecord(TOO_LONG)
+    for _, record in read_json_lines(io.StringIO(line.rstrip().decode(errors="replace"))):
+        if isinstance(record, BrokenRecord):
+            raise record
+        return 0.0 if field is None else score_of(record, field)
+    return None

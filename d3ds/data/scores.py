@@ -1,0 +1,122 @@
+"""A number for each sample: from the text, from the records, or from a file.
+
+Files hold one array for each source, under the source's fingerprint. So they follow the data
+through moves, mixtures and stages, and never pass for those of other data.
+"""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from d3ds.config.order import OrderConfig
+from d3ds.data.cache import Cache
+from d3ds.data.corpus import Corpus
+from d3ds.data.digest import digest_of
+from d3ds.data.documents import DocumentReader
+from d3ds.data.parts import Part, Segment
+from d3ds.data.tokenizer import Tokenizer
+from d3ds.errors import D3dsError
+from d3ds.files import check_version, write_atomically, writing_to
+
+FORMAT_VERSION = 1
+TEXT_SCORES = ("length", "compression")
+
+
+def text_score(method: str, part: Part, index: int, tokenizer: Tokenizer) -> float:
+    """`compression` is the compressed size over the size: higher for text that is more complex."""
+    ids = part[index].input_ids
+    if method == "length":
+        return len(ids)
+    text = tokenizer.decode(ids).encode()
+    return len(zlib.compress(text, wbits=-15)) / max(len(text), 1)
+
+
+def scores_for(
+    parts: Sequence[Part], settings: OrderConfig, tokenizer: Tokenizer, cache: Cache
+) -> np.ndarray:
+    """Of the parts' samples in a row. NaN stands for one that was not scored."""
+    name = settings.score or ""
+    if settings.score_field is None and name not in TEXT_SCORES:
+        return read_per_sample(Path(name), "scores", parts)
+
+    def compute(part: Part) -> np.ndarray:
+        if settings.score_field is None:
+            return np.array([text_score(name, part, n, tokenizer) for n in range(len(part))], float)
+        by_document = [_field_scores(s, settings.score_field, tokenizer) for s in part.segments]
+        return part.per_sample(by_document)
+
+    def cached(part: Part) -> np.ndarray:
+        files = [cache.content_of(s.shard) for s in part.segments if settings.score_field]
+        key = digest_of(part.fingerprint, name, settings.score_field, files)
+
+        def load(path: Path) -> np.ndarray | None:
+            try:
+                return read_per_sample(path, "scores", [part])
+            except D3dsError:
+                return None
+
+        return cache.once(
+            f"scores/{key}",
+            load,
+            lambda path: write_per_sample(path, "scores", [part], compute(part)),
+        )
+
+    return np.concatenate([cached(part) for part in parts])
+
+
+def _field_scores(segment: Segment, field: str, tokenizer: Tokenizer) -> np.ndarray:
+    if not segment.shard.files:
+        raise D3dsError(
+            f"order.score_field: {segment.shard.origin} is a token file, with no fields"
+        )
+    documents = DocumentReader(tokenizer, segment.options, lambda _: None, field).read(
+        segment.shard
+    )
+    return np.array([d.score for d in documents if d.domain == segment.domain.name])
+
+
+def write_per_sample(path: Path, kind: str, parts: Sequence[Part], values: np.ndarray) -> None:
+    pieces = Corpus(parts).by_part(values)
+    arrays = {part.fingerprint: piece for part, piece in zip(parts, pieces, strict=True)}
+    content = io.BytesIO()
+    np.savez(content, allow_pickle=False, format_version=FORMAT_VERSION, kind=kind, **arrays)
+    with writing_to(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content.getvalue())
+
+
+def read_per_sample(path: Path, kind: str, parts: Sequence[Part]) -> np.ndarray:
+    """`kind` is `scores` or `selection`. A bare `.npy` must cover exactly these parts."""
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if not isinstance(loaded, np.ndarray):
+            with loaded:
+                loaded = _from_archive(path, kind, parts, loaded)
+    except OSError as error:
+        raise D3dsError(f"cannot read the {kind} in {path}: {error.strerror}") from None
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise D3dsError(f"{path} is damaged, or is no .npz or .npy file") from None
+    size = sum(map(len, parts))
+    if loaded.shape != (size,) or loaded.dtype.kind not in "biuf":
+        raise D3dsError(f"{path} holds {loaded.dtype} of shape {loaded.shape}, not {size} numbers")
+    return loaded.astype(bool if kind == "selection" else np.float64)
+
+
+def _from_archive(
+    path: Path, kind: str, parts: Sequence[Part], archive: np.lib.npyio.NpzFile
+) -> np.ndarray:
+    header = {key: archive[key].item() for key in ("format_version", "kind") if key in archive}
+    check_version(path, header, FORMAT_VERSION)
+    if header.get("kind") != kind:
+        raise D3dsError(f"{path} holds {header.get('kind')}, not {kind}")
+    for part in parts:
+        if part.fingerprint not in archive:
+            raise D3dsError(
+                f"{path} has nothing for the source '{part.name}': it was made for other data, "
+                "another tokenizer or another seq_len"
+            )
+    return np.concatenate([archive[part.fingerprint] for part in parts])

@@ -1,0 +1,73 @@
+"""The `mix:` section as numbers, and the files that `d3ds mix` writes."""
+
+import json
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from d3ds.config.order import MixConfig, Weights
+from d3ds.config.section import unknown_key_hint
+from d3ds.errors import D3dsError
+from d3ds.files import check_version, read_text, write_atomically, writing_to
+
+FORMAT_VERSION = 1
+_BLOCKS_PER_CHANGE = 50
+
+
+def weights_by_step(
+    mix: MixConfig, names: Sequence[str], default: Sequence[float]
+) -> list[tuple[int, list[float]]]:
+    """Blocks of steps, each as its first step, counted from 0, and its weights."""
+    given = {0: mix.weights, **dict(sorted(mix.at.items()))}
+    if mix == MixConfig():
+        return [(0, list(default))]
+    knots = []
+    for step, weights in given.items():
+        values = np.array(default if weights is None else _by_name(weights, names), float)
+        values = (values / values.max()) ** (1 / mix.temperature)
+        knots.append((step, values / values.sum()))
+    blocks = []
+    for (start, before), (stop, after) in pairwise(knots):
+        edges = np.unique(np.linspace(start, stop, _BLOCKS_PER_CHANGE + 1).astype(int)).tolist()
+        for first, end in pairwise(edges):
+            way = ((first + end) / 2 - start) / (stop - start)
+            blocks.append((first, ((1 - way) * before + way * after).tolist()))
+    return [*blocks, (knots[-1][0], knots[-1][1].tolist())]
+
+
+def _by_name(weights: Weights, names: Sequence[str]) -> list[float]:
+    where = str(weights) if isinstance(weights, Path) else "mix"
+    by_name = _read(weights) if isinstance(weights, Path) else weights
+    for name in by_name:
+        if name not in names:
+            raise D3dsError(
+                f"{where}: there is no source '{name}'; {unknown_key_hint(name, list(names))}"
+            )
+    for name in names:
+        if name not in by_name:
+            raise D3dsError(f"{where}: the source '{name}' has no weight; 0 leaves it out")
+    if not any(by_name.values()):
+        raise D3dsError(f"{where}: all weights are 0")
+    return [by_name[name] for name in names]
+
+
+def _read(path: Path) -> dict[str, float]:
+    try:
+        record = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise D3dsError(f"{path}, line {error.lineno}: {error.msg}") from None
+    check_version(path, record, FORMAT_VERSION)
+    weights = MixConfig.parse({"weights": record.get("weights")}, where=f"{path}: ").weights
+    if not isinstance(weights, dict):
+        raise D3dsError(f"{path}: weights should hold a number for each source's name")
+    return weights
+
+
+def write_weights(path: Path, weights: dict[str, float], **notes: Any) -> None:
+    record = {"format_version": FORMAT_VERSION, "weights": weights, **notes}
+    with writing_to(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps(record, indent=2) + "\n")

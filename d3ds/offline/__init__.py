@@ -1,0 +1,1 @@
+"""Jobs that prepare a run: scores, selections and domain weights."""

@@ -1,0 +1,25 @@
+"""One rank of `d3ds score` or `d3ds mix`, whose options come as JSON."""
+
+import json
+from importlib import import_module
+from pathlib import Path
+
+import click
+
+from d3ds.config.loading import load_config
+from d3ds.train.process import rank_options, run_rank
+
+
+@click.command()
+@rank_options
+@click.argument("job", type=click.Choice(["model_scores", "doremi", "regmix"]))
+@click.argument("options")
+def main(config: Path, overrides: tuple[str, ...], job: str, options: str) -> None:
+    run_rank(
+        lambda stop: import_module(f"d3ds.offline.{job}").run(
+            load_config(config, overrides), stop, **json.loads(options)
+        )
+    )
+
+
+main()

@@ -1,0 +1,29 @@
+"""The samples that a config could train on, in any of its stages."""
+
+import numpy as np
+
+from d3ds.data.corpus import Corpus
+from d3ds.data.order import Shuffle
+from d3ds.errors import D3dsError
+from d3ds.train.job import Job
+
+
+def pool_of(job: Job) -> Corpus:
+    orders = [list(job.phases), list(job.phases)[::-1]][
+        : 1 + (job.config.stage_order == "influence")
+    ]
+    parts = (part for order in orders for stage in job.plan(order) for part in stage.corpus.parts)
+    return Corpus(list({part.fingerprint: part for part in parts}.values()))
+
+
+def chosen_ids(pool: Corpus, limit: int | None, seed: int) -> np.ndarray:
+    if limit is None or limit >= len(pool):
+        return np.arange(len(pool))
+    return np.sort(Shuffle(len(pool), 1, seed).at(np.arange(limit)))
+
+
+def target_of(job: Job, method: str) -> Corpus:
+    target = job.target(next(iter(job.phases)))
+    if target is None:
+        raise D3dsError(f"data.target: the method '{method}' needs a target set")
+    return target

@@ -1,0 +1,42 @@
+"""Proxy runs: the user's config with other weights, in a folder below its output."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from d3ds.backends.ranks import on_rank_zero
+from d3ds.config.order import MixConfig
+from d3ds.config.run import RunConfig
+from d3ds.errors import D3dsError
+from d3ds.train.folder import MIXING
+from d3ds.train.job import Job
+from d3ds.train.objectives import Objective
+from d3ds.train.stopping import StopRequest
+
+
+def source_names(job: Job) -> list[str]:
+    names = [part.name for part in job.listed[0].corpus.parts]
+    if job.config.stages or len(names) < 2:
+        raise D3dsError("d3ds mix needs a config with two or more sources, and no stages")
+    return names
+
+
+def proxy_config(config: RunConfig, name: str, weights: dict[str, float] | None) -> RunConfig:
+    """Always a plain shuffle, whatever the run that the weights are for will do."""
+    changes = {
+        "output": config.output / MIXING / name,
+        "schedule": type(config.schedule)(policy="shuffle"),
+    }
+    return config.model_copy(
+        update=changes | ({"mix": MixConfig(weights=weights)} if weights else {})
+    )
+
+
+def train_proxy(
+    config: RunConfig, stop: StopRequest, objective: Objective | None = None
+) -> dict[str, Any]:
+    """Returns its summary."""
+    from d3ds.train.loop import train
+
+    train(config, stop, objective)
+    return on_rank_zero(lambda: json.loads(Path(config.output, "summary.json").read_text()))

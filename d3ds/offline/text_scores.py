@@ -1,0 +1,41 @@
+"""Scores that need no model."""
+
+import re
+import zlib
+from itertools import pairwise
+
+import numpy as np
+
+from d3ds.data.corpus import Corpus
+from d3ds.data.scores import text_score
+from d3ds.data.tokenizer import Tokenizer
+from d3ds.offline.pool import chosen_ids, target_of
+from d3ds.train.job import Job
+
+_BUCKETS = 10_000
+_FITTED_SAMPLES = 100_000
+_WORDS = re.compile(r"\w+|[^\w\s]+")
+
+
+def text_scores(job: Job, pool: Corpus, ids: np.ndarray, method: str) -> np.ndarray:
+    if method == "dsir":
+        return dsir(pool, ids, target_of(job, method), job.tokenizer)
+    return np.array([text_score(method, *pool.locate(index), job.tokenizer) for index in ids])
+
+
+def dsir(pool: Corpus, ids: np.ndarray, target: Corpus, tokenizer: Tokenizer) -> np.ndarray:
+    """Log importance weights: how much likelier the hashed words and pairs are in the target."""
+
+    def buckets(corpus: Corpus, index: int) -> list[int]:
+        words = _WORDS.findall(tokenizer.decode(corpus[index].input_ids).lower())
+        grams = [*words, *map(" ".join, pairwise(words))]
+        return [zlib.crc32(gram.encode()) % _BUCKETS for gram in grams]
+
+    def log_shares(corpus: Corpus) -> np.ndarray:
+        counts = np.ones(_BUCKETS)  # one more of each, so that none is impossible
+        for index in chosen_ids(corpus, _FITTED_SAMPLES, seed=0):
+            np.add.at(counts, buckets(corpus, index), 1)
+        return np.asarray(np.log(counts / counts.sum()))
+
+    ratios = log_shares(target) - log_shares(pool)
+    return np.array([ratios[buckets(pool, index)].sum() for index in ids])

@@ -1,0 +1,82 @@
+"""What a step minimises: the plain loss, or one with weighted samples."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from d3ds.backends.ranks import sum_over_ranks, world_size
+from d3ds.config.train import TrainConfig
+from d3ds.scheduler.batches import MicroBatch, token_losses
+from d3ds.train.engine import language_loss
+from d3ds.train.rates import warmup_steps
+from d3ds.train.stages import Stage
+
+
+class Objective:
+    """The mean over the global batch's target tokens."""
+
+    state: dict[str, Any]
+    """Plain values, which checkpoints keep."""
+
+    def __init__(self) -> None:
+        self.state = {}
+
+    def loss(
+        self, engine: Any, stage: Stage, step: int, parts: Sequence[MicroBatch], index: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """For micro-batch `index` of this rank's `parts`: the loss to minimise, and the plain one.
+
+        Each is scaled so that its mean over all the step's micro-batches is the batch's.
+        """
+        part = parts[index]
+        loss = language_loss(engine, part.inputs) * (part.share * len(parts) * world_size())
+        return loss, loss
+
+
+class DynamicLoss(Objective):
+    """Samples weighted by their loss, relative to the rest of the global batch."""
+
+    def loss(
+        self, engine: Any, stage: Stage, step: int, parts: Sequence[MicroBatch], index: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        settings, part = stage.config.train, parts[index]
+        if step <= warmup_steps(settings, stage.steps):
+            return super().loss(engine, stage, step, parts, index)
+        if len(parts) > 1 and index == 0:  # the weights need losses that training has yet to see
+            with torch.no_grad():
+                self._weigh(
+                    engine, settings, parts, [token_losses(engine, p.inputs) for p in parts]
+                )
+        losses, counted = token_losses(engine, part.inputs)
+        if len(parts) == 1:
+            self._weigh(engine, settings, parts, [(losses.detach(), counted)])
+        sums = losses.sum(dim=1) * len(parts) * world_size()
+        weights = torch.from_numpy(self._per_token[part.places]).to(sums)
+        return sums @ weights, sums.sum() / self._targets
+
+    def _weigh(
+        self,
+        engine: Any,
+        settings: TrainConfig,
+        parts: Sequence[MicroBatch],
+        measured: list[tuple[torch.Tensor, torch.Tensor]],
+    ) -> None:
+        totals = np.zeros((2, settings.batch_size))
+        for part, pair in zip(parts, measured, strict=True):
+            totals[:, part.places] = torch.stack([t.float().sum(dim=1) for t in pair]).cpu().numpy()
+        sums, counts = sum_over_ranks(totals, engine.device)
+        weights = dynamic_weights(sums / counts, settings)
+        self._per_token, self._targets = weights / (weights @ counts), counts.sum()
+
+
+def dynamic_weights(losses: np.ndarray, settings: TrainConfig) -> np.ndarray:
+    scaled = 2 * (losses - losses.min()) / max(np.ptp(losses), 1e-12) - 1
+    shapes = {
+        "linupper": np.minimum(scaled + 1, 1),
+        "quadratic": 1 - scaled**2,
+        "extremes": abs(scaled),
+    }
+    weights = np.exp((shapes[str(settings.reweight)] - 1) / settings.reweight_temperature)
+    return np.asarray(weights / weights.sum())
