@@ -43,7 +43,7 @@ for experiment in "$@"; do
             d3:solver=row_sum d3:solver=greedy_insertion d3:sketch_dim=350 d3:sketch_dim=35000 \
             d3:window=15 d3:window=180 balance balance:features=gradients \
             balance:features=gradients:group_size=1 balance+d3 \
-            -- --seeds 4 --longer 0.25,1 --from runs/part-trained
+            -- --seeds 4 --longer 0.25,1 --from runs/part-trained --set schedule.probed_batches=180
         ;;
     unmixed)
         part_trained

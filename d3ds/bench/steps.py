@@ -14,6 +14,7 @@ from d3ds.bench.figures import Figure, Options, figure, peak_bytes
 from d3ds.bench.workload import llama, workload
 
 _TARGETS = {"adam": "<= 1.89", "hutchinson": "<= 2.3", "secant": "<= 2.3"}
+_STEPS = 20
 _BOOKKEEPING = ("sketch", "all_reduce", "solve", "store")
 
 
@@ -30,7 +31,7 @@ def run_step(options: Options) -> list[Figure]:
         "model": llama(16, 1, 16) if options.quick else llama(256, 4, 688),
         "data": {"seq_len": 64},
         "train": {"batch_size": 16},
-        "schedule": {"window": 2 if options.quick else 16},
+        "schedule": {"window": 2 if options.quick else 60},
     }
     estimators = options.estimators or tuple(_TARGETS)
     seconds, shares = defaultdict(list), defaultdict(list)
@@ -41,11 +42,13 @@ def run_step(options: Options) -> list[Figure]:
         for round_ in range(1 if options.quick else 5):
             for name, chosen in _schedules(estimators).items():
                 store = Path(scratch, f"{name}-{round_}")
-                spent = load.train(window, round_, store=store, **chosen)._stopwatch.seconds
-                seconds[name].append(spent["all"])
+                # Only these two pay a price for each window, and need a whole one to be timed.
+                steps = window if name in ("hutchinson", "lookahead") else min(window, _STEPS)
+                spent = load.train(steps, round_, store=store, **chosen)._stopwatch.seconds
+                seconds[name].append(spent["all"] / steps)
                 shares[name].append(sum(spent[part] for part in _BOOKKEEPING) / spent["all"])
         where = f"{load.parameters:,} parameters, {world_size()} ranks, L = {window}"
-    figures = [figure(f"{where}: seconds for a plain step", np.divide(seconds["plain"], window))]
+    figures = [figure(f"{where}: seconds for a plain step", seconds["plain"])]
     for name in estimators:
         ratios = np.divide(seconds[name], seconds["plain"])
         figures.append(figure(f"{name}: step time over plain", ratios, _TARGETS.get(name, "")))

@@ -41,6 +41,8 @@ class ScheduleConfig(Section):
     """Probe only as many windows as cost this share of plain training. Default: probe all."""
     probes: PositiveInt = 1
     """`hutchinson`: random probes per batch."""
+    probed_batches: PositiveInt | None = None
+    """`hutchinson`: how many batches of a window get probes. Default: 16; all with `shrinkage`."""
     probe_share: float | None = Field(default=None, gt=0, le=1)
     """The share of a batch that a curvature probe reads. Default: 1/8, or 1/2 for `secant`."""
     shrinkage: float | None = Field(default=None, ge=0, le=1)

@@ -50,7 +50,9 @@ def _hutchinson(window: Window, settings: ScheduleConfig) -> Estimate:
         pool = _steadied(pool, noise / weight, window)
     else:
         trust = 1 - settings.shrinkage
-    return Estimate(_second_order(window, pool + trust * (own - pool)), memory)
+    curvature = np.tile(pool, (len(window.samples), 1))
+    curvature[: len(own)] += trust * (own - pool)
+    return Estimate(_second_order(window, curvature), memory)
 
 
 def _steadied(pool: np.ndarray, noise: float, window: Window) -> np.ndarray:

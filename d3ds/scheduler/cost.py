@@ -6,6 +6,7 @@ from d3ds.config.schedule import ScheduleConfig
 from d3ds.policies import needs_of
 
 _REPEAT_EVERY = 8  # one batch in this many is probed once more, to learn how noisy a probe is
+_PROBED_BATCHES = 16  # a probe is nearly all noise on a transformer, so more buy little
 _FORWARD = 1 / 3  # of a forward and backward pass
 
 
@@ -15,8 +16,17 @@ def probe_size(settings: ScheduleConfig, batch_size: int) -> int:
     return math.ceil((settings.probe_share or default) * batch_size)
 
 
+def probed_batches(settings: ScheduleConfig, batches: int) -> int:
+    default = _PROBED_BATCHES if settings.shrinkage is None else batches
+    return min(settings.probed_batches or default, batches)
+
+
 def repeats(settings: ScheduleConfig, batches: int) -> int:
-    return math.ceil(batches / _REPEAT_EVERY) if settings.shrinkage is None else 0
+    return (
+        math.ceil(probed_batches(settings, batches) / _REPEAT_EVERY)
+        if settings.shrinkage is None
+        else 0
+    )
 
 
 def probe_passes(settings: ScheduleConfig, batch_size: int, ranks: int) -> float:
@@ -28,6 +38,7 @@ def probe_passes(settings: ScheduleConfig, batch_size: int, ranks: int) -> float
     needs, window, group = needs_of(settings), settings.window, settings.group_size or batch_size
     probe = share(probe_size(settings, batch_size))
     chosen = settings.selection_group
+    draws = settings.probes * probed_batches(settings, window) + repeats(settings, window)
     passes = {
         "gradient": 1,
         "group_gradient": share(group) * batch_size / group,
@@ -36,7 +47,7 @@ def probe_passes(settings: ScheduleConfig, batch_size: int, ranks: int) -> float
         + 1 / window,
         "commutator": 2,
         "lookahead": (window + 1) * _FORWARD,
-        "curvature": 2 * probe * (settings.probes + repeats(settings, window) / window),
+        "curvature": 2 * probe * draws / window,
         "secant": probe * (_FORWARD + 1 / window),
     }
     return sum(passes.get(need, 0) for need in needs)

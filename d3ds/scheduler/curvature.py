@@ -6,7 +6,7 @@ from itertools import repeat
 import numpy as np
 import torch
 
-from d3ds.scheduler.cost import probe_size, repeats
+from d3ds.scheduler.cost import probe_size, probed_batches, repeats
 from d3ds.scheduler.meter import Meter, Tensors, choose, stack
 from d3ds.scheduler.probe import Vector
 from d3ds_kernels.hashing import key_of
@@ -15,11 +15,12 @@ _GRADIENT_STEP = 1 / 16  # the loss bends far more along a gradient than along r
 
 
 def hutchinson(meter: Meter) -> Tensors:
-    """Each batch's diagonal Hessian as u * (H u), for random signs u, and the window's mean.
+    """The first batches' diagonal Hessians as u * (H u), for random signs u, and their mean.
 
     The probes add up in one buffer. A sketch is linear, so a probe's is the change in the buffer's.
     """
-    probe, settings, rows = meter.probe, meter.settings, range(len(meter.samples))
+    probe, settings = meter.probe, meter.settings
+    rows = range(probed_batches(settings, len(meter.samples)))
     draws = [(row, draw) for row in rows for draw in range(settings.probes)]
     own = len(draws)
     draws += [(row, settings.probes) for row in rows[: repeats(settings, len(rows))]]

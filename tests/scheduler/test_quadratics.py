@@ -69,6 +69,13 @@ def test_estimators_of_each_batchs_own_curvature(measure, settings):
     assert_close(measure(h, c, **settings)["advantage"][0], advantage(-h * c, h))
 
 
+def test_batches_without_a_probe_get_the_pool(measure):
+    h, c = random_losses(5)
+    pooled = np.vstack([h[:2], np.tile(h[:2].mean(axis=0), (3, 1))])
+    found = measure(h, c, probed_batches=2, shrinkage=0)["advantage"][0]
+    assert_close(found, advantage(-h * c, pooled))
+
+
 def test_full_shrinkage_pools_over_this_window_and_the_last(measure):
     h, c = random_losses(6)
     store = measure(h, c, window=3, shrinkage=1, curvature_decay=0.5, shadow=True)
