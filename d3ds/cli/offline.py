@@ -82,7 +82,7 @@ def select(
     with tempfile.TemporaryDirectory() as scratch:
         if method is not None:
             _score(launch, method, scores := Path(scratch, "scores.npz"), limit)
-        source = OrderConfig(score=scores and str(scores), score_field=score_field)
+        source = OrderConfig(score=str(scores) if scores else None, score_field=score_field)
         values = scores_for(parts, source, job.tokenizer, Cache(job.config.data.cache))
     seed = job.config.train.seed if method == "dsir" and top is not None else None
     kept = choosing.select(sign * values, top, threshold and sign * threshold, seed)

@@ -61,7 +61,8 @@ def unknown_key_hint(key: str, known: list[str]) -> str:
 
 
 def _describe(error: ErrorDetails) -> str:
-    path = list(error["loc"])
+    # Pydantic puts the name of a union's branch in the path, as in `dict[str,float]`.
+    path = [part for part in error["loc"] if "[" not in str(part)]
     problem = error["msg"].removeprefix("Value error, ")
     if error["type"] == "unknown_key":
         path.append(error["ctx"]["key"])

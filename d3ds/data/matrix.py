@@ -53,7 +53,7 @@ def _read_table(path: Path) -> np.ndarray:
         raise D3dsError(f"{path} holds no numbers")
     if len(rows) > 1 and len(rows[0][1]) == 1 and rows[0][1][0].isdecimal():
         return _lolib(path, int(rows[0][1][0]), rows[1:], decimal_comma)
-    if rows[0][1][0] == "" and len(rows) > 1:  # a header of numbers over a column of labels
+    if len(rows) > 1 and rows[0][1] == ["", *(cells[0] for _, cells in rows[1:])]:  # numeric labels
         rows = [(line, cells[1:]) for line, cells in rows[1:]]
     elif len(rows) == len(rows[0][1]) + 1 and rows[0][1] == list(map(str, range(len(rows) - 1))):
         del rows[0]  # the header 0, 1, 2, ... that pandas writes

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ _SHARED_KEYS = {
 }
 """Settings that both files can give."""
 _SECTIONS = ("zero_optimization", "optimizer", "optimizer.params", "scheduler", "fp16", "bf16")
+_ACCUMULATION = "gradient_accumulation_steps"
 _LARGEST_DEFAULT_MICRO_BATCH = 8
 _LARGEST_BUCKET = 50_000_000
 
@@ -38,6 +40,10 @@ def read_settings(name: str) -> dict[str, Any]:
         raise D3dsError(f"{name}, line {error.lineno}: {error.msg}") from None
     if not isinstance(settings, dict):
         raise D3dsError(f"{name}: a DeepSpeed config is one JSON object")
+    known = [key.partition(".")[0] for key in (*_SECTIONS, *_SHARED_KEYS, _ACCUMULATION)]
+    for key in settings.keys() - set(known):  # DeepSpeed would ignore a slip, and train on defaults
+        for meant in get_close_matches(key.strip().lower(), known, n=1, cutoff=0.88):
+            raise D3dsError(f"{name}: {key}: unknown key; did you mean '{meant}'?")
     for key in _SECTIONS:
         if not isinstance(lookup(settings, key), dict | None):
             raise D3dsError(f"{name}: {key} should be an object")
@@ -75,7 +81,7 @@ def _resolve(
             )
     train = TrainConfig.parse(given, where=f"{config.deepspeed}: ")
     batch, micro = train.batch_size, train.micro_batch_size
-    passes = _fixed(settings, "gradient_accumulation_steps")
+    passes = _fixed(settings, _ACCUMULATION)
     if passes is not None:
         if not isinstance(passes, int) or passes < 1:
             raise D3dsError(f"{config.deepspeed}: gradient_accumulation_steps cannot be {passes!r}")
@@ -116,7 +122,7 @@ def complete(
 ) -> dict[str, Any]:
     """What `deepspeed.initialize` gets. `train` is reconciled, and its precision is not `auto`."""
     settings = copy.deepcopy(given)
-    settings.pop("gradient_accumulation_steps", None)  # it follows from the two sizes
+    settings.pop(_ACCUMULATION, None)  # it follows from the two sizes
     settings["train_batch_size"] = train.batch_size
     settings["train_micro_batch_size_per_gpu"] = train.micro_batch_size
     settings["gradient_clipping"] = train.clip

@@ -11,15 +11,21 @@ def refine_by_swaps(advantage: np.ndarray, order: np.ndarray, swaps: int, key: n
     """Try `swaps` random pairs of positions in `order`, and keep the swaps that lower the cost.
 
     `advantage` is antisymmetric, so turning a pair (a, b) round raises the cost by advantage[a, b].
+    Few swaps are kept, so running sums price each in constant time, and only those kept cost more.
     """
-    size = len(order)
+    size, rounding = len(order), 1e-12 * np.abs(advantage).max()
+    before = np.zeros((size + 1, size))  # [p, a]: a's advantage over the items before place p
+    for place in range(size):
+        before[place + 1] = before[place] - advantage[order[place]]
     for attempt in range(swaps):
-        one = np.int64(below(splitmix(key, 2 * attempt), size))
-        other = np.int64(below(splitmix(key, 2 * attempt + 1), size))
+        one = below(splitmix(key, 2 * attempt), size)
+        other = below(splitmix(key, 2 * attempt + 1), size)
         left, right = min(one, other), max(one, other)
-        early, late = order[left], order[right]
-        change = advantage[early, late]
-        for between in order[left + 1 : right]:
-            change += advantage[early, between] - advantage[late, between]
-        if change < 0:
+        early, late = np.uint64(order[left]), np.uint64(order[right])
+        change = before[right, early] - before[left, early]
+        change -= before[right, late] - before[left, late]  # which includes the pair itself
+        if change < -rounding:
             order[left], order[right] = late, early
+            for place in range(np.int64(left) + 1, np.int64(right) + 1):
+                for item in range(size):
+                    before[place, item] += advantage[early, item] - advantage[late, item]

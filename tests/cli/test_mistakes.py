@@ -67,6 +67,7 @@ def test_a_mistake_in_the_config(tmp_path, command, override, message):
         ('{"gradient_accumulation_steps": 3}', "gradient_accumulation_steps"),
         ('{"zero_optimization": {"offload_param": {"device": "nvme"}}}', "NVMe offload"),
         ('{"zero_optimization": {"stge": 3}}', "ds.json: .*stge"),
+        ('{"zero_optimisation": {"stage": 3}}', "did you mean 'zero_optimization'"),
         ('{"zero_optimization": 3}', "zero_optimization should be an object"),
     ],
 )

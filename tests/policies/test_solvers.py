@@ -112,6 +112,7 @@ def test_npy_whatever_its_name(tmp_path):
         ("", "holds no numbers"),
         ("0 5\n2\n", "line 2: a square matrix of 2 rows"),
         ("0,1\nx,0\n", "line 2: 'x' is not a finite number"),
+        (",1,2\n3,0,4\n5,6,0\n", "line 1: '' is not"),
         ("0,nan\n1,0\n", "line 1: 'nan'"),
         ("0;1,234\n1;0\n", "line 1: '1,234'"),
         ("3\n1 2 3\n", "3 x 3 numbers, and 3 follow"),

@@ -166,6 +166,7 @@ def test_scores_that_the_records_have(tmp_path):
         (["order={method: easy_to_hard, score: length}", "mix.temperature=2"], "does not go with"),
         (["mix.weights={letters: 1, digit: 1}"], "no source 'digit'; did you mean 'digits'"),
         (["mix.weights={letters: 1}"], "'digits' has no weight"),
+        (["mix.weights={letters: -1}"], "mix.weights.letters: should be greater"),
         (["schedule.policy=greats"], "data.target: the policy 'greats' needs"),
         (["schedule.policy=[d3, greats]"], "a policy list is"),
     ],
