@@ -90,7 +90,7 @@ for experiment in "$@"; do
             -- --seeds 4 --longer 1 --from runs/part-trained $maths
         ;;
     pythia)
-        compare pythia pythia balance -- --seeds 4 --longer 0.25
+        compare pythia pythia balance balance:features=gradients:group_size=1 -- --seeds 4 --longer 0.25
         ;;
     *)
         echo "error: there is no experiment '$experiment'" >&2

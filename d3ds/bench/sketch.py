@@ -121,5 +121,6 @@ def _whole_shard(size: int, device: torch.device) -> list[Figure]:
         seconds = in_turns({"ours": _sketching(values)}, 5)["ours"]
         return [
             figure(f"{size:,} elements in bf16: seconds", seconds),
+            figure(f"{size:,} elements in bf16: GB read per second", values.nbytes / 1e9 / seconds),
             figure(f"{size:,} elements in bf16: MB of extra memory", np.float64(peak() / 1e6)),
         ]

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from d3ds.backends.ranks import on_rank_zero
-from d3ds.config.order import MixConfig
+from d3ds.config.order import MixConfig, OrderConfig
 from d3ds.config.run import RunConfig
+from d3ds.config.schedule import ScheduleConfig
+from d3ds.data.digest import digest_of
 from d3ds.errors import D3dsError
 from d3ds.train.folder import MIXING
 from d3ds.train.job import Job
@@ -22,14 +24,16 @@ def source_names(job: Job) -> list[str]:
 
 
 def proxy_config(config: RunConfig, name: str, weights: dict[str, float] | None) -> RunConfig:
-    """Always a plain shuffle, whatever the run that the weights are for will do."""
+    """Always a plain shuffle. Its folder is named by its settings, so none is reused stale."""
     changes = {
-        "output": config.output / MIXING / name,
-        "schedule": type(config.schedule)(policy="shuffle"),
+        "schedule": ScheduleConfig(policy="shuffle"),
+        "order": OrderConfig(subset=config.order.subset),
     }
-    return config.model_copy(
+    proxy = config.model_copy(
         update=changes | ({"mix": MixConfig(weights=weights)} if weights else {})
     )
+    mark = digest_of(proxy.model_dump(mode="json", exclude={"output"}, exclude_defaults=True))
+    return proxy.model_copy(update={"output": config.output / MIXING / f"{name}-{mark[:8]}"})
 
 
 def train_proxy(
