@@ -25,7 +25,7 @@ small_batch="--set train.batch_size=16 --set train.micro_batch_size=16 --set tra
 for experiment in "$@"; do
     case $experiment in
     scratch)
-        compare scratch scratch balance -- --seeds 5
+        compare scratch scratch balance -- --seeds 5 --first-seed 5 --longer 0.25
         ;;
     small-batch)
         compare small-batch scratch balance balance:window=60 d3 -- --seeds 4 $small_batch
@@ -90,7 +90,7 @@ for experiment in "$@"; do
             -- --seeds 4 --longer 1 --from runs/part-trained $maths
         ;;
     pythia)
-        compare pythia pythia balance balance:features=gradients:group_size=1 -- --seeds 4 --longer 0.25
+        compare pythia pythia balance -- --seeds 4 --longer 0.25
         ;;
     *)
         echo "error: there is no experiment '$experiment'" >&2

@@ -12,7 +12,7 @@ train:
   steps: 480
   batch_size: 64
   micro_batch_size: 64
-  lr: 1.1e-2
+  lr: 8e-3
   clip: 0.3
   lr_schedule: wsd
   decay_steps: 160

@@ -117,8 +117,8 @@ class TextPart(Part):
             file, domain, *_ = self.segments[which]
             count = min(self._seq_len - filled, domain.tokens - place)
             piece = file.tokens[domain.first_token + place : domain.first_token + place + count]
-            # Of a large file from another tool, only a part was seen when it was opened.
-            file.check_ids(int(piece.min()), int(piece.max()), self._vocab_size)
+            if file.manifest is None:  # of another tool's large file, only a part has been seen
+                file.check_ids(int(piece.min()), int(piece.max()), self._vocab_size)
             ids[filled : filled + count] = piece
             filled += count
         return Sample(ids, ids.copy())
