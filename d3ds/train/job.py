@@ -1,6 +1,8 @@
 """A run with its files opened and checked: all that can be known before a rank starts."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from functools import cached_property
 from typing import Any
 
@@ -146,7 +148,8 @@ class Job:
                 Replay(settings.replay_from, identity, None).verify(stage.steps)
 
     def _check_deepspeed_settings(self) -> None:
-        from d3ds.backends.deepspeed.support import check_settings
+        with redirect_stdout(sys.stderr):  # DeepSpeed's log takes the stream that it finds
+            from d3ds.backends.deepspeed.support import check_settings
 
         precision = self.config.train.precision.replace("auto", "fp32")
         try:
