@@ -73,7 +73,7 @@ for experiment in "$@"; do
             shuffle:train.reweight=linupper shuffle:mix.temperature=5 \
             shuffle:mix.weights=runs/doremi.json "shuffle:mix.at={180: runs/doremi.json}" \
             shuffle:mix.weights=runs/regmix.json \
-            -- --seeds 4 --longer 1 --from runs/part-trained --set order.score=compression
+            -- --seeds 3 --longer 1 --from runs/part-trained --set order.score=compression
         ;;
     targeted)
         part_trained
@@ -87,7 +87,7 @@ for experiment in "$@"; do
         compare targeted continued greats shuffle:order.subset=runs/dsir.npz \
             shuffle:order.subset=runs/influence.npz shuffle:order.subset=runs/datamodel.npz \
             shuffle:order.subset=runs/loss.npz \
-            -- --seeds 4 --longer 1 --from runs/part-trained $maths
+            -- --seeds 3 --longer 1 --from runs/part-trained $maths
         ;;
     pythia)
         compare pythia pythia balance -- --seeds 4 --longer 0.25
