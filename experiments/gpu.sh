@@ -9,7 +9,7 @@ python -c 'import pathlib, sys; from d3ds.data.demo_text import write_demo_text
 write_demo_text(pathlib.Path(sys.argv[1]))' "$folder/text"
 
 d3ds bench sketch --json "$folder/sketch.json" "$@"
-# 5 rounds of 8 steps of 32,768 tokens, plain and with three estimators: about 300 steps' worth.
+# 4 rounds of 8 steps of 32,768 tokens, plain and with three estimators: about 250 steps' worth.
 d3ds bench step --json "$folder/step.json" --ranks 1 --config configs/llama_1b.yaml \
     --set "data.train=$folder/text/*.train.jsonl" --set 'data.valid=[]' --set data.seq_len=2048 \
     --set train.batch_size=16 --set schedule.window=8 "$@"

@@ -39,7 +39,7 @@ def run_step(options: Options) -> list[Figure]:
         window = load.stage.config.schedule.window
         for name, chosen in _schedules(estimators).items():  # compiles, and gives Adam its state
             load.train(2, store=Path(scratch, name), **chosen)
-        for round_ in range(1 if options.quick else 5):
+        for round_ in range(1 if options.quick else 4):
             for name, chosen in _schedules(estimators).items():
                 store = Path(scratch, f"{name}-{round_}")
                 # Only these two pay a price for each window, and need a whole one to be timed.

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from d3ds.backends.ranks import on_rank_zero
 from d3ds.config.order import MixConfig, OrderConfig
@@ -12,8 +12,10 @@ from d3ds.data.digest import digest_of
 from d3ds.errors import D3dsError
 from d3ds.train.folder import MIXING
 from d3ds.train.job import Job
-from d3ds.train.objectives import Objective
 from d3ds.train.stopping import StopRequest
+
+if TYPE_CHECKING:  # it loads DeepSpeed, which the command itself does not need
+    from d3ds.train.objectives import Objective
 
 
 def source_names(job: Job) -> list[str]:
@@ -37,7 +39,7 @@ def proxy_config(config: RunConfig, name: str, weights: dict[str, float] | None)
 
 
 def train_proxy(
-    config: RunConfig, stop: StopRequest, objective: Objective | None = None
+    config: RunConfig, stop: StopRequest, objective: "Objective | None" = None
 ) -> dict[str, Any]:
     """Returns its summary."""
     from d3ds.train.loop import train

@@ -100,7 +100,7 @@ def test_greats_keeps_what_resembles_the_target(ranks, tmp_path):
     store = zarr.open_group(tmp_path / "run" / "sketches.zarr")
     sketch = store["candidate_gradient"][0, 0, int(store["selection"][0, 0, 0])]
     assert np.linalg.norm(sketch) == pytest.approx(
-        torch.cat([g.ravel() for g in gradient]).norm(), rel=0.1
+        torch.cat([g.ravel() for g in gradient]).norm().item(), rel=0.1
     )
 
 

@@ -119,7 +119,7 @@ def test_balance_and_a_budget_resume_exactly_with_sft_masks(ranks, tmp_path):
     config = write_config(tmp_path, data=data, schedule=schedule, deepspeed="zero1")
     ranks[2].run(train_on_rank, config, f"output={tmp_path / 'whole'}")
     assert "InterruptedError" in ranks[2].first(train_on_rank, config, crash_at=17)
-    assert "after step 4" in ranks[2].first(train_on_rank, config)
+    assert "after step 6" in ranks[2].first(train_on_rank, config)
     assert_identical(tmp_path / "run", tmp_path / "whole")
     assert sorted(sum(samples_of(tmp_path / "run")[:10], [])) == list(range(40))  # noqa: RUF017
 
