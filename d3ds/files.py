@@ -3,6 +3,7 @@
 import codecs
 import errno
 import fcntl
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -111,3 +112,10 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise D3dsError(f"{path}, line {line}: this is not UTF-8 text") from error
+
+
+def read_users_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise D3dsError(f"{path}, line {error.lineno}: {error.msg}") from None

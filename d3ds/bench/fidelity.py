@@ -38,7 +38,9 @@ def run(options: Options) -> list[Figure]:
         with workload(options, built_in, f"train.seed={seed}") as load:
             load.train(steps, seed, policy="shuffle")
             probe = Probe(
-                Loader(backend_for(load.engine), load.stage.corpus, load.collate, count_targets),
+                Loader(
+                    backend_for(load.engine), load.stage.corpus, load.job.collate, count_targets
+                ),
                 language_loss,
             )
             memory: Arrays = {}

@@ -13,7 +13,7 @@ from d3ds.config.loading import apply_override, read_values
 from d3ds.config.run import RunConfig
 from d3ds.data.cache import default_folder
 from d3ds.data.demo_text import write_demo_text
-from d3ds.data.samples import collate, count_targets
+from d3ds.data.samples import count_targets
 from d3ds.scheduler.attach import attach
 from d3ds.scheduler.scheduler import Scheduler
 from d3ds.train.engine import build_engine, language_loss
@@ -29,7 +29,6 @@ class Workload:
     def __init__(self, job: Job) -> None:
         self.job, self.stage = job, job.listed[0]
         self.engine = build_engine(job)
-        self.collate = partial(collate, pad_id=job.tokenizer.pad_id)
         self.parameters = sum(p.numel() for p in job.skeleton.parameters() if p.requires_grad)
 
     def train(self, steps: int, seed: int = 0, **keywords: Any) -> Scheduler:
@@ -40,7 +39,7 @@ class Workload:
             self.stage.corpus,
             steps=steps,
             seed=seed,
-            collate_fn=self.collate,
+            collate_fn=self.job.collate,
             loss_fn=language_loss,
             count_fn=count_targets,
             **settings,

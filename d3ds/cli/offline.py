@@ -78,7 +78,8 @@ def select(
     from d3ds.offline.pool import pool_of
 
     job, sign = launch.job, -1 if lowest else 1
-    parts = pool_of(job).parts
+    pool = pool_of(job)
+    parts = pool.parts
     with tempfile.TemporaryDirectory() as scratch:
         if method is not None:
             _score(launch, method, scores := Path(scratch, "scores.npz"), limit)
@@ -87,7 +88,7 @@ def select(
     seed = job.config.train.seed if method == "dsir" and top is not None else None
     kept = choosing.select(sign * values, top, threshold and sign * threshold, seed)
     write_per_sample(output, "selection", parts, kept)
-    by_part = pool_of(job).by_part(kept)
+    by_part = pool.by_part(kept)
     counts = {
         p.name: {"kept": int(k.sum()), "of": len(k)} for p, k in zip(parts, by_part, strict=True)
     }

@@ -11,7 +11,7 @@ import numpy as np
 from d3ds.config.order import MixConfig, Weights
 from d3ds.config.section import unknown_key_hint
 from d3ds.errors import D3dsError
-from d3ds.files import check_version, read_text, write_atomically, writing_to
+from d3ds.files import check_version, read_users_json, write_atomically, writing_to
 
 FORMAT_VERSION = 1
 _BLOCKS_PER_CHANGE = 50
@@ -55,10 +55,7 @@ def _by_name(weights: Weights, names: Sequence[str]) -> list[float]:
 
 
 def _read(path: Path) -> dict[str, float]:
-    try:
-        record = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise D3dsError(f"{path}, line {error.lineno}: {error.msg}") from None
+    record = read_users_json(path)
     check_version(path, record, FORMAT_VERSION)
     weights = MixConfig.parse({"weights": record.get("weights")}, where=f"{path}: ").weights
     if not isinstance(weights, dict):

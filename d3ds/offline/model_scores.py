@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ from d3ds.backends.deepspeed.stages import backend_for
 from d3ds.backends.ranks import on_all_ranks, on_rank_zero, rank, world_size
 from d3ds.config.run import RunConfig
 from d3ds.console import log
-from d3ds.data.samples import collate, count_targets
+from d3ds.data.samples import count_targets
 from d3ds.data.scores import write_per_sample
 from d3ds.errors import D3dsError
 from d3ds.offline.pool import chosen_ids, pool_of, target_of
@@ -36,7 +35,7 @@ def run(config: RunConfig, stop: StopRequest, method: str, output: str, limit: i
     pool, seed = pool_of(job), config.train.seed
     ids, engine = chosen_ids(pool, limit, seed), build_engine(job)
     backend = backend_for(engine)
-    loader = Loader(backend, pool, partial(collate, pad_id=job.tokenizer.pad_id), count_targets)
+    loader = Loader(backend, pool, job.collate, count_targets)
     settings = config.schedule.model_copy(update={"group_size": 1})
     sketcher = Sketcher(backend.shards, settings.sketch_dim, seed)
 

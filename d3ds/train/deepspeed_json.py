@@ -1,7 +1,6 @@
 """DeepSpeed's JSON for a run: a preset or the user's own, made to agree with the run's config."""
 
 import copy
-import json
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from d3ds.config.deepspeed import check_supported, lookup
 from d3ds.config.run import RunConfig
 from d3ds.config.train import TrainConfig
 from d3ds.errors import D3dsError
-from d3ds.files import read_text
+from d3ds.files import read_users_json
 from d3ds.train.rates import warmup_steps
 
 PRESETS = {f"zero{stage}": stage for stage in range(4)}
@@ -34,10 +33,7 @@ def read_settings(name: str) -> dict[str, Any]:
         return {"zero_optimization": {"stage": PRESETS[name]}}
     if not Path(name).is_file():
         raise D3dsError(f"deepspeed: {name} is neither a file nor one of {', '.join(PRESETS)}")
-    try:
-        settings = json.loads(read_text(Path(name)))
-    except json.JSONDecodeError as error:
-        raise D3dsError(f"{name}, line {error.lineno}: {error.msg}") from None
+    settings = read_users_json(Path(name))
     if not isinstance(settings, dict):
         raise D3dsError(f"{name}: a DeepSpeed config is one JSON object")
     known = [key.partition(".")[0] for key in (*_SECTIONS, *_SHARED_KEYS, _ACCUMULATION)]

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from d3ds.config.run import RunConfig, StageConfig
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.data.corpus import Corpus, Part, open_parts
 from d3ds.data.digest import digest_of
+from d3ds.data.samples import collate
 from d3ds.data.tokenizer import load_tokenizer
 from d3ds.data.weights import weights_by_step
 from d3ds.errors import D3dsError
@@ -35,6 +36,7 @@ class Job:
         self.config = config = deepspeed_json.reconcile(config, self.deepspeed, ranks)
         self.phases = {phase.name: phase for phase in config.phases}
         self.tokenizer = load_tokenizer(config.data.tokenizer or config.model.name or "bytes")
+        self.collate = partial(collate, pad_id=self.tokenizer.pad_id)
         longest = max(phase.data.seq_len for phase in config.phases)
         self.architecture = load_architecture(config.model, self.tokenizer, longest)
         self.start = Start.find(config.model.checkpoint) if config.model.checkpoint else None

@@ -4,7 +4,6 @@ import math
 import time
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from d3ds.backends.deepspeed.engine import set_batch_size, whole_state_dict
 from d3ds.backends.ranks import on_all_ranks, on_rank_zero, rank, sum_over_ranks, world_size
 from d3ds.config.run import RunConfig
 from d3ds.console import log
-from d3ds.data.samples import collate, count_targets
+from d3ds.data.samples import count_targets
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
 from d3ds.scheduler.attach import attach
@@ -166,7 +165,7 @@ class _Run:
             store=store / stage.name,
             steps=stage.steps,
             seed=settings.seed,
-            collate_fn=partial(collate, pad_id=self._job.tokenizer.pad_id),
+            collate_fn=self._job.collate,
             loss_fn=self._probe_loss,
             count_fn=count_targets,
             target=self._job.target(stage.name),

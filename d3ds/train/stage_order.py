@@ -1,7 +1,6 @@
 """`stage_order: influence`: choosing the next stage as D3 chooses the next batch."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from d3ds.backends.ranks import on_rank_zero
 from d3ds.config.schedule import EstimatorName
 from d3ds.console import log
 from d3ds.data.corpus import Corpus
-from d3ds.data.samples import collate, count_targets
+from d3ds.data.samples import count_targets
 from d3ds.policies.base import Window
 from d3ds.policies.estimators import ESTIMATORS
 from d3ds.policies.solvers import solve
@@ -57,7 +56,7 @@ def stage_advantage(
     settings = job.config.schedule.model_copy(update={"estimator": estimator})
     seed = job.config.train.seed
     backend = backend_for(engine)
-    loader = Loader(backend, corpus, partial(collate, pad_id=job.tokenizer.pad_id), count_targets)
+    loader = Loader(backend, corpus, job.collate, count_targets)
     sketcher = Sketcher(backend.shards, settings.sketch_dim, seed)
     step_size, probe_seed = settings.step_size or job.config.train.lr, key_of(seed, round_)
     meter = Meter(Probe(loader, loss_fn), sketcher, settings, batches, step_size, probe_seed)

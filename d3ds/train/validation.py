@@ -1,7 +1,6 @@
 """Validation loss for each source, and for each stage's sources together."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from d3ds.backends.deepspeed.stages import backend_for
 from d3ds.backends.ranks import sum_over_ranks
 from d3ds.data.corpus import Part
-from d3ds.data.samples import collate, count_targets
+from d3ds.data.samples import count_targets
 from d3ds.scheduler.batches import Loader
 from d3ds.train.engine import language_loss
 from d3ds.train.job import Job
@@ -26,10 +25,9 @@ def validate(engine: Any, job: Job, limit: int | None) -> dict[str, Any]:
     if not named:
         return {}
     backend = backend_for(engine)
-    batcher = partial(collate, pad_id=job.tokenizer.pad_id)
     engine.eval()
     with torch.no_grad(), backend.probing():
-        local = [_totals(Loader(backend, part, batcher), limit) for _, part in named.values()]
+        local = [_totals(Loader(backend, part, job.collate), limit) for _, part in named.values()]
     engine.train()
     totals = dict(zip(named, sum_over_ranks(local, backend.device), strict=True))
 
