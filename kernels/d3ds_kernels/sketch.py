@@ -10,6 +10,7 @@ from numba import carray, njit, types
 from numba.extending import intrinsic
 
 from d3ds_kernels.hashing import BLOCK, below, splitmix
+from d3ds_kernels.layout import Layout
 
 # Sums run in float32, for speed, and move to float64 often enough that rounding stays near 1e-6.
 _FLUSH_BLOCKS = 1 << 14
@@ -17,19 +18,17 @@ _LANES = 32  # one 32-bit word of signs
 
 
 class CpuSketch:
-    """Sketches of one layout: piece i is `lengths[i]` elements of a parameter, from `starts[i]`."""
-
-    def __init__(self, keys: np.ndarray, starts: np.ndarray, lengths: np.ndarray, dim: int) -> None:
-        self._layout, self._dim = (keys, starts, lengths), dim
+    def __init__(self, layout: Layout, dim: int) -> None:
+        self._layout, self._dim = layout, dim
 
     def __call__(self, pieces: Sequence[torch.Tensor], squares: bool) -> torch.Tensor:
         """The sketch, and with `squares` that of the squares: [1 or 2, dim], in float64."""
         if pieces[0].dtype == torch.float16:  # not every processor can widen it
             pieces = [piece.float() for piece in pieces]
         like = np.empty(0, np.uint16 if pieces[0].dtype == torch.bfloat16 else np.float32)
-        addresses = np.array([piece.data_ptr() for piece in pieces])
-        sums = np.zeros((1 + squares, self._dim))
-        _add_pieces(addresses, like, *self._layout, sums[0], sums[1] if squares else None)
+        layout, sums = self._layout, np.zeros((1 + squares, self._dim))
+        runs = (layout.addresses(pieces), layout.keys, layout.starts, layout.lengths)
+        _add_runs(like, *runs, sums[0], sums[1] if squares else None)
         return torch.from_numpy(sums)
 
 
@@ -59,9 +58,9 @@ def _pointer(typing: Any, address: Any) -> tuple[Any, Callable[..., Any]]:
 
 
 @njit(cache=True, nogil=True)
-def _add_pieces(
-    addresses: np.ndarray,
+def _add_runs(
     like: np.ndarray,
+    addresses: np.ndarray,
     keys: np.ndarray,
     starts: np.ndarray,
     lengths: np.ndarray,
@@ -69,39 +68,42 @@ def _add_pieces(
     square: np.ndarray | None,
 ) -> None:
     """By address, so that one call serves any number of tensors. uint16 stands for bfloat16."""
-    for piece, address in enumerate(addresses):
-        values = carray(_pointer(address), lengths[piece], like.dtype)
-        _add_sketch(values, keys[piece], starts[piece], linear, square)
-
-
-@njit(cache=True, nogil=True)
-def _add_sketch(
-    values: np.ndarray, key: np.uint64, start: int, linear: np.ndarray, square: np.ndarray | None
-) -> None:
     dim = len(linear)
     # A block may run past the last bucket. The overhang wraps round when the sums are flushed.
     linear_sums = np.zeros(dim + BLOCK, np.float32)
     square_sums = np.zeros(dim + BLOCK, np.float32)
-    edge = np.zeros(BLOCK, values.dtype)
-    first, end = start // BLOCK, (start + len(values) + BLOCK - 1) // BLOCK
-    for stretch in range(first, end, _FLUSH_BLOCKS):
-        for block in range(stretch, min(stretch + _FLUSH_BLOCKS, end)):
-            signs = splitmix(key, 2 * block)
-            bucket = below(splitmix(key, 2 * block + 1), dim)
-            at = block * BLOCK - start
-            if 0 <= at <= len(values) - BLOCK:
-                _add_block(values, at, signs, bucket, linear_sums, square_sums, square)
-            else:  # the shard begins or ends inside this block: pad it with zeros
-                for lane in range(BLOCK):
-                    edge[lane] = values[at + lane] if 0 <= at + lane < len(values) else 0
-                _add_block(edge, 0, signs, bucket, linear_sums, square_sums, square)
-        _flush(linear_sums, linear)
-        if square is not None:
-            _flush(square_sums, square)
+    edge, unflushed = np.zeros(BLOCK, like.dtype), 0
+    for run, address in enumerate(addresses):
+        values, key, start = (
+            carray(_pointer(address), lengths[run], like.dtype),
+            keys[run],
+            starts[run],
+        )
+        first, end = start // BLOCK, (start + len(values) + BLOCK - 1) // BLOCK
+        while first < end:
+            stop = min(first + _FLUSH_BLOCKS - unflushed, end)
+            for block in range(first, stop):
+                signs = splitmix(key, 2 * block)
+                bucket = below(splitmix(key, 2 * block + 1), dim)
+                at = block * BLOCK - start
+                if 0 <= at <= len(values) - BLOCK:
+                    _add_block(values, at, signs, bucket, linear_sums, square_sums, square)
+                else:  # the run begins or ends inside this block: pad it with zeros
+                    for lane in range(BLOCK):
+                        edge[lane] = values[at + lane] if 0 <= at + lane < len(values) else 0
+                    _add_block(edge, 0, signs, bucket, linear_sums, square_sums, square)
+            first, unflushed = stop, (unflushed + stop - first) % _FLUSH_BLOCKS
+            if not unflushed:
+                _flush(linear_sums, linear)
+                _flush(square_sums, square)
+    _flush(linear_sums, linear)
+    _flush(square_sums, square)
 
 
 @njit(cache=True, nogil=True)
-def _flush(sums: np.ndarray, total: np.ndarray) -> None:
+def _flush(sums: np.ndarray, total: np.ndarray | None) -> None:
+    if total is None:
+        return
     dim = len(total)
     for bucket in range(dim):
         total[bucket] += sums[bucket]

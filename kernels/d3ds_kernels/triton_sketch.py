@@ -14,26 +14,19 @@ import triton.language as tl
 from numba import njit
 
 from d3ds_kernels.hashing import BLOCK, below, splitmix
+from d3ds_kernels.layout import Layout
 
 ROWS = 64  # blocks that a program reads at a time
 _PROGRAMS = 8192  # enough to keep every multiprocessor busy to the end
-_BLOCK_BITS = 40  # an entry of the list is a piece's number, and below it a block's
+_BLOCK_BITS = 40  # an entry of the list is a run's number, and below it a block's
 _VECTOR = 8  # elements in one 16-byte load of a 16-bit type
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 class TritonSketch:
-    """Sketches of one layout: piece i is `lengths[i]` elements of a parameter, from `starts[i]`."""
-
-    def __init__(
-        self,
-        keys: np.ndarray,
-        starts: np.ndarray,
-        lengths: np.ndarray,
-        dim: int,
-        device: torch.device,
-    ) -> None:
-        self._starts, self._device = starts, device
+    def __init__(self, layout: Layout, dim: int, device: torch.device) -> None:
+        keys, starts, lengths = layout.keys, layout.starts, layout.lengths
+        self._layout, self._device = layout, device
         self._whole_vectors = not ((starts | lengths) % _VECTOR).any()
         entries, bounds = _blocks_by_bucket(keys, starts, lengths, dim)
         tables = (entries, bounds, keys.view(np.int64), starts, starts + lengths)
@@ -41,26 +34,28 @@ class TritonSketch:
         # Lane j of the blocks that begin at bucket b belongs to bucket b + j.
         buckets, lanes = torch.arange(dim, device=device), torch.arange(BLOCK, device=device)
         self._sources = (buckets[:, None] - lanes) % dim
-        self._addresses: tuple[bytes, torch.Tensor] = (b"", buckets)
+        self._pointers: list[int] = []
 
     def __call__(self, pieces: Sequence[torch.Tensor], squares: bool) -> torch.Tensor:
         """The sketch, and with `squares` that of the squares: [1 or 2, dim], in float64."""
         dtype, dim = pieces[0].dtype, len(self._sources)
-        # Where element 0 of each parameter would be.
-        origins = np.array([piece.data_ptr() for piece in pieces]) - self._starts * dtype.itemsize
-        if origins.tobytes() != self._addresses[0]:  # flat buffers stay put, so this copy is rare
-            self._addresses = origins.tobytes(), torch.from_numpy(origins).to(self._device)
+        pointers = [dtype.itemsize, *(piece.data_ptr() for piece in pieces)]
+        if pointers != self._pointers:  # flat buffers stay put, so this is rare
+            # Where element 0 of each run's parameter would be.
+            origins = self._layout.addresses(pieces) - self._layout.starts * dtype.itemsize
+            self._pointers, self._origins = pointers, torch.from_numpy(origins).to(self._device)
+            self._is_aligned = self._whole_vectors and not (origins % 16).any()
         splits = min(-(-_PROGRAMS // dim), -(-len(self._tables[0]) // (dim * ROWS)))
         sums = torch.empty(
             (1 + squares, splits, dim, BLOCK), dtype=torch.float32, device=self._device
         )
         sum_blocks[(dim, splits)](
             sums,
-            self._addresses[1],
+            self._origins,
             *self._tables,
             TYPE=_TYPES[dtype],
             SQUARES=squares,
-            ALIGNED=self._whole_vectors and not (origins % 16).any(),
+            ALIGNED=self._is_aligned,
             ROWS=ROWS,
         )
         by_lane = sums.sum(dim=1, dtype=torch.float64)

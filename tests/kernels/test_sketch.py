@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from d3ds_kernels import reference
 from d3ds_kernels.hashing import key_of
+from d3ds_kernels.layout import Layout
 from d3ds_kernels.sketch import CpuSketch, random_signs
 
 keys = st.integers(0, 2**64 - 1)
@@ -17,7 +18,9 @@ starts = st.integers(0, 200) | st.integers(2**40, 2**40 + 200)
 
 def sketch(values, key, start, dim, squares=True):
     layout = np.array([key], np.uint64), np.array([start]), np.array([len(values)])
-    return CpuSketch(*layout, dim)([torch.as_tensor(values)], squares).numpy()
+    return CpuSketch(Layout(*layout, np.array([0]), np.array([0])), dim)(
+        [torch.as_tensor(values)], squares
+    ).numpy()
 
 
 @given(keys, starts, st.integers(0, 300), st.sampled_from([1, 7, 64, 65, 3500]), dtypes)

@@ -9,6 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 from d3ds_kernels import reference, triton_sketch
 from d3ds_kernels.hashing import key_of
+from d3ds_kernels.layout import Layout
 
 CPU = torch.device("cpu")
 LAYOUTS = [
@@ -23,15 +24,20 @@ def interpret():
             keys = np.array([key_of(n) | n % 2 << 63 for n in range(len(layout))], np.uint64)
             starts, lengths = np.array(layout).T.copy()
             pieces = [torch.randn(length).to(dtype) for length in lengths]
-            kernel = triton_sketch.TritonSketch(keys, starts, lengths, dim, CPU)
-            found = kernel(pieces, squares=True)
+            # The first two runs share a tensor, as the rows of a tensor-parallel weight do.
+            tensors = [torch.cat(pieces[:2]), *pieces[2:]]
+            homes, offsets = np.arange(len(keys)).clip(1) - 1, np.zeros_like(starts)
+            offsets[1] = lengths[0]
+            runs = Layout(keys, starts, lengths, homes, offsets)
+            kernel = triton_sketch.TritonSketch(runs, dim, CPU)
+            found = kernel(tensors, squares=True)
             for power in (1, 2):
                 wanted = sum(
                     reference.sketch(piece.double() ** power, int(key), int(start), dim)
                     for piece, key, start in zip(pieces, keys, starts, strict=True)
                 )
                 np.testing.assert_allclose(found[power - 1], wanted, atol=1e-3)
-            assert torch.equal(kernel([piece.clone() for piece in pieces], False)[0], found[0])
+            assert torch.equal(kernel([tensor.clone() for tensor in tensors], False)[0], found[0])
     for key, start, count in [(2**64 - 3, 0, 1), (2**31, 2**38 + 61, 5000), (1, 64, 64)]:
         wanted = [reference.sign(key, start + at) for at in range(count)]
         assert triton_sketch.random_signs(key, start, count, CPU).tolist() == wanted
