@@ -8,20 +8,13 @@ from pathlib import Path
 
 import deepspeed
 import torch
+from counting import VOCABULARY, counting_sequences
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import d3ds
 
-VOCABULARY = 50
 # Only for CPU ranks: spare them the minute that this optional op takes to compile.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-
-
-def counting_sequences() -> list[dict[str, torch.Tensor]]:
-    """Each sample counts up in a stride of its own."""
-    starts, strides = torch.arange(VOCABULARY), torch.arange(1, 5)
-    rows = [(a + b * torch.arange(16)) % VOCABULARY for a in starts for b in strides]
-    return [{"input_ids": row, "labels": row} for row in rows]
 
 
 def train(output: Path, steps: int) -> None:

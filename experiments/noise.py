@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from d3ds.backends.base import Shard
+from d3ds.backends.shards import Shard
 from d3ds.config.loading import load_config
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.console import table

@@ -29,7 +29,7 @@ def shared_data():
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks[n]` is a launch of n ranks, started when it is first used."""
-    launches = {size: Ranks(size) for size in (1, 2, 3)}
+    launches = {size: Ranks(size) for size in (1, 2, 3, 4)}
     yield launches
     for launch in launches.values():
         launch.stop()

@@ -1,27 +1,26 @@
 """What the scheduler needs from a training engine."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import MappingProxyType
 from typing import Any
 
 import torch
 
+from d3ds.backends.ranks import world_size
+from d3ds.backends.shards import Group, Shard, place_in
+from d3ds.errors import D3dsError
 
-@dataclass(frozen=True, eq=False)
-class Shard:
-    """Elements `start` to `stop` of a flattened parameter, which this rank alone owns."""
+LossFn = Callable[[Any, Any], torch.Tensor]
 
-    name: str
-    parameter: torch.nn.Parameter
-    start: int
-    stop: int
+# Training keeps its loss scale near overflow and skips the steps that overflow. One overflow
+# would spoil a whole window's probe, so probes stay well below.
+LARGEST_PROBE_SCALE = 1024.0
 
-    def __len__(self) -> int:
-        return self.stop - self.start
 
-    def of(self, whole: torch.Tensor) -> torch.Tensor:
-        return whole.reshape(-1)[self.start : self.stop]
+def unsupported(feature: str) -> D3dsError:
+    return D3dsError(f"d3ds does not support {feature}")
 
 
 class Backend(ABC):
@@ -32,8 +31,28 @@ class Backend(ABC):
     module: torch.nn.Module
     device: torch.device
     sizes: dict[str, int]
-    """The elements of each trainable parameter, by name. Tied weights count once."""
+    """The elements of each trainable parameter of the unsplit model. Tied weights count once."""
     shards: list[Shard]
+    """Those that this rank alone speaks for."""
+    data_group: Group = None
+    """The ranks among which a batch is divided."""
+    needs_even_parts = False
+    """Whether all micro-batches of a pass, on all ranks, must have one size."""
+    needs_whole_steps = False
+    """Whether the engine takes a step's micro-batches in one call."""
+    counts_skipped_steps = False
+    """Whether `steps_taken` includes those that an overflow made the optimizer skip."""
+    cannot_measure: Mapping[str, str] = MappingProxyType({})
+    """The measurements that are impossible here, each with the reason."""
+
+    @property
+    def data_ranks(self) -> int:
+        return place_in(self.data_group)[1]
+
+    @property
+    def copies(self) -> int:
+        """How many ranks read the same samples."""
+        return world_size() // self.data_ranks
 
     @property
     @abstractmethod
@@ -54,13 +73,13 @@ class Backend(ABC):
     def steps_taken(self) -> int: ...
 
     @property
-    @abstractmethod
     def between_steps(self) -> bool:
-        """Whether no gradient is half accumulated."""
+        """Whether no gradient is half accumulated, as far as can be told."""
+        return True
 
-    @abstractmethod
     def weights(self) -> list[torch.Tensor]:
         """The weights that the model computes with, not the optimizer's master copy."""
+        return [shard.of(shard.parameter.data) for shard in self.shards]
 
     @abstractmethod
     def publish_weights(self) -> None:
@@ -74,9 +93,17 @@ class Backend(ABC):
         """A promise that no weight changes inside, so that passes may share work."""
         return nullcontext()
 
+    def recomputes(self, module: torch.nn.Module) -> bool:
+        """Whether this module saves memory by recomputing activations, in training mode only."""
+        return getattr(module, "gradient_checkpointing", False) is True
+
+    def losses(self, loss_fn: LossFn, inputs: Iterable[Any], count: int) -> torch.Tensor:
+        """The loss of each of `count` micro-batches. Ranks that read the same get the same."""
+        return torch.stack([loss_fn(self.model, part).reshape(()) for part in inputs])
+
     @abstractmethod
-    def backward(self, loss: torch.Tensor, last: bool) -> None:
-        """Add one micro-batch. After the last, `gradients()` holds the sum's mean over ranks."""
+    def backward(self, loss_fn: LossFn, inputs: Iterable[Any], weights: Sequence[float]) -> None:
+        """Then `gradients()` is that of the weighted sum of losses, averaged over `data_group`."""
 
     @abstractmethod
     def gradients(self) -> list[torch.Tensor]:
@@ -92,3 +119,36 @@ class Backend(ABC):
     @abstractmethod
     def second_moments(self) -> list[torch.Tensor]:
         """Adam's second moment; zeros where the optimizer has none (yet)."""
+
+    def monitor(self, figures: Mapping[str, float]) -> None:  # noqa: B027
+        """Write to the engine's own loggers, if it has any, at its current step."""
+
+
+def moment_of(
+    optimizer: torch.optim.Optimizer, master: torch.Tensor, offset: int, length: int
+) -> torch.Tensor:
+    """Part of the second moment that hangs on one of the optimizer's own tensors."""
+    moment = optimizer.state.get(master, {}).get("exp_avg_sq")
+    if moment is None:
+        return torch.zeros(1, device=master.device).expand(length)
+    return moment.reshape(-1)[offset : offset + length]
+
+
+def check_contiguous(module: torch.nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad and not parameter.is_contiguous():
+            raise unsupported(f"parameters that are not contiguous in memory, such as {name}")
+
+
+@contextmanager
+def patched(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Set attributes for a while, past the rules that a torch module has for its children."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)

@@ -6,7 +6,6 @@ import torch
 from d3ds.backends.base import Backend
 from d3ds.backends.ranks import sum_over_ranks
 from d3ds.errors import D3dsError
-from d3ds_kernels.hashing import key_of
 
 
 def check_one_owner(backend: Backend) -> None:
@@ -18,18 +17,23 @@ def check_one_owner(backend: Backend) -> None:
     rows = {name: row for row, name in enumerate(backend.sizes)}
     tallies = np.zeros((len(rows), 2), dtype=np.int64)
     for shard in backend.shards:
-        tallies[rows[shard.name]] += (len(shard), _mark(shard.stop) - _mark(shard.start))
+        starts, lengths = shard.runs()
+        marks = _marks(starts + lengths).sum() - _marks(starts).sum()
+        tallies[rows[shard.name]] += (len(shard), marks)
     totals = sum_over_ranks(tallies, backend.device)
     for (name, size), (owned, marks) in zip(backend.sizes.items(), totals, strict=True):
-        if (owned, marks) != (size, _mark(size) - _mark(0)):
+        if (owned, marks) != (size, np.diff(_marks(np.array([0, size])))[0]):
             raise D3dsError(
                 f"d3ds cannot sketch {name}: its {size} elements should have one owner each, "
                 f"but the ranks' shards hold {owned}, with gaps or overlaps"
             )
 
 
-def _mark(index: int) -> int:
-    return key_of(index) >> 24  # short enough to sum over any number of ranks
+def _marks(indices: np.ndarray) -> np.ndarray:
+    """A hash, short enough to sum over any number of runs and ranks."""
+    mixed = (indices.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    return (mixed >> np.uint64(28)).astype(np.int64)
 
 
 def weights_checksum(backend: Backend) -> int:

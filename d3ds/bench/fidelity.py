@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from d3ds.backends.deepspeed.stages import backend_for
+from d3ds.backends.choose import backend_for
 from d3ds.bench.figures import Figure, Options, figure
 from d3ds.bench.workload import Workload, llama, workload
 from d3ds.config.schedule import ScheduleConfig

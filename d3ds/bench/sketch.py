@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import numpy as np
 import torch
 
-from d3ds.backends.base import Shard
+from d3ds.backends.shards import Shard
 from d3ds.bench.figures import Figure, Options, figure, in_turns, peak_bytes
 from d3ds.errors import D3dsError
 from d3ds.scheduler.sketcher import Sketcher

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from d3ds.cli import bench, compare, demo, offline, order, prepare, solve, store, train
+from d3ds.cli import bench, compare, demo, export, offline, order, prepare, solve, store, train
 from d3ds.console import log, show_logs
 from d3ds.errors import D3dsError
 
@@ -21,6 +21,7 @@ from d3ds.errors import D3dsError
         offline.select,
         offline.mix,
         prepare.prepare,
+        export.export,
         store.ledger,
         store.store,
         solve.solve,

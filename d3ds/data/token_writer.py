@@ -63,6 +63,8 @@ class TokenWriter:
                 self._spills[domain] = _Spill(self._folder / str(len(self._spills)))
             spill = self._spills[domain]
             ids = np.concatenate([batch.ids[row] for row in rows])
+            if ids.max(initial=0) > np.iinfo(self._dtype).max:
+                raise D3dsError(f"token id {ids.max()} is not one of {self._tokenizer.name}'s")
             spill.append(".bin", ids.astype(self._dtype))
             spill.append(_LENGTHS, np.array([len(batch.ids[row]) for row in rows], "<i4"))
             if batch.masks is not None:

@@ -13,7 +13,8 @@ from d3ds.config.run import RunConfig
 from d3ds.data.samples import IGNORED
 from d3ds.data.weights import write_weights
 from d3ds.offline.proxies import proxy_config, source_names, train_proxy
-from d3ds.scheduler.batches import MicroBatch, token_losses
+from d3ds.scheduler.batches import MicroBatch
+from d3ds.scheduler.losses import token_losses
 from d3ds.train.job import Job
 from d3ds.train.objectives import Objective
 from d3ds.train.stages import Stage

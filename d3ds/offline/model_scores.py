@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from d3ds.backends.deepspeed.stages import backend_for
+from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import on_all_ranks, on_rank_zero, rank, world_size
 from d3ds.config.run import RunConfig
 from d3ds.console import log

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.data.weights import write_weights
 from d3ds.errors import D3dsError
+from d3ds.extras import require
 from d3ds.offline.proxies import proxy_config, source_names, train_proxy
 from d3ds.train.job import Job
 from d3ds.train.stopping import StopRequest
@@ -26,8 +26,8 @@ _RIDGES = np.logspace(-4, 2, 13)
 def check(job: Job, runs: int) -> list[str]:
     if not job.config.data.valid:
         raise D3dsError("data.valid: regmix needs the validation data whose loss it is to lower")
-    if runs >= RUNS_FOR_TREES and not find_spec("lightgbm"):
-        raise D3dsError(f"{RUNS_FOR_TREES} runs or more need LightGBM: install d3ds's `mix` extra")
+    if runs >= RUNS_FOR_TREES:
+        require("lightgbm", f"regmix with {RUNS_FOR_TREES} runs or more")
     return source_names(job)
 
 

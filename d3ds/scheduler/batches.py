@@ -1,30 +1,25 @@
 """From a global batch's sample ids to this rank's micro-batches."""
 
-import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.data import default_collate
+from torch.utils._pytree import tree_map_only
 
 from d3ds.backends.base import Backend
-from d3ds.backends.ranks import rank, sum_over_ranks, world_size
-from d3ds.data.samples import IGNORED
-from d3ds.errors import D3dsError
-from d3ds.scheduler.randomness import seeded
-
-LossFn = Callable[[Any, Any], torch.Tensor]
-_FINGERPRINT_SAMPLES = 32
+from d3ds.backends.ranks import sum_over_ranks
+from d3ds.backends.shards import place_in
+from d3ds.scheduler.workers import Collator, Workers
+from d3ds_kernels.hashing import key_of
 
 
 @dataclass(frozen=True)
 class MicroBatch:
     inputs: Any
     share: float
-    """Its part in the global batch's mean loss. The shares of all ranks add up to 1."""
+    """Its part in the global batch's mean loss. The shares of a data-parallel group add up to 1."""
     places: np.ndarray
     """Where its samples are in the global batch. Empty for a stand-in."""
     ids: np.ndarray
@@ -44,23 +39,24 @@ class Loader:
     dataset: Any
     collate_fn: Callable[[list[Any]], Any] | None = None
     count_fn: Callable[[Any], int] | None = None
+    workers: Workers | None = None
+    seed: int = 0
+    """For a dataset or a collator that draws random numbers."""
 
     def load(self, samples: np.ndarray) -> list[MicroBatch]:
         """This rank's part of `samples`, on its device."""
-        [batch] = self.load_all([samples])
-        return [replace(part, inputs=self.on_device(part)) for part in batch.parts]
+        return next(self.load_each([samples], first_step=0))
+
+    def load_each(self, batches: Any, first_step: int) -> Iterator[list[MicroBatch]]:
+        """The same for a run of steps, which any workers read ahead."""
+        for parts in self._read(batches, range(first_step, first_step + len(batches))):
+            [batch] = self._weigh([parts], [len(batches[0])])
+            yield [replace(part, inputs=self.on_device(part)) for part in batch.parts]
 
     def load_all(self, batches: Sequence[np.ndarray]) -> list[Batch]:
         """Many batches, for the price of one collective."""
-        loaded = [[self._read(places, ids) for places in self._split(len(ids))] for ids in batches]
-        totals = [len(ids) for ids in batches]
-        if self.count_fn is not None:
-            own = [int(sum(part.share for part in parts)) for parts in loaded]
-            totals = sum_over_ranks(own, self.backend.device).tolist()
-        return [
-            Batch([replace(part, share=part.share / max(total, 1)) for part in parts], total)
-            for parts, total in zip(loaded, totals, strict=True)
-        ]
+        loaded = list(self._read(batches, [-1] * len(batches)))
+        return self._weigh(loaded, [len(ids) for ids in batches])
 
     def on_device(self, part: MicroBatch) -> Any:
         device = self.backend.device
@@ -68,77 +64,44 @@ class Loader:
             return part.inputs.to(device)
         return tree_map_only(torch.Tensor, lambda t: t.to(device, non_blocking=True), part.inputs)
 
-    def _split(self, size: int) -> Iterator[np.ndarray]:
-        """A part may be empty. Its rank still runs a stand-in, since ZeRO needs every rank."""
-        per_pass = self.backend.micro_batch_size * world_size()
-        for start in range(0, size, per_pass):
-            yield np.array_split(np.arange(start, min(start + per_pass, size)), world_size())[
-                rank()
-            ]
+    def _read(self, batches: Any, steps: Sequence[int]) -> Iterator[list[MicroBatch]]:
+        """Their shares are still plain counts."""
+        splits = {size: self._split(size) for size in set(map(len, batches))}
+        requests = (
+            (key_of("read", self.seed, step, int(ids[read[0]])), ids[read].tolist())
+            for step, ids in zip(steps, batches, strict=True)
+            for _, read in splits[len(ids)]
+        )
+        collate = Collator(self.dataset, self.collate_fn)
+        collated = self.workers.map(requests) if self.workers else map(collate, requests)
+        for ids in batches:
+            yield [self._count(next(collated), own, ids) for own, _ in splits[len(ids)]]
 
-    def _read(self, places: np.ndarray, ids: np.ndarray) -> MicroBatch:
-        """Its share is still a plain count."""
-        samples = [self.dataset[int(i)] for i in (ids[places] if len(places) else ids[:1])]
-        inputs = (self.collate_fn or default_collate)(samples)
+    def _split(self, size: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each pass: this rank's places in the batch, and those that it reads.
+
+        A rank without any reads a stand-in, since ZeRO needs every rank in every pass.
+        """
+        (own, ranks), micro = place_in(self.backend.data_group), self.backend.micro_batch_size
+        if self.backend.needs_even_parts:
+            micro = max(n for n in range(1, min(micro, -(-size // ranks)) + 1) if size % n == 0)
+        passes = np.split(np.arange(size), range(micro * ranks, size, micro * ranks))
+        if self.backend.needs_even_parts:
+            parts = [places[own * micro : (own + 1) * micro] for places in passes]
+        else:
+            parts = [np.array_split(places, ranks)[own] for places in passes]
+        stand_in = np.arange(micro if self.backend.needs_even_parts else 1)
+        return [(places, places if len(places) else stand_in) for places in parts]
+
+    def _count(self, inputs: Any, places: np.ndarray, ids: np.ndarray) -> MicroBatch:
         count = len(places) and (int(self.count_fn(inputs)) if self.count_fn else len(places))
         return MicroBatch(inputs, count, places, ids[places])
 
-
-def token_losses(model: Any, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """A causal LM's loss on each token, which is 0 where it is no target, and whether it is one."""
-    if not isinstance(batch, Mapping) or "labels" not in batch:
-        raise D3dsError(
-            "selecting by loss needs labels in the batch, or a sample_loss_fn(engine, batch)"
-        )
-    inputs, labels = {key: batch[key] for key in batch if key != "labels"}, batch["labels"][:, 1:]
-    logits = model(**inputs | {"use_cache": False}).logits[:, :-1].float()
-    losses = torch.nn.functional.cross_entropy(
-        logits.flatten(0, 1), labels.ravel(), reduction="none"
-    )
-    return losses.view_as(labels), labels != IGNORED
-
-
-def default_sample_loss(model: Any, batch: Any) -> torch.Tensor:
-    losses, counted = token_losses(model, batch)
-    return losses.sum(dim=1) / counted.sum(dim=1).clamp(min=1)
-
-
-def default_loss(model: Any, batch: Any) -> torch.Tensor:
-    """The loss of a model that takes the batch's fields and returns a loss, as in transformers."""
-    if isinstance(batch, Mapping):
-        output = model(**batch)
-    else:
-        output = model(*batch) if isinstance(batch, list | tuple) else model(batch)
-    if isinstance(output, Mapping):
-        output = output.get("loss")
-    elif isinstance(output, list | tuple) and not hasattr(output, "loss"):
-        output = output[0]
-    loss = getattr(output, "loss", output)
-    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-        raise D3dsError(
-            "the model returned no scalar loss. Put labels in the batch, "
-            "or give attach a loss_fn(engine, batch)."
-        )
-    return loss
-
-
-def fingerprint(dataset: Any) -> str:
-    """The dataset's own `fingerprint`, or else a hash of evenly spaced samples."""
-    if isinstance(getattr(dataset, "fingerprint", None), str):
-        return str(dataset.fingerprint)
-    digest = hashlib.blake2b(digest_size=16)
-    with seeded(0):  # so that random augmentation is no change of data
-        for index in np.linspace(0, len(dataset) - 1, _FINGERPRINT_SAMPLES).astype(int):
-            sample = dataset[int(index)]
-            for leaf in tree_leaves(dict(sample) if isinstance(sample, Mapping) else sample):
-                digest.update(_content(leaf))
-    return digest.hexdigest()
-
-
-def _content(leaf: Any) -> bytes:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
-    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype != object:
-        return leaf.tobytes()
-    is_plain = isinstance(leaf, str | bytes | int | float)
-    return repr(leaf if is_plain else type(leaf).__name__).encode()
+    def _weigh(self, loaded: list[list[MicroBatch]], totals: list[int]) -> list[Batch]:
+        if self.count_fn is not None:
+            own = [int(sum(part.share for part in parts)) for parts in loaded]
+            totals = (sum_over_ranks(own, self.backend.device) // self.backend.copies).tolist()
+        return [
+            Batch([replace(part, share=part.share / max(total, 1)) for part in parts], total)
+            for parts, total in zip(loaded, totals, strict=True)
+        ]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from d3ds.backends.deepspeed import universal
-from d3ds.backends.deepspeed.engine import as_a_new_run, layout_of, saving_without_raising
+from d3ds.backends.deepspeed.state import as_a_new_run, layout_of, saving_without_raising
 from d3ds.backends.ranks import from_all_ranks, on_rank_zero, rank, world_size
 from d3ds.console import log
 from d3ds.errors import D3dsError
@@ -80,13 +80,18 @@ def start_from(engine: Any, checkpoint: Path, scratch: Path) -> None:
 
 def check_layout(checkpoint: Path, saved: dict[str, Any], current: dict[str, Any]) -> None:
     """Refuse the changes that no conversion covers."""
-    for key in ("zero_stage", "precision"):
-        if saved[key] != current[key]:
+    for key in ("zero_stage", "precision", "model_parallelism"):
+        if saved.get(key) != current[key]:
             raise D3dsError(
                 f"cannot resume from {checkpoint}: {key} has changed "
-                f"(from {saved[key]} to {current[key]})"
+                f"(from {saved.get(key)} to {current[key]})"
             )
     is_resharded = saved["world_size"] != current["world_size"]
+    if is_resharded and current["model_parallelism"]:
+        raise D3dsError(
+            f"cannot resume from {checkpoint}: under model parallelism the number of ranks must "
+            f"stay {saved['world_size']}"
+        )
     if saved["round_robin_gradients"] != current["round_robin_gradients"] or (
         saved["round_robin_gradients"] and is_resharded
     ):

@@ -1,5 +1,6 @@
 """Rank 0's side of a window: reuse a committed plan, or make one and commit it."""
 
+import math
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from d3ds.data.order import Source, count_windows, window_end
 from d3ds.errors import D3dsError
 from d3ds.policies import POLICIES
 from d3ds.policies.base import Arrays, Plan, Window, unchanged, window_seed
+from d3ds.policies.diagnostics import diagnose
 from d3ds.scheduler import randomness
 from d3ds.scheduler.cost import is_probed
 from d3ds.scheduler.position import PlannedWindow, Position, digest
@@ -68,6 +70,7 @@ class Planner:
         self._layout = (settings.window, self._batch_size * settings.drawn_per_kept, source.epoch)
         self._store: StoreWriter | None = None
         self._ahead: dict[str, Future[Plan]] = {}
+        self._store_seconds = 0.0  # of all appends but the last
 
     def open(self, position: Position) -> None:
         """Lock the store, and check that it holds the past of this position."""
@@ -149,7 +152,10 @@ class Planner:
                 work.arrays["left_out"] = window.samples[:, self._batch_size :]
             arrays["shadow_order"] = plan.order
         if self._store is not None:
-            now, before = self._stopwatch.seconds, work.seconds_before
+            # A commit cannot hold the time of its own writing, so the next one does.
+            total = self._stopwatch.seconds["store"]
+            seconds = self._seconds() | {"store": round(total - self._store_seconds, 4)}
+            self._store_seconds = total
             commit = Commit(
                 window=window.index,
                 first_step=window.first_step,
@@ -158,11 +164,25 @@ class Planner:
                 chunks={},
                 memory=list(plan.memory),
                 fallback=plan.fallback,
-                seconds={name: round(now[name] - before.get(name, 0), 4) for name in _TIMED},
+                seconds=seconds,
             )
             with self._stopwatch("store"):
                 self._store.append(commit, arrays | plan.memory | work.arrays)
         return replace(window, samples=arrays["samples"], memory=plan.memory)
+
+    def figures(self) -> dict[str, float]:
+        """Of the window that was planned last, for loggers."""
+        plan, arrays = self._work.plan, self._work.arrays
+        figures = {f"{name}_seconds": value for name, value in self._seconds().items()}
+        figures["fallback"] = float(plan.fallback is not None)
+        if "advantage" in arrays:
+            figures |= diagnose(arrays["advantage"], plan.order)
+            figures["agreement"] = float(arrays.get("agreement", math.nan))
+        return {name: value for name, value in figures.items() if math.isfinite(value)}
+
+    def _seconds(self) -> dict[str, float]:
+        now, before = self._stopwatch.seconds, self._work.seconds_before
+        return {name: round(now[name] - before.get(name, 0), 4) for name in _TIMED}
 
     def look_ahead(self, after: PlannedWindow, stop: int) -> None:
         """Start on the next window, if its first policy reads nothing but tokens."""

@@ -2,18 +2,21 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 import torch
 
-from d3ds.backends.ranks import sum_over_ranks, world_size
+from d3ds.backends.base import Backend, LossFn
+from d3ds.backends.ranks import from_all_ranks, sum_over_ranks
 from d3ds.errors import D3dsError
-from d3ds.scheduler.batches import Batch, Loader, LossFn, default_sample_loss
+from d3ds.scheduler.batches import Batch, Loader
+from d3ds.scheduler.losses import default_sample_loss
 from d3ds.scheduler.randomness import seeded
 
 # A finite difference moves each weight by this share of the weights' RMS. Less drowns in rounding,
 # and more leaves the range where the gradient is linear.
-_RELATIVE_STEP = {torch.float32: 0.01, torch.float16: 0.01, torch.bfloat16: 0.04}
+_RELATIVE_STEP, _RELATIVE_STEP_IN_BF16 = 0.01, 0.04
 _SMALLEST_RMS = 0.02
 
 Vector = list[torch.Tensor]
@@ -37,7 +40,7 @@ class Probe:
     @contextmanager
     def session(self, seed: int) -> Iterator[None]:
         """Inside, dropout is off. Afterwards, weights, modes and generators are as before."""
-        with seeded(seed), _without_dropout(self.backend.module), self.backend.probing():
+        with seeded(seed), _without_dropout(self.backend), self.backend.probing():
             try:
                 with torch.enable_grad():
                     yield
@@ -48,12 +51,11 @@ class Probe:
 
     def loss(self, batch: Batch) -> torch.Tensor:
         """This rank's part of the batch's mean loss."""
+        shares = [part.share / self.backend.copies for part in batch.parts]
         with torch.no_grad():
-            losses = [
-                self._loss_fn(self.backend.model, self._on_device(part)).double() * part.share
-                for part in batch.parts
-            ]
-        return torch.stack(losses).sum()
+            inputs = map(self._on_device, batch.parts)
+            losses = self.backend.losses(self._loss_fn, inputs, len(shares)).double()
+        return (losses * losses.new_tensor(shares)).sum()
 
     def sample_losses(self, batch: Batch, size: int) -> torch.Tensor:
         """Each sample's loss, with zeros for those of other ranks."""
@@ -65,15 +67,14 @@ class Probe:
                     raise D3dsError(
                         f"sample_loss_fn should return one loss for each sample, not {own.shape}"
                     )
-                losses[part.places] = own[: len(part.places)].double()
+                losses[part.places] = own[: len(part.places)].double() / self.backend.copies
         return losses
 
     def gradient(self, batch: Batch) -> Vector:
         """This rank's shards of the gradient times `gradient_scale`, valid until the next pass."""
         self.backend.clear_gradients()
-        for part in batch.parts:
-            loss = self._loss_fn(self.backend.model, self._on_device(part))
-            self.backend.backward(loss * (part.share * world_size()), last=part is batch.parts[-1])
+        weights = [part.share * self.backend.data_ranks for part in batch.parts]
+        self.backend.backward(self._loss_fn, map(self._on_device, batch.parts), weights)
         return [shard.detach() for shard in self.backend.gradients()]
 
     def move(self, direction: Iterable[torch.Tensor], distances: Iterable[float]) -> None:
@@ -108,11 +109,13 @@ class Probe:
 
     @property
     def relative_step(self) -> float:
-        return _RELATIVE_STEP[self._dtype]
+        return _RELATIVE_STEP_IN_BF16 if self._dtype == torch.bfloat16 else _RELATIVE_STEP
 
-    @property
+    @cached_property
     def _dtype(self) -> torch.dtype:
-        return next(p.dtype for p in self.backend.module.parameters() if p.requires_grad)
+        """Of the first trainable weight of any rank: a pipeline's stage may have none."""
+        own = [p.dtype for p in self.backend.module.parameters() if p.requires_grad][:1]
+        return next(dtypes[0] for dtypes in from_all_ranks(own) if dtypes)
 
     def finite_steps(self) -> tuple[float, list[float]]:
         """How far to move a weight for a finite difference: in general, and for each shard.
@@ -133,11 +136,11 @@ class Probe:
 
 
 @contextmanager
-def _without_dropout(model: torch.nn.Module) -> Iterator[None]:
+def _without_dropout(backend: Backend) -> Iterator[None]:
     """Evaluation mode, but for the layers that recompute activations only in training mode."""
-    modes = {module: module.training for module in model.modules()}
+    modes = {module: module.training for module in backend.module.modules()}
     for module, training in modes.items():
-        module.training = training and getattr(module, "gradient_checkpointing", False) is True
+        module.training = training and backend.recomputes(module)
     try:
         yield
     finally:

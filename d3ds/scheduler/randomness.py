@@ -53,6 +53,18 @@ def seeded(seed: int) -> Iterator[None]:
         restore(before)
 
 
+@contextmanager
+def using(state: dict[str, Any]) -> Iterator[None]:
+    """Draw from `state` inside, and advance it. Outside, the generators notice nothing."""
+    before = capture()
+    restore(state)
+    try:
+        yield
+    finally:
+        state.update(capture())
+        restore(before)
+
+
 def _hex(words: Any) -> str:
     return np.asarray(words, dtype="<u4").tobytes().hex()
 

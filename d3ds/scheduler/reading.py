@@ -29,13 +29,18 @@ class SharedDataset:
 
 
 class TargetReader:
-    def __init__(self, dataset: SharedDataset, tokens_fn: TokensFn | None) -> None:
+    def __init__(
+        self, dataset: SharedDataset, tokens_fn: TokensFn | None, is_stream: bool = False
+    ) -> None:
         self._dataset, self._tokens_fn = dataset, tokens_fn
+        self.may_run_ahead = not is_stream and not self._draws_random_numbers()
+
+    def _draws_random_numbers(self) -> bool:
+        """Another thread would take them from training's."""
         with randomness.seeded(0):
             before = randomness.capture()
-            self(np.linspace(0, len(dataset) - 1, _TRIAL_SAMPLES).astype(int))
-            self.may_run_ahead = randomness.capture() == before
-            """Not if it draws random numbers, which another thread would take from training's."""
+            self(np.linspace(0, len(self._dataset) - 1, _TRIAL_SAMPLES).astype(int))
+            return randomness.capture() != before
 
     def __call__(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return read_targets(self._dataset, ids, self._tokens_fn)

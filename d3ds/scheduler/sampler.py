@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from d3ds.backends.loop import split_batch
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.data.order import Shuffle
 from d3ds.errors import D3dsError
@@ -46,22 +47,15 @@ class BalancedBatchSampler(torch.utils.data.Sampler[list[int]]):
         tokens_fn: Callable[[Any], Any] | None = None,
         **schedule: Any,
     ) -> None:
-        where = "BalancedBatchSampler: "
-        for key in schedule.keys() - {"window", "candidates", "decay"}:
-            raise D3dsError(f"{where}{key}: unknown keyword")
-        self._settings = ScheduleConfig.parse({**schedule, "policy": "balance"}, where)
+        where = "BalancedBatchSampler"
         if not 0 <= rank < world_size:
-            raise D3dsError(f"{where}rank {rank} is not one of {world_size} ranks")
-        micro = batch_size // world_size if micro_batch_size is None else micro_batch_size
-        if not 0 < micro <= batch_size or batch_size % (micro * world_size):
-            raise D3dsError(
-                f"{where}batch_size {batch_size} does not divide by {world_size} x {micro}"
-            )
+            raise D3dsError(f"{where}: rank {rank} is not one of {world_size} ranks")
+        micro = split_batch(batch_size, micro_batch_size, world_size, where)
         if len(dataset) < batch_size:
             raise D3dsError(
-                f"{where}{len(dataset)} samples are too few for a batch of {batch_size}"
+                f"{where}: {len(dataset)} samples are too few for a batch of {batch_size}"
             )
-        self._read = TargetReader(SharedDataset(dataset), tokens_fn)
+        self._balancer = Balancer(dataset, batch_size, seed, tokens_fn, schedule, where)
         self._size, self._batch_size, self._seed = len(dataset), batch_size, seed
         self._steps = self._size // batch_size if drop_last else -(-self._size // batch_size)
         self._split, self._rank = (batch_size // (micro * world_size), world_size, micro), rank
@@ -79,27 +73,55 @@ class BalancedBatchSampler(torch.utils.data.Sampler[list[int]]):
         return (self._steps - self._first_step) * self._split[0]
 
     def __iter__(self) -> Iterator[list[int]]:
-        length, epoch = self._settings.window, self._epoch
-        first, skipped = divmod(self._first_step, length)
-        end, ahead = -(-self._steps // length), None
-        for index in range(first, end):
-            is_ready = ahead is not None and ahead.exception() is None
-            batches = ahead.result() if ahead and is_ready else self._window(epoch, index)
-            if self._read.may_run_ahead and index + 1 < end:
-                ahead = in_background(partial(self._window, epoch, index + 1))
-            for batch in batches[skipped * (index == first) :]:
+        shuffle, before = (
+            Shuffle(self._size, self._batch_size, self._seed),
+            self._epoch * self._size,
+        )
+        for batches in self._balancer.batches(
+            lambda places: shuffle.at(before + places % self._size), self._first_step, self._steps
+        ):
+            for batch in batches:
                 yield from batch.reshape(self._split)[:, self._rank].tolist()
 
-    def _window(self, epoch: int, index: int) -> np.ndarray:
-        length, batch_size = self._settings.window, self._batch_size
-        draws = np.arange(
-            index * length * batch_size, min((index + 1) * length, self._steps) * batch_size
+
+class Balancer:
+    """Balances a sequence of samples window by window, one window ahead of its reader."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        seed: int,
+        tokens_fn: Callable[[Any], Any] | None,
+        schedule: dict[str, Any],
+        where: str,
+    ) -> None:
+        for key in schedule.keys() - {"window", "candidates", "decay"}:
+            raise D3dsError(f"{where}: {key}: unknown keyword")
+        self._settings = ScheduleConfig.parse({**schedule, "policy": "balance"}, f"{where}: ")
+        self._read = TargetReader(SharedDataset(dataset), tokens_fn)
+        self._batch_size, self._seed = batch_size, seed
+
+    def batches(
+        self, ids_at: Callable[[np.ndarray], np.ndarray], start: int, stop: int
+    ) -> Iterator[np.ndarray]:
+        """Each window's batches from step `start` on. `ids_at(places)` is the sequence."""
+        length, plan = self._settings.window, partial(self._window, ids_at, stop)
+        first, skipped = divmod(start, length)
+        end, ahead = -(-stop // length), None
+        for index in range(first, end):
+            is_ready = ahead is not None and ahead.exception() is None
+            batches = ahead.result() if ahead and is_ready else plan(index)
+            if self._read.may_run_ahead and index + 1 < end:
+                ahead = in_background(partial(plan, index + 1))
+            yield batches[skipped * (index == first) :]
+
+    def _window(
+        self, ids_at: Callable[[np.ndarray], np.ndarray], stop: int, index: int
+    ) -> np.ndarray:
+        length, size = self._settings.window, self._batch_size
+        ids = ids_at(np.arange(index * length * size, min((index + 1) * length, stop) * size))
+        window = Window(
+            ids.reshape(-1, size), {}, {}, 0, window_seed(self._seed, index), self._read
         )
-        ids = Shuffle(self._size, batch_size, self._seed).at(
-            epoch * self._size + draws % self._size
-        )
-        seed = window_seed(self._seed, index)
-        plan = balance.plan(
-            Window(ids.reshape(-1, batch_size), {}, {}, 0, seed, self._read), self._settings
-        )
-        return ids[plan.grouping]
+        return ids[balance.plan(window, self._settings).grouping]

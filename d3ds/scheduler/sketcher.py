@@ -6,10 +6,11 @@ from importlib.util import find_spec
 import numpy as np
 import torch
 
-from d3ds.backends.base import Shard
+from d3ds.backends.shards import Shard
 from d3ds.scheduler.stopwatch import Stopwatch
 from d3ds_kernels import sketch as cpu_kernels
 from d3ds_kernels.hashing import key_of
+from d3ds_kernels.layout import Layout
 
 Kernel = Callable[[Sequence[torch.Tensor], bool], torch.Tensor]
 
@@ -23,9 +24,7 @@ class Sketcher:
         self.dim = dim
         self.stopwatch = stopwatch or Stopwatch()
         self._shards = shards
-        self._keys = np.array([key_of("sketch", seed, s.name) for s in shards], np.uint64)
-        self._starts = np.array([shard.start for shard in shards], np.int64)
-        self._lengths = np.array([len(shard) for shard in shards], np.int64)
+        self._seed = seed
         self._kernels: dict[torch.device, Kernel] = {}
 
     def sketch(self, vector: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -37,7 +36,7 @@ class Sketcher:
     def signs(self, seed: int, devices: Iterable[torch.device]) -> list[torch.Tensor]:
         """This rank's part of one vector of random signs, which no sharding changes."""
         return [
-            _random_signs(key_of(seed, shard.name), shard.start, len(shard), device)
+            _signs_of(shard, key_of(seed, shard.name), device)
             for shard, device in zip(self._shards, devices, strict=True)
         ]
 
@@ -56,7 +55,7 @@ class Sketcher:
 
     def _kernel(self, device: torch.device) -> Kernel:
         if device not in self._kernels:
-            layout = (self._keys, self._starts, self._lengths, self.dim)
+            layout = (_layout_of(self._shards, self._seed), self.dim)
             if _has_triton(device):
                 from d3ds_kernels.triton_sketch import TritonSketch
 
@@ -64,6 +63,21 @@ class Sketcher:
             else:
                 self._kernels[device] = cpu_kernels.CpuSketch(*layout)
         return self._kernels[device]
+
+
+def _layout_of(shards: list[Shard], seed: int) -> Layout:
+    starts, lengths = zip(*(shard.runs() for shard in shards), strict=True)
+    tensors = np.repeat(np.arange(len(shards)), list(map(len, starts)))
+    keys = np.array([key_of("sketch", seed, shard.name) for shard in shards], np.uint64)
+    offsets = np.concatenate([np.cumsum(own) - own for own in lengths])
+    return Layout(keys[tensors], np.concatenate(starts), np.concatenate(lengths), tensors, offsets)
+
+
+def _signs_of(shard: Shard, key: int, device: torch.device) -> torch.Tensor:
+    if shard.cut is None:
+        return _random_signs(key, shard.start, len(shard), device)
+    whole = _random_signs(key, 0, shard.cut.rows * shard.cut.width, device)
+    return shard.of(shard.cut.of(whole)).clone()
 
 
 def _has_triton(device: torch.device) -> bool:

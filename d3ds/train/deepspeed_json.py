@@ -9,6 +9,7 @@ from d3ds.config.deepspeed import check_supported, lookup
 from d3ds.config.run import RunConfig
 from d3ds.config.train import TrainConfig
 from d3ds.errors import D3dsError
+from d3ds.extras import require
 from d3ds.files import read_users_json
 from d3ds.train.rates import warmup_steps
 
@@ -46,6 +47,14 @@ def read_settings(name: str) -> dict[str, Any]:
     if lookup(settings, "zero_optimization.stage") not in (None, *PRESETS.values()):
         raise D3dsError(f"{name}: zero_optimization.stage should be 0, 1, 2 or 3")
     check_supported(settings, f"{name}: ")
+    if lookup(settings, "tensor_parallel.autotp_size") not in (None, 0, 1):
+        raise D3dsError(
+            f"{name}: tensor_parallel.autotp_size: `d3ds train` is data-parallel only. "
+            "Tensor parallelism works with d3ds.attach and d3ds.hf."
+        )
+    for logger in ("tensorboard", "wandb"):
+        if lookup(settings, f"{logger}.enabled"):
+            require(logger, f"{name}: {logger}.enabled")
     return settings
 
 
@@ -114,7 +123,13 @@ def _fixed_by(settings: dict[str, Any]) -> dict[str, tuple[str, Any]]:
 
 
 def complete(
-    given: dict[str, Any], train: TrainConfig, *, steps: int, parameters: int, on_gpu: bool
+    given: dict[str, Any],
+    train: TrainConfig,
+    *,
+    steps: int,
+    parameters: int,
+    on_gpu: bool,
+    logs: Path,
 ) -> dict[str, Any]:
     """What `deepspeed.initialize` gets. `train` is reconciled, and its precision is not `auto`."""
     settings = copy.deepcopy(given)
@@ -129,6 +144,10 @@ def complete(
         settings["fp16"]["loss_scale"] = 1
     for bucket in ("reduce_bucket_size", "stage3_prefetch_bucket_size"):
         zero.setdefault(bucket, "auto")
+
+    for logger in ("tensorboard", "csv_monitor"):
+        if lookup(settings, f"{logger}.enabled") and not settings[logger].get("output_path"):
+            settings[logger] = {"job_name": logger} | settings[logger] | {"output_path": str(logs)}
 
     optimizer = settings.setdefault("optimizer", {"type": "AdamW"})
     options = optimizer.setdefault("params", {})

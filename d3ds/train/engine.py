@@ -8,7 +8,8 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from d3ds.backends.deepspeed.engine import full_shape, load_whole_state_dict
+from d3ds.backends.deepspeed.engine import full_shape
+from d3ds.backends.deepspeed.state import load_whole_state_dict
 from d3ds.backends.ranks import rank
 from d3ds.console import log
 from d3ds.errors import D3dsError

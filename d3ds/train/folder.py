@@ -4,6 +4,7 @@ import json
 import math
 import os
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,14 +15,24 @@ from d3ds.store import manifest
 from d3ds.store.arrays import METADATA, read_json
 from d3ds.store.log import DamageError
 from d3ds.store.reader import STORE_NAME, open_stages, read_attributes
+from d3ds.store.timeline import append_event
 from d3ds.store.writer import check_identity
-from d3ds.train.job import Job
+from d3ds.train.job import LOGS, Job
+from d3ds.train.stages import Stage
 
 FORMAT_VERSION = 1
 COMPARISON, MIXING = "compare", "mix"
 _RECORD = "run.json"
 _LOCK = ".lock"
-_NO_OBSTACLE = (_LOCK, _RECORD + PARTIAL, "lost+found", MIXING, COMPARISON, f"{COMPARISON}.json")
+_NO_OBSTACLE = (
+    _LOCK,
+    _RECORD + PARTIAL,
+    "lost+found",
+    LOGS,
+    MIXING,
+    COMPARISON,
+    f"{COMPARISON}.json",
+)
 _LOCK_PATIENCE_SECONDS = 2  # ranks that were just killed may not be gone yet
 
 
@@ -89,7 +100,7 @@ class RunFolder:
             if not (self.path / _RECORD).exists():
                 self._write_record()
 
-    def begin(self, metrics_bytes: int) -> None:
+    def begin(self, metrics_bytes: int, step: int) -> None:
         """Record the config, and drop the metrics of the steps that will be trained again."""
         with writing_to(self.path):
             self._write_record()
@@ -97,6 +108,17 @@ class RunFolder:
             self.summary.unlink(missing_ok=True)
             self._metrics = (self.path / "metrics.jsonl").open("ab", buffering=0)
             self._metrics.truncate(min(metrics_bytes, self._metrics.tell()))
+        date = datetime.now(UTC).isoformat(timespec="seconds")
+        append_event(self.path, "start", step=step, ranks=self._job.ranks, date=date)
+
+    def log_stage(self, stage: Stage, first_step: int) -> None:
+        sources = [[part.name, len(part)] for part in stage.corpus.parts]
+        fields = {"first_step": first_step, "steps": stage.steps, "sources": sources}
+        append_event(self.path, "stage", name=stage.name, **fields)
+
+    def log_clock(self, step: int, train_seconds: float, schedule_seconds: float) -> None:
+        seconds = {"train_seconds": train_seconds, "schedule_seconds": schedule_seconds}
+        append_event(self.path, "clock", step=step, **{k: round(v, 3) for k, v in seconds.items()})
 
     def log_metrics(self, line: dict[str, Any]) -> None:
         assert self._metrics is not None

@@ -26,6 +26,7 @@ from d3ds.train.model import build_model, check_packing, load_architecture, mode
 from d3ds.train.stages import Stage, plan_stage
 from d3ds.train.start import Start
 
+LOGS = "logs"
 _MANY_EPOCHS = 4
 
 
@@ -89,6 +90,7 @@ class Job:
             steps=first.steps,
             parameters=sum(parameter.numel() for parameter in self.skeleton.parameters()),
             on_gpu=on_gpu,
+            logs=self.config.output / LOGS,
         )
 
     def schedule(self, stage: Stage) -> ScheduleConfig:

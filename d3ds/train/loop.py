@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from d3ds.backends.deepspeed.engine import set_batch_size, whole_state_dict
+from d3ds.backends.deepspeed.loggers import close_loggers, write_figures
+from d3ds.backends.deepspeed.state import set_batch_size, whole_state_dict
 from d3ds.backends.ranks import on_all_ranks, on_rank_zero, rank, sum_over_ranks, world_size
 from d3ds.config.run import RunConfig
 from d3ds.console import log
@@ -17,6 +18,7 @@ from d3ds.data.samples import count_targets
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
 from d3ds.scheduler.attach import attach
+from d3ds.scheduler.batches import MicroBatch
 from d3ds.scheduler.checkpoints import load_checkpoint, save_checkpoint
 from d3ds.scheduler.scheduler import Scheduler
 from d3ds.store.writer import list_stages, record_left_out
@@ -25,11 +27,12 @@ from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
 from d3ds.train.model import export_model
 from d3ds.train.objectives import DynamicLoss, Objective
-from d3ds.train.progress import stage_progress
+from d3ds.train.progress import monitored, stage_progress
 from d3ds.train.rates import learning_rate
 from d3ds.train.stage_order import next_stage
 from d3ds.train.stages import Stage
 from d3ds.train.stopping import Stopped, StopRequest
+from d3ds.train.tally import Tally
 from d3ds.train.validation import validate
 
 STATE_VERSION = 1
@@ -81,11 +84,12 @@ class _Run:
         self._probe_passes = 0
 
     def close(self) -> None:
+        close_loggers(self._engine)
         self._engine.destroy()
 
     def train(self) -> None:
         job, state = self._job, self._state
-        on_rank_zero(lambda: self._folder.begin(state.metrics_bytes))
+        on_rank_zero(lambda: self._folder.begin(state.metrics_bytes, self._engine.global_steps))
         if state.stages:
             self._train_stage(job.plan(list(state.stages))[-1])
         while len(state.stages) < len(job.phases):
@@ -119,39 +123,45 @@ class _Run:
         scheduler = self._attach(stage)
         objective = self._objective or (DynamicLoss() if settings.reweight else Objective())
         objective.state = self._state.objective or objective.state
-        totals = torch.zeros(2, dtype=torch.float64)  # this step's loss and tokens, on this rank
-        started, waited = time.perf_counter(), self._state.schedule_seconds
-        with (
-            stage_progress(stage, scheduler.step) as show,
-            closing(scheduler.__iter__()) as batches,
-        ):
+        state, earlier = self._state, self._state.schedule_seconds
+        with stage_progress(stage, scheduler.step) as show, closing(scheduler.by_step()) as steps:
             try:
-                for batch in batches:
+                started = time.perf_counter()
+                for _ in steps:
                     step = scheduler.step + 1
                     rate = self._set_rate(stage, step)
-                    parts, left = scheduler._parts, len(scheduler._waiting)
-                    weighted, loss = objective.loss(
-                        engine, stage, step, parts, len(parts) - left - 1
-                    )
-                    engine.backward(weighted)
-                    engine.step()
-                    totals += torch.tensor([float(loss.detach()), count_targets(batch)])
-                    if scheduler.step < step:
-                        continue
-                    self._state.train_seconds += time.perf_counter() - started
-                    self._state.schedule_seconds = waited + scheduler._stopwatch.seconds["schedule"]
-                    self._state.objective = objective.state
-                    metrics, must_stop = self._record_step(stage, step, totals.numpy(), rate)
+                    tally = self._take_step(stage, step, scheduler._parts, objective)
+                    seconds = time.perf_counter() - started
+                    waited = earlier + scheduler.figures["seconds"] - state.schedule_seconds
+                    state.train_seconds += seconds
+                    state.schedule_seconds += waited
+                    state.objective = objective.state
+                    tokens = state.tokens
+                    metrics, must_stop = self._measure_step(stage, step, tally, rate)
+                    self._log_step(stage, metrics, (state.tokens - tokens) / (seconds - waited))
                     show(step, metrics)
                     if step == stage.steps or engine.global_steps % settings.checkpoint_every == 0:
                         self._save(scheduler)
                     if must_stop:
                         raise Stopped
-                    totals, started = torch.zeros_like(totals), time.perf_counter()
+                    started = time.perf_counter()
             except Stopped:
                 self._save(scheduler)
                 log.info("stopped after step %d; the same command resumes", engine.global_steps)
                 raise
+
+    def _take_step(
+        self, stage: Stage, step: int, parts: list[MicroBatch], objective: Objective
+    ) -> Tally:
+        engine = self._engine
+        tally = Tally(stage.corpus, (engine.global_steps + 1) % stage.config.train.log_every == 0)
+        for index, part in enumerate(parts):
+            with tally.watching(engine.module, part):
+                weighted, loss = objective.loss(engine, stage, step, parts, index)
+            engine.backward(weighted)
+            engine.step()
+            tally.add(loss, part)
+        return tally
 
     def _attach(self, stage: Stage) -> Scheduler:
         settings, store = stage.config.train, self._folder.store
@@ -173,10 +183,9 @@ class _Run:
             **self._job.schedule(stage).model_dump(),
         )
         if stage.config.order.subset is not None:
-            everything = np.arange(len(stage.corpus))
-            on_rank_zero(
-                lambda: record_left_out(store / stage.name, ~np.isin(everything, stage.allowed()))
-            )
+            on_rank_zero(lambda: record_left_out(store / stage.name, stage.is_left_out()))
+        first_step = self._engine.global_steps - self._state.stages[stage.name]
+        on_rank_zero(lambda: self._folder.log_stage(stage, first_step))
         if self._state.scheduler is not None:
             scheduler.load_state_dict(self._state.scheduler)
         return scheduler
@@ -196,12 +205,15 @@ class _Run:
                 group["lr"] = learning_rate(stage.config.train, step, stage.steps)
         return float(groups[0]["lr"])
 
-    def _record_step(
-        self, stage: Stage, step: int, totals: np.ndarray, rate: float
+    def _measure_step(
+        self, stage: Stage, step: int, tally: Tally, rate: float
     ) -> tuple[dict[str, Any], bool]:
-        """Write the step's metrics. Returns them, and whether any rank was asked to stop."""
+        """The step's metrics, and whether any rank was asked to stop."""
         engine, state, settings = self._engine, self._state, stage.config.train
-        loss, tokens, requests = sum_over_ranks([*totals, self._stop.requested], engine.device)
+        *sums, (requests, _) = sum_over_ranks(
+            [*tally.sums, (self._stop.requested, 0)], engine.device
+        )
+        loss, tokens = sums[0]
         loss /= world_size() * engine.gradient_accumulation_steps()
         if not math.isfinite(loss):
             raise D3dsError(
@@ -211,14 +223,23 @@ class _Run:
         state.stages[stage.name], state.tokens = step, state.tokens + int(tokens)
         metrics = {"step": engine.global_steps, "loss": loss, "lr": rate, "tokens": state.tokens}
         metrics |= {"stage": stage.name} if stage.name else {}
+        metrics |= {"train": losses} if (losses := tally.source_losses(np.array(sums))) else {}
         is_due = settings.eval_every and engine.global_steps % settings.eval_every == 0
         self._valid = None
         if is_due or step == stage.steps:
             self._valid = validate(engine, self._job, settings.eval_samples)
         metrics |= self._valid or {}
-        if rank() == 0:
-            self._folder.log_metrics(metrics)
         return metrics, bool(requests)
+
+    def _log_step(self, stage: Stage, metrics: dict[str, Any], tokens_per_second: float) -> None:
+        if rank() != 0:
+            return
+        state = self._state
+        self._folder.log_metrics(metrics)
+        is_last = state.stages[stage.name] == stage.steps
+        if is_last or "valid" in metrics or metrics["step"] % stage.config.train.log_every == 0:
+            self._folder.log_clock(metrics["step"], state.train_seconds, state.schedule_seconds)
+        write_figures(self._engine, monitored(metrics, tokens_per_second))
 
     def _save(self, scheduler: Scheduler) -> None:
         engine, state = self._engine, self._state

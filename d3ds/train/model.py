@@ -17,6 +17,7 @@ from d3ds.data.digest import digest_of, sampled_hash
 from d3ds.data.samples import keeps_documents_apart
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
+from d3ds.extras import require
 from d3ds.files import partial_name, publish, sync_tree, writing_to
 
 # transformers accepts these, though a config has no attribute of that name.
@@ -92,10 +93,9 @@ def build_model(model: ModelConfig, architecture: Any, *, weights: bool = True) 
 
 
 def _with_adapters(network: Any, lora: LoraConfig) -> Any:
-    try:
-        import peft
-    except ImportError:
-        raise D3dsError("model.lora needs peft: install d3ds with its `lora` extra") from None
+    require("peft", "model.lora")
+    import peft
+
     settings = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,

@@ -8,7 +8,8 @@ import torch
 
 from d3ds.backends.ranks import sum_over_ranks, world_size
 from d3ds.config.train import TrainConfig
-from d3ds.scheduler.batches import MicroBatch, token_losses
+from d3ds.scheduler.batches import MicroBatch
+from d3ds.scheduler.losses import token_losses
 from d3ds.train.engine import language_loss
 from d3ds.train.rates import warmup_steps
 from d3ds.train.stages import Stage

@@ -65,7 +65,7 @@ def join_ranks() -> None:
 
     import transformers
 
-    from d3ds.backends.deepspeed.engine import init_distributed
+    from d3ds.backends.deepspeed.state import init_distributed
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

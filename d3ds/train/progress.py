@@ -1,4 +1,4 @@
-"""A progress bar on a terminal, and plain lines anywhere else."""
+"""A progress bar on a terminal, plain lines anywhere else, and figures for DeepSpeed's loggers."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -41,3 +41,11 @@ def stage_progress(stage: Stage, done: int) -> Iterator[Callable[[int, dict[str,
 
     with bar:
         yield show
+
+
+def monitored(metrics: dict[str, Any], tokens_per_second: float) -> dict[str, float]:
+    """DeepSpeed's own `train_loss` is that of rank 0 alone."""
+    figures = {"Train/loss": metrics["loss"], "Train/tokens_per_second": tokens_per_second}
+    figures |= {f"Train/loss/{name}": loss for name, loss in metrics.get("train", {}).items()}
+    figures |= {f"Valid/loss/{name}": v["loss"] for name, v in metrics.get("valid", {}).items()}
+    return figures | ({"Valid/loss": metrics["valid_loss"]} if "valid" in metrics else {})

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from d3ds.backends.deepspeed.stages import backend_for
+from d3ds.backends.base import LossFn
+from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import on_rank_zero
 from d3ds.config.schedule import EstimatorName
 from d3ds.console import log
@@ -14,7 +15,7 @@ from d3ds.data.samples import count_targets
 from d3ds.policies.base import Window
 from d3ds.policies.estimators import ESTIMATORS
 from d3ds.policies.solvers import solve
-from d3ds.scheduler.batches import Loader, LossFn
+from d3ds.scheduler.batches import Loader
 from d3ds.scheduler.measure import measure
 from d3ds.scheduler.meter import Meter
 from d3ds.scheduler.probe import Probe

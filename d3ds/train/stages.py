@@ -59,6 +59,9 @@ class Stage:
             return np.arange(len(self.corpus))
         return np.concatenate([s.ids(np.arange(s.size)) for s in self.drawing.streams])
 
+    def is_left_out(self) -> np.ndarray:
+        return ~np.isin(np.arange(len(self.corpus)), self.allowed())
+
 
 def plan_stage(
     config: StageConfig, earlier: Sequence[Stage], open_parts: OpenParts, tokenizer: Tokenizer

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from d3ds.backends.deepspeed.stages import backend_for
+from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import sum_over_ranks
 from d3ds.data.corpus import Part
 from d3ds.data.samples import count_targets

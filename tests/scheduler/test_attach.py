@@ -12,7 +12,7 @@ import torch.distributed as dist
 import zarr
 
 import d3ds
-from d3ds.backends.deepspeed.stages import backend_for
+from d3ds.backends.choose import backend_for
 from d3ds.backends.ownership import check_one_owner
 from d3ds.data.order import Shuffle
 from d3ds.store.contents import ledger
@@ -148,7 +148,8 @@ def attach_errors(folder):
         error_of(d3ds.attach, engine, data, windw=3),
         error_of(d3ds.attach, engine, data, estimator="newton"),
         error_of(d3ds.attach, engine.module, data),
-        error_of(d3ds.attach, engine, iter(data)),
+        error_of(d3ds.attach, engine, 7),
+        error_of(d3ds.attach, engine, data, batch_size=4),
         error_of(d3ds.attach, engine, data[:5]),
         error_of(d3ds.attach, engine, data[dist.get_rank() :: 2]),
         error_of(d3ds.attach, sgd, data, estimator="adam"),
@@ -165,8 +166,9 @@ def test_refusals_name_their_cause_on_every_rank(ranks, tmp_path):
     causes = [
         "windw: unknown key; did you mean 'window'?",
         "estimator: should be 'hutchinson'",
-        "not a Awkward",
-        "map-style dataset",
+        "optimizer and batch_size are needed",
+        "map-style or an iterable dataset",
+        "batch_size is 4, but the engine's config says 6",
         "5 samples, and one batch needs 6",
         "the same whole dataset",
         "which SGD does not keep",

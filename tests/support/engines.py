@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import d3ds
-from d3ds.backends.deepspeed.engine import whole_state_dict
+from d3ds.backends.deepspeed.state import whole_state_dict
 
 VOCABULARY, WIDTH = 23, 13
 

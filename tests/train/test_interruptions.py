@@ -12,6 +12,7 @@ import pytest
 
 from d3ds.store.contents import ledger
 from d3ds.train.launcher import launch_command
+from tests.support.neighbours import run_example
 from tests.support.ranks import ROOT, TIMEOUT, cpu_environment, deepspeed_command
 from tests.support.runs import (
     assert_identical,
@@ -92,12 +93,6 @@ def test_a_signal_saves_at_the_next_step_and_leaves_no_rank(tmp_path, how):
     assert all(member.status() == psutil.STATUS_ZOMBIE for member in alive)
 
 
-def run_example(output, steps):
-    from examples.own_loop import train
-
-    train(output, steps)
-
-
 def final_weights(output):
     import torch
 
@@ -106,13 +101,13 @@ def final_weights(output):
 
 
 def test_the_example_loop_survives_a_kill(ranks, tmp_path):
-    ranks[2].run(run_example, tmp_path / "whole", 20)
+    ranks[2].run(run_example, "own_loop", tmp_path / "whole", "--steps", 20)
     run = tmp_path / "run"
     process = start(deepspeed_command(2, "examples/own_loop.py", str(run), "--steps", "20"))
     wait_for((run / "checkpoints" / "step-00000005").exists, process)
     os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
     assert len(list(ledger(run))) < 20
-    ranks[2].run(run_example, run, 20)
+    ranks[2].run(run_example, "own_loop", run, "--steps", 20)
     assert list(ledger(run)) == list(ledger(tmp_path / "whole"))
     np.testing.assert_equal(final_weights(run), final_weights(tmp_path / "whole"))

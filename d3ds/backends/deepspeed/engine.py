@@ -1,30 +1,47 @@
 """What all ZeRO stages share: passes through the engine that leave no trace in it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import deepspeed
 import torch
+import torch.distributed as dist
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
+from deepspeed.utils.timer import SynchronizedWallClockTimer
 
-from d3ds.backends.base import Backend
-from d3ds.backends.ranks import on_all_ranks, rank
-
-# Training keeps its loss scale near overflow and skips the steps that overflow. One overflow
-# would spoil a whole window's probe, so probes stay well below.
-_LARGEST_PROBE_SCALE = 1024.0
+from d3ds.backends.base import LARGEST_PROBE_SCALE, Backend, LossFn, patched
+from d3ds.backends.deepspeed.loggers import write_figures
+from d3ds.backends.deepspeed.split import locate
+from d3ds.backends.ranks import from_all_ranks
+from d3ds.backends.shards import Group, Shard, place_in, whole_sizes
 
 
 class EngineBackend(Backend):
+    counts_skipped_steps = True
+
     def __init__(self, engine: Any, optimized: list[torch.nn.Parameter]) -> None:
         self.model = self.engine = engine
         self.module = engine.module
         self.device = engine.device
         self.wrapper = engine.optimizer
+        self.data_group = engine.data_parallel_group
+        self.needs_even_parts |= engine.has_moe_layers  # experts exchange buffers of one size
         chosen = {id(parameter) for parameter in optimized if parameter.requires_grad}
-        self.named = {n: p for n, p in self.module.named_parameters() if id(p) in chosen}
-        self.sizes = {name: full_size(parameter) for name, parameter in self.named.items()}
+        located = [
+            locate(engine, Shard(name, parameter, 0, full_size(parameter)))
+            for name, parameter in self.module.named_parameters()
+            if id(parameter) in chosen
+        ]
+        self._twins: list[tuple[Shard, Group]] = [pair for pair in located if pair[1] is not None]
+        self._held = {
+            id(held.parameter): held
+            for held, twins in located
+            if twins is None or place_in(twins)[0] == 0
+        }
+        """The parameters that this rank's data-parallel group speaks for."""
+        self.sizes = whole_sizes(self._held.values())
+        if self.copies > 1 or engine.has_moe_layers:
+            self.sizes = {n: s for sizes in from_all_ranks(self.sizes) for n, s in sizes.items()}
 
     @property
     def micro_batch_size(self) -> int:
@@ -32,7 +49,9 @@ class EngineBackend(Backend):
 
     @property
     def batch_size(self) -> int:
-        return int(self.engine.train_batch_size())
+        # Under AutoTP, `train_batch_size()` counts each tensor-parallel rank's copy of a batch.
+        passes = self.engine.gradient_accumulation_steps() * self.data_ranks
+        return int(self.micro_batch_size * passes)
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -44,7 +63,10 @@ class EngineBackend(Backend):
 
     @property
     def between_steps(self) -> bool:
-        return bool(self.engine.micro_steps % self.engine.gradient_accumulation_steps() == 0)
+        engine = self.engine
+        if engine._is_gradient_accumulation_boundary is not None:  # the loop decides, as Trainer's
+            return bool(engine._is_gradient_accumulation_boundary)
+        return bool(engine.micro_steps % engine.gradient_accumulation_steps() == 0)
 
     @property
     def _loss_scale(self) -> float:
@@ -54,38 +76,45 @@ class EngineBackend(Backend):
 
     @property
     def gradient_scale(self) -> float:
-        return min(self._loss_scale, _LARGEST_PROBE_SCALE)
+        return min(self._loss_scale, LARGEST_PROBE_SCALE)
 
-    def weights(self) -> list[torch.Tensor]:
-        return [shard.of(shard.parameter.data) for shard in self.shards]
+    def publish_weights(self) -> None:
+        self._gather_weights()
+        for held, group in self._twins:
+            dist.broadcast(held.parameter.data, group=group, group_src=0)
+
+    def _gather_weights(self) -> None:
+        """Within the data-parallel groups."""
+        raise NotImplementedError
 
     @contextmanager
     def probing(self) -> Iterator[None]:
         engine = self.engine
-        boundary, monitored_loss = engine._is_gradient_accumulation_boundary, engine.losses
-        throughput_timer = vars(engine.tput_timer).copy()
+        boundary = engine._is_gradient_accumulation_boundary
         try:
-            yield
+            # So that no probe shows in the loss, the throughput or the timings that are logged.
+            with (
+                patched(engine, losses=None, timers=SynchronizedWallClockTimer()),
+                patched(engine.tput_timer, **vars(engine.tput_timer)),
+            ):
+                yield
         finally:
             self.clear_gradients()
             engine.set_gradient_accumulation_boundary(boundary)
-            engine.losses = monitored_loss
-            vars(engine.tput_timer).update(throughput_timer)
 
-    def backward(self, loss: torch.Tensor, last: bool) -> None:
-        self.engine.set_gradient_accumulation_boundary(last)
-        self.engine.backward(loss * (self.gradient_scale / self._loss_scale), scale_wrt_gas=False)
+    def backward(self, loss_fn: LossFn, inputs: Iterable[Any], weights: Sequence[float]) -> None:
+        scale = self.gradient_scale / self._loss_scale
+        for number, (part, weight) in enumerate(zip(inputs, weights, strict=True), 1):
+            loss = loss_fn(self.model, part) * weight
+            self.engine.set_gradient_accumulation_boundary(number == len(weights))
+            self.engine.backward(loss * scale, scale_wrt_gas=False)
 
     def clear_gradients(self) -> None:
         self.engine.zero_grad()
         self.wrapper.zero_grad()
 
-    def _moment(self, master: torch.Tensor, offset: int, length: int) -> torch.Tensor:
-        """Part of the second moment that hangs on one of the optimizer's own tensors."""
-        moment = self.optimizer.state.get(master, {}).get("exp_avg_sq")
-        if moment is None:
-            return torch.zeros(1, device=master.device).expand(length)
-        return moment.reshape(-1)[offset : offset + length]
+    def monitor(self, figures: Mapping[str, float]) -> None:
+        write_figures(self.engine, figures)
 
 
 def full_shape(parameter: torch.nn.Parameter) -> torch.Size:
@@ -94,83 +123,3 @@ def full_shape(parameter: torch.nn.Parameter) -> torch.Size:
 
 def full_size(parameter: torch.nn.Parameter) -> int:
     return full_shape(parameter).numel()
-
-
-def init_distributed() -> None:
-    # On a CPU this op compiles for a minute, and leaves its buffers in /dev/shm.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed(verbose=False)
-
-
-def whole_state_dict(engine: Any) -> dict[str, torch.Tensor]:
-    """The model's state in rank 0's host memory, gathered one parameter at a time."""
-    copies: dict[int, torch.Tensor] = {}  # tied weights stay one tensor
-    state = engine.module.state_dict(keep_vars=True)
-    for tensor in {id(tensor): tensor for tensor in state.values()}.values():
-        with deepspeed.zero.GatheredParameters([tensor]):
-            if rank() == 0:
-                copies[id(tensor)] = tensor.detach().to("cpu", copy=True)
-    return {name: copies[id(tensor)] for name, tensor in state.items()} if copies else {}
-
-
-def load_whole_state_dict(
-    model: torch.nn.Module, read: Callable[[], dict[str, torch.Tensor]]
-) -> None:
-    """Rank 0 reads. Other ranks get the weights here if partitioned, and else from the engine."""
-    saved = on_all_ranks(lambda: read() if rank() == 0 else {})
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        with deepspeed.zero.GatheredParameters([tensor], modifier_rank=0), torch.no_grad():
-            if name in saved:
-                tensor.copy_(saved[name])
-
-
-@contextmanager
-def as_a_new_run(engine: Any) -> Iterator[None]:
-    """A checkpoint loaded inside leaves the engine its own settings, schedule and step count."""
-    groups, schedule = engine.basic_optimizer.param_groups, engine.lr_scheduler
-    settings = [{k: v for k, v in group.items() if k not in ("params", "step")} for group in groups]
-    engine.lr_scheduler = None
-    yield
-    engine.lr_scheduler = schedule
-    for group, own in zip(engine.basic_optimizer.param_groups, settings, strict=True):
-        group.update(own)
-    engine.global_steps = engine.global_samples = engine.skipped_steps = 0
-
-
-def set_batch_size(engine: Any, batch_size: int, micro_batch_size: int) -> None:
-    """Change the batch between two optimizer steps."""
-    engine.set_train_micro_batch_size(micro_batch_size)
-    engine.set_train_batch_size(batch_size)
-    engine.micro_steps = 0  # the engine finds a step's end by dividing this count
-
-
-def layout_of(engine: Any) -> dict[str, Any]:
-    """What decides how a checkpoint's files are laid out."""
-    stage = int(engine.zero_optimization_stage())
-    precision = "fp16" if engine.fp16_enabled() else "bf16" if engine.bfloat16_enabled() else "fp32"
-    return {
-        "world_size": engine.dp_world_size,
-        "zero_stage": stage,
-        "precision": precision,
-        "round_robin_gradients": stage in (1, 2) and bool(engine.zero_round_robin_gradients()),
-    }
-
-
-@contextmanager
-def saving_without_raising(engine: Any) -> Iterator[list[Exception]]:
-    """Collect the errors of a save's writes. Raising one would leave other ranks at a barrier."""
-    failures: list[Exception] = []
-    save = engine.checkpoint_engine.save
-
-    def attempt(*arguments: Any, **keywords: Any) -> None:
-        try:
-            save(*arguments, **keywords)
-        except (OSError, RuntimeError) as error:
-            failures.append(error)
-
-    engine.checkpoint_engine.save = attempt
-    engine._copy_recovery_script = lambda *_: None  # it writes outside the checkpoint's folder
-    try:
-        yield failures
-    finally:
-        del engine.checkpoint_engine.save, engine._copy_recovery_script

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,21 +14,27 @@ from deepspeed.runtime.utils import all_gather_dp_groups
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
-from d3ds.backends.base import Shard
+from d3ds.backends.base import moment_of, unsupported
 from d3ds.backends.deepspeed.engine import EngineBackend, full_size
-from d3ds.backends.deepspeed.support import check_engine, unsupported
-from d3ds.backends.ranks import rank, world_size
+from d3ds.backends.deepspeed.pipeline import PipelinePasses
+from d3ds.backends.deepspeed.split import data_group_of
+from d3ds.backends.deepspeed.support import check_engine
+from d3ds.backends.shards import Group, Replicas, Shard, place_in
 
 
-def backend_for(engine: Any) -> EngineBackend:
+def engine_backend(engine: Any) -> EngineBackend:
     check_engine(engine)
-    if engine.optimizer is engine.basic_optimizer:
-        return _Replicated(engine)
     # By exact class: a subclass may keep its gradients elsewhere.
-    backend = _BY_WRAPPER.get(type(engine.optimizer))
-    if backend is None:
+    is_bare = engine.optimizer is engine.basic_optimizer
+    stage = _Replicated if is_bare else _BY_WRAPPER.get(type(engine.optimizer))
+    if stage is None:
         raise unsupported(f"DeepSpeed's {type(engine.optimizer).__name__}")
-    return backend(engine)
+    return (_pipelined(stage) if engine.pipeline_parallelism else stage)(engine)
+
+
+@cache
+def _pipelined(stage: type) -> Any:
+    return type(f"Pipelined{stage.__name__}", (PipelinePasses, stage), {})
 
 
 def _flatten(groups: list[list[Any]]) -> list[Any]:
@@ -35,7 +42,7 @@ def _flatten(groups: list[list[Any]]) -> list[Any]:
 
 
 class _Replicated(EngineBackend):
-    """Stage 0. Every rank holds everything, and owns one stretch of the parameters end to end."""
+    """Stage 0. Every rank of a data-parallel group holds the same."""
 
     def __init__(self, engine: Any) -> None:
         own = [group["params"] for group in engine.basic_optimizer.param_groups]
@@ -49,24 +56,15 @@ class _Replicated(EngineBackend):
                     (masters[0], offset) if is_flat else (masters[index], 0)
                 )
                 offset += parameter.numel()
-        self._shards_by_rank = self._divide()
-        self.shards = self._shards_by_rank[rank()]
+        by_group: dict[Group, list[Shard]] = {}
+        for held in self._held.values():
+            by_group.setdefault(data_group_of(engine, held.parameter), []).append(held)
+        self._replicas = [Replicas(held, group) for group, held in by_group.items()]
+        self.shards = _flatten([replicas.shards for replicas in self._replicas])
 
-    def _divide(self) -> list[list[Shard]]:
-        stretch = max(1, -(-sum(self.sizes.values()) // world_size()))
-        by_rank: list[list[Shard]] = [[] for _ in range(world_size())]
-        before = 0
-        for name, size in self.sizes.items():
-            for owner in range(before // stretch, -(-(before + size) // stretch)):
-                start, stop = owner * stretch - before, (owner + 1) * stretch - before
-                by_rank[owner].append(Shard(name, self.named[name], max(start, 0), min(stop, size)))
-            before += size
-        return by_rank
-
-    def publish_weights(self) -> None:
-        for owner, shards in enumerate(self._shards_by_rank):
-            for shard in shards:
-                dist.broadcast(shard.of(shard.parameter.data), src=owner)
+    def _gather_weights(self) -> None:
+        for replicas in self._replicas:
+            replicas.publish()
 
     def gradients(self) -> list[torch.Tensor]:
         grads = (shard.parameter.grad for shard in self.shards)
@@ -78,7 +76,7 @@ class _Replicated(EngineBackend):
     def second_moments(self) -> list[torch.Tensor]:
         places = (self._masters[id(shard.parameter)] for shard in self.shards)
         return [
-            self._moment(master, offset + shard.start, len(shard))
+            moment_of(self.optimizer, master, offset + shard.start, len(shard))
             for shard, (master, offset) in zip(self.shards, places, strict=True)
         ]
 
@@ -94,16 +92,15 @@ class _Partitioned(EngineBackend):
 
         DeepSpeed's own `_hp_mapping` is wrong with round_robin_gradients.
         """
-        names = {id(parameter): name for name, parameter in self.named.items()}
         self.shards, self._places = [], []
         for index, (flat, group) in enumerate(zip(flat_groups, groups, strict=True)):
-            length = flat.numel() // world_size()
-            for parameter in group:
-                at = parameter.storage_offset() - flat.storage_offset() - rank() * length
-                start, stop = max(-at, 0), min(length - at, parameter.numel())
-                if start < stop and id(parameter) in names:
-                    self.shards.append(Shard(names[id(parameter)], parameter, start, stop))
-                    self._places.append((index, at + start))
+            own, ranks = place_in(self.wrapper.real_dp_process_group[index])
+            length = flat.numel() // ranks
+            for held in (self._held[id(p)] for p in group if id(p) in self._held):
+                at = int(held.parameter.storage_offset() - flat.storage_offset()) - own * length
+                for shard in held.narrowed(-at, length - at):
+                    self.shards.append(shard)
+                    self._places.append((index, at + shard.start))
 
     def _slices(self, partitions: list[torch.Tensor]) -> list[torch.Tensor]:
         return [
@@ -123,7 +120,7 @@ class _Partitioned(EngineBackend):
 
     def second_moments(self) -> list[torch.Tensor]:
         masters = [group["params"][0] for group in self.optimizer.param_groups]
-        return self._slices([self._moment(master, 0, master.numel()) for master in masters])
+        return self._slices([moment_of(self.optimizer, m, 0, m.numel()) for m in masters])
 
 
 class _Zero12(_Partitioned):
@@ -131,7 +128,7 @@ class _Zero12(_Partitioned):
         super().__init__(engine, _flatten(engine.optimizer.bit16_groups))
         self._find_shards(self.wrapper.bit16_groups_flat, self.wrapper.bit16_groups)
 
-    def publish_weights(self) -> None:
+    def _gather_weights(self) -> None:
         wrapper = self.wrapper
         self._all_gather(wrapper.bit16_groups_flat, wrapper.parallel_partitioned_bit16_groups)
 
@@ -171,7 +168,7 @@ class _Zero1Bf16(_Partitioned):
         super().__init__(engine, _flatten(engine.optimizer.bf16_groups))
         self._find_shards(self.wrapper.bf16_groups_flat, self.wrapper.bf16_groups)
 
-    def publish_weights(self) -> None:
+    def _gather_weights(self) -> None:
         self._all_gather(self.wrapper.bf16_groups_flat, self.wrapper.bf16_partitioned_groups)
 
     def gradients(self) -> list[torch.Tensor]:
@@ -183,17 +180,18 @@ class _Zero3(EngineBackend):
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine, _flatten(engine.optimizer.fp16_groups))
+        own, _ = place_in(self.data_group)
         self.shards = []
-        for name, parameter in self.named.items():
-            length = _piece(parameter).ds_numel
-            start, stop = rank() * length, min((rank() + 1) * length, self.sizes[name])
-            if start < stop:
-                self.shards.append(Shard(name, parameter, start, stop))
+        for held in self._held.values():
+            length = _piece(held.parameter).ds_numel
+            self.shards += held.narrowed(own * length, (own + 1) * length)
 
     def weights(self) -> list[torch.Tensor]:
         return [_piece(shard.parameter).data[: len(shard)] for shard in self.shards]
 
     def publish_weights(self) -> None:
+        for held, group in self._twins:
+            dist.broadcast(_piece(held.parameter).data, group=group, group_src=0)
         # Drop every gathered copy, then gather again those that are meant to stay.
         self.wrapper.checkpoint_event_prologue()
         self.wrapper.checkpoint_event_epilogue()
@@ -227,7 +225,7 @@ class _Zero3(EngineBackend):
         for shard in self.shards:
             group, offset, _ = wrapper.grad_position[wrapper.get_param_id(shard.parameter)]
             master = wrapper.fp32_partitioned_groups_flat[group]
-            moments.append(self._moment(master, offset, len(shard)))
+            moments.append(moment_of(self.optimizer, master, offset, len(shard)))
         return moments
 
 

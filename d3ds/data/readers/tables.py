@@ -16,6 +16,7 @@ from d3ds.data.records import (
     Record,
     plain_name,
 )
+from d3ds.extras import MissingExtraError, require
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 10
@@ -105,9 +106,11 @@ def _as_record(row: list[str], names: list[str]) -> Record | BrokenRecord:
 
 def read_parquet(raw: IO[bytes], options: ReadOptions, also: str | None) -> Iterator[Numbered]:
     try:
-        import pyarrow.parquet
-    except ImportError:
-        raise BrokenFile("Parquet needs pyarrow: pip install 'd3ds[parquet]'") from None
+        require("pyarrow", "Parquet")
+    except MissingExtraError as error:
+        raise BrokenFile(str(error)) from None
+    import pyarrow.parquet
+
     try:
         file = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
         columns = file.schema_arrow.names

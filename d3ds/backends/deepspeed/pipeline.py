@@ -1,0 +1,76 @@
+"""Passes through a PipelineEngine: its own schedules, less the optimizer's step."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from types import MappingProxyType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.pipe import schedule
+
+from d3ds.backends.base import LossFn, patched
+from d3ds.backends.deepspeed.engine import EngineBackend
+
+_NO_SAMPLE_LOSS = "a pipeline's loss function gives one loss for each micro-batch, not each sample"
+
+
+class PipelinePasses(EngineBackend):
+    """The loss is the PipelineModule's own, so `loss_fn` goes unused."""
+
+    needs_even_parts = needs_whole_steps = True  # a stage is told the activations' shape once
+    cannot_measure = MappingProxyType({"sample_loss": _NO_SAMPLE_LOSS})
+
+    @property
+    def between_steps(self) -> bool:
+        return True
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        engine = self.engine
+        kept = ("data_iterator", "total_loss", "total_additional_losses", "loss")
+        with (
+            super().probing(),
+            patched(engine, **{name: getattr(engine, name) for name in kept}),
+            patched(self.module, micro_offset=self.module.micro_offset),  # it seeds the layers
+        ):
+            try:
+                yield
+            finally:
+                engine.reset_activation_shape()
+
+    def losses(self, loss_fn: LossFn, inputs: Iterable[Any], count: int) -> torch.Tensor:
+        engine = self.engine
+        self._run(schedule.InferenceSchedule, inputs, count)
+        losses = torch.zeros(count, device=self.device)
+        if engine.is_last_stage():
+            losses.copy_(torch.stack(engine.fwd_outputs).reshape(-1))
+        dist.broadcast(
+            losses, engine._loss_stage_global_rank(), engine.grid.get_pipe_parallel_group()
+        )
+        return losses
+
+    def backward(self, loss_fn: LossFn, inputs: Iterable[Any], weights: Sequence[float]) -> None:
+        # The engine divides by its own number of micro-batches, and applies its own loss scale.
+        scale = self.engine.gradient_accumulation_steps() * self.gradient_scale / self._loss_scale
+        own: Any = self.module.loss_fn or (lambda outputs, labels: outputs)
+        left = iter(weights)
+
+        def weighted(outputs: Any, labels: Any) -> Any:
+            return own(outputs, labels) * (next(left) * scale)
+
+        with patched(self.module, loss_fn=weighted):
+            self._run(_WithoutStep, inputs, len(weights))
+
+    def _run(self, kind: Any, inputs: Iterable[Any], count: int) -> None:
+        engine = self.engine
+        engine.reset_activation_shape()
+        engine.data_iterator, engine._compute_loss = iter(inputs), True
+        engine.total_loss = engine.total_additional_losses = None
+        engine._exec_schedule(kind(count, engine.num_stages, engine.stage_id))
+
+
+class _WithoutStep(schedule.TrainSchedule):
+    def steps(self) -> Iterator[list[Any]]:
+        for commands in super().steps():
+            yield [each for each in commands if not isinstance(each, schedule.OptimizerStep)]

@@ -1,0 +1,75 @@
+"""Where a rank's parameters are in the unsplit model, under DeepSpeed's model parallelism."""
+
+import math
+import re
+from dataclasses import replace
+from typing import Any
+
+from deepspeed.checkpoint.constants import DS_AUTOTP_UC_META
+from deepspeed.moe.utils import is_moe_param
+from deepspeed.utils import groups
+
+from d3ds.backends.base import unsupported
+from d3ds.backends.shards import Cut, Group, Shard, place_in
+
+_EXPERT_NUMBER = re.compile(r"(?<=\bdeepspeed_experts\.)\d+")
+
+
+def locate(engine: Any, held: Shard) -> tuple[Shard, Group | None]:
+    """The parameter under its name and cut in the unsplit model, and its twins, if it has any.
+
+    Twins are ranks that run other parts of the model, and hold the same values.
+    """
+    if is_moe_param(held.parameter):
+        return _expert(engine, held), None
+    if engine.pipeline_parallelism:
+        return _in_stage(engine, held)
+    if engine.autotp_size() > 1:
+        group = groups.get_tensor_model_parallel_group()
+        cut = _tensor_cut(held, place_in(group)[0])
+        return replace(held, cut=cut), None if cut else group
+    return held, None
+
+
+def data_group_of(engine: Any, parameter: Any) -> Group:
+    if is_moe_param(parameter):
+        return engine.expert_data_parallel_group[parameter.group_name]
+    return engine.data_parallel_group
+
+
+def _expert(engine: Any, held: Shard) -> Shard:
+    """Every rank numbers its own experts from 0."""
+    found = _EXPERT_NUMBER.search(held.name)
+    if found is None:
+        raise unsupported(f"experts outside deepspeed.moe.layer.MoE, such as {held.name}")
+    per_rank = len(engine.module.get_submodule(held.name[: found.start() - 1]))
+    own, _ = place_in(engine.expert_parallel_group[vars(held.parameter)["group_name"]])
+    number = str(own * per_rank + int(found.group()))
+    return replace(held, name=_EXPERT_NUMBER.sub(number, held.name, count=1))
+
+
+def _in_stage(engine: Any, held: Shard) -> tuple[Shard, Group | None]:
+    """Layers keep their numbers in every stage. Only tied ones are in several."""
+    for weight, group in engine.module.get_tied_weights_and_groups():
+        if weight is held.parameter:
+            return held, group
+    if getattr(held.parameter, "ds_pipe_replicated", False):  # in a tied layer, but not itself tied
+        return replace(held, name=f"{held.name} of stage {engine.stage_id}"), None
+    return held, None
+
+
+def _tensor_cut(held: Shard, own: int) -> Cut | None:
+    """From the map that AutoTP leaves on a parameter for universal checkpoints."""
+    layout: Any = getattr(held.parameter, DS_AUTOTP_UC_META, None)
+    is_split = getattr(held.parameter, "tensor_model_parallel", False)
+    if layout["replicated"] if layout else not is_split:
+        return None
+    mapping = layout and layout["conversion"].get("affine_map")
+    pieces = mapping["ranks"][own]["pieces"] if mapping else None
+    if pieces is None or any(len(p["locations"]) > 1 or p.get("scale", 1) != 1 for p in pieces):
+        raise unsupported(f"the way in which AutoTP splits {held.name}")
+    shape, axis = mapping["logical_shape"], layout["partition_dim"]
+    rows = math.prod(shape[:axis])
+    pieces = sorted(pieces, key=lambda piece: piece["dest"][0])
+    columns = tuple((p["source"][0], math.prod(p["shape"]) // rows) for p in pieces)
+    return Cut(rows, math.prod(shape[axis:]), columns or ((0, 0),))

@@ -1,0 +1,99 @@
+"""Starting DeepSpeed, and reading or changing an engine's state between steps."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+
+from d3ds.backends.ranks import on_all_ranks, rank, world_size
+
+
+def init_distributed() -> None:
+    # On a CPU this op compiles for a minute, and leaves its buffers in /dev/shm.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(verbose=False)
+
+
+def whole_state_dict(engine: Any) -> dict[str, torch.Tensor]:
+    """The model's state in rank 0's host memory, gathered one parameter at a time."""
+    copies: dict[int, torch.Tensor] = {}  # tied weights stay one tensor
+    state = engine.module.state_dict(keep_vars=True)
+    for tensor in {id(tensor): tensor for tensor in state.values()}.values():
+        with deepspeed.zero.GatheredParameters([tensor]):
+            if rank() == 0:
+                copies[id(tensor)] = tensor.detach().to("cpu", copy=True)
+    return {name: copies[id(tensor)] for name, tensor in state.items()} if copies else {}
+
+
+def load_whole_state_dict(
+    model: torch.nn.Module, read: Callable[[], dict[str, torch.Tensor]]
+) -> None:
+    """Rank 0 reads. Other ranks get the weights here if partitioned, and else from the engine."""
+    saved = on_all_ranks(lambda: read() if rank() == 0 else {})
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        with deepspeed.zero.GatheredParameters([tensor], modifier_rank=0), torch.no_grad():
+            if name in saved:
+                tensor.copy_(saved[name])
+
+
+@contextmanager
+def as_a_new_run(engine: Any) -> Iterator[None]:
+    """A checkpoint loaded inside leaves the engine its own settings, schedule and step count."""
+    groups, schedule = engine.basic_optimizer.param_groups, engine.lr_scheduler
+    settings = [{k: v for k, v in group.items() if k not in ("params", "step")} for group in groups]
+    engine.lr_scheduler = None
+    yield
+    engine.lr_scheduler = schedule
+    for group, own in zip(engine.basic_optimizer.param_groups, settings, strict=True):
+        group.update(own)
+    engine.global_steps = engine.global_samples = engine.skipped_steps = 0
+
+
+def set_batch_size(engine: Any, batch_size: int, micro_batch_size: int) -> None:
+    """Change the batch between two optimizer steps."""
+    engine.set_train_micro_batch_size(micro_batch_size)
+    engine.set_train_batch_size(batch_size)
+    engine.micro_steps = 0  # the engine finds a step's end by dividing this count
+
+
+def layout_of(engine: Any) -> dict[str, Any]:
+    """What decides how a checkpoint's files are laid out."""
+    stage = int(engine.zero_optimization_stage())
+    precision = "fp16" if engine.fp16_enabled() else "bf16" if engine.bfloat16_enabled() else "fp32"
+    return {
+        "world_size": world_size(),
+        "model_parallelism": _model_parallelism(engine),
+        "zero_stage": stage,
+        "precision": precision,
+        "round_robin_gradients": stage in (1, 2) and bool(engine.zero_round_robin_gradients()),
+    }
+
+
+def _model_parallelism(engine: Any) -> str | None:
+    if engine.has_moe_layers:
+        return f"experts ({', '.join(sorted(engine.expert_parallel_group))})"
+    if engine.pipeline_parallelism:
+        return f"a pipeline of {engine.num_stages} stages"
+    return f"AutoTP over {engine.autotp_size()} ranks" if engine.autotp_size() > 1 else None
+
+
+@contextmanager
+def saving_without_raising(engine: Any) -> Iterator[list[Exception]]:
+    """Collect the errors of a save's writes. Raising one would leave other ranks at a barrier."""
+    failures: list[Exception] = []
+    save = engine.checkpoint_engine.save
+
+    def attempt(*arguments: Any, **keywords: Any) -> None:
+        try:
+            save(*arguments, **keywords)
+        except (OSError, RuntimeError) as error:
+            failures.append(error)
+
+    engine.checkpoint_engine.save = attempt
+    engine._copy_recovery_script = lambda *_: None  # it writes outside the checkpoint's folder
+    try:
+        yield failures
+    finally:
+        del engine.checkpoint_engine.save, engine._copy_recovery_script

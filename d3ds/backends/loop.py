@@ -1,0 +1,56 @@
+"""What the backends share whose loop, and not an engine, steps the optimizer."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from d3ds.backends.base import Backend
+from d3ds.errors import D3dsError
+
+
+class LoopBackend(Backend):
+    """It is told the batch sizes, and counts the steps by a hook."""
+
+    def __init__(self, optimizer: Any, batch_size: int, micro_batch_size: int | None) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise D3dsError(
+                f"attach: optimizer should be torch's, not a {type(optimizer).__name__}"
+            )
+        self._optimizer, self._batch_size = optimizer, batch_size
+        self._micro_batch_size = split_batch(
+            batch_size, micro_batch_size, self.data_ranks, "attach"
+        )
+        steps = self._steps = [0]  # the hook must not keep this backend alive
+
+        def count(*_: Any) -> None:
+            steps[0] += 1
+
+        weakref.finalize(self, optimizer.register_step_post_hook(count).remove)
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self._micro_batch_size
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch_size
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._optimizer
+
+    @property
+    def steps_taken(self) -> int:
+        return self._steps[0]
+
+
+def split_batch(batch_size: int, micro_batch_size: int | None, ranks: int, where: str) -> int:
+    """The micro-batch size, which by default is a rank's whole share."""
+    for name, value in [("batch_size", batch_size), ("micro_batch_size", micro_batch_size)]:
+        if value is not None and not (isinstance(value, int) and value > 0):
+            raise D3dsError(f"{where}: {name} should be a whole number above 0, not {value!r}")
+    micro = micro_batch_size or max(batch_size // ranks, 1)
+    if batch_size % (micro * ranks):
+        raise D3dsError(f"{where}: batch_size {batch_size} does not divide by {ranks} x {micro}")
+    return micro

@@ -1,0 +1,156 @@
+"""Megatron-Core: its DistributedDataParallel's gradient buffers, under tensor parallelism."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
+from megatron.core.transformer.attention import Attention
+from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.transformer_block import TransformerBlock
+
+from d3ds.backends.base import (
+    LARGEST_PROBE_SCALE,
+    LossFn,
+    check_contiguous,
+    moment_of,
+    patched,
+    unsupported,
+)
+from d3ds.backends.loop import LoopBackend
+from d3ds.backends.shards import Cut, Replicas, Shard, place_in, whole_sizes
+from d3ds.errors import D3dsError
+
+
+class MegatronBackend(LoopBackend):
+    def __init__(
+        self, model: Any, optimizer: Any, batch_size: int, micro_batch_size: int | None
+    ) -> None:
+        _check(model)
+        chained = getattr(optimizer, "chained_optimizers", [optimizer])
+        if len(chained) > 1:
+            raise unsupported("several chained Megatron optimizers")
+        self._wrapper, self.data_group = chained[0], model.dp_group
+        inner = getattr(self._wrapper, "optimizer", self._wrapper)
+        super().__init__(inner, batch_size, micro_batch_size)
+        self.model = model
+        self.module = (
+            model.module.module if isinstance(model.module, Float16Module) else model.module
+        )
+        check_contiguous(self.module)
+        self._is_distributed = model.ddp_config.use_distributed_optimizer
+        held = [
+            Shard(name, parameter, 0, parameter.numel(), _cut_of(parameter, model.tp_group))
+            for name, parameter in self.module.named_parameters()
+            if parameter.requires_grad
+        ]
+        self.device, self.sizes = held[0].parameter.device, whole_sizes(held)
+        # The first tensor-parallel rank speaks for the parameters that all of them hold.
+        self._unsplit = [shard.parameter for shard in held if shard.cut is None]
+        counted = [s for s in held if s.cut is not None or place_in(model.tp_group)[0] == 0]
+        self._replicas = Replicas(counted, self.data_group)
+        self.shards = self._reduced_here(counted) if self._is_distributed else self._replicas.shards
+
+    def _reduced_here(self, held: list[Shard]) -> list[Shard]:
+        """A bucket is reduced and scattered in equal pieces, whatever parameters it holds."""
+        own, size = place_in(self.data_group)
+        shards = []
+        for whole in held:
+            parameter: Any = whole.parameter
+            bucket = (
+                self.model.param_to_bucket_group[parameter].param_to_bucket[parameter].grad_data
+            )
+            length = bucket.numel() // size
+            start = own * length - (parameter.main_grad.storage_offset() - bucket.storage_offset())
+            shards += whole.narrowed(start, start + length)
+        return shards
+
+    @property
+    def gradient_scale(self) -> float:
+        if not self.model.config.fp16:
+            return 1.0
+        scale = getattr(self._wrapper, "get_loss_scale", lambda: LARGEST_PROBE_SCALE)()
+        return min(float(scale), LARGEST_PROBE_SCALE)
+
+    def publish_weights(self) -> None:
+        if self._is_distributed:
+            self.model.start_param_sync(force_sync=True)
+        else:
+            self._replicas.publish()
+        for parameter in self._unsplit:
+            dist.broadcast(parameter.data, group=self.model.tp_group, group_src=0)
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """A probe that is not finite costs its window's order, and must not end the run."""
+        unchecked = {"check_for_nan_in_grad": False, "check_for_large_grads": False}
+        with patched(self.model.config, timers=None), patched(self.model.ddp_config, **unchecked):
+            try:
+                yield
+            finally:
+                self.clear_gradients()
+
+    def recomputes(self, module: torch.nn.Module) -> bool:
+        return isinstance(module, TransformerBlock | Attention)  # neither has a dropout of its own
+
+    def backward(self, loss_fn: LossFn, inputs: Iterable[Any], weights: Sequence[float]) -> None:
+        is_summed = self.model.config.calculate_per_token_loss
+        scale = self.gradient_scale / (self.data_ranks if is_summed else 1)
+        for number, (part, weight) in enumerate(zip(inputs, weights, strict=True), 1):
+            with nullcontext() if number == len(weights) else self.model.no_sync():
+                (loss_fn(self.model, part) * (weight * scale)).backward()
+        finalize_model_grads([self.model])
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [shard.of(vars(shard.parameter)["main_grad"]) for shard in self.shards]
+
+    def clear_gradients(self) -> None:
+        self.model.zero_grad_buffer()
+        # After a step in fp32, `.grad` is the buffer itself, and a pass would count twice.
+        self.module.zero_grad(set_to_none=True)
+
+    def second_moments(self) -> list[torch.Tensor]:
+        return [moment_of(self.optimizer, *self._master(s), len(s)) for s in self.shards]
+
+    def _master(self, shard: Shard) -> tuple[torch.Tensor, int]:
+        """The optimizer's own tensor, and where the shard begins in it."""
+        places = getattr(self._wrapper, "model_param_group_index_map", None)
+        if places is None:
+            return getattr(shard.parameter, "main_param", shard.parameter), shard.start
+        group, place = places[shard.parameter]
+        return self.optimizer.param_groups[group]["params"][place], 0
+
+
+def _cut_of(parameter: Any, group: Any) -> Cut | None:
+    """With a stride of 2, as in a gated MLP, a rank holds its share of each half."""
+    own, size = place_in(group)
+    if size == 1 or not getattr(parameter, "tensor_model_parallel", False):
+        return None
+    rows, stride = math.prod(parameter.shape[: parameter.partition_dim]), parameter.partition_stride
+    block = parameter.numel() // rows // stride
+    columns = tuple(((part * size + own) * block, block) for part in range(stride))
+    return Cut(rows, block * stride * size, columns)
+
+
+def _check(model: Any) -> None:
+    if not isinstance(model, DistributedDataParallel):
+        kind = type(model).__name__
+        raise D3dsError(f"attach needs Megatron's DistributedDataParallel, not a bare {kind}")
+    config = model.config
+    refused = {
+        "pipeline parallelism": config.pipeline_model_parallel_size > 1,
+        "context parallelism": config.context_parallel_size > 1,
+        "mixture-of-experts layers": config.num_moe_experts,
+        "multi-token prediction": config.mtp_num_layers,
+        "fp8 and fp4": config.fp8 or config.fp4,
+        "CUDA graphs": config.cuda_graph_impl != "none",
+        "several instances of the distributed optimizer": (
+            model.ddp_config.num_distributed_optimizer_instances > 1
+        ),
+    }
+    for feature, is_used in refused.items():
+        if is_used:
+            raise unsupported(f"Megatron's {feature}")

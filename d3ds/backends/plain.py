@@ -1,0 +1,118 @@
+"""Plain PyTorch, in one process or under DistributedDataParallel.
+
+A probe runs on twins of the parameters, which share their memory and nothing else. So it never
+touches `.grad`, DDP's reducer or any other hook.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from d3ds.backends.base import (
+    LARGEST_PROBE_SCALE,
+    LossFn,
+    check_contiguous,
+    moment_of,
+    unsupported,
+)
+from d3ds.backends.loop import LoopBackend
+from d3ds.backends.ranks import world_size
+from d3ds.backends.shards import Replicas, Shard, whole_sizes
+from d3ds.errors import D3dsError
+
+
+class TorchBackend(LoopBackend):
+    def __init__(
+        self, model: Any, optimizer: Any, batch_size: int, micro_batch_size: int | None
+    ) -> None:
+        super().__init__(optimizer, batch_size, micro_batch_size)
+        self._wrappers: list[DistributedDataParallel] = []
+        while isinstance(model, DistributedDataParallel) or hasattr(model, "_orig_mod"):
+            is_compiled = hasattr(model, "_orig_mod")
+            self._wrappers += [] if is_compiled else [model]
+            model = model._orig_mod if is_compiled else model.module
+        self.model = self.module = model
+        self._check()
+        optimized = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        self._held = [
+            Shard(name, parameter, 0, parameter.numel())
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad and id(parameter) in optimized
+        ]
+        if not self._held:
+            raise D3dsError("attach: the optimizer holds none of the model's trainable parameters")
+        if len({shard.parameter.device for shard in self._held}) > 1:
+            raise unsupported("a model that is spread over several devices in one process")
+        self.device, self.sizes = self._held[0].parameter.device, whole_sizes(self._held)
+        self._replicas = Replicas(self._held, None)
+        self.shards = self._replicas.shards
+        self._twins: dict[int, torch.nn.Parameter] = {}
+
+    def _check(self) -> None:
+        kinds = {kind.__name__ for m in self.module.modules() for kind in type(m).__mro__}
+        kinds |= {type(parameter).__name__ for parameter in self.module.parameters()}
+        if kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"}:
+            raise unsupported("FSDP or DTensor; ZeRO-3 shards as they do")
+        if "DataParallel" in kinds:
+            raise unsupported("torch.nn.DataParallel; start one process for each GPU")
+        if type(self.optimizer).__name__ == "ZeroRedundancyOptimizer":
+            raise unsupported("torch's ZeroRedundancyOptimizer; ZeRO-1 shards as it does")
+        if any(dist.get_world_size(ddp.process_group) != world_size() for ddp in self._wrappers):
+            raise unsupported("DistributedDataParallel over a part of the ranks")
+        check_contiguous(self.module)
+
+    @property
+    def gradient_scale(self) -> float:
+        """In case the loss runs under autocast to fp16. A power of two changes nothing else."""
+        return LARGEST_PROBE_SCALE
+
+    def publish_weights(self) -> None:
+        self._replicas.publish()
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        wanted = {id(shard.parameter) for shard in self._held}
+        slots = [
+            (module._parameters, name, parameter)
+            for module in self.module.modules()
+            for name, parameter in module._parameters.items()
+            if parameter is not None and parameter.requires_grad
+        ]
+        self._twins = {id(p): torch.nn.Parameter(p.data, id(p) in wanted) for _, _, p in slots}
+        try:
+            for holder, name, parameter in slots:
+                holder[name] = self._twins[id(parameter)]
+                vars(holder[name]).update(vars(parameter))
+            with ExitStack() as stack:
+                for wrapper in self._wrappers:  # for a loss function that calls it all the same
+                    stack.enter_context(wrapper.no_sync())
+                yield
+        finally:
+            for holder, name, parameter in slots:
+                holder[name] = parameter
+            self._twins = {}
+
+    def backward(self, loss_fn: LossFn, inputs: Iterable[Any], weights: Sequence[float]) -> None:
+        for part, weight in zip(inputs, weights, strict=True):
+            (loss_fn(self.model, part) * (weight * self.gradient_scale / world_size())).backward()
+        twins = [self._twins[id(shard.parameter)] for shard in self._held]
+        for twin in twins:
+            twin.grad = torch.zeros_like(twin) if twin.grad is None else twin.grad.to_dense()
+        if world_size() > 1:
+            for work in [dist.all_reduce(twin.grad, async_op=True) for twin in twins]:
+                work.wait()
+
+    def gradients(self) -> list[torch.Tensor]:
+        twins: Any = self._twins
+        return [shard.of(twins[id(shard.parameter)].grad) for shard in self.shards]
+
+    def clear_gradients(self) -> None:
+        for twin in self._twins.values():
+            twin.grad = None
+
+    def second_moments(self) -> list[torch.Tensor]:
+        return [moment_of(self.optimizer, s.parameter, s.start, len(s)) for s in self.shards]

@@ -1,0 +1,220 @@
+"""Hugging Face's Trainer, in scheduled order. The names in `__all__` are public."""
+
+import copy
+import json
+from collections.abc import Generator, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+from torch.utils.data import DataLoader
+
+from d3ds.backends.base import unsupported
+from d3ds.config.schedule import ScheduleConfig
+from d3ds.data.samples import IGNORED
+from d3ds.errors import D3dsError
+from d3ds.extras import require
+from d3ds.files import read_users_json, write_atomically, writing_to
+from d3ds.scheduler.attach import attach, is_map_style
+from d3ds.scheduler.scheduler import Scheduler
+from d3ds.store.reader import STORE_NAME
+
+require("accelerate", "d3ds.hf")
+
+from transformers import Trainer  # noqa: E402
+from transformers.trainer_utils import get_last_checkpoint  # noqa: E402
+
+__all__ = ["ScheduleMixin", "ScheduledTrainer"]
+
+_STATE_NAME = "d3ds_scheduler.json"
+_ATTACH_KEYWORDS = ("store", "seed", "tokens_fn", "sample_loss_fn", "target")
+
+
+class ScheduleMixin:
+    """Put it before any subclass of Trainer: `class Mine(ScheduleMixin, SFTTrainer)`.
+
+    Args:
+        schedule: Any key of the config's `schedule:` section, and `attach`'s `store`, `seed`,
+            `tokens_fn`, `sample_loss_fn` and `target`. The store is by default in `output_dir`.
+    """
+
+    def __init__(self, *args: Any, schedule: Mapping[str, Any] | None = None, **kwargs: Any):
+        given = dict(schedule or {})
+        keywords = {key: given.pop(key) for key in _ATTACH_KEYWORDS if key in given}
+        self._d3ds = _Feed(ScheduleConfig.parse(given, where="schedule: "), keywords)
+        super().__init__(*args, **kwargs)
+
+    def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        _check(self)
+        checkpoint = resume_from_checkpoint
+        if checkpoint is True:
+            checkpoint = get_last_checkpoint(self.args.output_dir)
+        self._d3ds.saved = _read_state(Path(checkpoint)) if checkpoint else None
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
+        finally:
+            self._d3ds.close()
+
+    def get_train_dataloader(self: Any) -> Any:
+        loader = super().get_train_dataloader()  # type: ignore[misc]
+        return self._d3ds.begin(self, loader) if self.is_in_train else loader
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader  # the scheduler's state has the position; nothing is skipped through
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        scheduler = self._d3ds.scheduler
+        if scheduler is not None and "loss" in logs:
+            logs |= {f"schedule/{name}": value for name, value in scheduler.figures.items()}
+        super().log(logs, *args, **kwargs)  # type: ignore[misc]
+
+    def _save_rng_state(self: Any, output_dir: str) -> None:
+        """All ranks come here, and before the file that marks a checkpoint as complete."""
+        super()._save_rng_state(output_dir)  # type: ignore[misc]
+        scheduler = self._d3ds.scheduler
+        state = None if scheduler is None else scheduler.state_dict()
+        if state and self.args.should_save:
+            with writing_to(Path(output_dir)):
+                write_atomically(Path(output_dir) / _STATE_NAME, json.dumps(state))
+
+
+class ScheduledTrainer(ScheduleMixin, Trainer):
+    """Trainer, with one more argument: `schedule={...}`."""
+
+
+class _Feed:
+    """What Trainer takes for its data loader. Each of its epochs reads on from one scheduler."""
+
+    def __init__(self, settings: ScheduleConfig, keywords: dict[str, Any]) -> None:
+        self._settings, self._keywords = settings, keywords
+        self.saved: dict[str, Any] | None = None
+        self.scheduler: Scheduler | None = None
+        self._batches: Generator[Any, None, None] | None = None
+
+    def begin(self, trainer: Any, loader: Any) -> "_Feed":
+        """Trainer's own loader has the dataset and the collator, less the unused columns."""
+        self.close()
+        self._trainer, self._collate_fn, self.dataset = trainer, loader.collate_fn, loader.dataset
+        if type(self.dataset).__name__ == "IterableDatasetShard":
+            self.dataset = self.dataset.dataset
+        return self
+
+    def close(self) -> None:
+        if self._batches is not None:
+            self._batches.close()
+        self._batches = self.scheduler = None
+
+    def __len__(self) -> int:
+        """Micro-batches in an epoch, of whole steps. Without a length, `max_steps` is needed."""
+        args = self._trainer.args
+        per_step = self._trainer.get_total_train_batch_size(args) * self._settings.drawn_per_kept
+        steps, rest = divmod(len(self.dataset), per_step)
+        steps += bool(rest) and is_map_style(self.dataset) and not args.dataloader_drop_last
+        return int(max(steps, 1) * args.gradient_accumulation_steps)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._batches is None:  # only now is the model wrapped, and its checkpoint loaded
+            self.scheduler = self._attach()
+            if self.saved is not None:
+                self.scheduler.load_state_dict(self.saved)
+            self._batches = self.scheduler.__iter__()
+        # Not the generator itself, which whoever drops this iterator might close.
+        return iter(self._batches.__next__, None)
+
+    def _attach(self) -> Scheduler:
+        trainer, args, dataset = self._trainer, self._trainer.args, self.dataset
+        workers = {
+            "num_workers": args.dataloader_num_workers,
+            "prefetch_factor": args.dataloader_prefetch_factor or 2,
+            "pin_memory": args.dataloader_pin_memory and torch.cuda.is_available(),
+        }
+        if workers["num_workers"] and not is_map_style(dataset):
+            dataset, workers = DataLoader(dataset, None, collate_fn=copy.copy, **workers), {}
+        defaults = {
+            "store": Path(args.output_dir) / STORE_NAME,
+            "seed": args.seed if args.data_seed is None else args.data_seed,
+        }
+        loss = _ProbeLoss(trainer)
+        return attach(
+            trainer.model_wrapped,
+            dataset,
+            steps=trainer.state.max_steps,
+            collate_fn=self._collate_fn,
+            loss_fn=loss,
+            count_fn=loss.count,
+            optimizer=getattr(trainer.optimizer, "optimizer", trainer.optimizer),
+            batch_size=trainer.get_total_train_batch_size(args),
+            micro_batch_size=trainer._train_batch_size,
+            **workers,
+            **defaults | self._keywords,
+            **self._settings.model_dump(),
+        )
+
+
+class _ProbeLoss:
+    """A micro-batch's mean loss, by the user's `compute_loss`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._step = trainer, -1
+
+    def __call__(self, model: Any, batch: Any) -> torch.Tensor:
+        if self._step != self._trainer.state.global_step:
+            self._step, self._stand_in = self._trainer.state.global_step, _stand_in(self._trainer)
+        trainer, items = self._stand_in, self._items(batch)
+        inputs = trainer._prepare_inputs(batch)  # a copy, which compute_loss may change
+        items = None if items is None else items.clamp(min=1).to(trainer.args.device)
+        with trainer.compute_loss_context_manager():
+            return trainer.compute_loss(model, inputs, num_items_in_batch=items)
+
+    def count(self, batch: Any) -> int:
+        items = self._items(batch)
+        return 1 if items is None else int(items)
+
+    def _items(self, batch: Any) -> torch.Tensor | None:
+        """The targets, where Trainer averages over them. Else it averages over micro-batches."""
+        trainer = self._trainer
+        counts = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
+        if not (counts and isinstance(batch, Mapping) and torch.is_tensor(batch.get("labels"))):
+            return None
+        labels = batch["labels"][..., 1:] if trainer._loss_shifts_labels else batch["labels"]
+        return batch.get("shift_labels", labels).ne(IGNORED).sum()
+
+
+def _stand_in(trainer: Any) -> Any:
+    """A copy to take whatever `compute_loss` counts or logs, as TRL's does."""
+    stand_in = copy.copy(trainer)
+    for name, value in vars(trainer).items():
+        if isinstance(value, dict | list) and not name.endswith("dataset"):
+            setattr(stand_in, name, tree_map(lambda leaf: leaf, value))
+    stand_in.args = copy.copy(trainer.args)
+    stand_in.args.average_tokens_across_devices = False
+    stand_in.current_gradient_accumulation_steps = 1
+    stand_in.log = lambda *_, **__: None
+    return stand_in
+
+
+def _check(trainer: Any) -> None:
+    args = trainer.args
+    if trainer.is_fsdp_enabled:
+        raise unsupported("FSDP; ZeRO-3 shards as it does")
+    if trainer.get_cp_size() > 1 or trainer.get_sp_size() > 1:
+        raise unsupported("context or sequence parallelism")
+    if args.n_gpu > 1:
+        raise unsupported("several GPUs in one process; start it with torchrun or deepspeed")
+    if args.auto_find_batch_size:
+        raise unsupported("auto_find_batch_size, since a store has one batch size")
+    if args.train_sampling_strategy != "random":
+        raise D3dsError(
+            f"train_sampling_strategy is '{args.train_sampling_strategy}', but the schedule "
+            "decides the order. Leave it out."
+        )
+
+
+def _read_state(checkpoint: Path) -> dict[str, Any]:
+    if not (checkpoint / _STATE_NAME).is_file():
+        raise D3dsError(
+            f"cannot resume from {checkpoint}: it has no {_STATE_NAME}. It was saved without a "
+            "schedule, or with save_only_model. Load its weights, and start a new run."
+        )
+    return dict(read_users_json(checkpoint / _STATE_NAME))

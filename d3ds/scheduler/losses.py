@@ -1,0 +1,47 @@
+"""The losses of a model of transformers, which serve where the user names no other."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from d3ds.data.samples import IGNORED
+from d3ds.errors import D3dsError
+
+
+def token_losses(model: Any, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """A causal LM's loss on each token, which is 0 where it is no target, and whether it is one."""
+    if not isinstance(batch, Mapping) or "labels" not in batch:
+        raise D3dsError(
+            "selecting by loss needs labels in the batch, or a sample_loss_fn(engine, batch)"
+        )
+    inputs, labels = {key: batch[key] for key in batch if key != "labels"}, batch["labels"][:, 1:]
+    logits = model(**inputs | {"use_cache": False}).logits[:, :-1].float()
+    losses = torch.nn.functional.cross_entropy(
+        logits.flatten(0, 1), labels.ravel(), reduction="none"
+    )
+    return losses.view_as(labels), labels != IGNORED
+
+
+def default_sample_loss(model: Any, batch: Any) -> torch.Tensor:
+    losses, counted = token_losses(model, batch)
+    return losses.sum(dim=1) / counted.sum(dim=1).clamp(min=1)
+
+
+def default_loss(model: Any, batch: Any) -> torch.Tensor:
+    """The loss of a model that takes the batch's fields and returns a loss, as in transformers."""
+    if isinstance(batch, Mapping):
+        output = model(**batch)
+    else:
+        output = model(*batch) if isinstance(batch, list | tuple) else model(batch)
+    if isinstance(output, Mapping):
+        output = output.get("loss")
+    elif isinstance(output, list | tuple) and not hasattr(output, "loss"):
+        output = output[0]
+    loss = getattr(output, "loss", output)
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        raise D3dsError(
+            "the model returned no scalar loss. Put labels in the batch, "
+            "or give attach a loss_fn(engine, batch)."
+        )
+    return loss

@@ -1,0 +1,65 @@
+"""A run's `timeline.jsonl`: when it was started, what its stages draw from, and its clock.
+
+It is apart from the metrics, which are the same however often a run is interrupted.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from d3ds.files import check_version, writing_to
+
+FORMAT_VERSION = 1
+TIMELINE = "timeline.jsonl"
+
+
+def append_event(run: Path, event: str, **fields: Any) -> None:
+    """A start begins a new line, in case a kill tore the last one."""
+    lead = ""
+    if event == "start":
+        lead, fields = "\n" * (run / TIMELINE).exists(), {"format_version": FORMAT_VERSION} | fields
+    with writing_to(run), (run / TIMELINE).open("a") as file:
+        file.write(lead + json.dumps({"event": event, **fields}) + "\n")
+
+
+@dataclass
+class Timeline:
+    starts: list[dict[str, Any]] = field(default_factory=list)
+    """`step`, the steps that were trained before; `ranks`; `date`."""
+    stages: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """`first_step`, from 0; `steps`; `sources`, the name and samples of each, in the ids' order."""
+    clock: list[tuple[int, float, float]] = field(default_factory=list)
+    """A step, with `train_seconds` and `schedule_seconds` up to it."""
+
+
+def read_timeline(run: Path) -> Timeline:
+    """What was trained twice counts once, as in the metrics. Without the file, it is empty."""
+    timeline = Timeline()
+    for line in _whole_lines(run / TIMELINE):
+        if line["event"] == "start":
+            check_version(run / TIMELINE, line, FORMAT_VERSION)
+            timeline.starts.append(line)
+            while timeline.clock and timeline.clock[-1][0] > line["step"]:
+                timeline.clock.pop()
+        elif line["event"] == "stage":
+            timeline.stages[line["name"]] = line
+        elif line["event"] == "clock":
+            timeline.clock.append((line["step"], line["train_seconds"], line["schedule_seconds"]))
+    return timeline
+
+
+def _whole_lines(path: Path) -> Iterator[dict[str, Any]]:
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for text in file:
+            try:
+                line = msgspec.json.decode(text)
+            except ValueError:
+                continue
+            if isinstance(line, dict) and "event" in line:
+                yield line
