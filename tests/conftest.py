@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -33,3 +34,39 @@ def ranks():
     yield launches
     for launch in launches.values():
         launch.stop()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    program = next(filter(None, map(shutil.which, names)), None)
+    if program is None:
+        pytest.skip("there is no Chromium on PATH, or in the variable CHROMIUM")
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+    with sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=program, args=quiet)
+
+
+@pytest.fixture
+def open_page(browser):
+    """Opens a file, which must ask for nothing else and raise nothing.
+
+    A page that is given a name leaves its picture in the folder that SCREENSHOTS names, if any.
+    """
+    context, faults = browser.new_context(viewport={"width": 1200, "height": 720}, offline=True), []
+
+    def open_page(path, name=None):
+        page = context.new_page()
+        page.on("request", lambda sent: sent.url == path.as_uri() or faults.append(sent.url))
+        for event in ("pageerror", "console", "dialog"):
+            page.on(event, lambda fault: faults.append(fault))
+        page.goto(path.as_uri())
+        if name and "SCREENSHOTS" in os.environ:
+            page.screenshot(path=f"{os.environ['SCREENSHOTS']}/{name}.png", full_page=True)
+        return page
+
+    yield open_page
+    context.close()
+    assert not faults

@@ -4,7 +4,20 @@ import sys
 
 import click
 
-from d3ds.cli import bench, compare, demo, export, offline, order, prepare, solve, store, train
+from d3ds.cli import (
+    bench,
+    compare,
+    demo,
+    evaluate,
+    export,
+    offline,
+    order,
+    prepare,
+    report,
+    solve,
+    store,
+    train,
+)
 from d3ds.console import log, show_logs
 from d3ds.errors import D3dsError
 
@@ -15,6 +28,8 @@ from d3ds.errors import D3dsError
         train.train,
         train.check,
         compare.compare,
+        report.report,
+        evaluate.evaluate,
         bench.bench,
         order.order,
         offline.score,

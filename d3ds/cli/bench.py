@@ -8,7 +8,17 @@ import click
 
 from d3ds.config.schedule import EstimatorName
 
-BENCHMARKS = ("sketch", "solvers", "balance", "store", "prepare", "step", "memory", "fidelity")
+BENCHMARKS = (
+    "sketch",
+    "solvers",
+    "balance",
+    "store",
+    "report",
+    "prepare",
+    "step",
+    "memory",
+    "fidelity",
+)
 
 
 @click.command()

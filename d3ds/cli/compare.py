@@ -1,23 +1,34 @@
 """`d3ds compare`."""
 
+from dataclasses import fields
 from typing import Any
 
 import click
 
 from d3ds.cli.train import config_options, exit_unless_done
 from d3ds.compare.request import Request, request_options
+from d3ds.console import log
+from d3ds.evaluation.request import Scoring, scoring_options
 
 
 @click.command()
 @config_options
 @request_options
+@scoring_options
 def compare(ranks: int | None, **options: Any) -> None:
-    """Train CONFIG under each policy on paired seeds, and say which helps. It resumes."""
+    """Train CONFIG under each policy on paired seeds, and say which helps. It resumes.
+
+    With --task, each run's model is also scored, as by `d3ds eval`.
+    """
+    scoring = Scoring(**{field.name: options.pop(field.name) for field in fields(Scoring)})
     request = Request(**options)
     request.entries()  # before the slow imports, so that a typo fails at once
+    scoring.check()
 
     from d3ds.compare.report import describe, write_report
+    from d3ds.compare.scores import score_runs
     from d3ds.compare.trials import Trials
+    from d3ds.report.page import REPORT
     from d3ds.train.launcher import choose_ranks, launch
 
     ranks = choose_ranks(ranks)
@@ -26,4 +37,7 @@ def compare(ranks: int | None, **options: Any) -> None:
         trials.check()
         code = launch("d3ds.compare", request.arguments(), ranks)
         exit_unless_done(code, not trials.unfinished())
+    if scoring.tasks:
+        score_runs(trials.entries, scoring)
     click.echo(describe(write_report(trials)))
+    log.info("the report is %s", trials.output / REPORT)

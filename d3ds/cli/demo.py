@@ -44,19 +44,15 @@ def _shipped_config() -> Path:
 def _what_happened(run: Path) -> str:
     import numpy as np
 
-    from d3ds.policies.solvers import cost
-    from d3ds.store.reader import Store, find_root
+    from d3ds.report.page import write_report
+    from d3ds.report.windows import read_windows
+    from d3ds.store.timeline import read_timeline
 
     summary = json.loads((run / "summary.json").read_text())
     first_loss = json.loads((run / "metrics.jsonl").read_text().partition("\n")[0])["loss"]
-    store = Store(find_root(run))
-    shuffled = solved = probe_seconds = 0.0
-    for commit in map(store.commit, range(len(store.log))):
-        probe_seconds += commit.seconds["probe"]
-        if "advantage" in commit.chunks:
-            advantage = store.read(commit, "advantage")
-            shuffled += cost(advantage, np.arange(commit.steps))
-            solved += cost(advantage, store.read(commit, "order"))
+    windows = read_windows(run, read_timeline(run))
+    removed = np.mean([window.figures["violation_removed"] for window in windows.ordered])
+    probing = windows.seconds["probe"]
     by_source = ", ".join(f"{name} {v['loss']:.2f}" for name, v in summary["valid"].items())
     program = sys.argv[0] if Path(sys.argv[0]).name == "d3ds" else "d3ds"
     d3ds, folder = shlex.quote(program), shlex.quote(str(run))
@@ -64,13 +60,16 @@ def _what_happened(run: Path) -> str:
 What happened
   A tiny Llama trained for {summary["steps"]} steps on {_RANKS} ranks under ZeRO-3.
   Its loss fell from {first_loss:.2f} to {summary["valid_loss"]:.2f} on held-out text ({by_source}).
-  For each of {len(store.log)} windows, the ranks sketched their gradient shards and rank 0 solved
-  an order. That removed {1 - solved / shuffled:.0%} of the shuffle's estimated ordering cost.
-  Probes took {probe_seconds:.0f} of the {summary["train_seconds"]:.0f} seconds of training.
+  For each of {windows.count} windows, the ranks sketched their gradient shards and rank 0 solved
+  an order. That removed {removed:.0%} of the shuffle's estimated ordering cost.
+  Probes took {probing:.0f} of the {summary["train_seconds"]:.0f} seconds of training.
   One run does not show whether the order beat a shuffle.
 
 What to try next
   {d3ds} ledger {folder}  # the samples of each step
   {d3ds} solve {folder} --window 1 --solver greedy_insertion  # a stored window, solved again
   {d3ds} train {folder}/config.yaml --ranks 1 --set train.steps=180  # go on, on one rank
-  Then copy {folder}/config.yaml, and point data.train at your own files."""
+  Then copy {folder}/config.yaml, and point data.train at your own files.
+
+The report, to open in a browser
+  {write_report(run).resolve()}"""

@@ -1,18 +1,18 @@
 """compare.json, and the table that says the same."""
 
-import json
+from itertools import product
 from typing import Any
 
 import numpy as np
 
+from d3ds.compare.scores import paired_scores
 from d3ds.compare.statistics import Curve, interval, verdict
 from d3ds.compare.trials import Trial, Trials
 from d3ds.console import table
 from d3ds.errors import D3dsError
-from d3ds.files import write_atomically, writing_to
-from d3ds.train.folder import COMPARISON
-
-FORMAT_VERSION = 1
+from d3ds.report.page import refresh_report
+from d3ds.report.words import token_gain
+from d3ds.store.comparison import write_comparison
 
 
 def write_report(trials: Trials) -> dict[str, Any]:
@@ -24,19 +24,21 @@ def write_report(trials: Trials) -> dict[str, Any]:
         ),
         np.array([_column(runs, "valid_loss") for runs in stretched]),
     )
+    scores = paired_scores(trials.entries)
     report = {
-        "format_version": FORMAT_VERSION,
         "baseline": trials.baseline,
         "seeds": trials.seeds,
-        "policies": {name: _entry(runs, base, curve) for name, runs in trials.entries.items()},
+        "policies": {
+            name: _entry(runs, base, curve) | {"scores": scores[name]}
+            for name, runs in trials.entries.items()
+        },
         "longer": [
             {"share": length - 1, **_paired(runs, base)}
             for length, runs in zip(curve.lengths[1:], stretched[1:], strict=True)
         ],
     }
-    path = trials.output / f"{COMPARISON}.json"
-    with writing_to(path):
-        write_atomically(path, json.dumps(report, indent=2) + "\n")
+    write_comparison(trials.output, report)
+    refresh_report(trials.output)
     return report
 
 
@@ -81,7 +83,7 @@ def describe(report: dict[str, Any]) -> str:
     baseline, entries = report["baseline"], report["policies"]
     rows = [[baseline, f"{entries[baseline]['valid_loss']:.4f}"]]
     for name, entry in list(entries.items())[1:]:
-        rows.append([name, *_cells(entry), _tokens(entry), *entry["verdict"].values()])
+        rows.append([name, *_cells(entry), token_gain(entry), *entry["verdict"].values()])
     rows += [[f"{baseline}, {run['share']:.0%} longer", *_cells(run)] for run in report["longer"]]
     titles = [
         "policy",
@@ -99,19 +101,24 @@ def describe(report: dict[str, Any]) -> str:
         )
     if report["longer"] and entries[baseline]["token_gain"] is None:
         notes.append("Longer baselines did not end lower, so no gain is priced in tokens.")
-    return "\n".join([table(titles, rows), *notes])
+    return "\n".join([table(titles, rows), *notes, *_score_table(entries)])
+
+
+def _score_table(entries: dict[str, Any]) -> list[str]:
+    rows = []
+    baseline = next(iter(entries))
+    for task, metrics in entries[baseline]["scores"].items():
+        for metric, name in product(metrics, entries):
+            own = entries[name]["scores"][task][metric]
+            error = "" if own["stderr"] is None else f" ± {own['stderr']:.2g}"
+            difference = "{:+.3g} ({:+.3g} to {:+.3g})".format(own["difference"], *own["interval"])
+            score = f"{own['mean']:.4g}{error}"
+            rows.append([f"{task}: {metric}", name, score, difference * (name != baseline)])
+    titles = ["score", "policy", "mean ± one run's error", "difference (95%)"]
+    return ["", table(titles, rows)] if rows else []
 
 
 def _cells(entry: dict[str, Any]) -> list[str]:
     low, high = entry["interval"]
     difference = f"{entry['difference']:+.4f} ({low:+.4f} to {high:+.4f})"
     return [f"{entry['valid_loss']:.4f}", difference, f"{entry['time_ratio']:.2f}x"]
-
-
-def _tokens(entry: dict[str, Any]) -> str:
-    if entry["token_gain"] is None:
-        return ""
-    low, high = ("?" if end is None else f"{end:+.1%}" for end in entry["token_gain_interval"])
-    return (
-        f"{entry['token_gain']:+.1%}{'*' * entry['token_gain_is_extrapolated']} ({low} to {high})"
-    )

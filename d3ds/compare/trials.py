@@ -17,7 +17,8 @@ from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.data.digest import digest_of, sampled_hash
 from d3ds.errors import D3dsError
-from d3ds.train.folder import COMPARISON, RunFolder
+from d3ds.store.comparison import COMPARISON
+from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
 from d3ds.train.stopping import StopRequest
 

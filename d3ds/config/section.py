@@ -13,7 +13,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_core import ErrorDetails, PydanticCustomError
+from pydantic_core import PydanticCustomError
 
 from d3ds.errors import D3dsError
 
@@ -50,7 +50,7 @@ class Section(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise D3dsError(where + _describe(error.errors()[0])) from None
+            raise D3dsError(where + describe_error(error)) from None
 
 
 def unknown_key_hint(key: str, known: list[str]) -> str:
@@ -60,7 +60,9 @@ def unknown_key_hint(key: str, known: list[str]) -> str:
     return f"the choices are {', '.join(known[:25])}{', ...' if known[25:] else ''}"
 
 
-def _describe(error: ErrorDetails) -> str:
+def describe_error(errors: ValidationError) -> str:
+    """The first, after its key."""
+    error = errors.errors()[0]
     # Pydantic puts the name of a union's branch in the path, as in `dict[str,float]`.
     path = [part for part in error["loc"] if "[" not in str(part)]
     problem = error["msg"].removeprefix("Value error, ")

@@ -95,7 +95,7 @@ class TrainConfig(Section):
     eval_samples: PositiveInt | None = None
     """Validate on at most this many evenly spaced samples per source. Default: all."""
     log_every: PositiveInt = 10
-    """Steps between progress lines, and between readings of the clock and the loss by source."""
+    """Steps between progress lines, where there is no terminal for a bar."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

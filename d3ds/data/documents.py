@@ -57,7 +57,8 @@ class DocumentReader:
             raise D3dsError(f"{shard.origin}: {problem}")
 
     def _read_file(self, path: Path, raw: IO[bytes]) -> Iterator[Document]:
-        reader, done = Reader(path, raw, self._options, self._score_field), 0
+        also = [self._score_field] if self._score_field else []
+        reader, done = Reader(path, raw, self._options, also), 0
         self._is_chat = None
         for count, (number, record) in enumerate(reader):
             try:

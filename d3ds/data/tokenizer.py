@@ -42,8 +42,11 @@ class Tokenizer(ABC):
     def decode(self, ids: ArrayLike) -> str: ...
 
     @abstractmethod
+    def for_transformers(self) -> Any:
+        """The same tokenizer as one of transformers, with the chat template in use."""
+
     def save(self, folder: str | Path) -> None:
-        """Write what `AutoTokenizer.from_pretrained` reads, with the chat template in use."""
+        self.for_transformers().save_pretrained(folder)
 
     @abstractmethod
     def _vocabulary(self) -> dict[str, int]: ...
@@ -104,7 +107,7 @@ class ByteTokenizer(Tokenizer):
         pieces = (bytes([i]) if i < 256 else self.EOS.encode() for i in np.ravel(ids).tolist())
         return b"".join(pieces).decode(errors="replace")
 
-    def save(self, folder: str | Path) -> None:
+    def for_transformers(self) -> Any:
         import tokenizers
         from transformers import PreTrainedTokenizerFast
 
@@ -113,9 +116,9 @@ class ByteTokenizer(Tokenizer):
             add_prefix_space=False, use_regex=False
         )
         backend.decoder = tokenizers.decoders.ByteLevel()
-        PreTrainedTokenizerFast(
+        return PreTrainedTokenizerFast(
             tokenizer_object=backend, chat_template=self.chat_template, **self.special_tokens
-        ).save_pretrained(folder)
+        )
 
     def _vocabulary(self) -> dict[str, int]:
         # The byte-level alphabet of `tokenizers`: unprintable bytes are spelt from U+0100 on.
@@ -159,8 +162,8 @@ class TransformersTokenizer(Tokenizer):
     def decode(self, ids: ArrayLike) -> str:
         return self._backend.decode(np.ravel(ids).tolist(), skip_special_tokens=False)
 
-    def save(self, folder: str | Path) -> None:
-        self._loaded.save_pretrained(folder)
+    def for_transformers(self) -> Any:
+        return self._loaded
 
     def _vocabulary(self) -> dict[str, int]:
         return self._backend.get_vocab()

@@ -5,10 +5,12 @@ Lines are padded to one length, so any window is one seek away however long the 
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import google_crc32c
+import msgspec
 
 from d3ds.errors import D3dsError
 from d3ds.files import sync
@@ -32,6 +34,14 @@ class Commit:
     """For each array: the CRC-32C of the compressed chunk, and the length of its first axis."""
     memory: list[str]
     """The arrays that the policy left for the next window."""
+    fallback: str | None
+    seconds: dict[str, float]
+
+
+class Outline(msgspec.Struct, gc=False):
+    """The part of a commit that totals are made of."""
+
+    chunks: dict[str, msgspec.Raw]
     fallback: str | None
     seconds: dict[str, float]
 
@@ -61,14 +71,24 @@ class CommitLog:
             commit = Commit(**fields)
         except (ValueError, KeyError, TypeError):
             commit = None
-        if commit is None or commit.window != window or _line(commit) != line:
+        if commit is None or commit.window != window or line_of(commit) != line:
             raise DamageError(f"window {window}: line {window + 1} of {self.path} is damaged")
         return commit
+
+    def outlines(self) -> Iterator[Outline | None]:
+        """Of all lines, quickly: without their checksums. None for one that is not JSON."""
+        decoder = msgspec.json.Decoder(Outline)
+        with self.path.open("rb") as file:
+            for _ in range(len(self)):
+                try:
+                    yield decoder.decode(file.read(LINE_BYTES))
+                except ValueError:
+                    yield None
 
     def append(self, commit: Commit) -> None:
         with self.path.open("r+b") as file:
             file.seek(commit.window * LINE_BYTES)
-            file.write(_line(commit))
+            file.write(line_of(commit))
             file.flush()
             os.fsync(file.fileno())
 
@@ -78,8 +98,8 @@ class CommitLog:
             sync(self.path)
 
 
-def _line(commit: Commit) -> bytes:
-    fields = asdict(commit)
+def line_of(commit: Commit) -> bytes:
+    fields = dict(vars(commit))
     fields["crc32c"] = checksum(json.dumps(fields).encode())
     line = json.dumps(fields, separators=(",", ":")).encode()
     assert len(line) < LINE_BYTES, "a commit outgrew its line"

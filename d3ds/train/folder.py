@@ -11,8 +11,11 @@ from typing import IO, Any
 from d3ds.config.loading import dump_config
 from d3ds.errors import D3dsError
 from d3ds.files import PARTIAL, check_version, lock, write_atomically, writing_to
+from d3ds.report.page import REPORT
 from d3ds.store import manifest
 from d3ds.store.arrays import METADATA, read_json
+from d3ds.store.comparison import COMPARISON, VERDICTS
+from d3ds.store.evaluations import forget_evaluations
 from d3ds.store.log import DamageError
 from d3ds.store.reader import STORE_NAME, open_stages, read_attributes
 from d3ds.store.timeline import append_event
@@ -21,7 +24,7 @@ from d3ds.train.job import LOGS, Job
 from d3ds.train.stages import Stage
 
 FORMAT_VERSION = 1
-COMPARISON, MIXING = "compare", "mix"
+MIXING = "mix"
 _RECORD = "run.json"
 _LOCK = ".lock"
 _NO_OBSTACLE = (
@@ -31,7 +34,8 @@ _NO_OBSTACLE = (
     LOGS,
     MIXING,
     COMPARISON,
-    f"{COMPARISON}.json",
+    VERDICTS,
+    REPORT,
 )
 _LOCK_PATIENCE_SECONDS = 2  # ranks that were just killed may not be gone yet
 
@@ -105,9 +109,11 @@ class RunFolder:
         with writing_to(self.path):
             self._write_record()
             write_atomically(self.path / "config.yaml", dump_config(self._job.config))
-            self.summary.unlink(missing_ok=True)
+            for outdated in (self.summary, self.path / REPORT):
+                outdated.unlink(missing_ok=True)
             self._metrics = (self.path / "metrics.jsonl").open("ab", buffering=0)
             self._metrics.truncate(min(metrics_bytes, self._metrics.tell()))
+        forget_evaluations(self.path, after=step)
         date = datetime.now(UTC).isoformat(timespec="seconds")
         append_event(self.path, "start", step=step, ranks=self._job.ranks, date=date)
 

@@ -17,6 +17,7 @@ from d3ds.console import log
 from d3ds.data.samples import count_targets
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
+from d3ds.report.page import REPORT, refresh_report
 from d3ds.scheduler.attach import attach
 from d3ds.scheduler.batches import MicroBatch
 from d3ds.scheduler.checkpoints import load_checkpoint, save_checkpoint
@@ -37,6 +38,7 @@ from d3ds.train.validation import validate
 
 STATE_VERSION = 1
 _PROBE_PASSES_PER_STOP_CHECK = 16
+_STEPS_PER_READING = 10  # of the clock, and of the loss by source
 
 
 @dataclass
@@ -154,7 +156,7 @@ class _Run:
         self, stage: Stage, step: int, parts: list[MicroBatch], objective: Objective
     ) -> Tally:
         engine = self._engine
-        tally = Tally(stage.corpus, (engine.global_steps + 1) % stage.config.train.log_every == 0)
+        tally = Tally(stage.corpus, (engine.global_steps + 1) % _STEPS_PER_READING == 0)
         for index, part in enumerate(parts):
             with tally.watching(engine.module, part):
                 weighted, loss = objective.loss(engine, stage, step, parts, index)
@@ -237,7 +239,7 @@ class _Run:
         state = self._state
         self._folder.log_metrics(metrics)
         is_last = state.stages[stage.name] == stage.steps
-        if is_last or "valid" in metrics or metrics["step"] % stage.config.train.log_every == 0:
+        if is_last or "valid" in metrics or metrics["step"] % _STEPS_PER_READING == 0:
             self._folder.log_clock(metrics["step"], state.train_seconds, state.schedule_seconds)
         write_figures(self._engine, monitored(metrics, tokens_per_second))
 
@@ -270,5 +272,8 @@ class _Run:
                 job.config.model, job.architecture, weights, job.tokenizer, folder.model
             )
         )
-        on_rank_zero(lambda: folder.write_summary(summary))  # last: it marks the run as finished
-        log.info("finished %d steps; the model is in %s", summary["steps"], folder.model)
+        on_rank_zero(lambda: folder.write_summary(summary))  # it marks the run as finished
+        on_rank_zero(lambda: refresh_report(folder.path))
+        log.info(
+            "finished %d steps; see %s and %s", summary["steps"], folder.model, folder.path / REPORT
+        )

@@ -26,7 +26,7 @@ _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 
 
 @contextmanager
-def _blaming(key: str) -> Iterator[None]:
+def blaming(key: str) -> Iterator[None]:
     """transformers, peft and the hub share no narrower class of error."""
     try:
         yield
@@ -39,7 +39,7 @@ def _blaming(key: str) -> Iterator[None]:
 def load_architecture(model: ModelConfig, tokenizer: Tokenizer, seq_len: int) -> Any:
     """The transformers config, for samples of up to `seq_len` tokens."""
     if model.name is not None:
-        with _blaming(f"model.name: cannot load {model.name}"):
+        with blaming(f"model.name: cannot load {model.name}"):
             architecture = transformers.AutoConfig.from_pretrained(model.name)
     elif model.architecture in transformers.CONFIG_MAPPING:
         architecture = transformers.AutoConfig.for_model(model.architecture)
@@ -50,7 +50,7 @@ def load_architecture(model: ModelConfig, tokenizer: Tokenizer, seq_len: int) ->
         if not hasattr(architecture, key) and key not in _PASSING_SETTINGS:
             hint = unknown_key_hint(key, [*architecture.to_dict(), *architecture.attribute_map])
             raise D3dsError(f"model.settings.{key}: unknown key; {hint}")
-    with _blaming("model.settings"):
+    with blaming("model.settings"):
         if model.name is None:
             settings = _fresh_settings(architecture, tokenizer, seq_len, model.settings)
             architecture = transformers.AutoConfig.for_model(model.architecture, **settings)
@@ -77,7 +77,7 @@ def _fresh_settings(
 def build_model(model: ModelConfig, architecture: Any, *, weights: bool = True) -> Any:
     """The model to train. Without `weights` it has shapes only, and costs no memory."""
     architecture, auto = copy.deepcopy(architecture), transformers.AutoModelForCausalLM
-    with _blaming("model"), torch.device("cpu" if weights else "meta"):
+    with blaming("model"), torch.device("cpu" if weights else "meta"):
         if model.name is not None and weights:
             network = auto.from_pretrained(model.name, config=architecture, dtype=torch.float32)
         else:
@@ -104,7 +104,7 @@ def _with_adapters(network: Any, lora: LoraConfig) -> Any:
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in network.modules()),
         task_type="CAUSAL_LM",
     )
-    with _blaming("model.lora"):
+    with blaming("model.lora"):
         return peft.get_peft_model(network, settings)
 
 

@@ -10,23 +10,23 @@ from d3ds.data.digest import digest_of, sampled_hash
 from d3ds.errors import D3dsError
 from d3ds.store import manifest
 
-_KEY = "model.checkpoint"
-
 
 @dataclass(frozen=True)
 class Start:
     checkpoint: Path
+    key: str
+    """What messages call it."""
 
     @classmethod
-    def find(cls, path: Path) -> "Start":
+    def find(cls, path: Path, key: str = "model.checkpoint") -> "Start":
         """`path` is a checkpoint, a folder of them, or a run. Of several, the latest counts."""
         folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
         if (folder / "latest").is_file():
             folder /= (folder / "latest").read_text().strip()
         folder = next(iter(manifest.checkpoints_in(folder)), folder)
         if not any(folder.glob("*model_states.pt")):
-            raise D3dsError(f"{_KEY}: {path} holds no DeepSpeed checkpoint")
-        return cls(folder)
+            raise D3dsError(f"{key}: {path} holds no DeepSpeed checkpoint")
+        return cls(folder, key)
 
     def fingerprint(self) -> str:
         return digest_of([sampled_hash(path) for path in sorted(self.checkpoint.glob("*.pt"))[:4]])
@@ -39,7 +39,7 @@ class Start:
         for name, parameter in skeleton.named_parameters():
             if saved.get(name) != tuple(parameter.shape):
                 raise D3dsError(
-                    f"{_KEY}: {self.checkpoint} is of another model: {name} should have the "
+                    f"{self.key}: {self.checkpoint} is of another model: {name} should have the "
                     f"shape {tuple(parameter.shape)}, and has {saved.get(name)}"
                 )
 
@@ -64,4 +64,6 @@ class Start:
         try:
             return torch.load(path, map_location="cpu", weights_only=False, mmap=True)
         except (OSError, RuntimeError) as error:
-            raise D3dsError(f"{_KEY}: cannot read {path}: {str(error).splitlines()[0]}") from None
+            raise D3dsError(
+                f"{self.key}: cannot read {path}: {str(error).splitlines()[0]}"
+            ) from None

@@ -16,7 +16,9 @@ def by_name(figures):
 
 def test_the_command_prints_a_table_and_writes_json(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shown = cli("bench", "sketch", "solvers", "balance", "store", "--quick", "--json", "out.json")
+    shown = cli(
+        "bench", "sketch", "solvers", "balance", "store", "report", "--quick", "--json", "out.json"
+    )
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["hardware"]["processor"] in shown
     for figures in report["benchmarks"].values():

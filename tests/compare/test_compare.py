@@ -40,8 +40,10 @@ def compared(ranks, tmp_path_factory):
     config = write_config(tmp_path_factory.mktemp("compare"), train=TRAIN, deepspeed="zero0")
     assert ranks[1].first(compare_on_rank, config, POLICIES, 2) is None
     before = snapshot(config.parent / "run")
-    shown = cli("compare", config, "--policies", POLICIES, "--seeds", 3, "--longer", 0.5)
-    assert before.items() < snapshot(config.parent / "run").items()
+    task = f"--task=perplexity={config.parent}/data/*.valid.jsonl"
+    shown = cli("compare", config, "--policies", POLICIES, "--seeds", 3, "--longer", 0.5, task)
+    after = snapshot(config.parent / "run")
+    assert all(after[path] == before[path] for path in before if path.name != "report.html")
     return config, shown, json.loads((config.parent / "run" / "compare.json").read_text())
 
 
@@ -52,6 +54,29 @@ def test_the_interval_is_that_of_a_paired_test_on_the_runs(compared):
     assert len(set(losses[1])) == 3
     assert (twin["interval"], twin["verdict"]["per_token"]) == ([0, 0], "no evidence")
     assert f"{policy['difference']:+.4f}" in compared[1]
+
+
+def test_scores_are_paired_as_losses_are(compared):
+    base, policy, _ = compared[2]["policies"].values()
+    values = [np.exp(entry["losses"]) for entry in (policy, base)]
+    found = policy["scores"]["perplexity"]["perplexity"]
+    assert found["values"] == pytest.approx(values[0], rel=1e-5)
+    assert found["interval"] == pytest.approx(ttest_rel(*values).confidence_interval(), abs=1e-3)
+    assert "perplexity: perplexity of digits" in compared[1]
+
+
+def test_the_report_says_what_the_comparison_found(compared, open_page):
+    run, (base, policy, _) = compared[0].parent / "run", compared[2]["policies"].values()
+    page, (low, high) = open_page(run / "report.html", "comparison"), policy["interval"]
+    assert f"(95%: {low:+.4f} to {high:+.4f})" in page.inner_text("#summary")
+    assert "shuffle:window=2 shows no evidence of a difference" in page.inner_text("#summary")
+    assert page.locator("[aria-label='Paired differences'] .seed").count() == 3 * 3
+    for against in ("tokens", "seconds"):
+        assert page.locator(f"[aria-label='Loss against {against}'] polyline").count() == 4
+    score = base["scores"]["perplexity"]["perplexity"]["mean"]
+    assert f"{score:.4g} ±" in page.inner_text("#compared-scores")
+    one_run = open_page(Path(cli("report", policy["runs"][0]).strip()))
+    assert f"differs by {policy['difference']:+.4f}" in one_run.inner_text("#summary")
 
 
 def test_entries_share_their_start_and_samples(compared):

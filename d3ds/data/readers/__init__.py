@@ -1,7 +1,7 @@
 """The records of a file. Its content decides the format; its name only settles doubts."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -29,9 +29,9 @@ def suffix_of(path: Path) -> str:
 
 class Reader:
     def __init__(
-        self, path: Path, raw: IO[bytes], options: ReadOptions, also: str | None = None
+        self, path: Path, raw: IO[bytes], options: ReadOptions, also: Sequence[str] = ()
     ) -> None:
-        """`also` is one more field that the records must keep."""
+        """`also` are more fields that the records must keep."""
         self._also = also
         self._path, self._raw, self._options = path, raw, options
         self._unit = "line"

@@ -1,7 +1,7 @@
 """CSV with any usual separator, and Parquet."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import IO
@@ -104,7 +104,7 @@ def _as_record(row: list[str], names: list[str]) -> Record | BrokenRecord:
     return dict(zip(names, row, strict=False))
 
 
-def read_parquet(raw: IO[bytes], options: ReadOptions, also: str | None) -> Iterator[Numbered]:
+def read_parquet(raw: IO[bytes], options: ReadOptions, also: Sequence[str]) -> Iterator[Numbered]:
     try:
         require("pyarrow", "Parquet")
     except MissingExtraError as error:
@@ -116,7 +116,7 @@ def read_parquet(raw: IO[bytes], options: ReadOptions, also: str | None) -> Iter
         columns = file.schema_arrow.names
         if not _has_content(columns, options):
             raise no_content(columns, options)
-        more = {plain_name(also), plain_name(also.split(".")[0])} if also else set()
+        more = {plain_name(form) for name in also for form in (name, name.split(".")[0])}
         used = [name for name in columns if plain_name(name) in used_columns(options) | more]
         batches = file.iter_batches(256, columns=used, use_threads=False)
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)

@@ -1,0 +1,57 @@
+"""The tasks of `d3ds eval` on a comparison's runs, paired by seed."""
+
+from typing import Any
+
+import numpy as np
+
+from d3ds.compare.statistics import interval
+from d3ds.compare.trials import Trial
+from d3ds.evaluation.request import Scoring
+from d3ds.store.evaluations import Evaluation, read_evaluations
+
+
+def score_runs(entries: dict[str, list[Trial]], scoring: Scoring) -> None:
+    """Each run keeps its scores, so that none is made twice."""
+    from d3ds.evaluation.evaluate import evaluate
+    from d3ds.evaluation.subject import Subject
+
+    for run in (run for runs in entries.values() for run in runs):
+        list(evaluate(Subject.find(str(run.config.output)), scoring, reuse=True))
+
+
+def paired_scores(entries: dict[str, list[Trial]]) -> dict[str, dict[str, Any]]:
+    """By entry, task and metric: of all that every run was scored on in the same way."""
+    found = {name: [_final(run) for run in runs] for name, runs in entries.items()}
+    every = [own for runs in found.values() for own in runs]
+    scores: dict[str, dict[str, Any]] = {name: {} for name in entries}
+    for basis, first in every[0].items():  # of two for one task, the later counts
+        if not all(basis in own for own in every):
+            continue
+        # [seeds, metrics, 2]: each value and its standard error
+        tables = {
+            name: np.array([[row[1:] for row in own[basis].metrics()] for own in runs], float)
+            for name, runs in found.items()
+        }
+        base = next(iter(tables.values()))
+        for name, table in tables.items():
+            scores[name][first.task] = {
+                metric: _paired(table[:, column], base[:, column, 0])
+                for column, (metric, _, _) in enumerate(first.metrics())
+            }
+    return scores
+
+
+def _final(run: Trial) -> dict[str, Evaluation]:
+    steps = (run.summary() or {}).get("steps")
+    return {each.basis: each for each in read_evaluations(run.config.output) if each.step == steps}
+
+
+def _paired(readings: np.ndarray, base: np.ndarray) -> dict[str, Any]:
+    values, errors = readings.T
+    return {
+        "mean": values.mean(),
+        "stderr": None if np.isnan(errors).any() else errors.mean(),
+        "difference": (values - base).mean(),
+        "interval": interval(values - base).tolist(),
+        "values": values.tolist(),
+    }

@@ -1,0 +1,142 @@
+"""A task's local file, checked and put into the layout that the task has on the hub."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+
+from d3ds.config.section import describe_error
+from d3ds.data.readers import Reader
+from d3ds.data.records import BrokenRecord, ReadOptions, Record, checked_text, field, unpacked
+from d3ds.errors import D3dsError
+from d3ds.files import read_text
+
+
+def _text(value: Any) -> Any:
+    return checked_text(value) if isinstance(value, str) else value
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+Words = Annotated[Text, Field(pattern=r"\S")]
+Binary = Annotated[int, Field(ge=0, le=1)]
+
+
+class _HellaSwag(BaseModel):
+    endings: Annotated[list[Text], BeforeValidator(unpacked), Field(min_length=2)]
+    label: Annotated[int, Field(ge=0)]
+    activity_label: Text
+    ctx: Text | None = None
+    ctx_a: Text | None = None
+    ctx_b: Text = ""
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.label >= len(self.endings):
+            raise ValueError(f"label: {self.label} is none of the {len(self.endings)} endings")
+        if self.ctx_a is None:
+            if self.ctx is None:
+                raise ValueError("ctx: this key is required")
+            # The second part is a last sentence that is begun in lower case, and not ended.
+            parts = re.fullmatch(r"(.*[.!?]) ([a-z][^.!?]*)", self.ctx, re.DOTALL)
+            self.ctx_a, self.ctx_b = parts.groups() if parts else (self.ctx, "")
+        self.ctx = ""
+        return self
+
+
+class _Piqa(BaseModel):
+    goal: Words
+    sol1: Words
+    sol2: Words
+    label: Binary
+
+
+class _Choices(BaseModel):
+    text: list[Words]
+    label: list[Words]
+
+
+class _OpenBookQa(BaseModel):
+    question_stem: Words
+    choices: Annotated[_Choices, BeforeValidator(unpacked)]
+    answerKey: Words
+
+    @model_validator(mode="after")
+    def _has_its_answer(self) -> Self:
+        if self.answerKey.lstrip() not in self.choices.label[: len(self.choices.text)]:
+            raise ValueError(f"answerKey: no choice has the label {self.answerKey!r}")
+        return self
+
+
+class _Copa(BaseModel):
+    premise: Words
+    choice1: Words
+    choice2: Words
+    question: Literal["cause", "effect"]
+    label: Binary
+
+
+class _Gsm8k(BaseModel):
+    question: Words
+    answer: Annotated[Text, Field(pattern="#### ")]
+
+
+class _Math(BaseModel):
+    problem: Words
+    solution: Annotated[Text, Field(pattern=r"\\boxed[ {]")]
+
+
+class _HumanEval(BaseModel):
+    prompt: Words
+    test: Words
+    entry_point: Annotated[str, Field(pattern=r"^\w+$")]
+    canonical_solution: Text = ""
+
+
+_LAYOUTS: dict[str, type[BaseModel]] = {
+    "hellaswag": _HellaSwag,
+    "piqa": _Piqa,
+    "openbookqa": _OpenBookQa,
+    "copa": _Copa,
+    "gsm8k": _Gsm8k,
+    "math": _Math,
+    "humaneval": _HumanEval,
+}
+
+
+def read_items(task: str, path: Path) -> list[Record]:
+    layout, items = _LAYOUTS[task], []
+    keys = list(layout.model_fields)
+    try:
+        raw = path.open("rb")
+    except OSError as error:
+        raise D3dsError(f"--task {task}: cannot read {path}: {error.strerror}") from None
+    with raw:
+        reader = Reader(path, raw, ReadOptions(text_field=keys[0]), also=keys)
+        records = list(reader)
+    labels = _labels_beside(path, len(records)) if task == "piqa" else [None] * len(records)
+    for (number, record), label in zip(records, labels, strict=True):
+        try:
+            if isinstance(record, BrokenRecord):
+                raise record
+            values = {key: value for key in keys if (value := field(record, key)) is not None}
+            given = values if label is None else {"label": label} | values
+            items.append(layout.model_validate(given).model_dump())
+        except BrokenRecord as error:
+            raise D3dsError(f"{reader.place(number)}: {error}") from None
+        except ValidationError as error:
+            raise D3dsError(f"{reader.place(number)}: {describe_error(error)[:300]}") from None
+    if not items:
+        raise D3dsError(f"{path} has no items")
+    return items
+
+
+def _labels_beside(path: Path, count: int) -> list[Any]:
+    """PIQA is published with its labels in a file of their own."""
+    file = path.with_name(f"{path.name.partition('.')[0]}-labels.lst")
+    if not file.is_file():
+        return [None] * count
+    labels = read_text(file).split()
+    if len(labels) != count:
+        raise D3dsError(f"{file} has {len(labels)} labels, and {path} has {count} items")
+    return labels

@@ -1,0 +1,66 @@
+"""Perplexity by domain, on samples that are cut as the trainer cuts those that it validates on."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from d3ds.config.data import DataConfig
+from d3ds.data.corpus import Part, open_parts
+from d3ds.data.samples import collate
+from d3ds.errors import D3dsError
+from d3ds.evaluation.request import Scoring
+from d3ds.evaluation.subject import Subject
+from d3ds.scheduler.losses import token_losses
+
+_LONGEST_DEFAULT = 1024
+
+
+def score_perplexity(subject: Subject, files: list[str], scoring: Scoring) -> dict[str, Any]:
+    architecture = subject.network.config.get_text_config()
+    positions = getattr(architecture, "max_position_embeddings", None) or math.inf
+    seq_len = scoring.seq_len or subject.seq_len or int(min(positions, _LONGEST_DEFAULT))
+    if seq_len > positions:
+        raise D3dsError(f"--seq-len: {seq_len} is more than the model's {positions} positions")
+    fields = {"text_field": scoring.text_field, "domain_field": scoring.domain_field}
+    data = DataConfig.parse({"train": [{"path": f, **fields} for f in files], "seq_len": seq_len})
+    parts = open_parts(data.train, data, subject.tokenizer, vocab_size=architecture.vocab_size)
+    by_domain = {part.name: _measure(subject, part, scoring) for part in parts}
+    return _summary(np.concatenate(list(by_domain.values()))) | {
+        "seq_len": seq_len,
+        "domains": {name: _summary(samples) for name, samples in by_domain.items()},
+    }
+
+
+@torch.no_grad()
+def _measure(subject: Subject, part: Part, scoring: Scoring) -> np.ndarray:
+    """[samples, 2]: each one's summed loss, and its targets. A limit takes evenly spaced ones."""
+    count = min(scoring.limit or len(part), len(part))
+    ids, rows = np.arange(count) * len(part) // count, []
+    for start in range(0, count, scoring.eval_batch_size):
+        samples = [part[index] for index in ids[start : start + scoring.eval_batch_size]]
+        batch = collate(samples, subject.tokenizer.pad_id)
+        on_device = {key: value.to(subject.network.device) for key, value in batch.items()}
+        sums = [each.double().sum(dim=1) for each in token_losses(subject.network, on_device)]
+        rows.append(torch.stack(sums, dim=1).cpu().numpy())
+    return np.concatenate(rows)
+
+
+def _summary(samples: np.ndarray) -> dict[str, Any]:
+    """The standard error is over samples, since the tokens of one are far from independent."""
+    (sums, targets), count = samples.T, len(samples)
+    loss = float(sums.sum() / targets.sum())
+    if not math.isfinite(loss):
+        raise D3dsError(f"the model's loss is {loss}")
+    spread = np.square(sums - loss * targets).sum() * count / max(count - 1, 1)
+    error = math.sqrt(spread) / float(targets.sum()) if count > 1 else None
+    perplexity = math.exp(min(loss, 700))
+    return {
+        "perplexity": perplexity,
+        "perplexity_stderr": None if error is None else perplexity * error,
+        "loss": loss,
+        "loss_stderr": error,
+        "items": count,
+        "tokens": int(targets.sum()),
+    }

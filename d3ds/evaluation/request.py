@@ -1,0 +1,110 @@
+"""What the user asks to score. `d3ds eval` and `d3ds compare` read it from the same options."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from d3ds.config.section import unknown_key_hint
+from d3ds.errors import D3dsError
+from d3ds.extras import require
+
+PERPLEXITY = "perplexity"
+HARNESS_TASKS = ("hellaswag", "piqa", "openbookqa", "copa", "gsm8k", "math", "humaneval")
+
+
+@dataclass(frozen=True)
+class Scoring:
+    tasks: tuple[str, ...] = ()
+    limit: int | None = None
+    shots: int | None = None
+    chat_template: bool = False
+    max_new_tokens: int | None = None
+    run_generated_code: bool = False
+    eval_batch_size: int = 8
+    seq_len: int | None = None
+    text_field: str | None = None
+    domain_field: str | None = None
+
+    def files(self) -> dict[str, list[str]]:
+        """Each task's files. One with none takes its data from the hub."""
+        files: dict[str, list[str]] = {}
+        for entry in self.tasks:
+            given, equals, file = entry.partition("=")
+            name = given.strip().lower()
+            if name not in (known := [PERPLEXITY, *HARNESS_TASKS]):
+                raise D3dsError(f"--task {given}: no such task; {unknown_key_hint(name, known)}")
+            if (name == PERPLEXITY or equals) and not file:
+                raise D3dsError(f"--task {entry}: name the data, as in {name}=FILE")
+            if name in files and name != PERPLEXITY:
+                raise D3dsError(f"--task {name} is given twice")
+            files.setdefault(name, []).extend([str(Path(file).expanduser())] if file else [])
+        return files
+
+    def check(self) -> None:
+        """All that can be known without the model."""
+        from d3ds.data.sources import find_shards
+        from d3ds.evaluation.items import read_items
+
+        for name, files in self.files().items():
+            if name == PERPLEXITY:
+                for pattern in files:
+                    find_shards(pattern)
+                continue
+            if name == "humaneval" and not self.run_generated_code:
+                raise D3dsError(
+                    "--task humaneval runs code that the model writes. To allow that, add "
+                    "--run-generated-code, on a machine where such code can do no harm."
+                )
+            for package in ("lm_eval", "accelerate", *["math_verify"] * (name == "math")):
+                require(package, f"--task {name}")
+            for file in files:
+                read_items(name, Path(file))
+
+    def settings(self, task: str) -> dict[str, Any]:
+        """What, beside the model and the data, decides the task's scores."""
+        keys = ["seq_len", "text_field", "domain_field"]
+        if task != PERPLEXITY:
+            keys = ["shots", "chat_template", "max_new_tokens"]
+        given = {key: getattr(self, key) for key in ["limit", *keys]}
+        return {key: value for key, value in given.items() if value != getattr(Scoring, key)}
+
+
+def scoring_options(command: Callable[..., None]) -> Callable[..., Any]:
+    count = click.IntRange(min=1)
+    options = [
+        click.option(
+            "--task",
+            "tasks",
+            multiple=True,
+            metavar="NAME[=FILE]",
+            help=f"{PERPLEXITY}=FILE, or one of {', '.join(HARNESS_TASKS)}: "
+            "from the hub, or from FILE.",
+        ),
+        click.option("--limit", type=count, help="Score only so many items of a task or domain."),
+        click.option(
+            "--shots", type=click.IntRange(min=0), help="Worked examples.  [default: the task's]"
+        ),
+        click.option("--chat-template", is_flag=True, help="Put each prompt in the chat template."),
+        click.option("--max-new-tokens", type=count, help="[default: the task's]"),
+        click.option(
+            "--run-generated-code",
+            is_flag=True,
+            help="Let humaneval run the model's code, with limits on time and memory.",
+        ),
+        click.option(
+            "--eval-batch-size", type=count, default=8, show_default=True, help="Items in a pass."
+        ),
+        click.option(
+            "--seq-len",
+            type=click.IntRange(min=2),
+            help="perplexity: tokens per sample.  [default: the run's, or up to 1024]",
+        ),
+        click.option("--text-field", metavar="FIELD", help="perplexity: the field to read."),
+        click.option("--domain-field", metavar="FIELD", help="perplexity: the field of domains."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command

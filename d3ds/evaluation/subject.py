@@ -1,0 +1,107 @@
+"""The model to score: a run, a ZeRO checkpoint, or any causal model of transformers."""
+
+import sys
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from d3ds.config.loading import load_config
+from d3ds.config.run import RunConfig
+from d3ds.config.train import ModelConfig
+from d3ds.data.tokenizer import Tokenizer, load_tokenizer
+from d3ds.errors import D3dsError
+from d3ds.store import manifest
+from d3ds.store.arrays import read_json
+from d3ds.train.model import blaming, build_model, load_architecture
+from d3ds.train.start import Start
+
+
+@dataclass(frozen=True)
+class Subject:
+    """It finds the weights at once, and loads them when they are first needed."""
+
+    name: str
+    """A hub name or a transformers folder: of the model, or else of its architecture."""
+    tokenizer_name: str
+    checkpoint: Start | None = None
+    run: Path | None = None
+    config: RunConfig | None = None
+    step: int | None = None
+    """Of the run."""
+
+    @classmethod
+    def find(cls, name: str, base: str | None = None, tokenizer: str | None = None) -> "Subject":
+        path = Path(name).expanduser()
+        if not path.exists():
+            if path.is_absolute() or name.startswith(".") or name.count("/") > 1:
+                raise D3dsError(f"{name}: there is no such folder")
+            return cls(name, tokenizer or name)
+        near = [path, *list(path.resolve().parents)[:2]]
+        run = next((folder for folder in near if (folder / "run.json").is_file()), None)
+        if run is not None:
+            return cls._in_run(run, path, tokenizer)
+        if (path / "config.json").is_file() and base is None:
+            return cls(str(path), tokenizer or str(path))
+        checkpoint = Start.find(path, key="MODEL")
+        if base is None:
+            raise D3dsError(f"{name} is a ZeRO checkpoint; name its architecture with --base")
+        return cls(base, tokenizer or base, checkpoint)
+
+    @classmethod
+    def _in_run(cls, run: Path, path: Path, tokenizer: str | None) -> "Subject":
+        """A finished run means its model. Any other means its latest checkpoint."""
+        config, model, summary = (
+            load_config(run / "config.yaml"),
+            run / "model",
+            run / "summary.json",
+        )
+        if summary.is_file() and path.resolve() in (run.resolve(), model.resolve()):
+            return cls(
+                str(model), tokenizer or str(model), None, run, config, read_json(summary)["steps"]
+            )
+        if (path / "config.json").is_file():
+            return cls(str(path), tokenizer or str(path))
+        checkpoint = Start.find(path, key="MODEL")
+        own = config.data.tokenizer or config.model.name or "bytes"
+        step = manifest.checkpoint_step(checkpoint.checkpoint)
+        return cls(str(run), tokenizer or own, checkpoint, run, config, step)
+
+    @property
+    def seq_len(self) -> int | None:
+        return self.config and self.config.phases[-1].data.seq_len
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.tokenizer_name)
+
+    @cached_property
+    def network(self) -> Any:
+        """In fp32, but on a GPU in bf16 where it has that."""
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        on_gpu = torch.cuda.is_available()
+        dtype = torch.bfloat16 if on_gpu and torch.cuda.is_bf16_supported() else torch.float32
+        if self.checkpoint is not None:
+            network = self._from_checkpoint(self.checkpoint)
+            for parameter in network.parameters():  # not the buffers, which rotary angles are in
+                parameter.data = parameter.data.to(dtype)
+        else:
+            with blaming(f"cannot load {self.name}"):
+                network = transformers.AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype)
+        return network.to("cuda" if on_gpu else "cpu").eval()
+
+    def _from_checkpoint(self, checkpoint: Start) -> Any:
+        model = self.config.model if self.config else ModelConfig(name=self.name)
+        longest = max(p.data.seq_len for p in self.config.phases) if self.config else 0
+        architecture = load_architecture(model, self.tokenizer, longest)
+        fresh = model.model_copy(update={"name": None, "activation_checkpointing": False})
+        network = build_model(fresh, architecture)
+        with redirect_stdout(sys.stderr):  # DeepSpeed prints as it is imported, and as it merges
+            checkpoint.check(network)
+            network.load_state_dict(checkpoint.weights(), strict=False)
+        return network.merge_and_unload() if model.lora else network

@@ -1,0 +1,98 @@
+"""Putting the page together, and writing it."""
+
+import re
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup, escape
+
+from d3ds.console import log
+from d3ds.errors import D3dsError
+from d3ds.files import write_atomically, writing_to
+from d3ds.report import words
+from d3ds.report.comparison import ComparisonView
+from d3ds.report.run import RunView
+from d3ds.store.arrays import METADATA
+from d3ds.store.comparison import COMPARISON, VERDICTS
+from d3ds.store.reader import STORE_NAME, find_root
+
+REPORT = "report.html"
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals["words"] = words
+_TEMPLATES.filters["with_code"] = lambda text: Markup(
+    re.sub(r"`(d3ds [a-z ]+)`", r"<code>\1</code>", str(escape(text)))
+)
+
+
+def write_report(path: Path, output: Path | None = None, windows: tuple[int, ...] = ()) -> Path:
+    """`path` is a run, a store, or the folder of a comparison. Returns the file."""
+    folder = path.parent if path.name in (VERDICTS, STORE_NAME) else path
+    has_run = (folder / "run.json").is_file() or (find_root(folder) / METADATA).is_file()
+    run = RunView(folder, windows) if has_run and path.name != VERDICTS else None
+    comparison = ComparisonView(folder) if (folder / VERDICTS).is_file() else None
+    if run is not None and run.config is None and not run.windows.identity:
+        raise D3dsError(f"{path} has not begun to train yet")
+    if run is None and comparison is None:
+        if (folder / COMPARISON).is_dir():
+            raise D3dsError(
+                f"the comparison in {folder} is not finished; its runs are in {folder / COMPARISON}"
+            )
+        raise D3dsError(f"{path} is not a d3ds run, sketch store or comparison")
+    for index in (
+        set(windows) - {window.index for window in run.windows.ordered} if run else windows
+    ):
+        raise D3dsError(f"--window {index}: {path} has no advantage matrix for that window")
+    page = _TEMPLATES.get_template("report.html.jinja").render(
+        title=folder.resolve().name,
+        run=run,
+        comparison=comparison,
+        summary=_summary(run, comparison),
+        date=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+        version=version("d3ds"),
+    )
+    is_store = (folder / METADATA).is_file()  # which must hold nothing else
+    output = output or (folder.resolve().with_suffix(".html") if is_store else folder / REPORT)
+    with writing_to(output):
+        write_atomically(output, page.encode(errors="replace"))
+    return output
+
+
+def refresh_report(folder: Path) -> None:
+    """At the end of other work, which is done and must not fail for the sake of a picture."""
+    try:
+        write_report(folder)
+    except Exception as error:
+        log.warning("%s was not written: %s", folder / REPORT, error)
+
+
+def _summary(run: RunView | None, comparison: ComparisonView | None) -> dict[str, list[str]]:
+    parts: Any
+    if run is not None:
+        cost = words.what_it_cost(run.clock, run.windows)
+        parts = run.what_was_run(), cost, _whether_it_helped(run, comparison)
+    elif comparison is not None:
+        parts = comparison.what_was_run(), comparison.what_it_cost(), comparison.verdicts()
+    return dict(zip(["What was run", "What it cost", "Whether it helped"], parts, strict=True))
+
+
+def _whether_it_helped(run: RunView, beside: ComparisonView | None) -> list[str]:
+    if beside is not None:
+        return [
+            "This run alone cannot show that. A comparison in its folder found:",
+            *beside.verdicts(),
+        ]
+    above = list(run.path.resolve().parents)[2:3]
+    if above and (above[0] / VERDICTS).is_file():
+        comparison = ComparisonView(above[0])
+        if (name := comparison.entry_of(run.path)) in comparison.others:
+            return ["It is one run of a comparison.", words.verdict(str(name), comparison.found)]
+    return words.whether_it_helped(run.config)

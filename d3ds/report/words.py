@@ -1,0 +1,129 @@
+"""The report's first screen: what was run, what it cost, and whether it helped."""
+
+from typing import Any
+
+from d3ds.config.run import RunConfig
+from d3ds.config.schedule import ScheduleConfig
+from d3ds.report.losses import Losses
+from d3ds.report.svg import short_number
+from d3ds.report.windows import Windows
+from d3ds.store.timeline import Timeline
+
+_VERDICTS = {"helps": "helps", "harms": "harms", "no evidence": "shows no evidence of a difference"}
+_MOST_NAMES = 8
+
+
+def duration(seconds: float) -> str:
+    for size, unit in [(3600, "h"), (60, "min")]:
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds:.2f} s"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def listed(names: list[str]) -> str:
+    if len(names) > _MOST_NAMES:
+        names = [*names[: _MOST_NAMES - 1], f"{len(names) - _MOST_NAMES + 1:,} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def model_of(config: RunConfig) -> str:
+    model = config.model
+    start = model.name or f"a fresh {model.architecture} model"
+    start = f"the checkpoint {model.checkpoint}" if model.checkpoint else start
+    return start + " with LoRA" * (model.lora is not None)
+
+
+def what_was_run(config: RunConfig, losses: Losses, timeline: Timeline, done: bool) -> list[str]:
+    sources = dict.fromkeys(n for stage in timeline.stages.values() for n, _ in stage["sources"])
+    ranks = listed([str(n) for n in dict.fromkeys(start["ranks"] for start in timeline.starts)])
+    text = f"It trained {model_of(config)} for {counted(losses.steps, 'step')}"
+    text += f" ({short_number(losses.tokens[-1, 1])} tokens)"
+    text += f" on {listed(list(sources))}" * bool(sources)
+    text += f", with {ranks} rank{'s' * (ranks != '1')}." if ranks else "."
+    text += "" if done else " It is not finished."
+    restarts = len(timeline.starts) - 1
+    text += f" It was restarted {counted(restarts, 'time')}." if restarts > 0 else ""
+    by_policy: dict[str, list[str]] = {}
+    for phase in config.phases:
+        order = "" if phase.order.method == "shuffle" else f", on the order {phase.order.method}"
+        by_policy.setdefault(_policy(phase.schedule) + order, []).append(phase.name)
+    policies = [
+        f"In {listed(stages)}, the policy was {policy}."
+        if config.stages
+        else f"The policy was {policy}."
+        for policy, stages in by_policy.items()
+    ]
+    if losses.final_valid is not None:
+        step, loss = losses.final_valid
+        policies.append(f"The validation loss was {loss:.4f} at step {step:,}.")
+    return [text, " ".join(policies)]
+
+
+def what_was_stored(windows: Windows) -> list[str]:
+    size = windows.identity["batch_size"]
+    return [
+        f"A loop outside d3ds trained {counted(windows.trained_steps, 'step')} of {size:,} "
+        f"samples, in {counted(windows.count, 'window')}. Its losses are in its own logs."
+    ]
+
+
+def _policy(schedule: ScheduleConfig) -> str:
+    text = " then ".join(schedule.policies)
+    details = [schedule.estimator] * bool({"d3", "d3_reversed"} & set(schedule.policies))
+    details += [f"windows of {schedule.window}"] * (text not in ("shuffle", "replay"))
+    return text + f" ({', '.join(details)})" * bool(details) + ", as a shadow" * schedule.shadow
+
+
+def what_it_cost(clock: tuple[float, float] | None, windows: Windows) -> list[str]:
+    if clock is None:
+        spent = sum(windows.seconds[name] for name in ("probe", "solve", "store"))
+        return [f"Planning took {duration(spent)}. The time of training is not on record."]
+    total, waiting = clock
+    if total <= waiting:
+        return [f"Planning has taken {duration(waiting)} so far."]
+    return [
+        f"Training took {duration(total)}. Of that, {duration(waiting)} ({waiting / total:.0%}) "
+        f"was spent waiting for plans, so it took {total / (total - waiting):.2f} times as long "
+        "as its steps alone.",
+        "Start-up, validation, checkpoints and steps that a restart repeated are not counted.",
+    ]
+
+
+def whether_it_helped(config: RunConfig | None) -> list[str]:
+    """For a run that no comparison covers."""
+    phases = config.phases if config else []
+    is_shuffled = [p.order.method == "shuffle" and not p.train.reweight for p in phases]
+    if phases and all(is_shuffled):
+        if all(phase.schedule.policy == "shuffle" for phase in phases):
+            return [
+                "There is nothing to judge: it trained in a plain shuffle, which is the baseline."
+            ]
+        if all(phase.schedule.policy == "shuffle" or phase.schedule.shadow for phase in phases):
+            return ["Neither helped nor harmed: as a shadow, it trained in the shuffled order."]
+    return [
+        "Not known. One run cannot show that: it takes paired runs against a shuffle, on several "
+        "seeds. `d3ds compare` makes them."
+    ]
+
+
+def verdict(name: str, comparison: dict[str, Any]) -> str:
+    entry, baseline = comparison["policies"][name], comparison["baseline"]
+    per_token, per_second = (
+        _VERDICTS[entry["verdict"][key]] for key in ("per_token", "per_second")
+    )
+    (low, high), difference = entry["interval"], entry["difference"]
+    text = f"Against {baseline}, {name} {per_token} per token"
+    text += " and per second." if per_token == per_second else f", and {per_second} per second."
+    return f"{text} Its loss differs by {difference:+.4f} (95%: {low:+.4f} to {high:+.4f})."
+
+
+def token_gain(entry: dict[str, Any]) -> str:
+    if entry["token_gain"] is None:
+        return ""
+    low, high = ("?" if end is None else f"{end:+.1%}" for end in entry["token_gain_interval"])
+    star = "*" * entry["token_gain_is_extrapolated"]
+    return f"{entry['token_gain']:+.1%}{star} ({low} to {high})"
