@@ -82,8 +82,11 @@ class Backend(ABC):
         return [shard.of(shard.parameter.data) for shard in self.shards]
 
     @abstractmethod
-    def publish_weights(self) -> None:
-        """Make what each rank wrote into `weights()` take effect on all ranks."""
+    def publish_weights(self, as_before: bool = False) -> None:
+        """Make what each rank wrote into `weights()` take effect on all ranks.
+
+        `as_before` says that they are what they were before the first such call.
+        """
 
     @abstractmethod
     def probing(self) -> AbstractContextManager[None]:

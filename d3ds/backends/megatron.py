@@ -6,7 +6,6 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
 from megatron.core.transformer.attention import Attention
 from megatron.core.transformer.module import Float16Module
@@ -21,7 +20,7 @@ from d3ds.backends.base import (
     unsupported,
 )
 from d3ds.backends.loop import LoopBackend
-from d3ds.backends.shards import Cut, Replicas, Shard, place_in, whole_sizes
+from d3ds.backends.shards import Cut, Replicas, Shard, Twins, place_in, whole_sizes
 from d3ds.errors import D3dsError
 
 
@@ -50,6 +49,7 @@ class MegatronBackend(LoopBackend):
         self.device, self.sizes = held[0].parameter.device, whole_sizes(held)
         # The first tensor-parallel rank speaks for the parameters that all of them hold.
         self._unsplit = [shard.parameter for shard in held if shard.cut is None]
+        self._twins = Twins()
         counted = [s for s in held if s.cut is not None or place_in(model.tp_group)[0] == 0]
         self._replicas = Replicas(counted, self.data_group)
         self.shards = self._reduced_here(counted) if self._is_distributed else self._replicas.shards
@@ -75,13 +75,12 @@ class MegatronBackend(LoopBackend):
         scale = getattr(self._wrapper, "get_loss_scale", lambda: LARGEST_PROBE_SCALE)()
         return min(float(scale), LARGEST_PROBE_SCALE)
 
-    def publish_weights(self) -> None:
+    def publish_weights(self, as_before: bool = False) -> None:
         if self._is_distributed:
             self.model.start_param_sync(force_sync=True)
         else:
             self._replicas.publish()
-        for parameter in self._unsplit:
-            dist.broadcast(parameter.data, group=self.model.tp_group, group_src=0)
+        self._twins.update([(p.data, self.model.tp_group) for p in self._unsplit], as_before)
 
     @contextmanager
     def probing(self) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """Checks on the shards of all ranks together."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 
@@ -38,8 +40,10 @@ def _marks(indices: np.ndarray) -> np.ndarray:
 
 def weights_checksum(backend: Backend) -> int:
     """The sum of the trainable weights' bit patterns: exact, so the same for any sharding."""
-    total = 0
-    for weights in backend.weights():
-        bits = weights.view(torch.int32 if weights.element_size() == 4 else torch.int16)
-        total += int(bits.sum(dtype=torch.int64))
+    total = bit_sum(backend.weights())
     return int(sum_over_ranks(total % 2**40, backend.device)) % 2**40
+
+
+def bit_sum(tensors: Iterable[torch.Tensor]) -> int:
+    views = (t.view(torch.int16 if t.element_size() == 2 else torch.int32) for t in tensors)
+    return sum(int(bits.sum(dtype=torch.int64)) for bits in views)

@@ -20,7 +20,8 @@ from d3ds.backends.base import (
     unsupported,
 )
 from d3ds.backends.loop import LoopBackend
-from d3ds.backends.ranks import world_size
+from d3ds.backends.ownership import bit_sum
+from d3ds.backends.ranks import from_all_ranks, world_size
 from d3ds.backends.shards import Replicas, Shard, whole_sizes
 from d3ds.errors import D3dsError
 
@@ -70,11 +71,14 @@ class TorchBackend(LoopBackend):
         """In case the loss runs under autocast to fp16. A power of two changes nothing else."""
         return LARGEST_PROBE_SCALE
 
-    def publish_weights(self) -> None:
+    def publish_weights(self, as_before: bool = False) -> None:
         self._replicas.publish()
 
     @contextmanager
     def probing(self) -> Iterator[None]:
+        own = bit_sum(shard.of(shard.parameter.data) for shard in self._held)
+        if len(set(from_all_ranks(own))) > 1:  # a probe would leave them with a blend
+            raise D3dsError("the ranks hold different weights; use DistributedDataParallel")
         wanted = {id(shard.parameter) for shard in self._held}
         slots = [
             (module._parameters, name, parameter)

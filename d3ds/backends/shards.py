@@ -99,3 +99,25 @@ class Replicas:
         for owner, shards in enumerate(self._by_rank if len(self._by_rank) > 1 else ()):
             for shard in shards:
                 dist.broadcast(shard.of(shard.parameter.data), group=self._group, group_src=owner)
+
+
+class Twins:
+    """Weights that several model-parallel ranks hold. The first of a group speaks for the others.
+
+    The others may have drifted from it, as by dropout or a GPU's rounding, so each keeps its own.
+    """
+
+    def __init__(self) -> None:
+        self._own: list[tuple[torch.Tensor, torch.Tensor]] | None = None
+
+    def update(self, weights: list[tuple[torch.Tensor, Group]], as_before: bool) -> None:
+        """Follow the first rank to where it has moved, or go back."""
+        if as_before:
+            for tensor, own in self._own or ():
+                tensor.copy_(own)
+            self._own = None
+            return
+        if self._own is None:
+            self._own = [(t, t.clone()) for t, group in weights if place_in(group)[0] > 0]
+        for tensor, group in weights:
+            dist.broadcast(tensor, group=group, group_src=0)

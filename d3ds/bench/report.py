@@ -25,8 +25,9 @@ def run(options: Options) -> list[Figure]:
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         folder = Path(scratch)
         write_long_run(folder, windows)
-        works = {"report": partial(write_report, folder), "parse": partial(_parse, folder)}
-        seconds, size = in_turns(works, 3), (folder / "report.html").stat().st_size
+        report, parse = partial(write_report, folder), partial(_parse, folder)
+        seconds = in_turns({"report": report, "parse": parse}, 3)
+        size = (folder / "report.html").stat().st_size
     name = f"a report on {windows:,} windows of {_LENGTH} steps"
     return [
         figure(f"{name}: seconds", seconds["report"]),

@@ -49,10 +49,14 @@ def _column(runs: list[Trial], key: str) -> np.ndarray:
     return np.array(values, dtype=np.float64)
 
 
+def _time_ratios(runs: list[Trial], base: list[Trial]) -> np.ndarray:
+    return np.asarray(_column(runs, "train_seconds") / _column(base, "train_seconds"))
+
+
 def _paired(runs: list[Trial], base: list[Trial]) -> dict[str, Any]:
     losses = _column(runs, "valid_loss")
     differences = losses - _column(base, "valid_loss")
-    ratios = _column(runs, "train_seconds") / _column(base, "train_seconds")
+    ratios = _time_ratios(runs, base)
     return {
         "valid_loss": losses.mean(),
         "difference": differences.mean(),
@@ -74,7 +78,7 @@ def _entry(runs: list[Trial], base: list[Trial], curve: Curve) -> dict[str, Any]
         "token_gain_is_extrapolated": gain is not None and bool(gain > curve.lengths[-1] - 1),
         "verdict": {
             "per_token": verdict(losses - curve.losses[0]),
-            "per_second": curve.verdict_at(losses, entry["time_ratio"]),
+            "per_second": curve.verdict_at(losses, _time_ratios(runs, base)),
         },
     }
 

@@ -57,8 +57,12 @@ class Curve:
         ends = [(plausible.min(), _SIZES[0]), (plausible.max(), _SIZES[-1])]
         return float(np.expm1(best)), [None if a == b else float(np.expm1(a)) for a, b in ends]
 
-    def verdict_at(self, losses: np.ndarray, time_ratio: float) -> Verdict:
-        """Against the baseline that is given the same time. It never rests on extrapolation."""
-        length = np.clip(time_ratio, 1, self.lengths[-1])
-        found = verdict(losses - self.at(np.log(length)))
-        return "no evidence" if found == "helps" and time_ratio > length else found
+    def verdict_at(self, losses: np.ndarray, time_ratios: np.ndarray) -> Verdict:
+        """Against the baseline that is given the same time. It never rests on extrapolation.
+
+        Each seed has its own ratio, so that a clock's noise widens the interval.
+        """
+        lengths = np.clip(time_ratios, 1, self.lengths[-1])
+        found = verdict(losses - np.diagonal(self.at(np.log(lengths))))
+        is_beyond = np.median(time_ratios) > self.lengths[-1]
+        return "no evidence" if found == "helps" and is_beyond else found

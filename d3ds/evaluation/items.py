@@ -4,7 +4,14 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from d3ds.config.section import describe_error
 from d3ds.data.readers import Reader
@@ -17,8 +24,17 @@ def _text(value: Any) -> Any:
     return checked_text(value) if isinstance(value, str) else value
 
 
+def _holding(pattern: str, complaint: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.search(pattern, text):
+            raise ValueError(complaint)
+        return text
+
+    return AfterValidator(check)
+
+
 Text = Annotated[str, BeforeValidator(_text)]
-Words = Annotated[Text, Field(pattern=r"\S")]
+Words = Annotated[Text, _holding(r"\S", "this is empty")]
 Binary = Annotated[int, Field(ge=0, le=1)]
 
 
@@ -72,24 +88,26 @@ class _Copa(BaseModel):
     premise: Words
     choice1: Words
     choice2: Words
-    question: Literal["cause", "effect"]
+    question: Annotated[
+        Literal["cause", "effect"], BeforeValidator(lambda v: str(v).strip().lower())
+    ]
     label: Binary
 
 
 class _Gsm8k(BaseModel):
     question: Words
-    answer: Annotated[Text, Field(pattern="#### ")]
+    answer: Annotated[Text, _holding("#### ", "it has no final answer after ####")]
 
 
 class _Math(BaseModel):
     problem: Words
-    solution: Annotated[Text, Field(pattern=r"\\boxed[ {]")]
+    solution: Annotated[Text, _holding(r"\\boxed[ {]", "it has no \\boxed answer")]
 
 
 class _HumanEval(BaseModel):
     prompt: Words
     test: Words
-    entry_point: Annotated[str, Field(pattern=r"^\w+$")]
+    entry_point: Annotated[str, _holding(r"\A\w+\Z", "this is no name of a function")]
     canonical_solution: Text = ""
 
 

@@ -27,7 +27,7 @@ def score_perplexity(subject: Subject, files: list[str], scoring: Scoring) -> di
     data = DataConfig.parse({"train": [{"path": f, **fields} for f in files], "seq_len": seq_len})
     parts = open_parts(data.train, data, subject.tokenizer, vocab_size=architecture.vocab_size)
     by_domain = {part.name: _measure(subject, part, scoring) for part in parts}
-    return _summary(np.concatenate(list(by_domain.values()))) | {
+    return _summary(*by_domain.values()) | {
         "seq_len": seq_len,
         "domains": {name: _summary(samples) for name, samples in by_domain.items()},
     }
@@ -47,20 +47,22 @@ def _measure(subject: Subject, part: Part, scoring: Scoring) -> np.ndarray:
     return np.concatenate(rows)
 
 
-def _summary(samples: np.ndarray) -> dict[str, Any]:
-    """The standard error is over samples, since the tokens of one are far from independent."""
-    (sums, targets), count = samples.T, len(samples)
+def _summary(*domains: np.ndarray) -> dict[str, Any]:
+    """The standard error is over each domain's samples: one's tokens are far from independent."""
+    sums, targets = np.concatenate(domains).T
     loss = float(sums.sum() / targets.sum())
     if not math.isfinite(loss):
         raise D3dsError(f"the model's loss is {loss}")
-    spread = np.square(sums - loss * targets).sum() * count / max(count - 1, 1)
-    error = math.sqrt(spread) / float(targets.sum()) if count > 1 else None
+    error = None
+    if min(map(len, domains)) > 1:
+        spread = sum(len(own) * np.var(own @ (1, -loss), ddof=1) for own in domains)
+        error = math.sqrt(spread) / float(targets.sum())
     perplexity = math.exp(min(loss, 700))
     return {
         "perplexity": perplexity,
         "perplexity_stderr": None if error is None else perplexity * error,
         "loss": loss,
         "loss_stderr": error,
-        "items": count,
+        "items": len(sums),
         "tokens": int(targets.sum()),
     }

@@ -73,7 +73,7 @@ class Subject:
 
     @property
     def seq_len(self) -> int | None:
-        return self.config and self.config.phases[-1].data.seq_len
+        return self.config.phases[-1].data.seq_len if self.config else None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

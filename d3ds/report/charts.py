@@ -12,6 +12,7 @@ from d3ds.report.svg import WIDTH, Scale, join, label, picture, points, tag, x_a
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 18, 20, 40
 _FEW_POINTS = 30
+_FEW_RESTARTS = 12  # more are drawn as ticks, or they would hide the curves
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ def lines(
             if len(across) <= _FEW_POINTS
         ]
         drawn.append(tag("g", path, *dots, kind=f"series {one.colour}"))
-    entries = [(one.name, one.colour) for one in series] if len(series) > 1 else []
+    named = (("others" if one.colour == "faint" else one.name, one.colour) for one in series)
+    entries = list(dict.fromkeys(named)) if len(series) > 1 else []
     kinds = dict.fromkeys(mark.kind for mark in marks)
     entries += [({"stage": "a stage begins", "restart": "restart"}[kind], kind) for kind in kinds]
     return picture(title, height, *drawn, width=width) + (legend(entries) if entries else "")
@@ -80,9 +82,11 @@ def lines(
 def _marks(marks: Sequence[Mark], x: Scale, y: Scale) -> Markup:
     """One of a kind for each pixel, and the names of stages where they have room."""
     drawn, free = [], -math.inf
+    are_many = sum(mark.kind == "restart" for mark in marks) > _FEW_RESTARTS
     for mark in {(mark.kind, round(x(mark.at))): mark for mark in marks}.values():
         at = float(x(mark.at))
-        drawn.append(tag("line", tip=mark.name, x1=at, x2=at, y1=y.start, y2=y.end, kind=mark.kind))
+        top = y.start - 6 if are_many and mark.kind == "restart" else y.end
+        drawn.append(tag("line", tip=mark.name, x1=at, x2=at, y1=y.start, y2=top, kind=mark.kind))
         if mark.kind == "stage" and at > free:
             anchor = "end" if at > x.end - 6.5 * len(mark.name[:26]) else "start"
             drawn.append(label(mark.name, at, y.end - 6, anchor))
@@ -125,7 +129,7 @@ def bars(title: str, rows: Sequence[tuple[str, float, str]]) -> Markup:
 def intervals(title: str, rows: Sequence[Interval], x_title: str) -> Markup:
     width, bottom = 2 * WIDTH, 14 + 30 * len(rows)
     everything = [0, *(value for row in rows for value in (*row.values, row.low, row.high))]
-    x = Scale.around(np.array(everything), 200, width - _RIGHT, 0.05)
+    x = Scale.around(np.array(everything), 300, width - _RIGHT, 0.05)
     drawn = [tag("line", x1=x(0.0), x2=x(0.0), y1=0, y2=bottom, kind="stage")]
     for number, row in enumerate(rows):
         at, mean = 20 + 30 * number, float(np.mean(row.values))
@@ -136,7 +140,7 @@ def intervals(title: str, rows: Sequence[Interval], x_title: str) -> Markup:
             tag("rect", x=x(mean) - 2, y=at - 8, width=4, height=16),
         ]
         drawn += [
-            label(row.name, x.start - 10, at + 4, "end", "name"),
+            label(row.name, x.start - 10, at + 4, "end", "name", longest=36),
             tag("g", *shapes, tip=tip, kind=f"series {row.colour}"),
         ]
     return picture(title, bottom + _BOTTOM, *drawn, x_axis(x, bottom, x_title, 9), width=width)
@@ -166,6 +170,6 @@ def graph(title: str, names: list[str], edges: Sequence[Edge]) -> Markup:
         anchor = "middle" if abs(way[0]) < 0.3 else "start" if way[0] > 0 else "end"
         drawn += [
             tag("circle", cx=place[0], cy=place[1], r=9, kind=f"area {colour(number)}"),
-            label(name, *(place + way * (15, 20) + (0, 4)), anchor, "name"),
+            label(name, place[0] + 15 * way[0], place[1] + 20 * way[1] + 4, anchor, "name"),
         ]
     return picture(title, height, *drawn)

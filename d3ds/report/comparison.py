@@ -51,9 +51,9 @@ class ComparisonView:
             r for entry in [*self.entries.values(), *self.found["longer"]] for r in self.runs(entry)
         ]
         total = sum(read_json(run / "summary.json")["train_seconds"] for run in runs)
-        ratios = [f"{name} took {self.entries[name]['time_ratio']:.2f}" for name in self.others]
+        ratios = [f"{self.entries[name]['time_ratio']:.2f} for {name}" for name in self.others]
         return [
-            f"Of the time of {self.baseline}, {words.listed(ratios)} times.",
+            f"The time, as a multiple of that of {self.baseline}, was {words.listed(ratios)}.",
             *[f"All {len(runs)} runs trained for {words.duration(total)}."] * bool(runs),
         ]
 
@@ -91,15 +91,13 @@ class ComparisonView:
         """The mean over seeds, against `tokens` or `seconds`."""
         series = []
         for name, runs in self._losses.items():
-            curves = [self._curve(run, losses, against) for run, losses in runs.items()]
-            alike = [
-                curve
-                for curve in curves
-                if curve is not None and curve.shape == np.shape(curves[0])
-            ]
-            if alike:
+            found = (self._curve(run, losses, against) for run, losses in runs.items())
+            curves = [curve for curve in found if curve is not None]
+            if alike := [curve for curve in curves if curve.shape == curves[0].shape]:
+                # The median of times, as a launch's first run also pays for warming up.
+                middle = np.median(alike, axis=0)[:, 0], np.mean(alike, axis=0)[:, 1]
                 series.append(
-                    Series(name, self._colours.get(name, "muted"), np.mean(alike, axis=0))
+                    Series(name, self._colours.get(name, "muted"), np.column_stack(middle))
                 )
         return charts.lines(f"Loss against {against}", series, against) if series else None
 

@@ -78,7 +78,8 @@ def _summary(run: RunView | None, comparison: ComparisonView | None) -> dict[str
     parts: Any
     if run is not None:
         cost = words.what_it_cost(run.clock, run.windows)
-        parts = run.what_was_run(), cost, _whether_it_helped(run, comparison)
+        helped = _whether_it_helped(run, comparison) + words.how_sure_the_graph_was(run.windows)
+        parts = run.what_was_run(), cost, helped
     elif comparison is not None:
         parts = comparison.what_was_run(), comparison.what_it_cost(), comparison.verdicts()
     return dict(zip(["What was run", "What it cost", "Whether it helped"], parts, strict=True))

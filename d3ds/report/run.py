@@ -21,6 +21,7 @@ from d3ds.store.arrays import read_json
 from d3ds.store.evaluations import read_evaluations
 from d3ds.store.timeline import read_timeline
 
+_MOST_CURVES = 40
 _TRUST = {
     "violation_removed": (
         "Violation removed",
@@ -100,11 +101,12 @@ class RunView:
             return None
         known = self.windows.domains
         names = [name for name in curves if name is not None] if len(curves) > 2 else []
-        colours = {name: number for number, name in enumerate(known) if name in names}
-        spare = [*range(len(known), MOST_DOMAINS), *range(len(known))]
-        spare = [number for number in spare if number not in colours.values()]
-        colours |= dict(zip((name for name in names if name not in colours), spare, strict=False))
-        series = [Series(name, colour(number), curves[name]) for name, number in colours.items()]
+        colours = {name: colour(number) for number, name in enumerate(known) if name in names}
+        others = [name for name in names if name not in colours][:_MOST_CURVES]
+        spare = [colour(number) for number in range(len(known), MOST_DOMAINS)]
+        colours |= dict(zip(others, spare, strict=False))
+        series = [Series(name, "faint", curves[name]) for name in others[len(spare) :]]
+        series += [Series(name, own, curves[name]) for name, own in colours.items()]
         series.append(Series("all sources", "ink", curves[None]))
         return charts.lines(title, series, marks=self._marks, end=self.losses.steps)
 
@@ -146,7 +148,10 @@ class RunView:
     def time_chart(self) -> Markup | None:
         seconds = self.windows.seconds
         sketching = seconds["sketch"] + seconds["all_reduce"]
-        parts = {"probes": max(seconds["probe"] - sketching, 0), "sketching": sketching}
+        parts: dict[str, float] = {
+            "probes": max(seconds["probe"] - sketching, 0),
+            "sketching": sketching,
+        }
         parts |= {"solving": seconds["solve"], "store": seconds["store"]}
         if self.clock is not None:
             total, waiting = self.clock

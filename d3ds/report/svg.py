@@ -9,7 +9,6 @@ import numpy as np
 from markupsafe import Markup
 
 WIDTH = 520
-_LONGEST_LABEL = 26
 
 
 def tag(name: str, *children: Any, tip: str | None = None, **attributes: Any) -> Markup:
@@ -29,8 +28,10 @@ def join(pieces: Iterable[Any]) -> Markup:
     return Markup().join(pieces)
 
 
-def label(text: str, x: float, y: float, anchor: str = "start", kind: str = "label") -> Markup:
-    short = text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
+def label(
+    text: str, x: float, y: float, anchor: str = "start", kind: str = "label", longest: int = 26
+) -> Markup:
+    short = text if len(text) <= longest else text[: longest - 1] + "…"
     tip = None if short == text else text
     return tag("text", short, tip=tip, x=x, y=y, text_anchor=anchor, kind=kind)
 

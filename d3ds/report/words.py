@@ -1,5 +1,7 @@
 """The report's first screen: what was run, what it cost, and whether it helped."""
 
+import math
+from statistics import median
 from typing import Any
 
 from d3ds.config.run import RunConfig
@@ -73,7 +75,7 @@ def what_was_stored(windows: Windows) -> list[str]:
 
 def _policy(schedule: ScheduleConfig) -> str:
     text = " then ".join(schedule.policies)
-    details = [schedule.estimator] * bool({"d3", "d3_reversed"} & set(schedule.policies))
+    details = [str(schedule.estimator)] * bool({"d3", "d3_reversed"} & set(schedule.policies))
     details += [f"windows of {schedule.window}"] * (text not in ("shuffle", "replay"))
     return text + f" ({', '.join(details)})" * bool(details) + ", as a shadow" * schedule.shadow
 
@@ -108,6 +110,20 @@ def whether_it_helped(config: RunConfig | None) -> list[str]:
         "Not known. One run cannot show that: it takes paired runs against a shuffle, on several "
         "seeds. `d3ds compare` makes them."
     ]
+
+
+def how_sure_the_graph_was(windows: Windows) -> list[str]:
+    readings = [window.figures.get("agreement", math.nan) for window in windows.ordered]
+    finite, fallbacks = (
+        list(filter(math.isfinite, readings)),
+        sum(map(len, windows.fallbacks.values())),
+    )
+    said = []
+    if finite:
+        said.append(f"Two halves of its sketches agree at a cosine of {median(finite):.2f}.")
+    if fallbacks:
+        said.append(f"{fallbacks:,} of {counted(windows.count, 'window')} fell back to a shuffle.")
+    return [" ".join(said)] if said else []
 
 
 def verdict(name: str, comparison: dict[str, Any]) -> str:

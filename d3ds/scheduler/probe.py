@@ -97,7 +97,7 @@ class Probe:
         """Undo any move, on all ranks. It also completes a session that an error cut short."""
         self._restore_own_shards()
         if self._moved:
-            self.backend.publish_weights()
+            self.backend.publish_weights(as_before=True)
             self._moved = False
 
     def _restore_own_shards(self) -> None:

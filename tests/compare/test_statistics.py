@@ -55,4 +55,10 @@ def test_no_gain_is_priced_where_longer_runs_do_not_end_lower():
 def test_the_verdict_per_second(worth, time_ratio, expected):
     rng = np.random.default_rng(1)
     curve = Curve(LENGTHS, noisy(rng, LENGTHS, np.arange(5)))
-    assert curve.verdict_at(noisy(rng, np.array(worth), np.arange(5)), time_ratio) == expected
+    losses = noisy(rng, np.array(worth), np.arange(5))
+    assert curve.verdict_at(losses, np.full(5, time_ratio)) == expected
+
+
+def test_a_noisy_clock_does_not_make_the_baselines_twin_harmful():
+    curve = Curve(LENGTHS, noisy(np.random.default_rng(1), LENGTHS, np.arange(3)))
+    assert curve.verdict_at(curve.losses[0], np.array([1.07, 0.9, 1.1])) == "no evidence"

@@ -96,6 +96,12 @@ def test_both_layouts_of_piqa_give_the_same_items(shared_data):
     assert apart == inline
 
 
+def test_a_spreadsheets_copa_is_read_as_the_json_is(tmp_path):
+    (tmp_path / "a.csv").write_text("Premise;choice1;choice2;question;label\nA.;B.;C.; Effect ;1\n")
+    item = {"premise": "A.", "choice1": "B.", "choice2": "C.", "question": "effect", "label": 1}
+    assert read_items("copa", tmp_path / "a.csv") == [item]
+
+
 def test_hellaswags_context_is_cut_as_on_the_hub(tmp_path):
     item = {"activity_label": "Hall", "endings": ["sits.", "flies."], "label": "0"}
     contexts = [{"ctx": "A man enters. then he"}, {"ctx_a": "A man enters.", "ctx_b": "then he"}]

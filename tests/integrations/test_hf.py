@@ -8,7 +8,13 @@ import torch
 
 from d3ds.store.contents import ledger
 from tests.support.engines import error_of
-from tests.support.neighbours import isolated, relative_error, stored, true_sketch
+from tests.support.neighbours import (
+    assert_same_measurements,
+    isolated,
+    relative_error,
+    stored,
+    true_sketch,
+)
 
 VOCABULARY, DIM = 20, 200
 
@@ -63,6 +69,7 @@ def make_trainer(folder, schedule, kind="scheduled", stage=None, dropout=0.0, ar
     zero = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
     zero |= {"gradient_clipping": "auto"}
     zero["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 400}
+    zero |= more.pop("zero", {})
     args = {
         "max_steps": 6,
         "learning_rate": 0.01,
@@ -134,8 +141,26 @@ def test_it_probes_and_trains_as_trainer_would_in_the_ledgers_order(ranks, tmp_p
     assert relative_error(sketch, true_sketch(network, mean, DIM, seed=42)) < 1e-4
 
 
+def test_under_autotp_it_measures_what_one_rank_does(ranks, tmp_path):
+    split = {"stage": 1, "zero": {"tensor_parallel": {"autotp_size": 2}}}
+    ranks[2].run(run, tmp_path / "split", {"shadow": True}, **split)
+    ranks[1].run(run, tmp_path / "whole", {"shadow": True})
+    stores = (tmp_path / name / "sketches.zarr" for name in ("split", "whole"))
+    assert_same_measurements(*stores, "gradient", "curvature")
+
+
+EVALUATING = {"eval_strategy": "steps", "eval_steps": 2, "bf16": True}
+
+
 @pytest.mark.parametrize(
-    "options", [{}, {"stage": 1}, {"kind": "trl"}, {"kind": "trl", "stage": 2}], ids=str
+    "options",
+    [
+        {"eval_dataset": samples()[:4], "args": EVALUATING | {"activation_checkpointing": True}},
+        {"stage": 1},
+        {"kind": "trl"},
+        {"kind": "trl", "stage": 2},
+    ],
+    ids=["bf16 with evaluations", "zero1", "trl", "trl on zero2"],
 )
 def test_a_shadow_run_leaves_no_trace_in_weights_or_logs(ranks, tmp_path, options):
     shuffled = ranks[2].first(run, tmp_path / "a", {"policy": "shuffle"}, dropout=0.2, **options)

@@ -36,8 +36,9 @@ class Layout:
     distributed: bool = False
     overlap: bool = False
     per_token: bool = False
+    bf16: bool = False
 
-    def build(self, dropout=0.0, **more):
+    def build(self, dropout=0.0):
         """Made on the CPU, each weight is drawn whole and then cut, so all layouts share them."""
         from megatron.core import parallel_state
         from megatron.core.models.gpt import GPTModel
@@ -60,7 +61,8 @@ class Layout:
             use_cpu_initialization=True,
             tensor_model_parallel_size=self.tensor,
             calculate_per_token_loss=self.per_token,
-            **more,
+            bf16=self.bf16,
+            params_dtype=torch.bfloat16 if self.bf16 else torch.float32,
         )
         spec = get_gpt_layer_local_spec()
         return GPTModel(config, spec, 24, 8, share_embeddings_and_output_weights=True)
@@ -68,15 +70,17 @@ class Layout:
     def wrap(self, gpt):
         from megatron.core import distributed
         from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+        from megatron.core.transformer.module import Float16Module
 
         shared = {"use_distributed_optimizer": self.distributed}
         shared["overlap_param_gather"] = self.distributed and self.overlap
         settings = distributed.DistributedDataParallelConfig(
-            overlap_grad_reduce=self.overlap, bucket_size=300, **shared
+            overlap_grad_reduce=self.overlap, bucket_size=300, grad_reduce_in_fp32=True, **shared
         )
-        model = distributed.DistributedDataParallel(gpt.config, settings, gpt)
+        module = Float16Module(gpt.config, gpt) if self.bf16 else gpt
+        model = distributed.DistributedDataParallel(gpt.config, settings, module)
         # Epsilon is large, or Adam would blow up the rounding in the keys' bias, which is idle.
-        rates = OptimizerConfig(lr=0.01, adam_eps=1e-4, clip_grad=0.0, **shared)
+        rates = OptimizerConfig(lr=0.01, adam_eps=1e-4, clip_grad=0.0, bf16=self.bf16, **shared)
         return model, get_megatron_optimizer(rates, [model])
 
 
@@ -86,6 +90,7 @@ def megatron_run(layout, dropout=0.0, **keywords):
 
     with megatron_without_cuda():
         model, optimizer = layout.wrap(layout.build(dropout))
+        torch.manual_seed(torch.distributed.get_rank())  # so that shared weights drift apart
         settings = {"window": 2, "steps": 4, "sketch_dim": DIM, "step_size": 0.3} | keywords
         sizes = {"batch_size": 8, "micro_batch_size": 2}
         scheduler = d3ds.attach(
@@ -103,7 +108,7 @@ def megatron_run(layout, dropout=0.0, **keywords):
             optimizer.step()
         if layout.distributed:
             model.start_param_sync(force_sync=True)
-        return [parameter.detach().numpy() for parameter in model.parameters()]
+        return [parameter.detach().float().numpy() for parameter in model.parameters()]
 
 
 @isolated
@@ -123,6 +128,8 @@ def unsplit(ranks, tmp_path_factory):
 
 LAYOUTS = [
     (2, Layout(tensor=2)),
+    (2, Layout(tensor=2, bf16=True)),
+    (2, Layout(distributed=True, bf16=True)),
     (2, Layout(overlap=True, per_token=True)),
     (4, Layout(tensor=2, distributed=True)),
     (4, Layout(tensor=2, distributed=True, overlap=True)),
@@ -132,7 +139,11 @@ LAYOUTS = [
 @pytest.mark.parametrize(("size", "layout"), LAYOUTS, ids=str)
 def test_sketches_equal_those_of_the_unsplit_model(ranks, tmp_path, unsplit, size, layout):
     ranks[size].run(megatron_run, layout, store=tmp_path, shadow=True)
-    assert relative_error(stored(tmp_path, "gradient")[0, 0], unsplit[1]) < 1e-4
+    error = relative_error(stored(tmp_path, "gradient")[0, 0], unsplit[1])
+    assert error < (4e-2 if layout.bf16 else 1e-4)
+    if layout.bf16:
+        assert_same_measurements(tmp_path, unsplit[0], "moment_root", tolerance=0.1)
+        return
     names = ("gradient", "gradient_squared", "curvature", "moment_root", "advantage")
     assert_same_measurements(tmp_path, unsplit[0], *names)
 

@@ -99,6 +99,7 @@ def transformer(family, dropout=0.0):
     sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
     sizes |= {"intermediate_size": 11 if family == "llama" else 12, "num_hidden_layers": 1}
     tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
+    sizes |= {"resid_pdrop": dropout} if family == "phi3" else {}
     config = AutoConfig.for_model(
         family, vocab_size=VOCABULARY, attention_dropout=dropout, use_cache=False, **sizes, **tokens
     )
@@ -128,8 +129,9 @@ class Split:
             tied = ("embed", nn.Embedding, VOCABULARY, 6)
             head = TiedLayerSpec(*tied, forward_fn=lambda embed, hidden: hidden @ embed.weight.T)
             layers = [TiedLayerSpec(*tied), *Stages(dropout).layers, head]
+            layout = {"partition_method": "uniform", "seed_layers": self.stage == 0}
             return seeded_by_name(
-                PipelineModule(layers, self.ways, loss_fn=cross_entropy, partition_method="uniform")
+                PipelineModule(layers, self.ways, loss_fn=cross_entropy, **layout)
             )
         if self.kind != "experts":
             return seeded_by_name(transformer(self.kind, dropout))
@@ -190,7 +192,7 @@ class Split:
 @isolated
 def split_run(split, dropout=0.0, **keywords):
     engine = split.engine(dropout)
-    torch.manual_seed(engine.data_parallel_group.rank())
+    torch.manual_seed(dist.get_rank())  # so tensor-parallel ranks' shared weights drift apart
     return split.train(engine, split.attach(engine, **keywords))
 
 
@@ -222,6 +224,7 @@ SPLITS = [
     (4, Split("llama", 2, 2)),
     (4, Split("llama", 2, 3)),
     (4, Split("phi3", 2, 1)),
+    (2, Split("phi3", 2, 3)),
     (4, Split("experts", 2, 0)),
     (2, Split("experts", 2, 1)),
     (4, Split("experts", 2, 2)),

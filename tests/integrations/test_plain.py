@@ -90,6 +90,11 @@ def test_a_shadow_run_leaves_no_trace_in_ddp(ranks, options):
     np.testing.assert_equal(ranks[3].run(plain_run, steps=7, shadow=True, **options), shuffled)
 
 
+def test_replicas_that_nothing_keeps_equal_are_refused(ranks):
+    for error in ranks[2].run(error_of, plain_run, steps=6):
+        assert "the ranks hold different weights" in error
+
+
 def test_a_step_that_a_loss_scaler_skips_still_counts():
     loop = Loop(steps=2)
     for _ in loop.scheduler.by_step():

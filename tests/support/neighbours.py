@@ -23,6 +23,7 @@ from tests.support.ranks import ROOT
 def own_globals():
     """DeepSpeed, Accelerate and Megatron keep their process groups in globals."""
     from deepspeed.module_inject.layers import set_autotp_mode
+    from deepspeed.runtime.tensor_parallel import init_utils
     from deepspeed.utils import groups
 
     tables = {name: copy.copy(v) for name, v in vars(groups).items() if isinstance(v, dict)}
@@ -31,6 +32,7 @@ def own_globals():
             yield
     finally:
         set_autotp_mode(training=False)
+        init_utils._TP_MODEL_INIT_ARGS = None
         if "accelerate.state" in sys.modules:
             from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 

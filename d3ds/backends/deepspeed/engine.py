@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from deepspeed.utils.timer import SynchronizedWallClockTimer
 
@@ -13,7 +12,7 @@ from d3ds.backends.base import LARGEST_PROBE_SCALE, Backend, LossFn, patched
 from d3ds.backends.deepspeed.loggers import write_figures
 from d3ds.backends.deepspeed.split import locate
 from d3ds.backends.ranks import from_all_ranks
-from d3ds.backends.shards import Group, Shard, place_in, whole_sizes
+from d3ds.backends.shards import Shard, Twins, place_in, whole_sizes
 
 
 class EngineBackend(Backend):
@@ -32,7 +31,8 @@ class EngineBackend(Backend):
             for name, parameter in self.module.named_parameters()
             if id(parameter) in chosen
         ]
-        self._twins: list[tuple[Shard, Group]] = [pair for pair in located if pair[1] is not None]
+        self._shared = [(held.parameter, group) for held, group in located if group is not None]
+        self._twins = Twins()
         self._held = {
             id(held.parameter): held
             for held, twins in located
@@ -78,10 +78,9 @@ class EngineBackend(Backend):
     def gradient_scale(self) -> float:
         return min(self._loss_scale, LARGEST_PROBE_SCALE)
 
-    def publish_weights(self) -> None:
+    def publish_weights(self, as_before: bool = False) -> None:
         self._gather_weights()
-        for held, group in self._twins:
-            dist.broadcast(held.parameter.data, group=group, group_src=0)
+        self._twins.update([(p.data, group) for p, group in self._shared], as_before)
 
     def _gather_weights(self) -> None:
         """Within the data-parallel groups."""

@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
@@ -189,9 +188,8 @@ class _Zero3(EngineBackend):
     def weights(self) -> list[torch.Tensor]:
         return [_piece(shard.parameter).data[: len(shard)] for shard in self.shards]
 
-    def publish_weights(self) -> None:
-        for held, group in self._twins:
-            dist.broadcast(_piece(held.parameter).data, group=group, group_src=0)
+    def publish_weights(self, as_before: bool = False) -> None:
+        self._twins.update([(_piece(p).data, group) for p, group in self._shared], as_before)
         # Drop every gathered copy, then gather again those that are meant to stay.
         self.wrapper.checkpoint_event_prologue()
         self.wrapper.checkpoint_event_epilogue()
