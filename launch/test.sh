@@ -2,4 +2,4 @@
 set -eu
 cd "$(dirname "$0")/.."
 sh launch/setup.sh test
-exec .venv/bin/python -m pytest "$@"
+exec .venv/bin/python -m pytest -n 2 --dist loadgroup "$@"

@@ -10,6 +10,16 @@ from tests.support.ranks import Ranks
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
+_SECOND_LANE = ("tests/scheduler/", "tests/integrations/", "tests/offline/")
+_SECOND_LANE += tuple(f"tests/train/test_{name}" for name in ("training", "resume", "methods"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two lanes of like length. The second has the tests that share the larger launches."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(str(item.nodeid.startswith(_SECOND_LANE))))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_token_cache(tmp_path_factory):
