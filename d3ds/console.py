@@ -29,6 +29,10 @@ def show_logs(level: int = logging.INFO) -> None:
     log.propagate = False
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Plain text. The first column is set to the left, and the others to the right."""
     from rich.console import Console

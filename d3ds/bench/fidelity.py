@@ -12,6 +12,7 @@ from d3ds.config.schedule import ScheduleConfig
 from d3ds.data.order import Shuffle
 from d3ds.data.samples import count_targets
 from d3ds.policies.base import Arrays, Window
+from d3ds.policies.diagnostics import cosine
 from d3ds.policies.estimators import ESTIMATORS
 from d3ds.scheduler.batches import Loader
 from d3ds.scheduler.measure import measure
@@ -53,10 +54,10 @@ def run(options: Options) -> list[Figure]:
                 for name in [n for n in _ESTIMATORS if n in (options.estimators or _ESTIMATORS)]:
                     found = _advantage(load, probe, batches, name, memory, own_seed)
                     samples[f"{name}: cosine with the exact look-ahead"].append(
-                        _cosine(found, exact)
+                        cosine(found, exact)
                     )
                 sort = exact.mean(axis=1)[:, None] - exact.mean(axis=1)
-                samples["the best plain sort: that cosine"].append(_cosine(sort, exact))
+                samples["the best plain sort: that cosine"].append(cosine(sort, exact))
             for name, error in _projection_errors(
                 probe, batches, 3 if options.quick else 200
             ).items():
@@ -78,10 +79,6 @@ def _advantage(
     estimate = estimator.estimate(Window(batches, measured, memory, step_size, seed), settings)
     memory |= estimate.memory
     return estimate.advantage
-
-
-def _cosine(one: np.ndarray, other: np.ndarray) -> float:
-    return float(np.vdot(one, other) / np.linalg.norm(one) / np.linalg.norm(other))
 
 
 def _projection_errors(probe: Probe, batches: np.ndarray, draws: int) -> dict[str, float]:

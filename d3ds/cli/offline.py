@@ -152,11 +152,8 @@ class _Launch:
 
 
 def _score(launch: _Launch, method: str, output: Path, limit: int | None) -> None:
-    import numpy as np
-
-    from d3ds.data.scores import write_per_sample
     from d3ds.errors import D3dsError
-    from d3ds.offline.pool import chosen_ids, pool_of, target_of
+    from d3ds.offline.pool import chosen_ids, pool_of, target_of, write_scores
     from d3ds.offline.text_scores import text_scores
 
     job = launch.job
@@ -170,6 +167,5 @@ def _score(launch: _Launch, method: str, output: Path, limit: int | None) -> Non
         launch.run("model_scores", output, method=method, limit=limit)
         return
     pool = pool_of(job)
-    ids, scores = chosen_ids(pool, limit, job.config.train.seed), np.full(len(pool), np.nan)
-    scores[ids] = text_scores(job, pool, ids, method)
-    write_per_sample(output, "scores", pool.parts, scores)
+    ids = chosen_ids(pool, limit, job.config.train.seed)
+    write_scores(output, pool, ids, text_scores(job, pool, ids, method))

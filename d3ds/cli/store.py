@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from d3ds.console import counted
 from d3ds.errors import D3dsError
 
 _run_argument = click.argument("run", type=click.Path(path_type=Path))
@@ -53,4 +54,4 @@ def verify(run: Path) -> None:
             log.warning("%s", message)
     if faults:
         raise D3dsError(f"the store of {run} is damaged in {faults} place(s)")
-    click.echo(f"{sum(len(s.log) for s in stores)} windows verified")
+    click.echo(f"{counted(sum(len(s.log) for s in stores), 'window')} verified")

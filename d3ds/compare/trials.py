@@ -3,26 +3,22 @@
 import copy
 import gc
 import json
-import os
 import re
 import shutil
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from d3ds.backends.ranks import on_all_ranks, on_rank_zero, world_size
 from d3ds.compare.request import Request
 from d3ds.config.run import RunConfig
 from d3ds.console import log
-from d3ds.data.digest import digest_of, sampled_hash
 from d3ds.errors import D3dsError
 from d3ds.store.comparison import COMPARISON
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
+from d3ds.train.naming import run_mark
 from d3ds.train.stopping import StopRequest
-
-_HARMLESS = {"seed", "checkpoint_every", "keep_checkpoints", "log_every", "eval_every"}
 
 
 @dataclass(frozen=True)
@@ -44,12 +40,7 @@ class Trials:
             raise D3dsError(f"{request.config}: data.valid: a comparison needs validation data")
         first = job.config.train.seed if request.first_seed is None else request.first_seed
         self.seeds = list(range(first, first + request.seeds))
-        self.output, self._ranks = job.config.output, ranks
-        keys = ("model", "data.tokenizer", "data.train")
-        self._inputs = [
-            part[key] for part in job.identity().values() for key in keys if key in part
-        ]
-        self._inputs += [part.fingerprint for parts in job.valid.values() for part in parts]
+        self.output, self._job = job.config.output, job
         self.entries = {name: self._by_seed(name, values) for name, values in entries.items()}
         self.longer = [
             self._by_seed(
@@ -65,38 +56,19 @@ class Trials:
 
     def check(self) -> None:
         for trials in [*self.entries.values(), *self.longer]:
-            job = Job(trials[0].config, self._ranks)
+            job = Job(trials[0].config, self._job.ranks)
             job.check()
             RunFolder(job).check()
 
     def _by_seed(self, name: str, values: dict[str, Any]) -> list[Trial]:
-        """The folder's name has a hash of settings and data, so no stale result is ever reused."""
-        settings = RunConfig.parse(values).model_dump(
-            mode="json", exclude_defaults=True, exclude={"output": True, "train": _HARMLESS}
-        )
-        # Files that settings name, such as a DeepSpeed JSON or scores, count by their content.
-        named = [
-            Path(text) for text in _strings(settings | {"data": settings["data"].get("target")})
-        ]
-        files = [sampled_hash(path) for path in named if os.path.isfile(path)]  # noqa: PTH113
-        mark = digest_of(settings, self._inputs, files or False)
-        folder = self.output / COMPARISON / (re.sub(r"[^\w.+=]+", "-", name)[:80] + f"-{mark[:8]}")
+        mark = run_mark(RunConfig.parse(values), self._job, with_seed=False)
+        folder = self.output / COMPARISON / (re.sub(r"[^\w.+=]+", "-", name)[:80] + f"-{mark}")
         trials = []
         for seed in self.seeds:
             own = {**values, "output": str(folder / f"seed-{seed}")}
             own["train"] = {**(values.get("train") or {}), "seed": seed}
             trials.append(Trial(f"{name}, seed {seed}", RunConfig.parse(own)))
         return trials
-
-
-def _strings(value: Any) -> list[str]:
-    if isinstance(value, dict | list):
-        return [
-            s
-            for item in (value.values() if isinstance(value, dict) else value)
-            for s in _strings(item)
-        ]
-    return [value] if isinstance(value, str) else []
 
 
 def _lengthened(base: dict[str, Any], job: Job, share: float) -> dict[str, Any]:

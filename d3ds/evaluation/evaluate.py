@@ -8,6 +8,7 @@ from d3ds.console import log
 from d3ds.data.digest import digest_of, sampled_hash
 from d3ds.data.sources import find_shards
 from d3ds.data.token_file import member
+from d3ds.evaluation.items import read_items
 from d3ds.evaluation.perplexity import score_perplexity
 from d3ds.evaluation.request import PERPLEXITY, Scoring
 from d3ds.evaluation.subject import Subject
@@ -40,6 +41,6 @@ def evaluate(subject: Subject, scoring: Scoring, reuse: bool = False) -> Iterato
 
 def _content(task: str, files: list[str]) -> list[Any]:
     if task != PERPLEXITY:
-        return [sampled_hash(Path(file)) for file in files]
+        return [read_items(task, Path(file)) for file in files]
     shards = [shard for pattern in files for shard in find_shards(pattern)]
     return [[sampled_hash(path) for path in s.files or [member(s.origin, ".bin")]] for s in shards]

@@ -25,11 +25,12 @@ _SMOOTHING = 1e-4
 
 
 def run(config: RunConfig, stop: StopRequest, output: str) -> None:
-    names = on_all_ranks(lambda: source_names(Job(config, world_size())))
-    reference = proxy_config(config, "doremi-reference", None)
+    job = on_all_ranks(lambda: Job(config, world_size()))
+    names = source_names(job)
+    reference = proxy_config(config, job, "doremi-reference", None)
     seconds = train_proxy(reference, stop)["train_seconds"]
     objective = DoReMi(AutoModelForCausalLM.from_pretrained(reference.output / "model"), len(names))
-    proxy = proxy_config(config, "doremi-proxy", dict.fromkeys(names, 1.0))
+    proxy = proxy_config(config, job, "doremi-proxy", dict.fromkeys(names, 1.0))
     summary = train_proxy(proxy, stop, objective)
     weights = dict(
         zip(names, np.divide(summary["objective"]["sum"], summary["steps"]), strict=True)

@@ -12,9 +12,8 @@ from d3ds.backends.ranks import on_all_ranks, on_rank_zero, rank, world_size
 from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.data.samples import count_targets
-from d3ds.data.scores import write_per_sample
 from d3ds.errors import D3dsError
-from d3ds.offline.pool import chosen_ids, pool_of, target_of
+from d3ds.offline.pool import chosen_ids, pool_of, target_of, write_scores
 from d3ds.policies.base import Arrays, Measurement
 from d3ds.scheduler.batches import Loader
 from d3ds.scheduler.measure import measure
@@ -72,9 +71,7 @@ def run(config: RunConfig, stop: StopRequest, method: str, output: str, limit: i
     def write() -> None:
         if not np.isfinite(found).all():
             raise D3dsError(f"the model's {method} is not finite for some samples")
-        scores = np.full(len(pool), np.nan)
-        scores[ids] = found
-        write_per_sample(Path(output), "scores", pool.parts, scores)
+        write_scores(Path(output), pool, ids, found)
 
     on_rank_zero(write)
 

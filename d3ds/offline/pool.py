@@ -1,9 +1,12 @@
 """The samples that a config could train on, in any of its stages."""
 
+from pathlib import Path
+
 import numpy as np
 
 from d3ds.data.corpus import Corpus
 from d3ds.data.order import Shuffle
+from d3ds.data.scores import write_per_sample
 from d3ds.errors import D3dsError
 from d3ds.train.job import Job
 
@@ -20,6 +23,13 @@ def chosen_ids(pool: Corpus, limit: int | None, seed: int) -> np.ndarray:
     if limit is None or limit >= len(pool):
         return np.arange(len(pool))
     return np.sort(Shuffle(len(pool), 1, seed).at(np.arange(limit)))
+
+
+def write_scores(path: Path, pool: Corpus, ids: np.ndarray, found: np.ndarray) -> None:
+    """The samples that were not scored get NaN."""
+    scores = np.full(len(pool), np.nan)
+    scores[ids] = found
+    write_per_sample(path, "scores", pool.parts, scores)
 
 
 def target_of(job: Job, method: str) -> Corpus:

@@ -8,10 +8,10 @@ from d3ds.backends.ranks import on_rank_zero
 from d3ds.config.order import MixConfig, OrderConfig
 from d3ds.config.run import RunConfig
 from d3ds.config.schedule import ScheduleConfig
-from d3ds.data.digest import digest_of
 from d3ds.errors import D3dsError
 from d3ds.train.folder import MIXING
 from d3ds.train.job import Job
+from d3ds.train.naming import run_mark
 from d3ds.train.stopping import StopRequest
 
 if TYPE_CHECKING:  # it loads DeepSpeed, which the command itself does not need
@@ -25,8 +25,10 @@ def source_names(job: Job) -> list[str]:
     return names
 
 
-def proxy_config(config: RunConfig, name: str, weights: dict[str, float] | None) -> RunConfig:
-    """Always a plain shuffle. Its folder is named by its settings, so none is reused stale."""
+def proxy_config(
+    config: RunConfig, job: Job, name: str, weights: dict[str, float] | None
+) -> RunConfig:
+    """Always a plain shuffle."""
     changes = {
         "schedule": ScheduleConfig(policy="shuffle"),
         "order": OrderConfig(subset=config.order.subset),
@@ -34,8 +36,8 @@ def proxy_config(config: RunConfig, name: str, weights: dict[str, float] | None)
     proxy = config.model_copy(
         update=changes | ({"mix": MixConfig(weights=weights)} if weights else {})
     )
-    mark = digest_of(proxy.model_dump(mode="json", exclude={"output"}, exclude_defaults=True))
-    return proxy.model_copy(update={"output": config.output / MIXING / f"{name}-{mark[:8]}"})
+    folder = config.output / MIXING / f"{name}-{run_mark(proxy, job, with_seed=True)}"
+    return proxy.model_copy(update={"output": folder})
 
 
 def train_proxy(

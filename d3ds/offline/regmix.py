@@ -37,7 +37,8 @@ def run(config: RunConfig, stop: StopRequest, output: str, runs: int) -> None:
     tried, summaries = mixtures(prior, runs, config.train.seed), []
     for number, weights in enumerate(tried.tolist()):
         log.info("proxy %d of %d", number + 1, runs)
-        proxy = proxy_config(config, f"regmix-{number}", dict(zip(names, weights, strict=True)))
+        mixture = dict(zip(names, weights, strict=True))
+        proxy = proxy_config(config, job, f"regmix-{number}", mixture)
         summaries.append(train_proxy(proxy, stop))
         on_rank_zero(partial(shutil.rmtree, proxy.output / "checkpoints", ignore_errors=True))
 

@@ -8,6 +8,7 @@ import numpy as np
 from markupsafe import Markup
 
 from d3ds.config.loading import load_config
+from d3ds.console import counted
 from d3ds.report import charts, words
 from d3ds.report.charts import Interval, Series, colour
 from d3ds.report.losses import Losses, read_losses, thinned
@@ -39,7 +40,7 @@ class ComparisonView:
         seeds, longer = self.found["seeds"], [f"{run['share']:.0%}" for run in self.found["longer"]]
         text = f"{words.listed(self.others)} against {self.baseline}, on {len(seeds)} paired seeds"
         for run in self.runs(self.entries[self.baseline])[:1]:
-            steps = words.counted(read_json(run / "summary.json")["steps"], "step")
+            steps = counted(read_json(run / "summary.json")["steps"], "step")
             text += (
                 f". Each run trained {words.model_of(load_config(run / 'config.yaml'))} for {steps}"
             )

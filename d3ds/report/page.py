@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from d3ds.console import log
+from d3ds.console import counted, log
 from d3ds.errors import D3dsError
 from d3ds.files import write_atomically, writing_to
 from d3ds.report import words
@@ -27,7 +27,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals["words"] = words
+_TEMPLATES.globals.update(words=words, counted=counted)
 _TEMPLATES.filters["with_code"] = lambda text: Markup(
     re.sub(r"`(d3ds [a-z ]+)`", r"<code>\1</code>", str(escape(text)))
 )

@@ -12,6 +12,7 @@ from markupsafe import Markup
 
 from d3ds.config.loading import load_config
 from d3ds.config.run import RunConfig
+from d3ds.console import counted
 from d3ds.report import charts, words
 from d3ds.report.charts import Mark, Series, colour
 from d3ds.report.influence import domain_edges
@@ -81,7 +82,7 @@ class RunView:
             found.append("These windows are left out. `d3ds store verify` lists all damage.")
         if self.losses.unreadable:
             found.append(
-                f"{words.counted(self.losses.unreadable, 'line')} of metrics.jsonl cannot be read."
+                f"{counted(self.losses.unreadable, 'line')} of metrics.jsonl cannot be read."
             )
         return found
 

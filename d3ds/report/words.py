@@ -6,6 +6,7 @@ from typing import Any
 
 from d3ds.config.run import RunConfig
 from d3ds.config.schedule import ScheduleConfig
+from d3ds.console import counted
 from d3ds.report.losses import Losses
 from d3ds.report.svg import short_number
 from d3ds.report.windows import Windows
@@ -20,10 +21,6 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:,.1f} {unit}"
     return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds:.2f} s"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def listed(names: list[str]) -> str:

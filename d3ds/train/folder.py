@@ -65,7 +65,7 @@ class RunFolder:
         saved = manifest.checkpoints_in(self.checkpoints)
         has_store = (self.store / METADATA).exists()
         begun = read_attributes(self.store).get("stages", [""]) if has_store else [""]
-        current = self._job.identity()
+        current = self._job.identity
         refusal = f"cannot go on with the run in {self.path}"
         parts = [("run", ""), *((f"stage {name}", name) for name in begun)]
         for part, label in parts if has_store or saved else ():  # else nothing was trained yet
@@ -150,7 +150,7 @@ class RunFolder:
                 file.close()
 
     def _write_record(self) -> None:
-        record = {"format_version": FORMAT_VERSION, "identity": self._job.identity()}
+        record = {"format_version": FORMAT_VERSION, "identity": self._job.identity}
         write_atomically(self.path / _RECORD, json.dumps(record, indent=2))
 
     def _acquire(self) -> IO[bytes]:

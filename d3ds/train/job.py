@@ -111,6 +111,7 @@ class Job:
         order = [name for name in open_stages(settings.replay_from) if name in self.phases]
         return order + [name for name in self.phases if name not in order]
 
+    @cached_property
     def identity(self) -> dict[str, dict[str, Any]]:
         """What a resumed run must share with its start, by config key: for all, and by stage."""
         train = self.config.train

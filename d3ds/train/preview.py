@@ -5,7 +5,7 @@ from itertools import groupby
 
 from d3ds.config.run import RunConfig
 from d3ds.config.schedule import ScheduleConfig
-from d3ds.console import table
+from d3ds.console import counted, table
 from d3ds.data.corpus import Part
 from d3ds.data.order import count_windows
 from d3ds.data.samples import IGNORED
@@ -55,9 +55,10 @@ def _describe(job: Job, stage: Stage) -> list[str]:
     valid = ", ".join(f"{part.name} ({len(part):,})" for part in job.valid[stage.name])
     return [
         *([f"stage {stage.name}"] if stage.name else []),
-        f"batch: {train.batch_size} sequences = {job.ranks} ranks x {train.micro_batch_size} per "
-        f"micro-batch x {passes} accumulation steps, of up to {stage.config.data.seq_len} tokens",
-        f"steps: {stage.steps:,}, in {windows:,} windows of up to {schedule.window}",
+        f"batch: {counted(train.batch_size, 'sequence')} = {counted(job.ranks, 'rank')} x "
+        f"{train.micro_batch_size} per micro-batch x {counted(passes, 'accumulation step')}, "
+        f"of up to {stage.config.data.seq_len} tokens",
+        f"steps: {stage.steps:,}, in {counted(windows, 'window')} of up to {schedule.window}",
         _sources(stage),
         f"validation samples: {valid or 'none'}",
         f"schedule: {' then '.join(schedule.policies)}{method}; "

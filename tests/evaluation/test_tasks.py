@@ -102,6 +102,12 @@ def test_a_spreadsheets_copa_is_read_as_the_json_is(tmp_path):
     assert read_items("copa", tmp_path / "a.csv") == [item]
 
 
+def test_a_missing_column_is_named_without_advice_for_training(tmp_path):
+    (tmp_path / "a.csv").write_text("problem,answer\n1+1?,#### 2\n")
+    with pytest.raises(D3dsError, match=r"no column is called 'question' \(found .*\)$"):
+        read_items("gsm8k", tmp_path / "a.csv")
+
+
 def test_hellaswags_context_is_cut_as_on_the_hub(tmp_path):
     item = {"activity_label": "Hall", "endings": ["sits.", "flies."], "label": "0"}
     contexts = [{"ctx": "A man enters. then he"}, {"ctx_a": "A man enters.", "ctx_b": "then he"}]

@@ -15,6 +15,7 @@ from d3ds.errors import D3dsError
 from d3ds.offline import regmix
 from d3ds.offline.doremi import DoReMi
 from d3ds.offline.model_scores import datamodel
+from d3ds.offline.proxies import proxy_config
 from d3ds.offline.select import select
 from d3ds.train.job import Job
 from d3ds.train.stopping import StopRequest
@@ -183,3 +184,19 @@ def test_regmix_on_real_proxies_favours_what_is_validated(ranks, tmp_path):
     )
     ranks[1].run(on_rank, "regmix", config, output=str(tmp_path / "w.json"), runs=5)
     assert json.loads((tmp_path / "w.json").read_text())["weights"]["digits"] > 0.8
+
+
+def test_a_proxy_is_reused_only_for_the_same_settings_and_data(tmp_path):
+    path = write_config(tmp_path)
+
+    def folder(*overrides):
+        config = load_config(path, overrides)
+        return proxy_config(config, Job(config, 1), "proxy", None).output
+
+    first = folder()
+    assert folder("train.log_every=7", "schedule.policy=balance") == first
+    changed = [folder("train.seed=9"), folder("train.lr=0.123")]
+    for name in ("digits.valid.jsonl", "digits.train.jsonl"):
+        write_text(tmp_path / "data" / name, "0123", 50)
+        changed.append(folder())
+    assert len({first, *changed}) == 5

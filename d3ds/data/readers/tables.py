@@ -126,7 +126,5 @@ def read_parquet(raw: IO[bytes], options: ReadOptions, also: Sequence[str]) -> I
 
 def no_content(columns: list[str], options: ReadOptions) -> BrokenFile:
     found = ", ".join(repr(name[:80]) for name in columns[:12])
-    return BrokenFile(
-        f"no column is called '{options.text_key}' (found {found}). "
-        "Name the text with text_field (--text-field)"
-    )
+    advice = "" if options.text_field else ". Name the text with text_field (--text-field)"
+    return BrokenFile(f"no column is called '{options.text_key}' (found {found}){advice}")
