@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ from hypothesis import settings
 
 from tests.support.ranks import Ranks
 
+gc.set_threshold(100_000)  # saves a third of the time of imports
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
@@ -17,6 +19,7 @@ _SECOND_LANE += tuple(f"tests/train/test_{name}" for name in ("training", "resum
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Two lanes of like length. The second has the tests that share the larger launches."""
+    items.sort(key=lambda item: "/integrations/" in item.nodeid)  # they leave idle threads behind
     for item in items:
         item.add_marker(pytest.mark.xdist_group(str(item.nodeid.startswith(_SECOND_LANE))))
 

@@ -1,5 +1,6 @@
 """The `d3ds` command. Commands import what they need when they run, so `--help` is quick."""
 
+import gc
 import sys
 
 import click
@@ -50,6 +51,7 @@ def d3ds() -> None:
 
 def main() -> None:
     show_logs()
+    gc.set_threshold(100_000)  # at the default, collections take a third of the imports' time
     try:
         d3ds()
     except D3dsError as error:

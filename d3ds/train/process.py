@@ -52,6 +52,7 @@ def run_rank(work: Callable[[StopRequest], None]) -> NoReturn:
 def join_ranks() -> None:
     if "RANK" not in os.environ:
         raise D3dsError("start this with `deepspeed --module`, or use `d3ds train`")
+    gc.disable()  # collections would take a third of the imports' time, and find nothing
     import torch
 
     if not torch.cuda.device_count():
@@ -63,7 +64,7 @@ def join_ranks() -> None:
         local_ranks = int(os.environ.get("LOCAL_SIZE", 1))
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
 
-    import transformers
+    import transformers.modeling_utils
 
     from d3ds.backends.deepspeed.state import init_distributed
 
@@ -72,6 +73,7 @@ def join_ranks() -> None:
     warnings.filterwarnings("ignore", r"`torch\.distributed\..*deprecated", FutureWarning)
     init_distributed()
     gc.freeze()  # else each of DeepSpeed's collections walks through all that was imported
+    gc.enable()
 
 
 def _another_rank_has_reported(stop: StopRequest) -> bool:

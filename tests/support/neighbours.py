@@ -1,6 +1,7 @@
 """Running other people's frameworks on ranks that many tests share."""
 
 import copy
+import gc
 import io
 import os
 import runpy
@@ -12,6 +13,7 @@ from unittest import mock
 import numpy as np
 import torch
 import zarr
+from torch.distributed.distributed_c10d import _world
 from torch.overrides import TorchFunctionMode
 
 from d3ds_kernels import reference
@@ -27,6 +29,7 @@ def own_globals():
     from deepspeed.utils import groups
 
     tables = {name: copy.copy(v) for name, v in vars(groups).items() if isinstance(v, dict)}
+    earlier = set(_world.pg_map)
     try:
         with mock.patch.dict(vars(groups), tables), mock.patch.dict(os.environ):
             yield
@@ -41,6 +44,10 @@ def own_globals():
             sys.modules["accelerate.state"].GradientState._reset_state()
         if "megatron.core.parallel_state" in sys.modules:
             sys.modules["megatron.core.parallel_state"].destroy_model_parallel()
+        # Each group has a thread that polls. Hundreds of them would take both cores.
+        for group in [group for group in _world.pg_map if group not in earlier]:
+            torch.distributed.destroy_process_group(group)
+        gc.collect()
 
 
 def isolated(function):

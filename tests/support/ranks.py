@@ -3,6 +3,7 @@
 `Ranks(2).run(function, ...)` calls a module-level function on every rank and returns the results.
 """
 
+import gc
 import os
 import signal
 import subprocess
@@ -76,6 +77,7 @@ def serve(address):
     from d3ds.train.process import join_ranks
 
     join_ranks()
+    gc.set_threshold(100_000)
 
     from deepspeed.accelerator import get_accelerator
 
