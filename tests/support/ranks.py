@@ -85,6 +85,7 @@ def serve(address):
     with Client(address) as link:
         link.send(int(os.environ["RANK"]))
         while True:
+            imported = len(sys.modules)
             try:
                 function, arguments, keywords = link.recv()
                 link.send((True, function(*arguments, **keywords)))
@@ -92,6 +93,9 @@ def serve(address):
                 return
             except BaseException:
                 link.send((False, traceback.format_exc()))
+            if len(sys.modules) > imported + 20:  # as `join_ranks` does, for the same reason
+                gc.collect()
+                gc.freeze()
 
 
 if __name__ == "__main__":
