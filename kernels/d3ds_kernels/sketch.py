@@ -15,6 +15,8 @@ from d3ds_kernels.layout import Layout
 # Sums run in float32, for speed, and move to float64 often enough that rounding stays near 1e-6.
 _FLUSH_BLOCKS = 1 << 14
 _LANES = 32  # one 32-bit word of signs
+_LINE = 64  # bytes
+_AHEAD = 8192  # bytes; the stores to random buckets mislead some processors' own prefetching
 
 
 class CpuSketch:
@@ -136,6 +138,8 @@ def _add_block(
             sums = lanes(array, 3, half, numbers)
             build.store(build.fadd(build.load(sums, align=4, typ=numbers), signed), sums, align=4)
 
+        for line in range(0, BLOCK * values.dtype.bitwidth // 8, _LINE):
+            _prefetch(build, lanes(0, 1, 0, ir.IntType(8)), _AHEAD + line)
         for half in (0, _LANES):
             if is_bfloat16:
                 shorts = ir.VectorType(ir.IntType(16), _LANES)
@@ -153,3 +157,12 @@ def _add_block(
                 add_signed(5, half, build.fmul(terms, terms), flips)
 
     return types.void(values, types.int64, signs, bucket, linear, square, both), generate
+
+
+def _prefetch(build: Any, pointer: Any, offset: int) -> None:
+    """Only a hint, so it may point past the end of the values."""
+    word = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
+    hint = build.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+    to_read, keep_near, as_data = word(0), word(3), word(1)
+    build.call(hint, [build.gep(pointer, [word(offset)]), to_read, keep_near, as_data])
