@@ -12,7 +12,7 @@ gc.set_threshold(100_000)  # saves a third of the time of imports
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
-_SECOND_LANE = ("tests/scheduler/", "tests/integrations/", "tests/offline/")
+_SECOND_LANE = ("tests/scheduler/", "tests/integrations/")
 _SECOND_LANE += tuple(f"tests/train/test_{name}" for name in ("training", "resume", "methods"))
 
 

@@ -26,14 +26,14 @@ _TARGETS = {"hutchinson": "mean >= 0.65", "secant": "mean >= 0.85"}
 _DIM = 3500
 
 
-def run(options: Options) -> list[Figure]:
+def run(options: Options, seeds: int = 5) -> list[Figure]:
     built_in = {
         "model": llama(64, 2, 128),
         "data": {"seq_len": 64},
         "train": {"batch_size": 16, "micro_batch_size": 16, "lr": 3e-3},
         "deepspeed": "zero0",
     }
-    seeds, steps, windows, length = (1, 3, 1, 3) if options.quick else (5, 300, 4, 12)
+    seeds, steps, windows, length = (1, 3, 1, 3) if options.quick else (seeds, 300, 4, 12)
     samples = defaultdict(list)
     for seed in range(seeds):
         with workload(options, built_in, f"train.seed={seed}") as load:

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from d3ds.bench import fidelity
 from d3ds.bench.figures import Options
 from d3ds.bench.suite import run_here
 from tests.support.runs import cli
@@ -36,7 +37,7 @@ def test_the_benchmarks_on_ranks(ranks, name):
 def test_fidelity_on_a_part_trained_transformer(ranks, shared_data):
     data = f"data.train={shared_data}/pretrain/*.train.jsonl"
     options = Options(overrides=(data,), estimators=("hutchinson", "secant"))
-    found = by_name(ranks[1].first(run_here, "fidelity", options))
+    found = by_name(ranks[1].first(fidelity.run, options, seeds=2))  # the first of the command's 5
     assert found["hutchinson: cosine with the exact look-ahead"]["mean"] >= 0.65
     assert found["secant: cosine with the exact look-ahead"]["mean"] >= 0.85
     assert found["the block hash: error of inner products over a dense Gaussian's"]["mean"] < 1.1

@@ -61,4 +61,6 @@ def test_the_verdict_per_second(worth, time_ratio, expected):
 
 def test_a_noisy_clock_does_not_make_the_baselines_twin_harmful():
     curve = Curve(LENGTHS, noisy(np.random.default_rng(1), LENGTHS, np.arange(5)))
-    assert curve.verdict_at(curve.losses[0], np.array([1.07, 0.9, 1.1, 1.02, 0.97])) == "no evidence"
+    assert (
+        curve.verdict_at(curve.losses[0], np.array([1.07, 0.9, 1.1, 1.02, 0.97])) == "no evidence"
+    )
