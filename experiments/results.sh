@@ -25,7 +25,7 @@ small_batch="--set train.batch_size=16 --set train.micro_batch_size=16 --set tra
 for experiment in "$@"; do
     case $experiment in
     scratch)
-        compare scratch scratch balance -- --seeds 5 --first-seed 5 --longer 0.25
+        compare scratch scratch balance -- --seeds 20 --first-seed 5 --longer 0.25
         ;;
     small-batch)
         compare small-batch scratch balance balance:window=60 d3 -- --seeds 4 $small_batch
