@@ -98,6 +98,7 @@ def test_a_choice_is_the_likelier_continuation_and_the_report_shows_it(run, tmp_
     assert f"{np.mean(right):.4g} ± {scores['openbookqa']['acc_stderr']:.2g}" in shown
 
 
+@pytest.mark.slow
 def test_smollm2_on_copa(shared_data):
     """docs/evaluation.md has the longer check against its published scores."""
     task = f"--task=copa={shared_data}/eval/copa_val.jsonl"

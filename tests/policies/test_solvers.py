@@ -62,7 +62,9 @@ def test_a_plain_sort_is_found_and_a_tie_changes_nothing(solver):
     assert solve(np.zeros((9, 9)), solver).tolist() == list(range(9))
 
 
-@pytest.mark.parametrize(("solver", "mean_share"), [("rsr", 0.97), ("search", 1)])
+@pytest.mark.parametrize(
+    ("solver", "mean_share"), [("rsr", 0.97), pytest.param("search", 1, marks=pytest.mark.slow)]
+)
 def test_lolibs_optima(shared_data, solver, mean_share):
     with (shared_data / "lolib" / "optima.tsv").open() as file:
         optima = {

@@ -1,5 +1,7 @@
 """A probe must leave training exactly as it would have been."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
@@ -17,6 +19,17 @@ from tests.support.engines import (
 SETTINGS = {"steps": 6, "window": 3, "sketch_dim": 50}
 
 
+@pytest.fixture(scope="module")
+def shuffled(ranks):
+    """The run without probes, trained once for each ZeRO stage and set of keywords."""
+
+    @cache
+    def run(stage, **keywords):
+        return ranks[2].run(scheduled_run, Setup(stage, **keywords), policy="shuffle", **SETTINGS)
+
+    return run
+
+
 def assert_same_training(first, second):
     for (losses, weights), (other_losses, other_weights) in zip(first, second, strict=True):
         assert losses == other_losses
@@ -31,11 +44,10 @@ def test_shadow_equals_shuffle_bit_for_bit_with_dropout(ranks, setup):
 
 @pytest.mark.parametrize("stage", range(4))
 @pytest.mark.parametrize("estimator", ["secant", "lookahead", "commutator"])
-def test_no_estimator_leaves_a_trace(ranks, stage, estimator):
+def test_no_estimator_leaves_a_trace(ranks, shuffled, stage, estimator):
     setup = Setup(stage, micro=3)
-    shuffled = ranks[2].run(scheduled_run, setup, policy="shuffle", **SETTINGS)
     shadow = ranks[2].run(scheduled_run, setup, shadow=True, estimator=estimator, **SETTINGS)
-    assert_same_training(shuffled, shadow)
+    assert_same_training(shuffled(stage, micro=3), shadow)
 
 
 def test_the_comparison_notices_another_order(ranks):
@@ -62,8 +74,7 @@ def run_with_a_failed_probe(setup, failing_pass):
 
 @pytest.mark.parametrize("stage", range(4))
 @pytest.mark.parametrize("failing_pass", [5, 11], ids=["accumulating", "with moved weights"])
-def test_a_probe_that_is_cut_short_leaves_no_trace(ranks, stage, failing_pass):
-    shuffled = ranks[2].run(scheduled_run, Setup(stage), policy="shuffle", **SETTINGS)
+def test_a_probe_that_is_cut_short_leaves_no_trace(ranks, shuffled, stage, failing_pass):
     assert_same_training(
-        shuffled, ranks[2].run(run_with_a_failed_probe, Setup(stage), failing_pass)
+        shuffled(stage), ranks[2].run(run_with_a_failed_probe, Setup(stage), failing_pass)
     )

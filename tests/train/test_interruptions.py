@@ -66,13 +66,21 @@ def test_an_error_on_one_rank_ends_all_and_is_told_once(tmp_path):
     assert errors.count("Traceback") == errors.count("ZeroDivisionError: a fault") == 1
 
 
-@pytest.mark.parametrize("how", ["SIGTERM to deepspeed", "SIGUSR1 to d3ds", "Ctrl-C"])
-def test_a_signal_saves_at_the_next_step_and_leaves_no_rank(tmp_path, how):
+@pytest.mark.parametrize(
+    ("how", "size"),
+    [
+        ("SIGTERM to deepspeed", 2),
+        ("SIGUSR1 to d3ds", 2),
+        ("Ctrl-C", 1),
+        pytest.param("Ctrl-C", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_saves_at_the_next_step_and_leaves_no_rank(tmp_path, how, size):
     config = str(write_config(tmp_path, train={"steps": 10_000, "checkpoint_every": 10_000}))
     run = tmp_path / "run"
-    own = [sys.executable, "-m", "d3ds", "train", config, "--ranks", "2"]
+    own = [sys.executable, "-m", "d3ds", "train", config, "--ranks", str(size)]
     process = start(
-        deepspeed_command(2, "--module", "d3ds.train", config) if "deepspeed" in how else own
+        deepspeed_command(size, "--module", "d3ds.train", config) if "deepspeed" in how else own
     )
     wait_for(
         lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").read_text(), process
@@ -100,6 +108,7 @@ def final_weights(output):
     return {name: w.numpy() for name, w in torch.load(file, weights_only=False)["module"].items()}
 
 
+@pytest.mark.slow
 def test_the_example_loop_survives_a_kill(ranks, tmp_path):
     ranks[2].run(run_example, "own_loop", tmp_path / "whole", "--steps", 20)
     run = tmp_path / "run"
