@@ -1,7 +1,5 @@
 """A probe must leave training exactly as it would have been."""
 
-from functools import cache
-
 import numpy as np
 import pytest
 import torch
@@ -21,11 +19,14 @@ SETTINGS = {"steps": 6, "window": 3, "sketch_dim": 50}
 
 @pytest.fixture(scope="module")
 def shuffled(ranks):
-    """The run without probes, trained once for each ZeRO stage and set of keywords."""
+    """The run without probes, trained once for each setup."""
+    runs = {}
 
-    @cache
-    def run(stage, **keywords):
-        return ranks[2].run(scheduled_run, Setup(stage, **keywords), policy="shuffle", **SETTINGS)
+    def run(setup):
+        key = repr(setup)  # a setup holds dicts, so it has no hash
+        if key not in runs:
+            runs[key] = ranks[2].run(scheduled_run, setup, policy="shuffle", **SETTINGS)
+        return runs[key]
 
     return run
 
@@ -37,9 +38,9 @@ def assert_same_training(first, second):
 
 
 @pytest.mark.parametrize("setup", SETUPS, ids=str)
-def test_shadow_equals_shuffle_bit_for_bit_with_dropout(ranks, setup):
-    shuffled = ranks[2].run(scheduled_run, setup, policy="shuffle", **SETTINGS)
-    assert_same_training(shuffled, ranks[2].run(scheduled_run, setup, shadow=True, **SETTINGS))
+def test_shadow_equals_shuffle_bit_for_bit_with_dropout(ranks, shuffled, setup):
+    shadow = ranks[2].run(scheduled_run, setup, shadow=True, **SETTINGS)
+    assert_same_training(shuffled(setup), shadow)
 
 
 @pytest.mark.parametrize("stage", range(4))
@@ -47,7 +48,7 @@ def test_shadow_equals_shuffle_bit_for_bit_with_dropout(ranks, setup):
 def test_no_estimator_leaves_a_trace(ranks, shuffled, stage, estimator):
     setup = Setup(stage, micro=3)
     shadow = ranks[2].run(scheduled_run, setup, shadow=True, estimator=estimator, **SETTINGS)
-    assert_same_training(shuffled(stage, micro=3), shadow)
+    assert_same_training(shuffled(setup), shadow)
 
 
 def test_the_comparison_notices_another_order(ranks):
@@ -75,6 +76,6 @@ def run_with_a_failed_probe(setup, failing_pass):
 @pytest.mark.parametrize("stage", range(4))
 @pytest.mark.parametrize("failing_pass", [5, 11], ids=["accumulating", "with moved weights"])
 def test_a_probe_that_is_cut_short_leaves_no_trace(ranks, shuffled, stage, failing_pass):
-    assert_same_training(
-        shuffled(stage), ranks[2].run(run_with_a_failed_probe, Setup(stage), failing_pass)
-    )
+    setup = Setup(stage)
+    cut_short = ranks[2].run(run_with_a_failed_probe, setup, failing_pass)
+    assert_same_training(shuffled(setup), cut_short)
