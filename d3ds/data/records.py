@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from d3ds.errors import D3dsError
+
 MAX_RECORD_CHARS = 32 * 2**20
 MAX_DEPTH = 100
 TOO_LONG = f"the record is longer than the limit of {MAX_RECORD_CHARS:,} characters"
@@ -19,6 +21,10 @@ Record = dict[str, Any]
 
 class BrokenRecord(Exception):
     """A fault of one record, which can be skipped. Whoever catches it adds the file and line."""
+
+
+class EmptyShard(D3dsError):
+    """A shard with no document. Among good ones it is only worth a warning."""
 
 
 @dataclass(frozen=True)
