@@ -1,5 +1,6 @@
 """From the records of files to texts that are ready for the tokenizer."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -41,6 +42,9 @@ class DocumentReader:
         self._domains: set[str] = set()
         self._is_chat: bool | None = None
         self.dropped = self.skipped = 0
+        self.notes: Counter[str] = Counter()
+        """What the user should be warned of, and for how many conversations each holds."""
+        self.encode_texts = tokenizer.encode_wrapped if options.rules == 1 else tokenizer.encode
 
     def read(self, shard: Shard) -> Iterator[Document]:
         found, skipped_before = False, self.skipped

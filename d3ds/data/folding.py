@@ -11,6 +11,8 @@ from typing import Any
 from d3ds.data.conversations import Conversation, Message
 
 MARK = "d3dsMark"
+KEPT_THINK_END = "</\ue000hink>"
+"""Stands in for `</think>`, at the same length, while a template that would cut there runs."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def _fold_system(chat: Conversation) -> Conversation:
     return replace(chat, messages=[user | {"content": content}, *rest])
 
 
-def _probe(*messages: Message, tool: str | None = None) -> Conversation:
+def probe(*messages: Message, tool: str | None = None) -> Conversation:
     parameters = {"type": "object", "properties": {}, "required": []}
     function = {"name": tool, "description": "A tool.", "parameters": parameters}
     tools = [{"type": "function", "function": function}] if tool else []
@@ -90,14 +92,17 @@ def _calling(argument: str) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-_ASK = {"role": "user", "content": "Why?"}
-_SAY = {"role": "assistant", "content": "Because."}
-_RESULT = {"role": "tool", "content": MARK, "name": "tool", "tool_call_id": "123456789"}
+QUESTION = {"role": "user", "content": "Why?"}
+ANSWER = {"role": "assistant", "content": "Because."}
+CALL = _calling(MARK)
+RESULT = {"role": "tool", "content": "Fine.", "name": "tool", "tool_call_id": "123456789"}
 
-REASONING = Fold(_fold_reasoning, _probe(_ASK, _SAY | {"reasoning_content": MARK}))
-CALLS = Fold(_fold_calls, _probe(_ASK, _calling(MARK), tool="tool"))
-RESULTS = Fold(_fold_results, _probe(_ASK, _calling("y"), _RESULT, _SAY, tool="tool"))
-TOOLS = Fold(_fold_tools, _probe(_ASK, _SAY, tool=MARK))
-SYSTEM = Fold(_fold_system, _probe({"role": "system", "content": MARK}, _ASK, _SAY))
+REASONING = Fold(_fold_reasoning, probe(QUESTION, ANSWER | {"reasoning_content": MARK}))
+CALLS = Fold(_fold_calls, probe(QUESTION, _calling(MARK), tool="tool"))
+RESULTS = Fold(
+    _fold_results, probe(QUESTION, _calling("y"), RESULT | {"content": MARK}, ANSWER, tool="tool")
+)
+TOOLS = Fold(_fold_tools, probe(QUESTION, ANSWER, tool=MARK))
+SYSTEM = Fold(_fold_system, probe({"role": "system", "content": MARK}, QUESTION, ANSWER))
 FOLDS = (REASONING, CALLS, RESULTS, TOOLS, SYSTEM)
 """In the order in which they apply: the tools go into the system message before that moves."""

@@ -4,6 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from d3ds.data.digest import digest_of
+from d3ds.data.records import BrokenRecord
+from d3ds.data.template import ChatTemplate, Span
 from d3ds.errors import D3dsError
-
-Span = tuple[int, int]
-"""The start and end of some characters in a text."""
 
 DEFAULT_TEMPLATE = Path(__file__).with_name("default_template.jinja")
 
 
 class Tokenizer(ABC):
+    """What d3ds needs of a tokenizer: ids, masks, a chat template and a fingerprint."""
+
     name: str
     vocab_size: int
     eos_id: int
@@ -27,10 +29,26 @@ class Tokenizer(ABC):
     chat_template: str | dict[str, str]
     special_tokens: dict[str, Any]
     """What a chat template can refer to, such as `eos_token`."""
+    _prefix: tuple[int, ...] = ()
+    """The ids that the tokenizer puts before every text, such as a BOS."""
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        """The ids of each document, between one BOS, if the tokenizer uses it, and one EOS.
+
+        A text that a chat template has written holds these tokens already.
+        """
+        bos, eos = self.special_tokens.get("bos_token"), self.special_tokens["eos_token"]
+        if bos:
+            texts = [text.lstrip() if text.lstrip().startswith(bos) else text for text in texts]
+        texts = [text.rstrip() if text.rstrip().endswith(eos) else text for text in texts]
+        rows = self.encode_wrapped([text.removesuffix(eos) for text in texts])
+        if not (size := len(self._prefix)):
+            return rows
+        return [ids[size:] if tuple(ids[size : 2 * size]) == self._prefix else ids for ids in rows]
 
     @abstractmethod
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
-        """The ids of each document, with its BOS if the tokenizer uses one, and its EOS."""
+    def encode_wrapped(self, texts: list[str]) -> list[np.ndarray]:
+        """The ids with all that the tokenizer adds, and an EOS unless they end in one."""
 
     @abstractmethod
     def encode_marked(
@@ -44,6 +62,15 @@ class Tokenizer(ABC):
     @abstractmethod
     def for_transformers(self) -> Any:
         """The same tokenizer as one of transformers, with the chat template in use."""
+
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a trained answer under the chat template. The EOS may not be one."""
+        try:
+            tokens = ChatTemplate(self.chat_template, self.special_tokens).stop_tokens()
+        except BrokenRecord:  # no conversation can be trained with such a template
+            return []
+        vocabulary = self._vocabulary()
+        return [vocabulary[token] for token in tokens if token in vocabulary]
 
     def save(self, folder: str | Path) -> None:
         self.for_transformers().save_pretrained(folder)
@@ -90,7 +117,7 @@ class ByteTokenizer(Tokenizer):
         ids[ids == 0xFF] = self.eos_id
         return ids
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
+    def encode_wrapped(self, texts: list[str]) -> list[np.ndarray]:
         return [self._ids(text.removesuffix(self.EOS) + self.EOS) for text in texts]
 
     def encode_marked(
@@ -146,8 +173,11 @@ class TransformersTokenizer(Tokenizer):
         self.pad_id = self.eos_id if loaded.pad_token_id is None else loaded.pad_token_id
         self.chat_template = loaded.chat_template
         self.special_tokens = dict(loaded.special_tokens_map)
+        sample = self._backend.encode("a")
+        added = takewhile(lambda token: sample.sequence_ids[token] is None, range(len(sample)))
+        self._prefix = tuple(sample.ids[token] for token in added)
 
-    def encode(self, texts: list[str]) -> list[np.ndarray]:
+    def encode_wrapped(self, texts: list[str]) -> list[np.ndarray]:
         rows = (encoding.ids for encoding in self._backend.encode_batch_fast(texts))
         end = [self.eos_id]
         return [np.array(ids if ids[-1:] == end else ids + end, np.int32) for ids in rows]
