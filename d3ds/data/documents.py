@@ -10,7 +10,16 @@ from d3ds.console import log
 from d3ds.data.chat import ChatFormat
 from d3ds.data.conversations import conversation_of, shape_of
 from d3ds.data.readers import Reader
-from d3ds.data.records import BrokenRecord, ReadOptions, Record, domain_of, field, score_of, text_of
+from d3ds.data.records import (
+    BrokenRecord,
+    EmptyShard,
+    ReadOptions,
+    Record,
+    domain_of,
+    field,
+    score_of,
+    text_of,
+)
 from d3ds.data.sources import Shard
 from d3ds.data.tokenizer import Span, Tokenizer
 from d3ds.errors import D3dsError
@@ -54,11 +63,9 @@ class DocumentReader:
                     found = True
                     yield document
         if not found:
-            broken = self.skipped - skipped_before
-            problem = (
-                f"all {broken:,} records are broken" if broken else "it is empty, with no text"
-            )
-            raise D3dsError(f"{shard.origin}: {problem}")
+            if broken := self.skipped - skipped_before:
+                raise D3dsError(f"{shard.origin}: all {broken:,} records are broken")
+            raise EmptyShard(f"{shard.origin}: it is empty, with no text")
 
     def _read_file(self, path: Path, raw: IO[bytes]) -> Iterator[Document]:
         also = [self._score_field] if self._score_field else []
