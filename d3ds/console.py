@@ -2,19 +2,53 @@
 
 import io
 import logging
+import re
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any, TextIO
 
 log = logging.getLogger("d3ds")
 
 
+# All control characters but tab and newline; those that reorder text; and undecodable bytes.
+_UNSAFE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with the characters that could steer a terminal written out, as JSON writes them."""
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def one_line(text: str) -> str:
+    """Printable, and fit for a table's cell or a progress bar's label."""
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+class PrintableStream:
+    """Stands in for a text stream, and makes all that is written to it printable."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(printable(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 class _Formatter(logging.Formatter):
+    """Puts the level in front of warnings and errors."""
+
     def format(self, record: logging.LogRecord) -> str:
         prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
-        return prefix + super().format(record)
+        return prefix + printable(super().format(record))
 
 
 class _Handler(logging.Handler):
+    """Writes to standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, because a live progress bar replaces sys.stderr.
         print(self.format(record), file=sys.stderr, flush=True)
@@ -30,7 +64,7 @@ def show_logs(level: int = logging.INFO) -> None:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -38,11 +72,11 @@ def table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     from rich.console import Console
     from rich.table import Table
 
-    grid = Table(titles[0], box=None, pad_edge=False)
+    grid = Table(one_line(titles[0]), box=None, pad_edge=False)
     for title in titles[1:]:
-        grid.add_column(title, justify="right")
+        grid.add_column(one_line(title), justify="right")
     for row in rows:
-        grid.add_row(*row)
+        grid.add_row(*map(one_line, row))
     text = io.StringIO()
     Console(file=text, width=250, markup=False, emoji=False, color_system=None).print(grid)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

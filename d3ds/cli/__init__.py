@@ -1,7 +1,11 @@
 """The `d3ds` command. Commands import what they need when they run, so `--help` is quick."""
 
 import gc
+import re
 import sys
+import traceback
+from contextlib import redirect_stdout
+from typing import Any
 
 import click
 
@@ -19,11 +23,33 @@ from d3ds.cli import (
     store,
     train,
 )
-from d3ds.console import log, show_logs
+from d3ds.config.section import expand_home
+from d3ds.console import PrintableStream, log, printable, show_logs
 from d3ds.errors import D3dsError
+
+_HOME_ARGUMENT = re.compile(r"^(--[\w-]+=)?((?:\./)?~.*)", re.DOTALL)
+
+
+class _Commands(click.Group):
+    """Gives every command `~` in its paths, and keeps control characters out of its output."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # A shell leaves the `~` of `--output=~/x`, and any in quotes.
+        expanded = [_HOME_ARGUMENT.sub(lambda m: (m[1] or "") + expand_home(m[2]), a) for a in args]
+        return super().parse_args(ctx, expanded)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        stdout: Any = PrintableStream(sys.stdout)
+        try:
+            with redirect_stdout(stdout):
+                return super().invoke(ctx)
+        except click.ClickException as error:
+            error.message = printable(error.message)
+            raise
 
 
 @click.group(
+    cls=_Commands,
     commands=[
         demo.demo,
         train.train,
@@ -56,4 +82,7 @@ def main() -> None:
         d3ds()
     except D3dsError as error:
         log.error("%s", error)
+        sys.exit(1)
+    except Exception:  # through the log, since a traceback can quote a name or a record
+        log.error("d3ds failed:\n%s", traceback.format_exc().rstrip())
         sys.exit(1)

@@ -7,6 +7,7 @@ import click
 
 from d3ds.cli.train import config_options, exit_unless_done
 from d3ds.compare.request import Request, request_options
+from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.evaluation.request import Scoring, scoring_options
 
@@ -20,9 +21,12 @@ def compare(ranks: int | None, **options: Any) -> None:
 
     With --task, each run's model is also scored, as by `d3ds eval`.
     """
+    from d3ds.train.intake import warn_about
+
     scoring = Scoring(**{field.name: options.pop(field.name) for field in fields(Scoring)})
     request = Request(**options)
-    request.entries()  # before the slow imports, so that a typo fails at once
+    # Before the slow imports, so that a typo fails at once.
+    warn_about(*map(RunConfig.parse, request.entries().values()))
     scoring.check()
 
     from d3ds.compare.report import describe, write_report

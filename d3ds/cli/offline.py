@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from d3ds.cli.train import config_options, exit_unless_done
-from d3ds.config.loading import load_config
+from d3ds.config.loading import load_config, load_to_train
 from d3ds.console import log
 
 _TEXT_METHODS = ("length", "compression", "dsir")
@@ -107,6 +107,7 @@ def _mix_command(command: Callable[..., None]) -> click.Command:
 @_mix_command
 def doremi(config: Path, ranks: int | None, overrides: tuple[str, ...], output: Path) -> None:
     """Train a reference, then a proxy whose loss moves to the sources where it lags."""
+    load_to_train(config, overrides)  # the proxies go below its output
     launch = _Launch(config, ranks, overrides)
 
     from d3ds.offline.proxies import source_names
@@ -122,6 +123,7 @@ def regmix(
     config: Path, ranks: int | None, overrides: tuple[str, ...], output: Path, runs: int
 ) -> None:
     """Train proxies on random mixtures, and predict the one with the lowest loss on data.valid."""
+    load_to_train(config, overrides)  # the proxies go below its output
     launch = _Launch(config, ranks, overrides)
 
     from d3ds.offline.regmix import check

@@ -6,11 +6,13 @@ from typing import Any, get_args
 
 import click
 
-from d3ds.config.loading import apply_override, parse_yaml
+from d3ds.config.limits import CONFIG
+from d3ds.config.loading import apply_override
 from d3ds.config.order import OTHER_NAMES, OrderConfig, StaticMethod
+from d3ds.config.unused import order_settings
+from d3ds.config.yaml_file import parse_yaml
 from d3ds.console import log
 from d3ds.errors import D3dsError
-from d3ds.files import read_text
 
 # The keys of microsoft/data-efficacy's YAML files.
 _THEIR_KEYS = {
@@ -49,12 +51,12 @@ def order(
     from d3ds.data.lines import reorder_lines
     from d3ds.data.static import arrange
 
-    values = parse_yaml(read_text(config), str(config)) if config else {}
+    values = parse_yaml(CONFIG.read(config), str(config), OrderConfig) if config else {}
     if not isinstance(values, dict):
         raise D3dsError(f"{config}: this should hold keys and values")
     given: dict[str, Any] = {}
     for override in overrides:
-        apply_override(given, override)
+        apply_override(given, override, OrderConfig)
     values = _own_keys(values, method) | _own_keys(given, method) | {"method": method}
     values |= {"score_field": score_field} if score_field else {}
     seed = values.pop("seed", 0)
@@ -63,6 +65,9 @@ def order(
     if method != "shuffle" and not values.get("score_field"):
         raise D3dsError(f"the method '{method}' needs --score-field")
     settings = OrderConfig.parse(values, where=f"{config}: " if config else "")
+    for key, _, reason in order_settings(settings):  # a file may well serve several methods
+        if reason and key.removeprefix("order.") in _own_keys(given, method):
+            log.warning("%s has no effect: %s", key, reason)
     field = None if method == "shuffle" else settings.score_field
     count = reorder_lines(source, target, field, partial(arrange, settings=settings, seed=seed))
     log.info("wrote %s lines to %s", f"{count:,}", target)

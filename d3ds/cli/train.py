@@ -44,9 +44,9 @@ def train(config: Path, ranks: int | None, overrides: tuple[str, ...]) -> None:
 @config_options
 def check(config: Path, ranks: int | None, overrides: tuple[str, ...]) -> None:
     """Show what CONFIG would do, and fail on anything that would fail later. Needs no GPU."""
-    from d3ds.config.loading import load_config
+    from d3ds.train.intake import load_and_warn
 
-    loaded = load_config(config, overrides)
+    loaded = load_and_warn(config, overrides)
 
     from d3ds.train.launcher import choose_ranks
     from d3ds.train.preview import preview
@@ -56,9 +56,10 @@ def check(config: Path, ranks: int | None, overrides: tuple[str, ...]) -> None:
 
 def run_training(config: Path, ranks: int | None, overrides: tuple[str, ...]) -> None:
     """Returns once the run is finished, and exits otherwise."""
-    from d3ds.config.loading import load_config
+    from d3ds.config.loading import load_to_train
 
-    loaded = load_config(config, overrides)  # before the slow imports, so that a typo fails at once
+    # Before the slow imports, so that a typo fails at once. Rank 0 gives the warnings.
+    loaded = load_to_train(config, overrides)
 
     from d3ds.train.folder import RunFolder
     from d3ds.train.job import Job

@@ -9,6 +9,8 @@ from d3ds.config.section import Section
 
 
 class SourceConfig(Section):
+    """One entry of a list of sources. A path alone stands for `{path: ...}`."""
+
     path: str
     """A file, folder, glob or token-file prefix."""
     name: str | None = None
@@ -43,6 +45,8 @@ Sources = Annotated[
 
 
 class DataConfig(Section):
+    """The sources, and how they are cut into samples."""
+
     train: Sources = Field(min_length=1)
     """The sources to train on: paths, or `{path, name, weight}`."""
     valid: Sources = Field(default_factory=list)

@@ -1,9 +1,12 @@
 """DeepSpeed's JSON settings that d3ds would get wrong. Known without importing DeepSpeed."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from d3ds.errors import D3dsError
+
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def _above_one(value: Any) -> bool:
@@ -43,8 +46,22 @@ def lookup(settings: Any, key: str) -> Any:
     return settings
 
 
+def unquoted(value: Any) -> Any:
+    """The boolean or number that a text such as "false" or "1e-3" spells; else `value` itself."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if re.fullmatch(r"[-+]?[0-9]{1,30}", text):
+        return int(text)
+    if re.fullmatch(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?", text):
+        return float(text)
+    return _TRUTHS.get(text, value)
+
+
 def check_supported(settings: Mapping[str, Any], where: str = "") -> None:
     for key, (is_refused, feature) in _UNSUPPORTED.items():
         value = lookup(settings, key)
+        if key.startswith("zero_optimization."):  # there DeepSpeed, too, reads "4" as 4
+            value = unquoted(value)
         if value is not None and is_refused(value):
             raise D3dsError(f"{where}{key}: d3ds does not support {feature}")

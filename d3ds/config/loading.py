@@ -1,49 +1,44 @@
 """Reading a config file, with `--set` overrides, and writing it back resolved."""
 
 import re
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from d3ds.config.run import RunConfig
+from d3ds.config.limits import CONFIG, RECORD
+from d3ds.config.run import RUN_RECORD, RunConfig
+from d3ds.config.section import Section, expand_home
+from d3ds.config.yaml_file import dump_yaml, parse_yaml
 from d3ds.errors import D3dsError
-from d3ds.files import read_text
 
-
-class _Loader(yaml.SafeLoader):
-    """YAML as people expect it: `3e-4` is a number, and a key given twice is a mistake."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    problem = f"the key '{key.value}' is given twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes the strings that `_Loader` would read as numbers."""
-
-
-for _side in (_Loader, _Dumper):
-    _side.add_implicit_resolver(
-        "tag:yaml.org,2002:float",
-        re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
-        list("-+.0123456789"),
-    )
+_RESOLVED = "config.yaml"
+_LEADING_ZERO = re.compile(r"""(\w+)["']?\s*[:=]\s*(0[0-7_]*[0-7])\b""")
 
 
 def load_config(path: Path, overrides: Iterable[str] = ()) -> RunConfig:
     return RunConfig.parse(read_values(path, overrides), where=f"{path}: ")
 
 
+def load_to_train(path: Path, overrides: Sequence[str]) -> RunConfig:
+    """For a command that will write to the config's `output`."""
+    config = load_config(path, overrides)
+    check_destination(path, overrides, config)
+    return config
+
+
+def check_destination(path: Path, overrides: Sequence[str], config: RunConfig) -> None:
+    """Refuse `config`, which was read from `path`, if it would change a run by accident."""
+    path = _located(path)
+    if not any(_split(override)[0] == ["output"] for override in overrides):
+        _refuse_a_copy(path, config)
+    _refuse_octal([RECORD.read(path), *overrides], config)
+
+
 def read_values(path: Path, overrides: Iterable[str]) -> dict[str, Any]:
-    values = parse_yaml(read_text(path), str(path))
+    path = _located(path)
+    limits = RECORD if (path.parent / RUN_RECORD).exists() else CONFIG
+    values = parse_yaml(limits.read(path), str(path), RunConfig, limits=limits)
     if not isinstance(values, dict):
         raise D3dsError(f"{path}: a config needs the keys model, data, train and output")
     for override in overrides:
@@ -52,40 +47,78 @@ def read_values(path: Path, overrides: Iterable[str]) -> dict[str, Any]:
 
 
 def dump_config(config: RunConfig) -> str:
-    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False)
+    return dump_yaml(config.model_dump(mode="json"))
 
 
-def parse_yaml(text: str, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise D3dsError(f"{origin}{line}: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise D3dsError(f"{origin}: this is not YAML ({str(error).splitlines()[0]})") from None
-
-
-def apply_override(values: dict[str, Any], override: str) -> None:
+def apply_override(
+    values: dict[str, Any], override: str, schema: type[Section] = RunConfig
+) -> None:
     """Apply `a.b=value`. A number picks an entry of a list, as in `stages.1.train.steps=50`."""
-    key, equals, text = override.partition("=")
-    path = key.strip().replace("[", ".").replace("]", "").split(".")
-    if not equals or not all(path):
-        raise D3dsError(f"--set {override}: write it as section.key=value")
+    origin = f"--set {override if len(override) <= 200 else override[:200] + '...'}"
+    path, text = _split(override)
+    if "=" not in override or not all(path):
+        raise D3dsError(f"{origin}: write it as section.key=value")
+    CONFIG.check(origin, depth=len(path))
     place: Any = values
+    keys = []  # the path without its places in lists
     for depth, part in enumerate(path):
-        if isinstance(place, list) and part.isdecimal() and int(part) < len(place):
-            index: int | str = int(part)
+        number = int(part) if part.isdecimal() and len(part) < 20 else None
+        if isinstance(place, list) and number is not None and number < len(place):
+            index: int | str = number
         elif isinstance(place, dict):
-            index = part
+            index = number if number is not None and number in place else part  # as in mix.at
+            keys.append(part)
         else:
-            raise D3dsError(f"--set {override}: {'.'.join(path[:depth])} has no entry '{part}'")
+            raise D3dsError(f"{origin}: {'.'.join(path[:depth])} has no entry '{part}'")
         if depth == len(path) - 1:
-            place[index] = parse_yaml(text, f"--set {override}")
+            place[index] = parse_yaml(text, origin, schema, keys)
         elif isinstance(place, dict) and place.get(index) is None:
             place[index] = {}
-        else:
-            # A YAML alias shares its value with other keys, which must not change with it.
-            place[index] = place[index].copy() if hasattr(place[index], "copy") else place[index]
+        elif isinstance(place[index], dict | list):  # the caller may hold it too
+            place[index] = place[index].copy()
         parent, place = place, place[index]
     if len(path) > 1 and path[-2] == "train" and path[-1] in ("steps", "epochs") and place:
         parent.pop("epochs" if path[-1] == "steps" else "steps", None)
+
+
+def _split(override: str) -> tuple[list[str], str]:
+    key, _, text = override.partition("=")
+    return key.strip().replace("[", ".").replace("]", "").split("."), text
+
+
+def _located(path: Path) -> Path:
+    """The deepspeed launcher passes a `~` on as it is."""
+    return path if path.exists() else Path(expand_home(str(path)))
+
+
+def _refuse_a_copy(path: Path, config: RunConfig) -> None:
+    """A run that was copied or moved still names its old folder as `output`."""
+    folder = path.resolve().parent
+    if folder == config.output.resolve():
+        return
+    if not (folder / RUN_RECORD).is_file() or not (folder / _RESOLVED).is_file():
+        return
+    if path.name == _RESOLVED or load_config(folder / _RESOLVED).output == config.output:
+        here = folder if path.is_symlink() else path.parent
+        raise D3dsError(
+            f"{path} belongs to the run in {here}, but its output is {config.output}. "
+            f"To go on with the run where it is now, add --set {shlex.quote(f'output={here}')}. "
+            "For another run, give that one's folder in the same way."
+        )
+
+
+def _refuse_octal(texts: list[str], config: RunConfig) -> None:
+    """d3ds 0.1.0 read `steps: 0100` as 64. A run that it began must not grow to 100 unasked."""
+    padded = [match for text in texts for match in _LEADING_ZERO.findall(text)]
+    resolved = config.output / _RESOLVED
+    if not padded or not resolved.is_file():
+        return
+    before = {line.strip() for line in RECORD.read(resolved).splitlines()}
+    now = {line.strip() for line in dump_config(config).splitlines()}
+    for key, text in padded:
+        octal, decimal = (int(text.replace("_", ""), base) for base in (8, 10))
+        if f"{key}: {octal}" in before - now and f"{key}: {decimal}" in now:
+            raise D3dsError(
+                f"{key}: {text} means {decimal}, but the run in {config.output} began with it "
+                f"read as {octal}. Write {octal} to go on as it began, or {decimal} to change it."
+            )

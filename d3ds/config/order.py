@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -13,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from d3ds.config.section import Section
+from d3ds.config.section import NameOrPath, Section, expand_home
 
 StaticMethod = Literal[
     "shuffle", "sort", "segment", "fold", "zigzag", "str", "saw", "str2_jit", "saw2_jit"
@@ -25,9 +26,11 @@ OTHER_NAMES = {"sorting": "sort", "folding": "fold", "stair": "str"}
 
 
 class OrderConfig(Section):
+    """The order of the samples by a score, and the subset of them to train on."""
+
     method: Literal[StaticMethod, CurriculumMethod] = "shuffle"
     """A static order of each epoch, or a curriculum. All but `shuffle` need a score."""
-    score: str | None = None
+    score: NameOrPath | None = None
     """`length`, `compression`, a file of `d3ds score`, or a `.npy` of one number a sample."""
     score_field: str | None = None
     """Or the field of the records that holds their scores."""
@@ -87,9 +90,11 @@ Weights = dict[str, NonNegativeFloat] | Path
 
 
 class MixConfig(Section):
+    """Each source's share of the samples, which may change over the steps."""
+
     weights: Weights | None = None
     """Each source's weight by its name, or a file of `d3ds mix`. Default: as in `data.train`."""
     temperature: PositiveFloat = 1
     """Raises all weights to the power 1 / temperature. A high one makes the sources equal."""
-    at: dict[PositiveInt, Weights] = {}
+    at: dict[PositiveInt, Annotated[Weights, BeforeValidator(expand_home)]] = {}
     """Weights to reach at these steps. They change linearly in between, and then stay."""

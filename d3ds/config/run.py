@@ -4,19 +4,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from d3ds.config.data import DataConfig
+from d3ds.config.limits import CONFIG
 from d3ds.config.order import MixConfig, OrderConfig
 from d3ds.config.schedule import EstimatorName, ScheduleConfig
-from d3ds.config.section import Section
+from d3ds.config.section import NameOrPath, Section, expand_home
 from d3ds.config.train import WHOLE_RUN_KEYS, ModelConfig, TrainConfig
 
+RUN_RECORD = "run.json"
+"""A folder that holds this file is a run's."""
+_MAX_STAGES = 1000
 _STAGE_SECTIONS = ("data", "train", "order", "mix", "schedule")
 _LENGTH_KEYS = ("steps", "epochs")
 
 
 class StageConfig(Section):
+    """One phase of a run. Its sections are complete: the top level's, with its overrides."""
+
     name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=100)
     """Letters, digits, `_` and `-`."""
     data: DataConfig
@@ -36,6 +42,8 @@ class StageConfig(Section):
 
 
 class RunConfig(Section):
+    """All that a config file holds."""
+
     model: ModelConfig
     data: DataConfig
     train: TrainConfig
@@ -44,7 +52,7 @@ class RunConfig(Section):
     schedule: ScheduleConfig = ScheduleConfig()
     output: Path
     """The run's folder."""
-    deepspeed: str = "zero3"
+    deepspeed: NameOrPath = "zero3"
     """`zero0` to `zero3`, or the path of a DeepSpeed JSON file."""
     stages: list[StageConfig] = []
     """Phases of one job. Each inherits the sections but `model`, and overrides some keys."""
@@ -52,6 +60,21 @@ class RunConfig(Section):
     """`influence` picks the next stage from gradient sketches, at the start and at each change."""
     stage_estimator: EstimatorName = "commutator"
     """The estimator behind `stage_order: influence`."""
+
+    @field_validator("model")
+    @classmethod
+    def _model_in_home(cls, model: ModelConfig) -> ModelConfig:
+        return model.model_copy(update={"name": expand_home(model.name)}) if model.name else model
+
+    @model_validator(mode="before")
+    @classmethod
+    def _begun_in_tilde(cls, values: Any) -> Any:
+        """d3ds 0.1.0 wrote `output: ~/run` to a folder called `~`. What is there goes on there."""
+        output = values.get("output") if isinstance(values, Mapping) else None
+        if not isinstance(output, str) or not output.startswith("~"):
+            return values
+        is_begun = any(Path(output, name).exists() for name in (RUN_RECORD, "compare", "mix"))
+        return {**values, "output": f"./{output}"} if is_begun else values
 
     @model_validator(mode="before")
     @classmethod
@@ -61,10 +84,15 @@ class RunConfig(Section):
             return values
         if not all(isinstance(stage, Mapping) for stage in stages):
             raise ValueError("stages: each entry should hold keys and values, with a name")
+        if len(stages) > _MAX_STAGES:
+            raise ValueError(f"stages: there are more than the limit of {_MAX_STAGES:,}")
         merged = [
             {**stage, **{key: _merge(values.get(key), stage.get(key)) for key in _STAGE_SECTIONS}}
             for stage in stages
         ]
+        lists = [_only(stage["data"], "train", "valid", "target").values() for stage in merged]
+        if sum(len(own) for each in lists for own in each if isinstance(own, list)) > CONFIG.values:
+            raise ValueError(f"stages: they list more than the limit of {CONFIG.values:,} sources")
         # The top level may leave the required keys to the stages; it then shows the first one's.
         data = _merge(_only(merged[0]["data"], "train"), values.get("data"))
         train = _merge(_only(merged[0]["train"], *_LENGTH_KEYS), values.get("train"))

@@ -1,12 +1,16 @@
 """What all sections of a config share: strict keys, and errors that name the key."""
 
 import difflib
+import os
 import re
+import reprlib
 from collections.abc import Mapping
-from typing import Any, Self
+from pathlib import Path
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     ValidationError,
     ValidationInfo,
@@ -17,8 +21,28 @@ from pydantic_core import PydanticCustomError
 
 from d3ds.errors import D3dsError
 
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = 100
+
+
+def expand_home(path: Any) -> Any:
+    """`~` as a shell reads it. What is no path passes through, for validation to name."""
+    if not isinstance(path, str | Path):
+        return path
+    text = str(path)
+    if "\0" in text:
+        raise ValueError("a path cannot hold a null character")
+    if text.startswith("./~"):  # pathlib drops the dot, and the rest would then mean a home
+        return str(Path.cwd()) + text[1:]
+    return os.path.expanduser(text)  # noqa: PTH111, which fails on a name such as ~draft
+
+
+NameOrPath = Annotated[str, BeforeValidator(expand_home)]
+
 
 class Section(BaseModel):
+    """Part of a config. It refuses unknown keys, and expands `~` in each key of the type Path."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
@@ -44,6 +68,14 @@ class Section(BaseModel):
             raise ValueError(f"should be a number, not {str(value).lower()}")
         return value
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _home(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        # The cache expands its own folder. As typed, that is part of a comparison's folder names.
+        is_path = Path in (kind, *get_args(kind)) and info.field_name != "cache"
+        return expand_home(value) if is_path else value
+
     @classmethod
     def parse(cls, values: Any, where: str = "") -> Self:
         """Validate `values`. `where` is the prefix of the key in the error message."""
@@ -54,9 +86,10 @@ class Section(BaseModel):
 
 
 def unknown_key_hint(key: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(key.lower(), known, n=1)
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(key.lower(), by_lower_case, n=1)
     if close:
-        return f"did you mean '{close[0]}'?"
+        return f"did you mean '{by_lower_case[close[0]]}'?"
     return f"the choices are {', '.join(known[:25])}{', ...' if known[25:] else ''}"
 
 
@@ -71,8 +104,8 @@ def describe_error(errors: ValidationError) -> str:
     elif error["type"] == "missing":
         problem = "this key is required"
     elif error["type"] == "model_type":
-        problem = f"should hold keys and values, not {error['input']!r}"
+        problem = f"should hold keys and values, not {_BRIEF.repr(error['input'])}"
     elif error["type"] != "value_error":
-        problem = f"{problem.removeprefix('Input ')}, not {error['input']!r}"
+        problem = f"{problem.removeprefix('Input ')}, not {_BRIEF.repr(error['input'])}"
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
     return f"{key.lstrip('.')}: {problem}" if key else problem

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from d3ds.config.json_file import read_json_settings
+from d3ds.config.limits import RECORD
 from d3ds.config.order import MixConfig, Weights
 from d3ds.config.section import unknown_key_hint
 from d3ds.errors import D3dsError
-from d3ds.files import check_version, read_users_json, write_atomically, writing_to
+from d3ds.files import check_version, write_atomically, writing_to
 
 FORMAT_VERSION = 1
 _BLOCKS_PER_CHANGE = 50
@@ -20,7 +22,11 @@ _BLOCKS_PER_CHANGE = 50
 def weights_by_step(
     mix: MixConfig, names: Sequence[str], default: Sequence[float]
 ) -> list[tuple[int, list[float]]]:
-    """Blocks of steps, each as its first step, counted from 0, and its weights."""
+    """Blocks of steps, each as its first step, counted from 0, and its weights.
+
+    The change between two entries of `mix.at` is cut into blocks, each with the weights of its
+    middle, so that a sampler can treat the weights as constant inside a block.
+    """
     given = {0: mix.weights, **dict(sorted(mix.at.items()))}
     if mix == MixConfig():
         return [(0, list(default))]
@@ -55,12 +61,21 @@ def _by_name(weights: Weights, names: Sequence[str]) -> list[float]:
 
 
 def _read(path: Path) -> dict[str, float]:
-    record = read_users_json(path)
-    check_version(path, record, FORMAT_VERSION)
-    weights = MixConfig.parse({"weights": record.get("weights")}, where=f"{path}: ").weights
+    """A file of `d3ds mix`, or a plain object with a weight for each source's name."""
+    weights = record = read_json_settings(path, RECORD)
+    if isinstance(record, dict) and "format_version" in record:
+        check_version(path, record, FORMAT_VERSION)
+        weights = record.get("weights")
+    elif isinstance(record, dict) and isinstance(record.get("weights"), dict):
+        weights = record["weights"]
     if not isinstance(weights, dict):
-        raise D3dsError(f"{path}: weights should hold a number for each source's name")
-    return weights
+        raise D3dsError(f'{path}: give each source a weight, as in {{"law": 1, "wiki": 3}}')
+    for name, weight in weights.items():
+        if isinstance(weight, bool):
+            raise D3dsError(f"{path}: weights.{name}: should be a number, not {json.dumps(weight)}")
+    checked = MixConfig.parse({"weights": weights}, where=f"{path}: ").weights
+    assert isinstance(checked, dict)
+    return checked
 
 
 def write_weights(path: Path, weights: dict[str, float], **notes: Any) -> None:

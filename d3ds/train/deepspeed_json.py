@@ -1,19 +1,19 @@
 """DeepSpeed's JSON for a run: a preset or the user's own, made to agree with the run's config."""
 
 import copy
-from difflib import get_close_matches
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from d3ds.config.deepspeed import check_supported, lookup
+from d3ds.config.deepspeed import lookup
+from d3ds.config.deepspeed_file import PRESETS as PRESETS
+from d3ds.config.deepspeed_file import DeepSpeedFile
 from d3ds.config.run import RunConfig
 from d3ds.config.train import TrainConfig
 from d3ds.errors import D3dsError
-from d3ds.extras import require
-from d3ds.files import read_users_json
+from d3ds.store import manifest
 from d3ds.train.rates import warmup_steps
 
-PRESETS = {f"zero{stage}": stage for stage in range(4)}
 _SHARED_KEYS = {
     "train_batch_size": "batch_size",
     "train_micro_batch_size_per_gpu": "micro_batch_size",
@@ -23,47 +23,43 @@ _SHARED_KEYS = {
     "optimizer.params.weight_decay": "weight_decay",
 }
 """Settings that both files can give."""
-_SECTIONS = ("zero_optimization", "optimizer", "optimizer.params", "scheduler", "fp16", "bf16")
+_ONLY_IN_TORCH = ("amsgrad", "maximize", "foreach", "fused", "capturable", "differentiable")
 _ACCUMULATION = "gradient_accumulation_steps"
 _LARGEST_DEFAULT_MICRO_BATCH = 8
 _LARGEST_BUCKET = 50_000_000
 
 
 def read_settings(name: str) -> dict[str, Any]:
-    if name in PRESETS:
-        return {"zero_optimization": {"stage": PRESETS[name]}}
-    if not Path(name).is_file():
-        raise D3dsError(f"deepspeed: {name} is neither a file nor one of {', '.join(PRESETS)}")
-    settings = read_users_json(Path(name))
-    if not isinstance(settings, dict):
-        raise D3dsError(f"{name}: a DeepSpeed config is one JSON object")
-    known = [key.partition(".")[0] for key in (*_SECTIONS, *_SHARED_KEYS, _ACCUMULATION)]
-    for key in settings.keys() - set(known):  # DeepSpeed would ignore a slip, and train on defaults
-        for meant in get_close_matches(key.strip().lower(), known, n=1, cutoff=0.88):
-            raise D3dsError(f"{name}: {key}: unknown key; did you mean '{meant}'?")
-    for key in _SECTIONS:
-        if not isinstance(lookup(settings, key), dict | None):
-            raise D3dsError(f"{name}: {key} should be an object")
-    if lookup(settings, "zero_optimization.stage") not in (None, *PRESETS.values()):
-        raise D3dsError(f"{name}: zero_optimization.stage should be 0, 1, 2 or 3")
-    check_supported(settings, f"{name}: ")
-    if lookup(settings, "tensor_parallel.autotp_size") not in (None, 0, 1):
-        raise D3dsError(
-            f"{name}: tensor_parallel.autotp_size: `d3ds train` is data-parallel only. "
-            "Tensor parallelism works with d3ds.attach and d3ds.hf."
-        )
-    for logger in ("tensorboard", "wandb"):
-        if lookup(settings, f"{logger}.enabled"):
-            require(logger, f"{name}: {logger}.enabled")
-    return settings
+    return DeepSpeedFile.read(name).settings
+
+
+def begun_precision(config: RunConfig) -> str | None:
+    """The precision of a run that began under a misreading of its JSON, and so must keep it.
+
+    d3ds 0.1.0 took `"enabled": "false"` for true, and overlooked the key `bfloat16`.
+    """
+    file = DeepSpeedFile.read(config.deepspeed)
+    _, misread = _fixed_by(file.as_written).get("precision", (None, None))
+    _, asked = _fixed_by(file.settings).get("precision", (None, None))
+    if misread == asked:
+        return None
+    for checkpoint in manifest.checkpoints_in(config.output / "checkpoints"):
+        with suppress(D3dsError):  # loading a damaged one falls back, and says so
+            begun = str(manifest.read_manifest(checkpoint)["layout"]["precision"])
+            return begun if begun != asked and misread in (begun, None) else None
+    return None
 
 
 def reconcile(config: RunConfig, settings: dict[str, Any], ranks: int) -> RunConfig:
     """The config with the JSON's numbers taken in, and every batch size resolved."""
     if config.stages and "scheduler" in settings:
         raise D3dsError(f"{config.deepspeed}: scheduler: each stage has its own; remove this one")
+    fixed = _fixed_by(settings)
+    if begun := begun_precision(config):
+        fixed["precision"] = ("the precision of this run's checkpoints", begun)
+    passes = _fixed(settings, _ACCUMULATION)
     stages = [
-        stage.model_copy(update={"train": _resolve(stage.train, settings, ranks, config, index)})
+        stage.model_copy(update={"train": _resolve(config, index, fixed, passes, ranks)})
         for index, stage in enumerate(config.phases)
     ]
     if config.stages:  # the top level must not contradict the stages
@@ -72,13 +68,15 @@ def reconcile(config: RunConfig, settings: dict[str, Any], ranks: int) -> RunCon
 
 
 def _resolve(
-    train: TrainConfig, settings: dict[str, Any], ranks: int, config: RunConfig, index: int
+    config: RunConfig, index: int, fixed: dict[str, tuple[str, Any]], passes: Any, ranks: int
 ) -> TrainConfig:
+    """The `train` section of a stage, given what the JSON fixes and its accumulation steps."""
+    train = config.phases[index].train
     where = f"stages[{index}].train" if config.stages else "train"
     given = train.model_dump(mode="json", exclude_unset=True, exclude_none=True)
     if given.get("precision") == "auto":
         del given["precision"]
-    for key, (json_key, value) in _fixed_by(settings).items():
+    for key, (json_key, value) in fixed.items():
         if given.setdefault(key, value) != value:
             raise D3dsError(
                 f"{where}.{key} is {given[key]}, but {config.deepspeed} sets {json_key} to "
@@ -86,7 +84,6 @@ def _resolve(
             )
     train = TrainConfig.parse(given, where=f"{config.deepspeed}: ")
     batch, micro = train.batch_size, train.micro_batch_size
-    passes = _fixed(settings, _ACCUMULATION)
     if passes is not None:
         if not isinstance(passes, int) or passes < 1:
             raise D3dsError(f"{config.deepspeed}: gradient_accumulation_steps cannot be {passes!r}")
@@ -149,15 +146,15 @@ def complete(
         if lookup(settings, f"{logger}.enabled") and not settings[logger].get("output_path"):
             settings[logger] = {"job_name": logger} | settings[logger] | {"output_path": str(logs)}
 
-    optimizer = settings.setdefault("optimizer", {"type": "AdamW"})
+    optimizer = settings.setdefault("optimizer", {})
+    optimizer.setdefault("type", "AdamW")
     options = optimizer.setdefault("params", {})
     options |= {"lr": train.lr, "weight_decay": train.weight_decay}
     if str(optimizer.get("type")).lower() in ("adam", "adamw"):
         options["betas"] = list(train.betas)
         # DeepSpeed's own Adam must be compiled, which pays off only where it is offloaded.
         is_offloaded = lookup(zero, "offload_optimizer.device") == "cpu"
-        if not on_gpu or ("optimizer" not in given and not is_offloaded):
-            options.setdefault("torch_adam", True)
+        _choose_adam(options, on_gpu, prefer_torch="optimizer" not in given and not is_offloaded)
 
     automatic = {
         "reduce_bucket_size": min(parameters, _LARGEST_BUCKET),
@@ -168,10 +165,27 @@ def complete(
         "eps": 1e-8,
         "warmup_min_lr": 0,
         "warmup_max_lr": train.lr,
-        "warmup_num_steps": warmup_steps(train, steps),
+        "warmup_num_steps": max(warmup_steps(train, steps), 1),  # DeepSpeed refuses 0
         "total_num_steps": steps,
     }
     return _fill_auto(settings, automatic)
+
+
+def _choose_adam(options: dict[str, Any], on_gpu: bool, prefer_torch: bool) -> None:
+    """Edit Adam's `options` to select torch's or DeepSpeed's, whichever can honour them."""
+    needs_torch = any(options.get(key) for key in _ONLY_IN_TORCH)
+    can_be_torch = options.get("bias_correction") is not False
+    if needs_torch or (can_be_torch and (prefer_torch or not on_gpu)):
+        options.setdefault("torch_adam", True)
+    if options.get("torch_adam") is not True:
+        idle = [key for key in _ONLY_IN_TORCH if not options.get(key)]
+    else:
+        idle = ["bias_correction"] if can_be_torch else []
+        # The fused kernel rounds differently, so runs on a CPU keep the results that they had.
+        if on_gpu and not options.get("foreach") and not options.get("differentiable"):
+            options.setdefault("fused", True)
+    for key in (*idle, "set_grad_none"):  # the engine clears the gradients itself
+        options.pop(key, None)
 
 
 def _fill_auto(settings: dict[str, Any], automatic: dict[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,32 @@
 """DeepSpeed's monitor: TensorBoard, Weights & Biases, CSV and Comet, as its JSON sets them up."""
 
+import re
+import zlib
 from collections.abc import Mapping
 from typing import Any
+
+from d3ds.console import one_line
+
+# The CSV logger heads a column with what follows the last slash. Spreadsheets also split at `;`.
+_FORMULA_START = re.compile(r"""((?:^|[/;,])[\s"]*)([=+\-@])""")
+_LONGEST_NAME = 251  # bytes: with `.csv`, the most that a file's name can have
 
 
 def write_figures(engine: Any, figures: Mapping[str, float]) -> None:
     """Against the count of samples, as the engine's own. Only rank 0 writes."""
     if engine.monitor.enabled:
         at = engine.global_samples
-        engine.monitor.write_events([(name, float(v), at) for name, v in figures.items()])
+        events = [(_safe(name), float(value), at) for name, value in figures.items()]
+        engine.monitor.write_events(events)
+
+
+def _safe(name: str) -> str:
+    """A figure's name may hold a source's, and becomes a file's name and a cell of that file."""
+    name = _FORMULA_START.sub(r"\1_\2", one_line(name))
+    encoded = name.encode()
+    if len(encoded) <= _LONGEST_NAME:
+        return name
+    return f"{encoded[:200].decode(errors='ignore')}-{zlib.crc32(encoded):08x}"
 
 
 def close_loggers(engine: Any) -> None:

@@ -1,0 +1,178 @@
+"""What `deepspeed.initialize` or the first step would refuse, found without ranks or a GPU.
+
+DeepSpeed's own parser leaves the optimizer and the scheduler unchecked. So both are built here on
+two tiny parameters, and stepped. An optimizer that must be compiled is checked by its signature.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from deepspeed.ops import adagrad, adam, lamb, lion
+from deepspeed.runtime import lr_schedules
+from deepspeed.runtime.config import DtypeEnum
+from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
+
+from d3ds.config.section import unknown_key_hint
+from d3ds.errors import D3dsError
+
+_COMPILED = {  # on the device, and offloaded
+    "adam": (adam.FusedAdam, adam.DeepSpeedCPUAdam),
+    "adamw": (adam.FusedAdam, adam.DeepSpeedCPUAdam),
+    "adagrad": (torch.optim.Adagrad, adagrad.DeepSpeedCPUAdagrad),
+    "lamb": (lamb.FusedLamb, lamb.FusedLamb),
+    "lion": (lion.FusedLion, lion.DeepSpeedCPULion),
+}
+_FROM_MUP = {"muadam": torch.optim.Adam, "muadamw": torch.optim.AdamW, "musgd": torch.optim.SGD}
+
+
+def rehearse(config: Any) -> None:
+    """`config` is a DeepSpeedConfig."""
+    _check_combinations(config)
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        optimizer = _stepped_optimizer(config)
+        if config.scheduler_name is not None:
+            _step_scheduler(config, optimizer)
+
+
+def _stepped_optimizer(config: Any) -> torch.optim.Optimizer:
+    options = dict(config.optimizer_params or {})
+    kind = _optimizer_class(config, options)
+    is_tested = kind in ZERO_SUPPORTED_OPTIMIZERS or config.zero_allow_untested_optimizer
+    if config.zero_enabled and not is_tested:
+        raise D3dsError(
+            f"optimizer.type: under ZeRO, {config.optimizer_name} needs "
+            '"zero_allow_untested_optimizer": true'
+        )
+    if "max_grad_norm" in options:
+        raise D3dsError("optimizer.params.max_grad_norm: use gradient_clipping instead")
+    _check_arguments("optimizer.params", kind, options)
+    if not kind.__module__.startswith("torch."):
+        if kind is adam.FusedAdam and options.get("amsgrad"):
+            raise D3dsError('optimizer.params.amsgrad: this needs AdamW with "torch_adam": true')
+        kind = torch.optim.AdamW
+        options = {key: options[key] for key in ("lr", "betas", "eps") if key in options}
+    options.pop("capturable", None)  # it needs a GPU
+    parameters = [torch.nn.Parameter(torch.ones(shape, device="cpu")) for shape in [(2, 2), (2,)]]
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    with _blaming(f"optimizer: {config.optimizer_name} fails with these params"):
+        optimizer = kind([{"params": [parameter]} for parameter in parameters], **options)
+        optimizer.step()
+    return optimizer
+
+
+def _optimizer_class(config: Any, options: dict[str, Any]) -> Any:
+    """As the engine chooses it. Takes out of `options` what the engine keeps for itself."""
+    name = config.optimizer_name
+    if name in ("adam", "adamw"):
+        for key in ("adam_w_mode", "fp32_optimizer_states"):
+            options.pop(key, None)
+        if options.pop("torch_adam", False):
+            return torch.optim.AdamW
+    if name in _COMPILED:
+        return _COMPILED[name][_is_offloaded(config)]
+    if name in _FROM_MUP:
+        _require("mup", "optimizer.type")
+        return _FROM_MUP[name]
+    choices = _subclasses_in(torch.optim, torch.optim.Optimizer)
+    return _choose("optimizer.type", name, choices | dict.fromkeys(["Lamb", "Lion"]))
+
+
+def _step_scheduler(config: Any, optimizer: torch.optim.Optimizer) -> None:
+    name, options = config.scheduler_name, config.scheduler_params or {}
+    own = {each: getattr(lr_schedules, each) for each in lr_schedules.VALID_LR_SCHEDULES}
+    of_torch = _subclasses_in(torch.optim.lr_scheduler, torch.optim.lr_scheduler.LRScheduler)
+    kind = _choose("scheduler.type", name, own | of_torch)
+    if name not in own and (config.zero_enabled or _dtype(config) != torch.float32):
+        raise D3dsError(
+            f"scheduler.type: torch's {name} works only in fp32 without ZeRO; "
+            f"DeepSpeed's own are {', '.join(own)}"
+        )
+    _check_arguments("scheduler.params", kind, options)
+    with _blaming(f"scheduler: {name} fails with these params"):
+        scheduler = kind(optimizer, **options)
+        for _ in range(3):
+            scheduler.step()
+            optimizer.step()
+
+
+def _check_combinations(config: Any) -> None:
+    """The engine's own assertions, on settings that each pass its parser alone."""
+    dtype, zero = _dtype(config), config.zero_config
+    for key in ("param_dtype", "buffer_dtype", "grad_accum_dtype"):
+        if (name := getattr(config, key)) is None:
+            continue
+        with _blaming(f"data_types.{key}"):
+            given = DtypeEnum(name).value
+        must_match = key == "param_dtype" or (key == "grad_accum_dtype" and not config.zero_enabled)
+        if must_match and given != dtype:
+            raise D3dsError(f"data_types.{key}: {name} differs from train.precision; set both")
+    if config.monitor_config.comet.enabled:
+        _require("comet_ml", "comet.enabled")
+    refusals = {
+        "checkpoint.load_universal: d3ds converts checkpoints by itself; remove this": (
+            config.load_universal_checkpoint
+        ),
+        "zero_optimization.legacy_stage1: DeepSpeed no longer has it": (
+            config.zero_enabled and zero.legacy_stage1
+        ),
+        "optimizer.type: Lamb needs fp16.loss_scale to be 0, and so a ZeRO stage above 0": (
+            config.optimizer_name == "lamb" and config.float16_config.loss_scale != 0
+        ),
+    }
+    for refusal, applies in refusals.items():
+        if applies:
+            raise D3dsError(refusal)
+
+
+def _require(package: str, key: str) -> None:
+    if find_spec(package) is None:
+        raise D3dsError(f"{key}: this needs the package {package}; install it")
+
+
+def _check_arguments(key: str, function: Callable[..., Any], given: dict[str, Any]) -> None:
+    """Against the signature, but for its first argument, which the engine passes."""
+    known = dict(list(inspect.signature(function).parameters.items())[1:])
+    for name, value in given.items():
+        if name not in known:
+            raise D3dsError(f"{key}.{name}: unknown key; {unknown_key_hint(name, list(known))}")
+        if isinstance(value, str) and not isinstance(known[name].default, str):
+            raise D3dsError(f'{key}.{name}: should not be text, and is "{value:.100}"')
+    for name, parameter in known.items():
+        if parameter.default is parameter.empty and name not in given:
+            raise D3dsError(f"{key}.{name}: this key is required")
+
+
+def _choose(key: str, name: Any, choices: dict[str, Any]) -> Any:
+    if not isinstance(name, str) or choices.get(name) is None:
+        raise D3dsError(f"{key}: there is no {name!r}; {unknown_key_hint(str(name), [*choices])}")
+    return choices[name]
+
+
+def _subclasses_in(module: Any, base: type) -> dict[str, Any]:
+    classes = inspect.getmembers(module, inspect.isclass)
+    return {name: kind for name, kind in classes if issubclass(kind, base) and kind is not base}
+
+
+def _is_offloaded(config: Any) -> bool:
+    offload = config.zero_config.offload_optimizer
+    return offload is not None and offload.device == "cpu"
+
+
+def _dtype(config: Any) -> torch.dtype:
+    if config.float16_config.enabled:
+        return torch.float16
+    return torch.bfloat16 if config.bfloat16_config.enabled else torch.float32
+
+
+@contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # torch and DeepSpeed raise every kind
+        raise D3dsError(f"{what}: {error}") from error

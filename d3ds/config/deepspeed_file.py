@@ -1,0 +1,142 @@
+"""Reading a user's DeepSpeed JSON, and bringing it into one spelling.
+
+DeepSpeed reads the text "false" as false in some keys and as true in others, and knows older
+names for some. All code after this module sees real booleans and numbers, under today's names.
+"""
+
+import json
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from d3ds.config.deepspeed import check_supported, lookup, unquoted
+from d3ds.config.json_file import read_json_settings
+from d3ds.config.limits import CONFIG
+from d3ds.config.section import expand_home
+from d3ds.errors import D3dsError
+from d3ds.extras import require
+
+PRESETS = {f"zero{stage}": stage for stage in range(4)}
+_LOGGERS = ("tensorboard", "csv_monitor", "wandb", "comet")
+_SECTIONS = ("zero_optimization", "optimizer", "scheduler", "fp16", "bf16", "bfloat16", *_LOGGERS)
+# DeepSpeed checks the type of none of these, nor of some `enabled`.
+_SWITCHES = (
+    "prescale_gradients",
+    "disable_allgather",
+    "disable_python_gc",
+    "dump_state",
+    "memory_breakdown",
+    "wall_clock_breakdown",
+    "managed_gradient_accumulation",
+    "zero_allow_untested_optimizer",
+    "zero_force_ds_cpu_optimizer",
+    "load_universal",
+    "use_node_local_storage",
+    "torch_adam",
+    "adam_w_mode",
+    "enabled",
+)
+_POSITIVE = ("gradient_accumulation_steps", "gradient_predivide_factor", "steps_per_print")
+_CHECKED_LATER = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping")
+
+
+@dataclass
+class DeepSpeedFile:
+    """The `deepspeed` key of a config, read: a preset, or a checked file."""
+
+    name: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    as_written: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, name: str) -> "DeepSpeedFile":
+        if name in PRESETS:
+            return cls(name, {"zero_optimization": {"stage": PRESETS[name]}})
+        if not Path(name).is_file():
+            raise D3dsError(f"deepspeed: {name} is neither a file nor one of {', '.join(PRESETS)}")
+        given = read_json_settings(Path(name), CONFIG)
+        if not isinstance(given, dict):
+            raise D3dsError(f"{name}: a DeepSpeed config is one JSON object")
+        file = cls(name, as_written=given)
+        file.settings = file._typed(given, "")
+        file._check_sections()
+        file._rename_old_keys()
+        file._check_contents()
+        return file
+
+    def _typed(self, value: Any, key: str) -> Any:
+        """`value`, with each boolean or number that stands in quotes taken out of them."""
+        if isinstance(value, dict) and not key.endswith("enabled"):
+            prefix = f"{key}." if key else ""
+            return {name: self._typed(inner, prefix + name) for name, inner in value.items()}
+        section, name = key.partition(".")[0], key.rpartition(".")[2]
+        if section in _LOGGERS and name != "enabled":  # a job may be called "2024"
+            return expand_home(value) if name == "output_path" and "\0" not in str(value) else value
+        if isinstance(value, list):
+            typed = [self._typed(inner, f"{key}[{index}]") for index, inner in enumerate(value)]
+        else:
+            typed = unquoted(value)
+        if typed is None or typed == "auto":
+            return typed
+        if name in _SWITCHES:
+            if typed not in (True, False):
+                raise self._error(f"{key} should be true or false, not {json.dumps(value):.100}")
+            return bool(typed)
+        if key in _POSITIVE and (type(typed) not in (int, float) or not typed > 0):
+            raise self._error(f"{key} should be a number above 0, not {json.dumps(value):.100}")
+        return typed
+
+    def _check_sections(self) -> None:
+        settings, known = self.settings, [*_SECTIONS, *_POSITIVE, *_CHECKED_LATER]
+        for key in sorted(settings.keys() - set(known)):  # DeepSpeed would ignore a slip
+            for meant in get_close_matches(key.strip().lower(), known, n=1, cutoff=0.88):
+                if meant not in (*_LOGGERS, *_POSITIVE[1:], "bfloat16"):
+                    raise self._error(f"{key}: unknown key; did you mean '{meant}'?")
+                self._warn(f"{key} has no effect; did you mean '{meant}'?")
+        if isinstance(is_on := settings.get("zero_optimization"), bool):  # before there were stages
+            bucket = {"allgather_bucket_size": settings.pop("allgather_size", "auto")}
+            settings["zero_optimization"] = {"stage": 1, **bucket} if is_on else {"stage": 0}
+        for key in (*_SECTIONS, "optimizer.params", "scheduler.params"):
+            parent, _, name = key.rpartition(".")
+            if lookup(settings, key) is None:
+                (settings.get(parent, {}) if parent else settings).pop(name, None)
+            elif not isinstance(lookup(settings, key), dict):
+                raise self._error(f"{key} should be an object")
+
+    def _rename_old_keys(self) -> None:
+        if "bfloat16" in self.settings:
+            old = self.settings.pop("bfloat16")
+            if self.settings.setdefault("bf16", old) != old:
+                self._warn("bfloat16 has no effect: it is the older name of bf16, which is set too")
+        zero = self.settings.get("zero_optimization", {})
+        if "prefetch_bucket_size" in zero:  # d3ds gives this one a default under its longer name
+            zero.setdefault("stage3_prefetch_bucket_size", zero.pop("prefetch_bucket_size"))
+
+    def _check_contents(self) -> None:
+        settings = self.settings
+        if lookup(settings, "zero_optimization.stage") not in (None, *PRESETS.values()):
+            raise self._error("zero_optimization.stage should be 0, 1, 2 or 3")
+        check_supported(settings, f"{self.name}: ")
+        if lookup(settings, "tensor_parallel.autotp_size") not in (None, 0, 1):
+            raise self._error(
+                "tensor_parallel.autotp_size: `d3ds train` is data-parallel only. "
+                "Tensor parallelism works with d3ds.attach and d3ds.hf."
+            )
+        for logger in ("tensorboard", "wandb"):
+            if lookup(settings, f"{logger}.enabled"):
+                require(logger, f"{self.name}: {logger}.enabled")
+        for section in ("optimizer", "scheduler"):
+            for key in sorted(settings.get(section, {}).keys() - {"type", "params"}):
+                self._warn(f"{section}.{key} has no effect; settings go in {section}.params")
+        if "scheduler" in settings and settings["scheduler"].get("type") is None:
+            self._warn("scheduler has no effect without a type; train.lr_schedule is used")
+        if lookup(settings, "fp16.enabled") is True and lookup(settings, "bf16.enabled") is True:
+            self._warn("fp16.enabled has no effect, since bf16.enabled is true as well")
+
+    def _warn(self, problem: str) -> None:
+        self.warnings.append(f"{self.name}: {problem}")
+
+    def _error(self, problem: str) -> D3dsError:
+        return D3dsError(f"{self.name}: {problem}")

@@ -1,0 +1,33 @@
+"""A config on its way into training: loaded, with a warning for each setting that does nothing."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from d3ds.config.deepspeed_file import DeepSpeedFile
+from d3ds.config.loading import load_to_train
+from d3ds.config.run import RunConfig
+from d3ds.config.unused import unused_keys
+from d3ds.console import log
+from d3ds.train.deepspeed_json import begun_precision
+
+
+def load_and_warn(path: Path, overrides: Sequence[str]) -> RunConfig:
+    config = load_to_train(path, overrides)
+    warn_about(config)
+    return config
+
+
+def warn_about(*configs: RunConfig) -> None:
+    """Once for each thing. A key counts as used if any of `configs` uses it."""
+    warnings = unused_keys(*configs)
+    for config in configs:
+        warnings += DeepSpeedFile.read(config.deepspeed).warnings
+        if precision := begun_precision(config):
+            warnings.append(
+                f"{config.output} goes on in {precision}, as it began, though {config.deepspeed} "
+                "asks for another precision: d3ds 0.1.0 misread that file"
+            )
+        if "~" in config.output.parts:
+            warnings.append(f"output: this is in a folder called ~, at {config.output}")
+    for warning in dict.fromkeys(warnings):
+        log.warning("%s", warning)
