@@ -44,6 +44,8 @@ def _fields(sample: Any) -> tuple[np.ndarray, np.ndarray]:
 def _integers(value: Any) -> np.ndarray | None:
     if isinstance(value, Sequence) and len(value) and np.ndim(value[0]):
         return None
+    if getattr(value, "ndim", 1) != 1:  # such as Megatron's [1, s, s] mask, which is slow to copy
+        return None
     array = np.asarray(value.detach().cpu().long() if _is_integer_tensor(value) else value)
     return array if array.ndim == 1 and (array.dtype.kind in "iub" or not len(array)) else None
 
