@@ -6,13 +6,22 @@ import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+from d3ds.console import log
 from d3ds.errors import D3dsError
 
 PARTIAL = ".partial"
+LEASE = ".lease"
+LEASE_SECONDS = 30.0
+
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+
+Lock = ExitStack
+"""Closing it, or leaving its `with` block, releases the lock."""
 
 
 def sync(path: Path) -> None:
@@ -67,15 +76,55 @@ def writing_to(path: Path) -> Iterator[None]:
         raise
 
 
-def lock(path: Path, *, wait: bool) -> IO[bytes] | None:
-    """Hold `path` until the result is closed or the process dies. None if it is taken."""
-    holder = path.open("ab")
+def lock(path: Path, *, wait: bool, at_once: bool = False) -> Lock | None:
+    """Hold `path` until the result is closed or the process dies. None if it is taken.
+
+    A mount without `flock` gets a lease instead: a file that its holder keeps touching. Whether a
+    holder on another machine has died shows only after `LEASE_SECONDS`, so it takes that long to
+    return None, unless `at_once` is set.
+    """
+    with ExitStack() as held:
+        file = held.enter_context(path.open("ab"))
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            return held.pop_all()
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
+                raise
+    patience = 0 if at_once else 1.2 * LEASE_SECONDS
+    return _lease(path.with_name(path.name + LEASE), timeout=-1 if wait else patience)
+
+
+def _lease(path: Path, timeout: float) -> Lock | None:
+    import filelock
+
+    def on_loss(loss: filelock.LeaseCompromise) -> None:
+        log.error("this process has lost the lock %s (%s)", path, loss.reason)
+        if loss.reason == "owner-changed":  # two writers would damage each other's files
+            os._exit(1)
+
+    _warn_of_leases()
+    lease = filelock.SoftFileLease(
+        path, lease_duration=LEASE_SECONDS, on_compromise=on_loss, thread_local=False
+    )
+    held = ExitStack()
     try:
-        fcntl.flock(holder, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except BlockingIOError:
-        holder.close()
+        held.enter_context(lease.acquire(timeout, poll_interval=LEASE_SECONDS / 100))
+    except filelock.Timeout:
         return None
-    return holder
+    return held
+
+
+@cache
+def _warn_of_leases() -> None:
+    log.warning(
+        "the file system has no flock, so d3ds locks with files named *%s. A process that stands "
+        "still for %.0f seconds can lose its lock to another, and then ends",
+        LEASE,
+        LEASE_SECONDS,
+    )
 
 
 def check_version(what: object, record: Any, newest: int) -> None:
