@@ -29,7 +29,7 @@ def prepare(
     from d3ds.data import prepare as preparing
     from d3ds.data.records import ReadOptions
     from d3ds.data.sources import find_shards
-    from d3ds.data.token_file import open_token_file
+    from d3ds.data.token_file import open_token_file, warn_of_notes
     from d3ds.data.tokenizer import load_tokenizer
 
     prefix = Path(output).expanduser()
@@ -38,4 +38,6 @@ def prepare(
     shards = [shard for pattern in inputs for shard in find_shards(pattern)]
     options = ReadOptions(text_field, domain_field, skip_broken)
     preparing.prepare(shards, prefix, load_tokenizer(tokenizer), options)
-    click.echo(json.dumps(open_token_file(prefix).summary()))
+    file = open_token_file(prefix)
+    warn_of_notes(inputs[0] if len(inputs) == 1 else output, [file])
+    click.echo(json.dumps(file.summary()))

@@ -5,7 +5,9 @@ import json
 import os
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import closing, suppress
+from copy import copy
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,17 +15,14 @@ import numpy as np
 
 from d3ds.console import log
 from d3ds.data.digest import digest_of
-from d3ds.data.prepare import prepare
+from d3ds.data.prepare import ORIGIN, prepare
 from d3ds.data.readers import suffix_of
-from d3ds.data.records import ReadOptions
+from d3ds.data.records import RULES, EmptyShard, ReadOptions
 from d3ds.data.sources import Shard
 from d3ds.data.token_file import Survey, TokenFile, member, open_token_file, survey
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
-from d3ds.files import lock, write_atomically, writing_to
-
-VERSION = 1
-"""Raise it when the same file would give other tokens or samples. Each version has its folder."""
+from d3ds.files import Lock, lock, write_atomically, writing_to
 
 SETTLED_SECONDS = 2.0
 """A file this young could change again within one tick of its clock, so its times prove nothing."""
@@ -35,26 +34,62 @@ def default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "d3ds").expanduser()
 
 
+class Busy(Exception):
+    """Another process is making the entry, and this cache was told not to wait."""
+
+
 class Cache:
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = (folder or default_folder()).expanduser() / f"v{VERSION}"
+    """A folder of entries named by their content. Each version of the rules has its own."""
+
+    def __init__(self, folder: Path | None, rules: int = RULES) -> None:
+        self._folder = (folder or default_folder()).expanduser() / f"v{rules}"
+        self._waits = True
+        self._seen_busy: set[Path] = set()
+
+    def without_waiting(self) -> "Cache":
+        """The same cache, but it raises `Busy` where this one would wait."""
+        other = copy(self)
+        other._waits = False
+        return other
 
     def once(self, name: str, load: Callable[[Path], T | None], build: Callable[[Path], None]) -> T:
         """Load an entry. If it is absent or damaged, one process builds it while others wait."""
         path = self._folder / name
         if (found := load(path)) is not None:
             return found
-        with writing_to(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            holder = lock(member(path, ".lock"), wait=True)
-            assert holder is not None
-            with holder:
-                if (found := load(path)) is None:
-                    build(path)
-                    found = load(path)
+        with writing_to(path), closing(self._lock(path)):
+            if (found := load(path)) is None:
+                self._build(path, build)
+                found = load(path)
         if found is None:
             raise D3dsError(f"{path}: the cache does not read back what was just written to it")
         return found
+
+    def _lock(self, path: Path) -> Lock:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        holder = lock(member(path, ".lock"), wait=False, at_once=True)
+        if holder is None:
+            self._seen_busy.add(path)
+            if not self._waits:
+                raise Busy
+            holder = lock(member(path, ".lock"), wait=True)
+        assert holder is not None
+        return holder
+
+    def _build(self, path: Path, build: Callable[[Path], None]) -> None:
+        """A failure is left for those who waited, or each rank in turn would repeat the work."""
+        failure = member(path, ".failed")
+        if path in self._seen_busy and (message := load_json(failure)):
+            raise D3dsError(message)
+        failure.unlink(missing_ok=True)
+        try:
+            build(path)
+        except EmptyShard:
+            raise
+        except D3dsError as error:
+            with suppress(OSError):
+                failure.write_text(json.dumps(str(error)))
+            raise
 
     def tokens(self, shard: Shard, tokenizer: Tokenizer, options: ReadOptions) -> TokenFile:
         """A token file as it is, or else the shard's tokens, found by the content of its files."""
@@ -62,17 +97,33 @@ class Cache:
             file = open_token_file(shard.origin, self._survey)
             file.check_made_by(tokenizer)
             return file
-        files = list(shard.files)
-        key = digest_of(self.content_of(shard), tokenizer.fingerprint, vars(options))
+        files, is_built_here = list(shard.files), False
 
         def build(prefix: Path) -> None:
-            before = _stamps(files)
+            nonlocal is_built_here
+            before, is_built_here = _stamps(files), True
             prepare([shard], prefix, tokenizer, options)
             if _stamps(files) != before:
                 member(prefix, ".idx").unlink()
                 raise D3dsError(f"{shard.origin} changed while it was being read")
 
-        return replace(self.once(f"tokens/{key}", self._open, build), origin=str(shard.origin))
+        file = self.once(self._entry(shard, tokenizer, options), self._open, build)
+        return _standing_for(shard, file, repeat_warnings=not is_built_here)
+
+    def cached_tokens(
+        self, shard: Shard, tokenizer: Tokenizer, options: ReadOptions
+    ) -> TokenFile | None:
+        """As `tokens`, but None where that would have to tokenise."""
+        if not shard.files:
+            return self.tokens(shard, tokenizer, options)
+        file = self._open(self._folder / self._entry(shard, tokenizer, options))
+        return None if file is None else _standing_for(shard, file, repeat_warnings=True)
+
+    def _entry(self, shard: Shard, tokenizer: Tokenizer, options: ReadOptions) -> str:
+        settings = asdict(options)
+        if options.rules == 1:  # version 1 named its entries before there was a choice
+            del settings["rules"]
+        return f"tokens/{digest_of(self.content_of(shard), tokenizer.fingerprint, settings)}"
 
     def content_of(self, shard: Shard) -> str:
         files = list(shard.files)
@@ -101,6 +152,14 @@ class Cache:
             load_json,
             lambda path: write_atomically(path, json.dumps(measure())),
         )
+
+
+def _standing_for(shard: Shard, file: TokenFile, *, repeat_warnings: bool) -> TokenFile:
+    """Another rank, or an earlier run, may have been the only one to see the warnings."""
+    if repeat_warnings and file.manifest:
+        for warning in file.manifest.warnings:
+            log.warning("%s", warning.replace(ORIGIN, str(shard.origin)))
+    return replace(file, origin=str(shard.origin))
 
 
 def load_json(path: Path) -> Any:

@@ -6,13 +6,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from d3ds.config.data import DataConfig, SourceConfig
+from d3ds.console import log
 from d3ds.data.cache import Cache
+from d3ds.data.cache_workers import Request, open_shards
 from d3ds.data.digest import digest_of
 from d3ds.data.parts import ChatPart, Concatenation, Part, Segment, Stats, TextPart
 from d3ds.data.prepare import mixed_kinds
-from d3ds.data.records import ReadOptions
+from d3ds.data.records import RULES, EmptyShard, ReadOptions
 from d3ds.data.samples import Sample
-from d3ds.data.sources import Shard, find_shards
+from d3ds.data.sources import find_shards
+from d3ds.data.token_file import TokenFile, warn_of_notes
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 
@@ -46,37 +49,65 @@ class Corpus:
 
 
 def open_parts(
-    sources: list[SourceConfig], settings: DataConfig, tokenizer: Tokenizer, *, vocab_size: int
+    sources: list[SourceConfig],
+    settings: DataConfig,
+    tokenizer: Tokenizer,
+    *,
+    vocab_size: int,
+    rules: int = RULES,
 ) -> list[Part]:
     """One part for each name, in the order of first mention. Tokenises what is not cached yet.
 
-    `vocab_size` is the model's. Any number of processes may call this at once.
+    `vocab_size` is the model's. Any number of processes may call this at once, and share the work.
     """
-    cache = Cache(settings.cache)
-    shards = [find_shards(source.path) for source in sources]  # a typo fails before hours of work
+    cache = Cache(settings.cache, rules)
+    requests = []
+    for source in sources:  # all are found first, so that a typo fails before hours of work
+        options = ReadOptions(source.text_field, source.domain_field, settings.skip_broken, rules)
+        requests.append([(shard, options) for shard in find_shards(source.path, rules)])
+    files = open_shards([request for own in requests for request in own], tokenizer, cache)
     entries = [
-        list(_named_segments(source, found, settings, tokenizer, cache))
-        for source, found in zip(sources, shards, strict=True)
+        list(_named_segments(source, own, files))
+        for source, own in zip(sources, requests, strict=True)
     ]
+    for source, own, entry in zip(sources, requests, entries, strict=True):
+        opened = [files[request] for request in own]
+        warn_of_notes(source.path, (file for file in opened if isinstance(file, TokenFile)))
+        for empty in (file for file in opened if isinstance(file, EmptyShard)):
+            if not any(entries) or (source.weight is not None and not entry):
+                raise empty
+            log.warning("%s, and is left out", empty)
     by_name: dict[str, list[Segment]] = defaultdict(list)
     for name, segment in (item for entry in entries for item in entry):
         segment.file.check_ids(0, segment.domain.highest_id, vocab_size)
         by_name[name].append(segment)
+    _warn_of_repeats([segment for entry in entries for _, segment in entry])
     parts = {name: _part(name, by_name[name], settings, vocab_size, cache) for name in by_name}
     _share_weights(sources, entries, parts, by_name)
     return list(parts.values())
 
 
+def _warn_of_repeats(segments: list[Segment]) -> None:
+    """Copies, hard links, a file beside its archive, and a file that two entries list."""
+    first_with: dict[str, Segment] = {}
+    repeats = {}
+    for segment in segments:
+        first = first_with.setdefault(segment.domain.digest, segment)
+        if first is not segment:
+            repeats[segment.file.origin, first.file.origin] = None
+    for repeat, original in repeats:
+        log.warning("%s has the same tokens as %s, so they are read twice", repeat, original)
+
+
 def _named_segments(
-    source: SourceConfig,
-    shards: list[Shard],
-    settings: DataConfig,
-    tokenizer: Tokenizer,
-    cache: Cache,
+    source: SourceConfig, requests: list[Request], files: dict[Request, TokenFile | EmptyShard]
 ) -> Iterator[tuple[str, Segment]]:
-    options = ReadOptions(source.text_field, source.domain_field, settings.skip_broken)
-    for shard in shards:
-        file = cache.tokens(shard, tokenizer, options)
+    for shard, options in requests:
+        file = files[shard, options]
+        if isinstance(file, EmptyShard):
+            continue
+        if not shard.files:
+            file.warn_of_old_masks()
         for domain in file.domains:
             if source.domain_field and domain.name is None:
                 raise D3dsError(

@@ -4,49 +4,128 @@ One thread reads and writes while others wait on the tokenizer, which runs on al
 GIL. Only a few batches exist at a time, so memory does not grow with the input.
 """
 
+import hashlib
+import logging
 import os
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
+from d3ds.console import log
 from d3ds.data.documents import Document, DocumentReader
 from d3ds.data.progress import showing_progress
-from d3ds.data.records import ReadOptions
+from d3ds.data.readers.streams import COMPRESSED_SUFFIXES
+from d3ds.data.records import EmptyShard, ReadOptions
 from d3ds.data.sources import Shard
 from d3ds.data.token_file import TokenFile, open_token_file
 from d3ds.data.token_writer import Encoded, writing_tokens
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 
+ORIGIN = "<input>"
+"""Stands for the path of the (first) shard in the warnings that a token file keeps."""
+
+_MOST_WARNINGS = 30
+_MOST_THREADS = 8
 _BATCH_CHARS = 2**19
 _BATCH_DOCUMENTS = 2**11
 
 
 def prepare(shards: list[Shard], prefix: Path, tokenizer: Tokenizer, options: ReadOptions) -> None:
     """Write the shards' documents to `prefix`, in order within each domain."""
-    size = sum(path.stat().st_size for shard in shards for path in shard.files)
     label = f"tokenising {shards[0].origin}" + (
         f" and {len(shards) - 1} more" if shards[1:] else ""
     )
-    with writing_tokens(prefix, tokenizer) as writer, showing_progress(label, size) as advance:
-        reader = DocumentReader(tokenizer, options, advance)
+    with (
+        writing_tokens(prefix, tokenizer) as writer,
+        showing_progress(label, sum(shard.size() for shard in shards)) as advance,
+        _recording_warnings() as warnings,
+    ):
+        _warn_of_copies([path for shard in shards for path in shard.files])
+        reader, rules = DocumentReader(tokenizer, options, advance), options.rules
         origins: dict[bool, Path] = {}
+        empty: list[EmptyShard] = []
         for shard in shards:
-            batches = (
-                _encoded(reader.read(shard), tokenizer)
-                if shard.files
-                else _copied(open_token_file(shard.origin), tokenizer)
-            )
-            for batch in batches:
-                origins.setdefault(batch.masks is not None, shard.origin)
-                if len(origins) > 1:
-                    raise mixed_kinds(text=origins[False], conversations=origins[True])
-                writer.add(batch)
-        writer.finish(dropped=reader.dropped, skipped=reader.skipped)
+            try:
+                if shard.files:
+                    batches = _encoded(reader, shard, tokenizer)
+                else:
+                    file = open_token_file(shard.origin)
+                    batches = _copied(file, tokenizer)
+                    if file.manifest:
+                        rules = min(rules, file.manifest.rules)
+                        reader.notes.update(file.manifest.notes)
+                for batch in batches:
+                    origins.setdefault(batch.masks is not None, shard.origin)
+                    if len(origins) > 1:
+                        raise mixed_kinds(text=origins[False], conversations=origins[True])
+                    writer.add(batch)
+            except EmptyShard as error:
+                empty.append(error)
+        if not origins:
+            raise empty[0]
+        for problem in empty:
+            log.warning("%s, and is left out", problem)
+        portable = [_without_origin(warning, shards[0]) for warning in warnings]
+        writer.finish(
+            dropped=reader.dropped,
+            skipped=reader.skipped,
+            rules=rules,
+            warnings=portable,
+            notes=reader.notes,
+        )
+
+
+def _warn_of_copies(files: list[Path]) -> None:
+    """Of files with the same bytes, or the same name but for the suffix of a compression."""
+    sizes = {path: path.stat().st_size for path in files}
+    repeated = {size for size, count in Counter(sizes.values()).items() if size and count > 1}
+    first_with: dict[bytes, Path] = {}
+    for path in files:
+        original = path.with_suffix("")
+        if path.suffix.lower() in COMPRESSED_SUFFIXES and original in sizes:
+            log.warning("%s looks like a copy of %s, and both are read", path, original)
+        elif sizes[path] in repeated:
+            with suppress(OSError), path.open("rb") as file:  # reading it will report the error
+                content = hashlib.file_digest(file, "sha256").digest()
+                if content in first_with:
+                    log.warning("%s is a copy of %s, and both are read", path, first_with[content])
+                first_with.setdefault(content, path)
+
+
+@contextmanager
+def _recording_warnings() -> Iterator[list[str]]:
+    """Keep the first warnings of the block, also on a rank that shows none, and drop the rest."""
+    warnings: list[str] = []
+    own_level, shown_level = log.level, log.getEffectiveLevel()
+
+    def record(entry: logging.LogRecord) -> bool:
+        if entry.levelno == logging.WARNING:
+            if len(warnings) > _MOST_WARNINGS or entry.getMessage() in warnings:
+                return False
+            if len(warnings) == _MOST_WARNINGS:
+                entry.msg, entry.args = "there are more warnings of this input than are shown", ()
+            warnings.append(entry.getMessage())
+        return entry.levelno >= shown_level
+
+    log.setLevel(min(shown_level, logging.WARNING))
+    log.addFilter(record)
+    try:
+        yield warnings
+    finally:
+        log.removeFilter(record)
+        log.setLevel(own_level)
+
+
+def _without_origin(warning: str, shard: Shard) -> str:
+    """The same content may be found in the cache under another path."""
+    text = warning.replace(str(shard.origin), ORIGIN) if shard.origin.name else warning
+    return text.encode(errors="backslashreplace").decode()
 
 
 def mixed_kinds(*, text: object, conversations: object) -> D3dsError:
@@ -61,12 +140,12 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _encoded(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[Encoded]:
-    threads = usable_cores()
+def _encoded(reader: DocumentReader, shard: Shard, tokenizer: Tokenizer) -> Iterator[Encoded]:
+    threads = min(usable_cores(), _MOST_THREADS)  # the tokenizer spreads each batch over all cores
     pending: deque[Future[Encoded]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for batch in _batches(documents):
-            pending.append(pool.submit(_encode, batch, tokenizer))
+        for batch in _batches(reader.read(shard)):
+            pending.append(pool.submit(_encode, batch, reader, tokenizer))
             if len(pending) > threads:
                 yield pending.popleft().result()
         while pending:
@@ -87,16 +166,17 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
         yield batch
 
 
-def _encode(batch: list[Document], tokenizer: Tokenizer) -> Encoded:
+def _encode(batch: list[Document], reader: DocumentReader, tokenizer: Tokenizer) -> Encoded:
     domains, texts = [d.domain for d in batch], [d.text for d in batch]
     if batch[0].spans is None:
-        return Encoded(domains, tokenizer.encode(texts), None)
+        return Encoded(domains, reader.encode_texts(texts), None)
     return Encoded(domains, *tokenizer.encode_marked(texts, [d.spans or [] for d in batch]))
 
 
 def _copied(file: TokenFile, tokenizer: Tokenizer) -> Iterator[Encoded]:
     """The documents of a token file. The sequences of each one are joined."""
     file.check_made_by(tokenizer)
+    file.warn_of_old_masks()
     for domain in file.domains:
         end = domain.first_document + domain.documents
         for first in range(domain.first_document, end, _BATCH_DOCUMENTS):

@@ -117,6 +117,6 @@ def _from_archive(
         if part.fingerprint not in archive:
             raise D3dsError(
                 f"{path} has nothing for the source '{part.name}': it was made for other data, "
-                "another tokenizer or another seq_len"
+                "another tokenizer or another seq_len, or by an earlier d3ds whose tokens differ"
             )
     return np.concatenate([archive[part.fingerprint] for part in parts])

@@ -2,17 +2,17 @@
 
 import glob
 import os
-import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from d3ds.console import log
+from d3ds.data.clutter import DESCRIPTION, is_leftover, is_visible, some_of, without_clutter
 from d3ds.data.readers import RECORD_SUFFIXES, suffix_of
+from d3ds.data.records import RULES
 from d3ds.data.token_file import SUFFIXES, member
 from d3ds.errors import D3dsError
 from d3ds.files import PARTIAL
-
-_DESCRIPTION = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|_success", re.I)
 
 
 @dataclass(frozen=True)
@@ -24,17 +24,37 @@ class Shard:
     files: tuple[Path, ...]
     """Empty for a token file."""
 
+    def size(self) -> int:
+        """The bytes that tokenising it reads."""
+        return sum(path.stat().st_size for path in self.files)
 
-def find_shards(pattern: str) -> list[Shard]:
+
+def find_shards(pattern: str, rules: int = RULES) -> list[Shard]:
     """In an order that depends only on the names of the files."""
-    groups = (_in_folder(path) if path.is_dir() else [_shard(path)] for path in _matches(pattern))
-    shards = list(dict.fromkeys(shard for group in groups for shard in group))
+    files_of = {
+        match: _files_under(match, rules) if match.is_dir() else [match]
+        for match in _matches(pattern, rules)
+    }
+    files = [path for found in files_of.values() for path in found]
+    if rules > 1:
+        files = _each_once(pattern, without_clutter(pattern, files))
+    kept, shards = set(files), []
+    for match, found in files_of.items():
+        own = [_shard(path) for path in found if path in kept]
+        shards += _in_folder(match, own, rules) if match.is_dir() else own
+    if not shards:
+        raise D3dsError(f"{pattern}: the folder is empty")
+    if empty := [match for match, found in files_of.items() if not found]:
+        log.warning("%s: leaving out empty folders: %s", pattern, some_of(empty))
     if len({bool(shard.files) for shard in shards}) > 1:
         log.warning("%s has token files and other files, and all of them are read", pattern)
-    return shards
+    texts = [path for shard in shards if _is_plain_text(shard) for path in shard.files]
+    if texts and any(suffix_of(path) in RECORD_SUFFIXES for path in files):
+        log.warning("%s: besides its files of records, this reads %s", pattern, some_of(texts))
+    return list(dict.fromkeys(shards))
 
 
-def _matches(pattern: str) -> list[Path]:
+def _matches(pattern: str, rules: int) -> list[Path]:
     path = Path(pattern).expanduser()
     if path.is_dir() and _token_prefix(path) and not pattern.endswith("/"):
         raise D3dsError(
@@ -43,18 +63,81 @@ def _matches(pattern: str) -> list[Path]:
         )
     if path.exists() or _token_prefix(path):
         return [path]
-    matches = _glob(str(path)) or _glob(f"{path}.idx")
+    found = set(_glob(path, rules)) or set(_glob(member(path, ".idx"), rules))
+    matches = sorted(m for m in found if not any(part.endswith(PARTIAL) for part in m.parts))
     if "**" in pattern:  # it has matched the files in its folders as well
         matches = [match for match in matches if not match.is_dir()]
+    if rules > 1:
+        matches = [match for match in matches if not _leads_above(match)]
     if not matches:
         problem = "no file matches" if glob.has_magic(pattern) else "there is no such file"
         raise D3dsError(f"{pattern}: {problem}")
     return matches
 
 
-def _glob(pattern: str) -> list[Path]:
-    paths = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207, it may be absolute
-    return sorted(path for path in paths if not any(p.endswith(PARTIAL) for p in path.parts))
+def _glob(pattern: Path, rules: int) -> Iterator[Path]:
+    """As `glob.glob`, whose `**` would go round and round a loop of links."""
+    if rules == 1 or "**" not in pattern.parts:
+        yield from map(Path, glob.glob(str(pattern), recursive=True))  # noqa: PTH207, may be absolute
+        return
+    at = pattern.parts.index("**")
+    below = pattern.parts[at + 1 :] or ("*",)
+    for top in filter(Path.is_dir, _glob(Path(*pattern.parts[:at]), rules)):
+        for folder, _ in _walk(top, rules):
+            yield from _glob(Path(glob.escape(str(folder)), *below), rules)
+
+
+def _files_under(top: Path, rules: int) -> list[Path]:
+    return sorted(folder / name for folder, names in _walk(top, rules) for name in names)
+
+
+def _walk(top: Path, rules: int) -> Iterator[tuple[Path, list[str]]]:
+    """Each visible folder with the names of its visible files. Links to folders are followed."""
+
+    def refuse(error: OSError) -> None:
+        raise D3dsError(f"cannot read {error.filename}: {error.strerror}")
+
+    real_top = top.resolve()
+    linked = [real_top]
+
+    def enters(folder: Path) -> bool:
+        if rules == 1:
+            return True
+        if is_leftover(folder):
+            log.warning("leaving out %s, which looks like a backup or unfinished", folder)
+            return False
+        if not folder.is_symlink():
+            return True
+        target = folder.resolve()
+        if real_top.is_relative_to(target) or any(map(target.is_relative_to, linked)):
+            log.warning("not following the link %s, whose files would be read twice", folder)
+            return False
+        linked.append(target)
+        return not _leads_above(folder)
+
+    for parent, folders, files in os.walk(top, onerror=refuse, followlinks=True):
+        folders[:] = [name for name in sorted(folders) if is_visible(name)]
+        folders[:] = [name for name in folders if enters(Path(parent, name))]
+        yield Path(parent), list(filter(is_visible, files))
+
+
+def _leads_above(path: Path) -> bool:
+    """A link such as one to `..`, which would bring in all that lies beside the data."""
+    if path.is_symlink() and path.is_dir() and path.parent.resolve().is_relative_to(path.resolve()):
+        log.warning("not following the link %s, which leads to a folder that it lies in", path)
+        return True
+    return False
+
+
+def _each_once(pattern: str, files: list[Path]) -> list[Path]:
+    """Of several paths to one file, keep the file's own name rather than a link's."""
+    first: dict[str, Path] = {}
+    for path in sorted(files, key=Path.is_symlink):
+        first.setdefault(os.path.realpath(path), path)
+    kept = set(first.values())
+    if repeats := [path for path in files if path not in kept]:
+        log.warning("%s: leaving out links to files that are read: %s", pattern, some_of(repeats))
+    return [path for path in files if path in kept]
 
 
 def _token_prefix(path: Path) -> Path | None:
@@ -80,34 +163,14 @@ def _name_of(path: Path) -> str:
     return path.name.lstrip(".").partition(".")[0] or "data"
 
 
-def _in_folder(folder: Path) -> list[Shard]:
-    shards = list(dict.fromkeys(map(_shard, _files_under(folder))))
-    if not all(map(_is_plain_text, shards)):
-        for shard in [s for s in shards if _DESCRIPTION.fullmatch(s.origin.name)]:
-            log.info("%s describes the data set, and is not read", shard.origin)
-            shards.remove(shard)
-    if not shards:
-        raise D3dsError(f"{folder}: the folder is empty")
+def _in_folder(folder: Path, shards: list[Shard], rules: int) -> list[Shard]:
+    """Join the folder's plain-text files into one shard, which comes last."""
+    if rules == 1 and not all(map(_is_plain_text, shards)):
+        shards = [shard for shard in shards if not DESCRIPTION.fullmatch(shard.origin.name)]
     texts = tuple(shard.origin for shard in shards if _is_plain_text(shard))
     others = [shard for shard in shards if not _is_plain_text(shard)]
     return [*others, Shard(_name_of(folder.resolve()), folder, texts)] if texts else others
 
 
 def _is_plain_text(shard: Shard) -> bool:
-    return bool(shard.files) and suffix_of(shard.origin) not in RECORD_SUFFIXES
-
-
-def _files_under(folder: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise D3dsError(f"cannot read {error.filename}: {error.strerror}")
-
-    found = []
-    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = filter(_is_visible, folders)
-        found += [Path(parent, name) for name in filter(_is_visible, files)]
-    return sorted(found)
-
-
-def _is_visible(name: str) -> bool:
-    litter = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
-    return not (name.startswith(".") or name.endswith(PARTIAL) or name in litter)
+    return bool(shard.files) and suffix_of(shard.files[0]) not in RECORD_SUFFIXES

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,14 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
+from d3ds.console import counted, log
 from d3ds.data.mapped import MappedArray
 from d3ds.data.megatron import Index, read_index
+from d3ds.data.records import EmptyShard
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 
-VERSION = 1
+VERSION = 2
 SUFFIXES = (".bin", ".mask", ".manifest", ".idx")
 """The index comes last, because a prefix without one does not count as written."""
 
@@ -40,17 +43,27 @@ class Domain(BaseModel, frozen=True):
 
 
 class Manifest(BaseModel, frozen=True):
+    """What d3ds knows of a token file that it wrote."""
+
     version: int = VERSION
+    rules: int = 1
+    """The version of the rules that made the tokens. A manifest of version 1 has no such field."""
     tokenizer: str
     vocabulary: str
     template: str | None
     """The chat template's fingerprint if these are conversations, which then have a `.mask`."""
     checksum: str
     domains: list[Domain]
+    warnings: list[str] = []
+    """Those that reading the input gave."""
+    notes: dict[str, int] = {}
+    """Each way in which conversations are not trained as they stand, and of how many it holds."""
 
 
 @dataclass(frozen=True)
 class TokenFile:
+    """An open token file, whose parts have been checked against each other."""
+
     origin: str
     """What messages call it: the user's file that it is, or was made from."""
     index: Index
@@ -82,12 +95,26 @@ class TokenFile:
             f"{differs} is not that of {tokenizer.name}. Use that tokenizer, or prepare it again"
         )
 
+    def warn_of_old_masks(self) -> None:
+        if self.manifest and self.manifest.rules == 1 and self.mask is not None:
+            log.warning(
+                "%s holds conversations as an earlier d3ds prepared them, which with some chat "
+                "templates trained the wrong tokens. For a new run, prepare them again",
+                self.origin,
+            )
+
     def check_ids(self, lowest: int, highest: int, vocab_size: int) -> None:
         if lowest < 0 or highest >= vocab_size:
             raise D3dsError(
                 f"{self.origin}: token id {lowest if lowest < 0 else highest} is beyond the "
                 f"vocabulary of {vocab_size}. Do the model, the tokenizer and the data match?"
             )
+
+
+def warn_of_notes(label: str, files: Iterable[TokenFile]) -> None:
+    notes = sum((Counter(file.manifest.notes) for file in files if file.manifest), Counter[str]())
+    for note, count in notes.items():
+        log.warning("%s: in %s, %s", label, counted(count, "conversation"), note)
 
 
 def member(prefix: Path, suffix: str) -> Path:
@@ -155,7 +182,7 @@ def _whole(path: Path, dtype: np.dtype, count: int) -> MappedArray:
     if size != expected:
         raise D3dsError(f"{path}: it has {size:,} bytes, but its index describes {expected:,}")
     if not size:
-        raise D3dsError(f"{path}: the file is empty")
+        raise EmptyShard(f"{path}: the file is empty")
     return MappedArray(path, dtype, count)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 
 from d3ds.data.digest import digest_of
 from d3ds.data.megatron import write_index
+from d3ds.data.records import RULES
 from d3ds.data.token_file import SUFFIXES, Domain, Manifest, member, survey, surveyed_files
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
@@ -46,6 +47,8 @@ class _Spill:
 
 
 class TokenWriter:
+    """Collects documents by domain in `folder`, and joins them into one token file there."""
+
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         self._folder, self._tokenizer = folder, tokenizer
         self._dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<i4")
@@ -73,7 +76,15 @@ class TokenWriter:
             spill.tokens += len(ids)
             spill.highest_id = max(spill.highest_id, int(ids.max(initial=0)))
 
-    def finish(self, *, dropped: int, skipped: int) -> None:
+    def finish(
+        self,
+        *,
+        dropped: int,
+        skipped: int,
+        rules: int = RULES,
+        warnings: Sequence[str] = (),
+        notes: Mapping[str, int] | None = None,
+    ) -> None:
         self._spills = dict(sorted(self._spills.items(), key=lambda item: item[0] or ""))
         for suffix in (".bin", _LENGTHS, ".mask")[: 2 + self._masked]:
             self._join(suffix)
@@ -81,6 +92,9 @@ class TokenWriter:
         write_index(member(self.prefix, ".idx"), self._dtype, count, self._lengths)
         first, *others = self._domains()
         manifest = Manifest(
+            rules=rules,
+            notes=dict(notes or {}),
+            warnings=list(warnings),
             tokenizer=self._tokenizer.name,
             vocabulary=self._tokenizer.vocabulary_fingerprint,
             template=self._tokenizer.template_fingerprint if self._masked else None,
@@ -139,13 +153,13 @@ def _scratch_folder(folder: Path) -> Iterator[Path]:
     holder = lock(folder / "lock", wait=False)
     if holder is None:
         raise D3dsError(f"another process is writing {folder.with_suffix('')}")
-    with holder:
-        try:
-            shutil.rmtree(folder / "files", ignore_errors=True)  # left by a process that was killed
-            (folder / "files").mkdir()
-            yield folder / "files"
-        finally:
+    try:
+        shutil.rmtree(folder / "files", ignore_errors=True)  # left by a process that was killed
+        (folder / "files").mkdir()
+        yield folder / "files"
+    finally:
+        with holder:
             shutil.rmtree(folder / "files", ignore_errors=True)
             (folder / "lock").unlink()
-            with suppress(OSError):  # the next writer may be in it already
-                folder.rmdir()
+        with suppress(OSError):  # the next writer may be in it already
+            folder.rmdir()

@@ -134,7 +134,7 @@ def replace_at(place, new):
         (".idx", replace_at(0, b"x"), r"out\.idx: this is not a Megatron index"),
         (".idx", replace_at(9, b"\2"), r"out\.idx: the index has format version 2"),
         (".idx", replace_at(17, b"\7"), r"out\.idx: the type code 7"),
-        (".manifest", lambda old: b'{"version": 2}', r"out\.manifest has format version 2"),
+        (".manifest", lambda old: b'{"version": 3}', r"out\.manifest has format version 3"),
         (".manifest", lambda old: old[:-1], r"out\.manifest: the manifest is damaged"),
         *((suffix, None, f"out{suffix}") for suffix in (".bin", ".idx", ".mask", ".manifest")),
     ],

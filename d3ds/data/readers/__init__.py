@@ -1,13 +1,25 @@
 """The records of a file. Its content decides the format; its name only settles doubts."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 from d3ds.console import log
 from d3ds.data.readers import json_files, tables
-from d3ds.data.readers.streams import COMPRESSED_SUFFIXES, DAMAGE, BrokenFile, Numbered, open_text
+from d3ds.data.readers.parquet import read_parquet
+from d3ds.data.readers.streams import (
+    COMPRESSED_SUFFIXES,
+    DAMAGE,
+    BrokenFile,
+    Doubt,
+    Found,
+    Numbered,
+    compression_of,
+    first_bytes,
+    open_text,
+)
 from d3ds.data.records import BrokenRecord, ReadOptions
 from d3ds.errors import D3dsError
 
@@ -17,6 +29,21 @@ RECORD_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet")
 TEXT_DOCUMENT_CHARS = 4 * 2**20
 
 _START_CHARS = 2**16
+_AS_TEXT = "the file is read as plain text"
+_NOT_DATA = {
+    rb"(\xef\xbb\xbf)?version https://(git-lfs|hawser)\.github\.com/spec/": (
+        "this is a Git LFS pointer, not the data. Fetch that with `git lfs pull`"
+    ),
+    rb"(\.\./)*(\.git)?/annex/objects/\S+\s*$": (
+        "this is a git-annex pointer, not the data. Fetch that with `git annex get`"
+    ),
+    rb"PK\x03\x04|.{257}ustar(\x0000|  \x00)|7z\xbc\xaf|Rar!\x1a": (
+        "this is an archive of files, such as zip or tar. Unpack it"
+    ),
+    rb"\x04\x22\x4d\x18|\x1f[\x8b\x9d]|\x28\xb5\x2f\xfd|BZh\d1AY|\xfd7zXZ|PAR1[\0-\x1f]": (
+        "it is compressed twice, or not with gzip, zstd, bzip2 or xz. Decompress it"
+    ),
+}
 _OBJECT = re.compile(r'\s*\{\s*"[^"\n]*"\s*:')
 _ARRAY_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"')
 
@@ -28,12 +55,17 @@ def suffix_of(path: Path) -> str:
 
 
 class Reader:
+    """Iterates over the numbered records of one open file, whatever its format."""
+
     def __init__(
         self, path: Path, raw: IO[bytes], options: ReadOptions, also: Sequence[str] = ()
     ) -> None:
         """`also` are more fields that the records must keep."""
         self._also = also
         self._path, self._raw, self._options = path, raw, options
+        self._suffix = suffix_of(path)
+        self._open_text = partial(open_text, raw, options.rules)
+        self._is_misnamed = path.suffix.lower() in COMPRESSED_SUFFIXES and not compression_of(raw)
         self._unit = "line"
 
     def place(self, number: int | None) -> str:
@@ -41,59 +73,95 @@ class Reader:
 
     def __iter__(self) -> Iterator[Numbered]:
         try:
-            yield from self._records()
+            for number, found in self._records():
+                if isinstance(found, Doubt):
+                    log.warning("%s: %s", self.place(number), found)
+                else:
+                    yield number, found
         except BrokenFile as error:
             raise D3dsError(f"{self.place(error.line)}: {error}") from None
         except DAMAGE as error:
             raise D3dsError(f"{self._path}: the file is damaged or cut short ({error})") from None
 
-    def _records(self) -> Iterator[Numbered]:
+    def _records(self) -> Iterator[Found]:
         if re.match(rb"PAR1[\x00-\x1f]", self._raw.read(5)):
             self._unit = "row"
-            yield from tables.read_parquet(self._raw, self._options, self._also)
+            yield from read_parquet(self._raw, self._options, self._also)
             return
-        with open_text(self._raw) as text:
+        with self._open_text() as text:
             start = text.read(_START_CHARS)
-        if start.strip() or len(start) == _START_CHARS:
-            with open_text(self._raw) as text:
-                yield from self._choose(text, start)
-
-    def _choose(self, text: IO[str], start: str) -> Iterator[Numbered]:
-        suffix = suffix_of(self._path)
-        if _OBJECT.match(start) and not json_files.spans_lines(start):
-            return json_files.read_json_lines(text)
-        if _OBJECT.match(start) or _ARRAY_OF_OBJECTS.match(start):
-            return json_files.read_json_values(text)
-        lines = [line for line in start.split("\n")[:20] if line.strip()]
-        if 2 * sum(bool(_OBJECT.match(line)) for line in lines) > len(lines):
-            return json_files.read_json_lines(text)  # whose first line is broken
-        header = tables.find_header(start, self._options)
-        if header and (suffix in CSV_SUFFIXES or _is_beyond_doubt(header, start, suffix)):
+        if self._options.rules > 1:
+            self._refuse_what_is_not_data(start)
+        if not start.strip() and len(start) < _START_CHARS:
+            return
+        read = _json_reader(start)
+        if read is None and (header := self._header(start)):
             if "".join(start.split("\n")[: header.line - 1]).strip():
-                log.warning("%s: ignoring what is above the header", self.place(header.line))
-            return tables.read_csv(text, header, self._options)
-        return self._by_suffix(text, start)
+                yield header.line, Doubt("ignoring what is above the header")
+            yield from tables.read_csv(self._open_text, header, self._options)
+            return
+        with self._open_text() as text:
+            yield from read(text) if read else self._by_suffix(text, start)
 
-    def _by_suffix(self, text: IO[str], start: str) -> Iterator[Numbered]:
-        suffix = suffix_of(self._path)
+    def _refuse_what_is_not_data(self, start: str) -> None:
+        """Some of these would pass for text, and `skip_broken` would hide the others."""
+        first = first_bytes(self._raw, 512)
+        for pattern, problem in _NOT_DATA.items():
+            if re.match(pattern, first, re.DOTALL):
+                raise BrokenFile(problem)
+        if self._is_misnamed and re.search("[\0\ud800-\udfff]", start[:100]):
+            raise BrokenFile(f"the file is damaged: it does not begin as {self._path.suffix} does")
+
+    def _header(self, start: str) -> tables.Header | None:
+        """None unless the file is a table. Prose can hold ", text," as well."""
+        header = tables.find_header(start, self._options, self._suffix)
+        if header is None or self._suffix in CSV_SUFFIXES:
+            return header
+        is_first = not "".join(start.split("\n")[: header.line - 1]).strip()
+        only_names = all(re.fullmatch(r"[\w.-]*", name.strip()) for name in header.names)
+        unlike_prose = len(header.names) > 1 and not header.padded
+        if is_first and only_names and (unlike_prose or self._suffix in RECORD_SUFFIXES):
+            return header
+        if self._options.rules == 1:
+            return None
+        is_regular = tables.is_regular(start, header.separator, header.line)
+        if self._options.text_field:  # the user expects records, and here is their field
+            return header if is_first or is_regular else None
+        return header if is_regular and header.separator == "\t" and is_first else None
+
+    def _by_suffix(self, text: IO[str], start: str) -> Iterator[Found]:
+        options, first_line = self._options, start.strip().partition("\n")[0]
         if "\0" in start:
-            problem = "it has NUL bytes, so it is not text, JSON, CSV or Parquet"
-            return iter([(0, BrokenRecord(problem))])
-        if suffix in CSV_SUFFIXES:
-            raise tables.no_content([start.strip().partition("\n")[0]], self._options)
-        if suffix not in RECORD_SUFFIXES:
-            return _read_plain_text(text, self._options.text_key)
-        if suffix == ".json" and start.lstrip().startswith("["):
-            return json_files.read_json_values(text)
-        return json_files.read_json_lines(text)
+            yield 0, BrokenRecord("it has NUL bytes, so it is not text, JSON, CSV or Parquet")
+        elif self._suffix in CSV_SUFFIXES:
+            raise tables.no_content([first_line], options)
+        elif self._suffix == ".json" and start.lstrip().startswith("["):
+            yield from json_files.read_json_values(text)
+        elif self._suffix in RECORD_SUFFIXES:
+            yield from json_files.read_json_lines(text)
+        else:
+            is_table = tables.is_regular(start.strip(), "\t")
+            if is_table and options.text_field and options.rules > 1:
+                raise tables.no_content(first_line.split("\t"), options)
+            if is_table:
+                yield 0, Doubt(f"{_AS_TEXT}. If it is a table, name a column with text_field")
+            elif options.text_field:
+                yield 0, Doubt(f"{_AS_TEXT}, as it has no field '{options.text_field}'")
+            elif self._is_misnamed:
+                yield 0, Doubt(f"{_AS_TEXT}, though its name says that it is compressed")
+            yield from _read_plain_text(text, options.text_key)
 
 
-def _is_beyond_doubt(header: tables.Header, start: str, suffix: str) -> bool:
-    """Whether a file with another extension is a table. Prose can hold ", text," as well."""
-    is_first = not "".join(start.split("\n")[: header.line - 1]).strip()
-    only_names = all(re.fullmatch(r"[\w.-]*", name.strip()) for name in header.names)
-    unlike_prose = len(header.names) > 1 and not header.padded
-    return is_first and only_names and (unlike_prose or suffix in RECORD_SUFFIXES)
+def _json_reader(start: str) -> Callable[[IO[str]], Iterator[Numbered]] | None:
+    """The reader for a file that begins with `start`, if that is JSON."""
+    if _OBJECT.match(start) and not json_files.spans_lines(start):
+        return json_files.read_json_lines
+    if _OBJECT.match(start) or _ARRAY_OF_OBJECTS.match(start):
+        return json_files.read_json_values
+    lines = [line for line in start.split("\n")[:20] if line.strip()]
+    if 2 * sum(bool(_OBJECT.match(line)) for line in lines) > len(lines):
+        return json_files.read_json_lines  # whose first line is broken
+    return None
 
 
 def _read_plain_text(text: IO[str], key: str) -> Iterator[Numbered]:

@@ -6,13 +6,14 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
 from backports import zstd
 
-from d3ds.data.records import MAX_RECORD_CHARS, BrokenRecord, Record
+from d3ds.console import log
+from d3ds.data.records import MAX_RECORD_CHARS, RULES, BrokenRecord, Record
 from d3ds.files import encoding_of
 
 Numbered = tuple[int, Record | BrokenRecord]
@@ -21,6 +22,16 @@ Numbered = tuple[int, Record | BrokenRecord]
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 DAMAGE = (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 """What reading raises when a file is cut short or corrupt."""
+
+_BLOCK_BYTES = 2**16
+_SHORTEST_STREAM_BYTES = 9
+
+
+class Doubt(str):
+    """A warning about a line, which is read in the likelier of two ways."""
+
+
+Found = tuple[int, Record | BrokenRecord | Doubt]
 
 
 class BrokenFile(Exception):
@@ -31,29 +42,104 @@ class BrokenFile(Exception):
         self.line = line
 
 
-def _decompressed(raw: IO[bytes]) -> Any:
+def _zstd_decompressor() -> Any:
+    long_windows: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+    return zstd.ZstdDecompressor(options=long_windows)
+
+
+_GZIP = rb"\x1f\x8b"
+_ZSTD = rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"  # pzstd writes the second
+_BZIP2 = rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"  # the second begins an empty stream
+_XZ = rb"\xfd7zXZ\x00"
+_DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
+    _GZIP: lambda: zlib.decompressobj(wbits=31),
+    _ZSTD: _zstd_decompressor,
+    _BZIP2: bz2.BZ2Decompressor,
+    _XZ: lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ),
+}
+_LENIENT_READERS: dict[bytes, Any] = {_GZIP: gzip.open, _BZIP2: bz2.open, _XZ: lzma.open}
+
+
+def compression_of(raw: IO[bytes]) -> bytes | None:
+    """The pattern of `_DECOMPRESSORS` that the file begins with. Leaves `raw` at its start."""
     raw.seek(0)
     start = raw.read(10)
     raw.seek(0)
-    if start.startswith(b"\x1f\x8b"):
-        return gzip.GzipFile(fileobj=raw, mode="rb")
-    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", start):  # pzstd writes the second
-        long_windows: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
-        return zstd.ZstdFile(raw, options=long_windows)
-    if re.match(rb"BZh[1-9]1AY&SY", start):
-        return bz2.BZ2File(raw)
-    return lzma.LZMAFile(raw) if start.startswith(b"\xfd7zXZ\x00") else raw
+    return next((magic for magic in _DECOMPRESSORS if re.match(magic, start)), None)
+
+
+class _Archive(io.RawIOBase):
+    """The content of all the streams in a compressed file.
+
+    The standard library's files take a damaged stream after the first for the end of the file.
+    """
+
+    def __init__(self, raw: IO[bytes], magic: bytes) -> None:
+        self._raw, self._magic = raw, magic
+        self._stream, self._input = _DECOMPRESSORS[magic](), b""
+        self._has_ended = False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._has_ended:
+            if self._stream.eof:
+                self._next_stream()
+                continue
+            content = self._stream.decompress(self._input, len(buffer))
+            self._input = getattr(self._stream, "unconsumed_tail", b"")  # only zlib hands it back
+            if content:
+                buffer[: len(content)] = content
+                return len(content)
+            if not self._stream.eof and not self._input:
+                self._input = self._raw.read(_BLOCK_BYTES)
+                if not self._input:
+                    raise EOFError("it ends inside a compressed stream")
+        return 0
+
+    def _next_stream(self) -> None:
+        rest, zeros = self._stream.unused_data or self._raw.read(_BLOCK_BYTES), 0
+        while rest.startswith(b"\0"):
+            stripped = rest.lstrip(b"\0")
+            zeros += len(rest) - len(stripped)
+            rest = stripped or self._raw.read(_BLOCK_BYTES)
+        # Tapes pad the end of a file, and xz may pad between streams. A hole looks the same.
+        if zeros and rest and (self._magic != _XZ or zeros % 4):
+            raise OSError(f"it has {zeros:,} zero bytes in place of a compressed stream")
+        if zeros >= _SHORTEST_STREAM_BYTES:
+            log.warning(
+                "%s has %s zero bytes after a compressed stream. If they are not padding, "
+                "a part of the file is lost",
+                getattr(self._raw, "name", "the file"),
+                f"{zeros:,}",
+            )
+        self._stream, self._input, self._has_ended = _DECOMPRESSORS[self._magic](), rest, not rest
+
+
+def _decompressed(raw: IO[bytes], rules: int) -> Any:
+    magic = compression_of(raw)
+    if magic is None:
+        return raw
+    if rules == 1 and magic in _LENIENT_READERS:
+        return _LENIENT_READERS[magic](raw)
+    return io.BufferedReader(_Archive(raw, magic), _BLOCK_BYTES)
+
+
+def first_bytes(raw: IO[bytes], count: int, rules: int = RULES) -> bytes:
+    """After decompression."""
+    return bytes(_decompressed(raw, rules).read(count))
 
 
 @contextmanager
-def open_text(raw: IO[bytes]) -> Iterator[IO[str]]:
+def open_text(raw: IO[bytes], rules: int = RULES) -> Iterator[IO[str]]:
     """Read `raw` from its start, and leave it open.
 
     Undecodable bytes come out as surrogates, so that they break only the record that they are in.
     """
-    encoding = encoding_of(_decompressed(raw).read(4))
+    encoding = encoding_of(first_bytes(raw, 4, rules))
     errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
-    text = io.TextIOWrapper(_decompressed(raw), encoding, errors)
+    text = io.TextIOWrapper(_decompressed(raw, rules), encoding, errors)
     try:
         yield text
     finally:

@@ -1,29 +1,37 @@
-"""CSV with any usual separator, and Parquet."""
+"""CSV with any usual separator."""
 
 import csv
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
+from d3ds.console import counted
 from d3ds.data.conversations import OPTIONAL_FIELDS, SHAPES
-from d3ds.data.readers.streams import BrokenFile, Numbered, bounded_lines
+from d3ds.data.readers.quoting import find_quoting
+from d3ds.data.readers.streams import BrokenFile, Doubt, Found, bounded_lines
 from d3ds.data.records import (
     MAX_RECORD_CHARS,
     TOO_LONG,
     BrokenRecord,
     ReadOptions,
-    Record,
     plain_name,
 )
-from d3ds.extras import MissingExtraError, require
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 10
+_SAMPLE_LINES = 20
+
+OpenText = Callable[[], AbstractContextManager[IO[str]]]
+"""Reads the file from its start again."""
 
 
 @dataclass(frozen=True)
 class Header:
+    """The line of a table that names its columns."""
+
     line: int
     separator: str
     names: list[str]
@@ -38,20 +46,22 @@ def used_columns(options: ReadOptions) -> set[str]:
     return {plain_name(form) for name in names for form in (name, name.partition(".")[0])}
 
 
-def _has_content(columns: list[str], options: ReadOptions) -> bool:
+def has_content(columns: list[str], options: ReadOptions) -> bool:
     names = set(map(plain_name, columns))
     if not options.text_field and any(names.issuperset(shape) for shape in SHAPES):
         return True
     return bool(names & {plain_name(options.text_key), plain_name(options.text_key.split(".")[0])})
 
 
-def find_header(start: str, options: ReadOptions) -> Header | None:
+def find_header(start: str, options: ReadOptions, suffix: str) -> Header | None:
     """The first line to name the columns that hold the content. Titles may come above it."""
     lines = start.split("\n")[:_TITLE_LINES]
+    # With one column, only the suffix tells which separator the rows must not hold.
+    separators = "\t,;|" if suffix == ".tsv" and options.rules > 1 else _SEPARATORS
     for above, line in enumerate(lines):
-        for separator in sorted(_SEPARATORS, key=lambda s: -len(_cells(line, s))):
+        for separator in sorted(separators, key=lambda s: -len(_cells(line, s))):
             names = _cells(line, separator)
-            if _has_content(names, options):
+            if has_content(names, options):
                 # Below a full row, this is a row of data in which a cell happens to say "text".
                 filled = (sum(map(bool, _cells(title, separator))) for title in lines[:above])
                 is_data = len(names) > 1 and any(count >= len(names) for count in filled)
@@ -67,25 +77,84 @@ def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
 
 
-def read_csv(text: IO[str], header: Header, options: ReadOptions) -> Iterator[Numbered]:
+def is_regular(start: str, separator: str, header_line: int = 1) -> bool:
+    """Whether most of the first lines have as many cells as the header, and that has several."""
+    header, *lines = start.split("\n")[header_line - 1 : header_line + _SAMPLE_LINES]
+    counts = [line.count(separator) for line in lines if line.strip()]
+    return separator in header and 2 * counts.count(header.count(separator)) > len(counts)
+
+
+def read_csv(open_text: OpenText, header: Header, options: ReadOptions) -> Iterator[Found]:
     names = [plain_name(name) for name in header.names]
     for name in sorted(used_columns(options)):
         if names.count(name) > 1:
             raise BrokenFile(f"two columns are called '{name}'", header.line)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
-    lines = islice(_whole_lines(text), header.line, None)
-    rows = csv.reader(
-        lines, delimiter=header.separator, strict=True, skipinitialspace=header.padded
-    )
+    is_quoted, widest, named = True, sys.maxsize, len(names)
+    if options.rules > 1:
+        if header.separator in "\t|":
+            is_quoted = yield from _is_quoted(open_text, header)
+        widest = yield from _widest_row(_rows(open_text, header, is_quoted), header)
+        named = 1 + max(at for at, name in enumerate(names) if name)
+    has_warned = False
+    for number, row in _rows(open_text, header, is_quoted):
+        if len(row) > widest or _is_filled(row[named:]):
+            advice = "a cell that holds the separator needs quotes, and each column a name"
+            yield number, BrokenRecord(f"{_cell_counts(row, named)}; {advice}")
+            continue
+        if len(row) < named and not has_warned:
+            has_warned = True
+            outcome = "in such rows the last cells are taken to be empty"
+            yield number, Doubt(f"{_cell_counts(row, named)}; {outcome}")
+        yield number, dict(zip(header.names, row, strict=False))
+
+
+def _is_quoted(open_text: OpenText, header: Header) -> Generator[Found, None, bool]:
+    with open_text() as text:
+        lines = islice(_whole_lines(text), header.line, None)
+        is_quoted, line = find_quoting(lines, header.separator, len(header.names))
+    if line is not None:
+        problem = "a cell opens with a quote that closes only in what looks like a later row"
+        if len(header.names) == 1:  # then any line looks like a row
+            raise BrokenFile(f"{problem}. Save the file as CSV or JSON lines", header.line + line)
+        outcome = "they are read as one cell" if is_quoted else "quotes are read as text"
+        yield header.line + line, Doubt(f"{problem}; {outcome}")
+    return is_quoted
+
+
+def _widest_row(
+    rows: Iterator[tuple[int, list[str]]], header: Header
+) -> Generator[Found, None, int]:
+    """The most cells that a row may have: more than the header's if all rows end in separators."""
+    first = list(islice(rows, _SAMPLE_LINES))
+    widths = {len(row) for _, row in first}
+    # An unquoted comma in a sentence leaves a cell that begins with a space.
+    is_prose = any(cell.startswith(" ") for _, row in first for cell in row[1:])
+    if len(first) < 2 or len(widths) > 1 or max(widths) <= len(header.names) or is_prose:
+        return len(header.names)
+    yield first[0][0], Doubt("the rows have more cells than the header; empty ones are ignored")
+    return max(widths)
+
+
+def _rows(open_text: OpenText, header: Header, is_quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each with the line that it begins on. Blank rows and repeats of the header are left out."""
     number = header.line + 1
-    try:
-        for row in rows:
-            if any(cell.strip() for cell in row) and row != header.names:
-                yield number, _as_record(row, header.names)
-            number = header.line + rows.line_num + 1
-    except csv.Error as error:
-        problem = TOO_LONG if "field limit" in str(error) else f"a quote is misplaced ({error})"
-        raise BrokenFile(problem, number) from None
+    with open_text() as text:
+        rows = csv.reader(
+            islice(_whole_lines(text), header.line, None),
+            delimiter=header.separator,
+            quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+            strict=True,
+            skipinitialspace=header.padded,
+        )
+        try:
+            for row in rows:
+                if _is_filled(row) and row != header.names:
+                    yield number, row
+                number = header.line + rows.line_num + 1
+        except csv.Error as error:
+            problem = TOO_LONG if "field limit" in str(error) else f"a quote is misplaced ({error})"
+            raise BrokenFile(problem, number) from None
 
 
 def _whole_lines(text: IO[str]) -> Iterator[str]:
@@ -95,33 +164,12 @@ def _whole_lines(text: IO[str]) -> Iterator[str]:
         yield line.removeprefix("\ufeff")
 
 
-def _as_record(row: list[str], names: list[str]) -> Record | BrokenRecord:
-    if any(cell.strip() for cell in row[len(names) :]):
-        return BrokenRecord(
-            f"the row has {len(row)} cells and the header {len(names)}; "
-            "a cell that holds the separator needs quotes"
-        )
-    return dict(zip(names, row, strict=False))
+def _is_filled(cells: list[str]) -> bool:
+    return any(cell.strip() for cell in cells)
 
 
-def read_parquet(raw: IO[bytes], options: ReadOptions, also: Sequence[str]) -> Iterator[Numbered]:
-    try:
-        require("pyarrow", "Parquet")
-    except MissingExtraError as error:
-        raise BrokenFile(str(error)) from None
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
-        columns = file.schema_arrow.names
-        if not _has_content(columns, options):
-            raise no_content(columns, options)
-        more = {plain_name(form) for name in also for form in (name, name.split(".")[0])}
-        used = [name for name in columns if plain_name(name) in used_columns(options) | more]
-        batches = file.iter_batches(256, columns=used, use_threads=False)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
-    except pyarrow.ArrowException as error:
-        raise BrokenFile(f"this Parquet file is damaged ({error})") from None
+def _cell_counts(row: list[str], columns: int) -> str:
+    return f"the row has {counted(len(row), 'cell')} and the header {columns}"
 
 
 def no_content(columns: list[str], options: ReadOptions) -> BrokenFile:

@@ -1,0 +1,118 @@
+"""Opens many shards at once, sharing the work among ranks and cores.
+
+Ranks never talk to each other here, so none waits inside a collective. Each goes through all the
+shards, does the work on those whose lock in the cache is free, and passes over the rest. Only then,
+holding no lock, does it wait for what others are still making. So there is no deadlock, the work of
+a rank that dies is taken up, and a cache that is local to each node is filled as well.
+"""
+
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from d3ds.console import log
+from d3ds.data.cache import Busy, Cache
+from d3ds.data.prepare import usable_cores
+from d3ds.data.progress import showing_progress
+from d3ds.data.records import EmptyShard, ReadOptions
+from d3ds.data.sources import Shard
+from d3ds.data.token_file import TokenFile
+from d3ds.data.tokenizer import Tokenizer, load_tokenizer
+from d3ds.errors import D3dsError
+
+Request = tuple[Shard, ReadOptions]
+
+_MOST_WORKERS = 16
+_BYTES_WORTH_A_PROCESS = 2**24
+"""A process takes seconds to start, as it has to import transformers."""
+
+_worker: tuple[Tokenizer, Cache]
+"""Set in each worker process, so that it loads the tokenizer only once."""
+
+
+def open_shards(
+    requests: list[Request], tokenizer: Tokenizer, cache: Cache
+) -> dict[Request, TokenFile | EmptyShard]:
+    """What `cache.tokens` gives for each. An empty shard gives its error instead of raising it."""
+    local_ranks = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    workers = min(max(usable_cores() // local_ranks, 1), _MOST_WORKERS)
+    impatient = cache.without_waiting()
+    found: dict[Request, TokenFile | EmptyShard] = {}
+
+    def look_up(request: Request) -> None:
+        with suppress(Busy):
+            if file := impatient.cached_tokens(request[0], tokenizer, request[1]):
+                found[request] = file
+
+    def open_with(opener: Cache, request: Request) -> None:
+        try:
+            found[request] = opener.tokens(request[0], tokenizer, request[1])
+        except EmptyShard as error:
+            found[request] = error
+
+    def missing() -> list[Request]:
+        return [request for request in dict.fromkeys(requests) if request not in found]
+
+    with ThreadPoolExecutor(workers) as threads:  # hashing and reading leave the GIL free
+        list(threads.map(look_up, missing()))
+    sizes = {request: request[0].size() for request in missing() if request[0].files}
+    workers = min(workers, len(sizes), sum(sizes.values()) // _BYTES_WORTH_A_PROCESS)
+    if workers > 1:
+        _tokenise_in_processes(sizes, workers, tokenizer, impatient)
+    for request in missing():
+        with suppress(Busy):
+            open_with(impatient, request)
+    for request in missing():
+        open_with(cache, request)
+    return found
+
+
+def _tokenise_in_processes(
+    sizes: dict[Request, int], workers: int, tokenizer: Tokenizer, cache: Cache
+) -> None:
+    """Parsing records and rendering templates hold the GIL, so threads would not do."""
+    context = multiprocessing.get_context("spawn")  # a fork could inherit a lock that is held
+    lifeline, held_end = context.Pipe(duplex=False)
+    label = f"tokenising {len(sizes):,} files in {workers} processes"
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (lifeline, tokenizer.name, cache))
+    try:
+        with showing_progress(label, sum(sizes.values())) as advance:
+            largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
+            jobs = {pool.submit(_tokenise, request): sizes[request] for request in largest_first}
+            for job in as_completed(jobs):
+                job.result()
+                advance(jobs[job])
+        pool.shutdown()
+    except BrokenProcessPool:
+        raise D3dsError(
+            "a process that was tokenising was killed, perhaps for lack of memory. "
+            "The same command goes on from the files that are done"
+        ) from None
+    finally:
+        held_end.close()
+        pool.shutdown()
+
+
+def _start_worker(lifeline: Connection, tokenizer_name: str, cache: Cache) -> None:
+    global _worker
+
+    def end_with_parent() -> None:
+        lifeline.poll(None)  # returns when the parent closes its end, or dies
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    log.addHandler(logging.NullHandler())  # the parent shows the warnings, from the cache
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    _worker = load_tokenizer(tokenizer_name), cache
+
+
+def _tokenise(request: Request) -> None:
+    tokenizer, cache = _worker
+    with suppress(Busy, EmptyShard):  # the parent comes back to both
+        cache.tokens(request[0], tokenizer, request[1])
