@@ -3,14 +3,19 @@
 import json
 import math
 import os
+import shutil
 import time
+from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
 from d3ds.config.loading import dump_config
+from d3ds.console import log
+from d3ds.data.records import RULES
 from d3ds.errors import D3dsError
-from d3ds.files import PARTIAL, check_version, lock, write_atomically, writing_to
+from d3ds.files import LEASE, PARTIAL, Lock, lock, write_atomically, writing_to
 from d3ds.report.page import REPORT
 from d3ds.store import manifest
 from d3ds.store.arrays import METADATA, read_json
@@ -18,18 +23,18 @@ from d3ds.store.comparison import COMPARISON, VERDICTS
 from d3ds.store.evaluations import forget_evaluations
 from d3ds.store.log import DamageError
 from d3ds.store.reader import STORE_NAME, open_stages, read_attributes
-from d3ds.store.timeline import append_event
+from d3ds.store.timeline import TIMELINE, append_event
 from d3ds.store.writer import check_identity
 from d3ds.train.job import LOGS, Job
+from d3ds.train.rules import MIXING, RECORD, RECORD_VERSION, has_saved_weights, read_record
 from d3ds.train.stages import Stage
 
-FORMAT_VERSION = 1
-MIXING = "mix"
-_RECORD = "run.json"
+_ABANDONED = "abandoned"
 _LOCK = ".lock"
 _NO_OBSTACLE = (
     _LOCK,
-    _RECORD + PARTIAL,
+    _LOCK + LEASE,
+    RECORD + PARTIAL,
     "lost+found",
     LOGS,
     MIXING,
@@ -41,7 +46,7 @@ _LOCK_PATIENCE_SECONDS = 2  # ranks that were just killed may not be gone yet
 
 
 class RunFolder:
-    """Only rank 0 uses it."""
+    """Decides whether a job may use its `output`, and writes the run's records. For rank 0."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -50,37 +55,27 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.summary = self.path / "summary.json"
-        self._lock: IO[bytes] | None = None
+        self._refusal = f"cannot go on with the run in {self.path}"
+        self._lock: Lock | None = None
         self._metrics: IO[bytes] | None = None
 
     def check(self) -> None:
         """Refuse a folder that this job cannot start or go on in. Changes nothing."""
-        if not (self.path / _RECORD).exists():
+        if not (self.path / RECORD).exists():
             self._check_vacant()
             return
-        record = read_json(self.path / _RECORD)
-        check_version(self.path / _RECORD, record, FORMAT_VERSION)
+        read_record(self.path)
         if self._lock is None:
             self._acquire().close()
+        if not has_saved_weights(self.path):
+            return
         saved = manifest.checkpoints_in(self.checkpoints)
-        has_store = (self.store / METADATA).exists()
-        begun = read_attributes(self.store).get("stages", [""]) if has_store else [""]
-        current = self._job.identity
-        refusal = f"cannot go on with the run in {self.path}"
-        parts = [("run", ""), *((f"stage {name}", name) for name in begun)]
-        for part, label in parts if has_store or saved else ():  # else nothing was trained yet
-            if part in record["identity"]:
-                if part not in current:
-                    raise D3dsError(
-                        f"{refusal}: stage '{label}' has begun, and is no longer listed"
-                    )
-                where = f"{refusal}, stage '{label}'" if label else refusal
-                check_identity(where, record["identity"][part], current[part])
-        if saved and not has_store:
-            raise D3dsError(f"{refusal}: {self.store} is missing; bring it back")
-        if has_store:
+        self._check_identity()
+        if (self.store / METADATA).exists():
             open_stages(self.store)
-        self._check_length(saved, refusal)
+        elif saved:
+            raise D3dsError(f"{self._refusal}: {self.store} is missing; bring it back")
+        self._check_length(saved)
 
     def has_checkpoints(self) -> bool:
         return bool(manifest.checkpoints_in(self.checkpoints))
@@ -101,7 +96,8 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = self._acquire()
             self.check()  # another run may have come and gone meanwhile
-            if not (self.path / _RECORD).exists():
+            if not has_saved_weights(self.path):
+                self._abandon_other_attempt()
                 self._write_record()
 
     def begin(self, metrics_bytes: int, step: int) -> None:
@@ -150,10 +146,58 @@ class RunFolder:
                 file.close()
 
     def _write_record(self) -> None:
-        record = {"format_version": FORMAT_VERSION, "identity": self._job.identity}
-        write_atomically(self.path / _RECORD, json.dumps(record, indent=2))
+        job = self._job
+        record = {"format_version": RECORD_VERSION, "rules": job.rules, "identity": job.identity}
+        write_atomically(self.path / RECORD, json.dumps(record, indent=2))
 
-    def _acquire(self) -> IO[bytes]:
+    def _check_identity(self) -> None:
+        """Refuse a config that differs from the recorded one in what has begun."""
+        recorded, current = read_record(self.path)["identity"], self._job.identity
+        has_store = (self.store / METADATA).exists()
+        begun = read_attributes(self.store).get("stages", [""]) if has_store else [""]
+        for part, stage in [("run", ""), *((f"stage {name}", name) for name in begun)]:
+            if part not in recorded:
+                continue
+            if part not in current:
+                raise D3dsError(
+                    f"{self._refusal}: stage '{stage}' has begun, and is no longer listed"
+                )
+            try:
+                where = f"{self._refusal}, stage '{stage}'" if stage else self._refusal
+                check_identity(where, recorded[part], current[part])
+            except D3dsError as error:
+                if self._job.rules == RULES or not str(error).endswith("data.train has changed"):
+                    raise
+                raise D3dsError(
+                    f"{error}. An earlier d3ds began this run, so its data is read as it was then, "
+                    "with any backups and logs in its folders. Bring back those files, or start a "
+                    "run with another `output` and with `model.checkpoint` set to this one"
+                ) from None
+
+    def _abandon_other_attempt(self) -> None:
+        """Move aside what a start with another config left, before it had saved any weights."""
+        if not self.store.exists():
+            return
+        try:
+            self._check_identity()
+        except D3dsError:
+            folders = (self.path / _ABANDONED / str(number) for number in count(1))
+            aside = next(folder for folder in folders if not (folder / STORE_NAME).exists())
+            aside.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):  # copied, as it may be the config that is in use
+                shutil.copy(self.path / "config.yaml", aside)
+            # The store goes last: after a kill, the next start then finishes the move.
+            for name in ("metrics.jsonl", TIMELINE, REPORT, STORE_NAME):
+                with suppress(FileNotFoundError):
+                    (self.path / name).rename(aside / name)
+            log.warning(
+                "%s was begun with another config, and saved no weights. It starts anew; the "
+                "records of that attempt are now in %s",
+                self.path,
+                aside,
+            )
+
+    def _acquire(self) -> Lock:
         deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
         with writing_to(self.path):
             while (holder := lock(self.path / _LOCK, wait=False)) is None:
@@ -175,7 +219,7 @@ class RunFolder:
                     "Name a new or empty folder."
                 )
 
-    def _check_length(self, saved: list[Path], refusal: str) -> None:
+    def _check_length(self, saved: list[Path]) -> None:
         try:
             for checkpoint in saved:
                 manifest.read_manifest(checkpoint)
@@ -185,7 +229,7 @@ class RunFolder:
         asked = sum(stage.steps for stage in self._job.listed)
         if trained > asked and self._job.config.stage_order == "listed":
             raise D3dsError(
-                f"{refusal}: it has trained {trained} steps, and train.steps asks for {asked}"
+                f"{self._refusal}: it has trained {trained} steps, and train.steps asks for {asked}"
             )
 
 

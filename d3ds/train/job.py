@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from d3ds.config.data import DataConfig
 from d3ds.config.deepspeed import lookup
 from d3ds.config.order import MixConfig
 from d3ds.config.run import RunConfig, StageConfig
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.data.corpus import Corpus, Part, open_parts
 from d3ds.data.digest import digest_of
+from d3ds.data.records import RULES
 from d3ds.data.samples import collate
 from d3ds.data.tokenizer import load_tokenizer
 from d3ds.data.weights import weights_by_step
@@ -23,6 +25,7 @@ from d3ds.scheduler.replay import Replay
 from d3ds.store.reader import find_root, open_stages
 from d3ds.train import deepspeed_json
 from d3ds.train.model import build_model, check_packing, load_architecture, model_fingerprint
+from d3ds.train.rules import old_rules_warning, rules_for
 from d3ds.train.stages import Stage, plan_stage
 from d3ds.train.start import Start
 
@@ -31,8 +34,12 @@ _MANY_EPOCHS = 4
 
 
 class Job:
-    def __init__(self, config: RunConfig, ranks: int) -> None:
+    """A config with its tokenizer, architecture and data opened, and its stages planned."""
+
+    def __init__(self, config: RunConfig, ranks: int, rules: int | None = None) -> None:
+        """`rules` for reading the data are, by default, those that the run's folder asks for."""
         self.ranks = ranks
+        self.rules = rules or rules_for(config)
         self.deepspeed = deepspeed_json.read_settings(config.deepspeed)
         self.config = config = deepspeed_json.reconcile(config, self.deepspeed, ranks)
         self.phases = {phase.name: phase for phase in config.phases}
@@ -42,11 +49,8 @@ class Job:
         self.architecture = load_architecture(config.model, self.tokenizer, longest)
         self.start = Start.find(config.model.checkpoint) if config.model.checkpoint else None
         self._vocab_size = self.architecture.get_text_config().vocab_size
-        self._opened: dict[tuple[str, str], list[Part]] = {}
-        self.valid = {
-            name: open_parts(p.data.valid, p.data, self.tokenizer, vocab_size=self._vocab_size)
-            for name, p in self.phases.items()
-        }
+        self._opened: dict[str, list[Part]] = {}
+        self.valid = {name: self._parts(p.data, "valid") for name, p in self.phases.items()}
         self.listed = self.plan(list(self.phases))
         if config.stage_order == "influence":  # any stage may come to replay any other
             self.plan(list(self.phases)[::-1])
@@ -58,12 +62,11 @@ class Job:
         return stages
 
     def target(self, stage: str) -> Corpus | None:
-        data = self.phases[stage].data
-        parts = open_parts(data.target, data, self.tokenizer, vocab_size=self._vocab_size)
+        parts = self._parts(self.phases[stage].data, "target")
         return Corpus(parts) if parts else None
 
     def warnings(self) -> list[str]:
-        return [
+        return self._old_rules_warnings() + [
             f"the source '{part.name}' will be drawn {drawn / size:.1f} times over"
             + (f" in stage '{stage.name}'" if stage.name else "")
             for stage in self.listed
@@ -193,14 +196,31 @@ class Job:
             "blend_steps": phase.blend_steps,
         }
 
-    def _open(self, owner: StageConfig, cut_as: StageConfig) -> list[Part]:
-        key = (owner.name, cut_as.name)
-        if key not in self._opened:
-            cutting = {"seq_len": cut_as.data.seq_len, "packing": cut_as.data.packing}
-            self._opened[key] = open_parts(
-                owner.data.train,
-                owner.data.model_copy(update=cutting),
-                self.tokenizer,
-                vocab_size=self._vocab_size,
+    def _old_rules_warnings(self) -> list[str]:
+        if self.rules == RULES:
+            return []
+        found = (
+            old_rules_warning(
+                f"data.{key}",
+                self._parts(phase.data, key),
+                partial(self._parts, phase.data, key, RULES),
             )
-        return self._opened[key]
+            for phase in self.phases.values()
+            for key in ("train", "valid", "target")
+        )
+        return list(dict.fromkeys(filter(None, found)))
+
+    def _open(self, owner: StageConfig, cut_as: StageConfig) -> list[Part]:
+        cutting = {"seq_len": cut_as.data.seq_len, "packing": cut_as.data.packing}
+        return self._parts(owner.data.model_copy(update=cutting), "train")
+
+    def _parts(self, data: DataConfig, key: str, rules: int | None = None) -> list[Part]:
+        """The sources under `key`: train, valid or target. Each is opened only once."""
+        rules = rules or self.rules
+        others = {"train", "valid", "target"} - {key}
+        name = f"{rules} {data.model_dump_json(exclude=others)}"
+        if name not in self._opened:
+            self._opened[name] = open_parts(
+                getattr(data, key), data, self.tokenizer, vocab_size=self._vocab_size, rules=rules
+            )
+        return self._opened[name]

@@ -198,8 +198,8 @@ def test_a_second_writer_is_refused(crashed):
 )
 def test_a_newer_format_is_refused(crashed, file):
     path = crashed.parent / "run" / file
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
-    assert_refused(crashed, "format version 2")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    assert_refused(crashed, "format version 99")
 
 
 def test_a_missing_store_is_refused(crashed):
