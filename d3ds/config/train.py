@@ -34,11 +34,11 @@ class ModelConfig(Section):
     architecture: str | None = None
     """A transformers model type, such as `llama` or `gpt2`, to start from fresh weights."""
     settings: dict[str, Any] = {}
-    """Values for the model's transformers config."""
+    """Values for the model's transformers config, and `attn_implementation`."""
     checkpoint: Path | None = None
     """A run or a DeepSpeed checkpoint of this model, whose weights and optimizer to start from."""
-    partitioned: bool = False
-    """ZeRO-3: build the model already partitioned, so that no rank ever holds all of it."""
+    partitioned: bool | None = None
+    """ZeRO-3: build the model already partitioned. Default: from a billion parameters on."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     freeze: list[str] = []
@@ -83,7 +83,7 @@ class TrainConfig(Section):
     reweight_temperature: PositiveFloat = 0.4
     """The temperature of those weights' softmax (r)."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 on a GPU that has it, else fp32."""
+    """`auto` is bf16 on a GPU that has it in hardware, else fp32."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Seeds the weights, the shuffle, dropout and the sketches."""
     checkpoint_every: PositiveInt = 500

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,10 +12,14 @@ if TYPE_CHECKING:
 
 IGNORED = -100
 """The label of a token that is not trained on."""
+ROUTER_MASK = "router_mask"
+"""The field of a batch that is 1 for a token and 0 for padding, for an MoE router's loss."""
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
+    """One row of a batch: a piece of text, a conversation, or several packed conversations."""
+
     input_ids: np.ndarray
     labels: np.ndarray
     """Aligned with `input_ids`; the model shifts them."""
@@ -53,31 +57,28 @@ def count_targets(batch: dict[str, torch.Tensor]) -> int:
     return int((batch["labels"][:, 1:] != IGNORED).sum())
 
 
-def keeps_documents_apart(model: torch.nn.Module) -> bool:
-    """Whether restarting `position_ids` hides one packed document from the next in this model.
+@dataclass(frozen=True)
+class Collate:
+    """The trainer's `collate_fn`: `collate`, and the fields that some models need besides.
 
-    Runs two forward passes of 2 x 8 tokens in eval mode, so under ZeRO-3 all ranks must call it.
+    Neither it nor the trainer's datasets draw random numbers, so a thread may run it ahead.
     """
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        packed = _effect_of_first_half(model, [0, 1, 2, 3, 0, 1, 2, 3])
-        joined = _effect_of_first_half(model, [0, 1, 2, 3, 4, 5, 6, 7])
-    except TypeError:  # it takes no position_ids
-        return False
-    finally:
-        for module, training in modes.items():
-            module.training = training
-    return packed <= 0.05 * joined  # not zero, to allow for rounding in half precision
 
+    pad_id: int
+    flash_attention: bool = False
+    router_loss: bool = False
 
-def _effect_of_first_half(model: torch.nn.Module, positions: list[int]) -> float:
-    """How far the logits of four tokens move when the four before them change."""
-    import torch
+    def __call__(self, samples: list[Sample]) -> dict[str, Any]:
+        import torch
 
-    device = next(model.parameters()).device
-    ids = torch.tensor([[4, 5, 6, 7, 8, 9, 10, 11], [15, 14, 13, 12, 8, 9, 10, 11]], device=device)
-    position_ids = torch.tensor([positions, positions], device=device)
-    with torch.no_grad():
-        logits = model(input_ids=ids, position_ids=position_ids, use_cache=False).logits
-    return float((logits[0, 4:] - logits[1, 4:]).abs().max())
+        batch: dict[str, Any] = collate(samples, self.pad_id)
+        if self.flash_attention and "position_ids" in batch:
+            # transformers finds these from the positions only in a batch of one row.
+            positions = batch["position_ids"].numpy().ravel()
+            bounds = np.append(np.flatnonzero(positions == 0), len(positions)).astype(np.int32)
+            batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.from_numpy(bounds)
+            batch["max_length_q"] = batch["max_length_k"] = int(np.diff(bounds).max())
+        if self.router_loss:
+            lengths = torch.tensor([[len(sample.input_ids)] for sample in samples])
+            batch[ROUTER_MASK] = (torch.arange(batch["input_ids"].shape[1]) < lengths).long()
+        return batch

@@ -11,22 +11,29 @@ from torch.utils._pytree import tree_map_only
 from d3ds.backends.base import Backend
 from d3ds.backends.ranks import sum_over_ranks
 from d3ds.backends.shards import place_in
-from d3ds.scheduler.workers import Collator, Workers
+from d3ds.data.samples import Collate
+from d3ds.scheduler.workers import Collator, Workers, read_ahead
 from d3ds_kernels.hashing import key_of
 
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """What one rank passes through the model at once."""
+
     inputs: Any
     share: float
     """Its part in the global batch's mean loss. The shares of a data-parallel group add up to 1."""
     places: np.ndarray
     """Where its samples are in the global batch. Empty for a stand-in."""
     ids: np.ndarray
+    count: int
+    """The terms of its own mean loss, such as target tokens. 0 for a stand-in."""
 
 
 @dataclass(frozen=True)
 class Batch:
+    """One optimizer step's global batch, as this rank holds it."""
+
     parts: list[MicroBatch]
     """This rank's, in host memory. Every rank has the same number."""
     count: int
@@ -35,6 +42,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Loader:
+    """Splits a global batch over ranks and passes, reads this rank's part, and weighs it."""
+
     backend: Backend
     dataset: Any
     collate_fn: Callable[[list[Any]], Any] | None = None
@@ -48,9 +57,10 @@ class Loader:
         return next(self.load_each([samples], first_step=0))
 
     def load_each(self, batches: Any, first_step: int) -> Iterator[list[MicroBatch]]:
-        """The same for a run of steps, which any workers read ahead."""
-        for parts in self._read(batches, range(first_step, first_step + len(batches))):
-            [batch] = self._weigh([parts], [len(batches[0])])
+        """The same for a run of steps, which are read ahead where that is safe."""
+        read = self._read(batches, range(first_step, first_step + len(batches)))
+        for ids, parts in zip(batches, read, strict=True):
+            [batch] = self._weigh([parts], [len(ids)])
             yield [replace(part, inputs=self.on_device(part)) for part in batch.parts]
 
     def load_all(self, batches: Sequence[np.ndarray]) -> list[Batch]:
@@ -65,7 +75,7 @@ class Loader:
         return tree_map_only(torch.Tensor, lambda t: t.to(device, non_blocking=True), part.inputs)
 
     def _read(self, batches: Any, steps: Sequence[int]) -> Iterator[list[MicroBatch]]:
-        """Their shares are still plain counts."""
+        """Each batch's micro-batches, in host memory and with no shares yet."""
         splits = {size: self._split(size) for size in set(map(len, batches))}
         requests = (
             (key_of("read", self.seed, step, int(ids[read[0]])), ids[read].tolist())
@@ -73,7 +83,13 @@ class Loader:
             for _, read in splits[len(ids)]
         )
         collate = Collator(self.dataset, self.collate_fn)
-        collated = self.workers.map(requests) if self.workers else map(collate, requests)
+        if self.workers:
+            collated = self.workers.map(requests)
+        elif isinstance(self.collate_fn, Collate) and len(batches) > 1:
+            one_step = max(map(len, splits.values()))
+            collated = read_ahead(collate, requests, one_step, self.backend.device)
+        else:
+            collated = map(collate, requests)
         for ids in batches:
             yield [self._count(next(collated), own, ids) for own, _ in splits[len(ids)]]
 
@@ -95,13 +111,13 @@ class Loader:
 
     def _count(self, inputs: Any, places: np.ndarray, ids: np.ndarray) -> MicroBatch:
         count = len(places) and (int(self.count_fn(inputs)) if self.count_fn else len(places))
-        return MicroBatch(inputs, count, places, ids[places])
+        return MicroBatch(inputs, 0.0, places, ids[places], count)
 
     def _weigh(self, loaded: list[list[MicroBatch]], totals: list[int]) -> list[Batch]:
         if self.count_fn is not None:
-            own = [int(sum(part.share for part in parts)) for parts in loaded]
+            own = [sum(part.count for part in parts) for parts in loaded]
             totals = (sum_over_ranks(own, self.backend.device) // self.backend.copies).tolist()
         return [
-            Batch([replace(part, share=part.share / max(total, 1)) for part in parts], total)
+            Batch([replace(part, share=part.count / max(total, 1)) for part in parts], total)
             for parts, total in zip(loaded, totals, strict=True)
         ]

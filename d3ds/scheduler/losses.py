@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from d3ds.data.samples import IGNORED
+from d3ds.data.samples import IGNORED, ROUTER_MASK
 from d3ds.errors import D3dsError
 
 
@@ -15,12 +15,19 @@ def token_losses(model: Any, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         raise D3dsError(
             "selecting by loss needs labels in the batch, or a sample_loss_fn(engine, batch)"
         )
-    inputs, labels = {key: batch[key] for key in batch if key != "labels"}, batch["labels"][:, 1:]
-    logits = model(**inputs | {"use_cache": False}).logits[:, :-1].float()
+    inputs = {key: batch[key] for key in batch if key not in ("labels", ROUTER_MASK)}
+    return losses_from_logits(model(**inputs | {"use_cache": False}).logits, batch["labels"])
+
+
+def losses_from_logits(
+    logits: torch.Tensor, labels: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `token_losses`. Both results have the shape (rows, length - 1)."""
+    targets = labels[:, 1:]
     losses = torch.nn.functional.cross_entropy(
-        logits.flatten(0, 1), labels.ravel(), reduction="none"
+        logits[:, :-1].float().flatten(0, 1), targets.ravel(), reduction="none"
     )
-    return losses.view_as(labels), labels != IGNORED
+    return losses.view_as(targets), targets != IGNORED
 
 
 def default_sample_loss(model: Any, batch: Any) -> torch.Tensor:

@@ -1,10 +1,14 @@
-"""Reading and collating micro-batches, here or ahead of time in other processes."""
+"""Reading and collating micro-batches, here or ahead of time in a thread or in other processes."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, default_collate
 
 from d3ds.scheduler.randomness import seeded
@@ -15,7 +19,10 @@ Request = tuple[int, list[int]]
 
 @dataclass(frozen=True)
 class Collator:
-    """Random draws depend on the request alone: not on the process, nor on what it read before."""
+    """Turns a request into a micro-batch.
+
+    Random draws depend on the request alone: not on the process, nor on what it read before.
+    """
 
     dataset: Any
     collate_fn: Callable[[list[Any]], Any] | None
@@ -23,9 +30,38 @@ class Collator:
     def __getitem__(self, request: Request) -> Any:
         seed, ids = request
         with seeded(seed):
-            return (self.collate_fn or default_collate)([self.dataset[index] for index in ids])
+            return self.read(ids)
 
     __call__ = __getitem__
+
+    def read(self, ids: list[int]) -> Any:
+        return (self.collate_fn or default_collate)([self.dataset[index] for index in ids])
+
+
+def read_ahead(
+    collator: Collator, requests: Iterator[Request], depth: int, device: torch.device
+) -> Iterator[Any]:
+    """The micro-batches in order, from a thread that keeps `depth` ready, pinned if for a GPU.
+
+    Threads share the random generators, so the collator and its dataset must not draw from them.
+    """
+
+    def read(ids: list[int]) -> Any:
+        batch = collator.read(ids)
+        if device.type != "cuda":
+            return batch
+        with torch.cuda.device(device):  # a new thread would open a context on the first GPU
+            return tree_map_only(torch.Tensor, torch.Tensor.pin_memory, batch)
+
+    thread = ThreadPoolExecutor(1, "d3ds-read-ahead")
+    try:
+        submitted = (thread.submit(read, ids) for _, ids in requests)
+        waiting = deque(islice(submitted, depth))
+        while waiting:
+            waiting.extend(islice(submitted, 1))
+            yield waiting.popleft().result()
+    finally:
+        thread.shutdown(wait=False, cancel_futures=True)
 
 
 class Workers:
@@ -53,6 +89,8 @@ class Workers:
 
 
 class _Requests:
+    """A sampler whose contents can be swapped while the processes live on."""
+
     waiting: Iterable[Request] = ()
 
     def __iter__(self) -> Iterator[Request]:

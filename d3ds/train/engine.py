@@ -1,7 +1,7 @@
 """Building the DeepSpeed engine for a job."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import deepspeed
@@ -10,28 +10,32 @@ from deepspeed.accelerator import get_accelerator
 
 from d3ds.backends.deepspeed.engine import full_shape
 from d3ds.backends.deepspeed.state import load_whole_state_dict
-from d3ds.backends.ranks import rank
+from d3ds.backends.ranks import on_rank_zero, rank
+from d3ds.config.loading import load_config
+from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.scheduler.checkpoints import start_from
 from d3ds.scheduler.randomness import seed_all
 from d3ds.train.job import Job
+from d3ds.train.loss import language_loss
 from d3ds.train.model import build_model
 from d3ds_kernels.hashing import key_of
+
+__all__ = ["build_engine", "keep_partitioning", "language_loss"]
+
+_PARTITIONED_FROM = 1_000_000_000  # parameters: in fp32, 8 ranks would take 32 GB of their host
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def build_engine(job: Job, resumes: bool = False) -> Any:
     """With the run's first weights, unless it `resumes` from a checkpoint of its own."""
-    config, accelerator = job.config, get_accelerator()
-    on_gpu, precision = accelerator.device_name() != "cpu", config.train.precision
-    if precision == "auto":
-        precision = "bf16" if on_gpu and accelerator.is_bf16_supported() else "fp32"
-    if precision == "fp16" and not accelerator.is_fp16_supported():
-        raise D3dsError("train.precision: this machine's accelerator has no fp16; use bf16 or fp32")
+    config, on_gpu = job.config, get_accelerator().device_name() != "cpu"
+    precision = choose_precision(config.train.precision)
     settings, start = job.deepspeed_settings(precision, on_gpu), None if resumes else job.start
     seed_all(config.train.seed)
-    with _partitioning(settings) if config.model.partitioned else nullcontext():
-        model = build_model(config.model, job.architecture)
+    with _partitioning(settings) if is_partitioned(job) else nullcontext():
+        model = build_model(config.model, job.architecture, dtype=_DTYPES[precision])
     keeps_optimizer = start is not None and start.keeps_optimizer(job.zero_stage, precision)
     if start is not None and not keeps_optimizer:
         log.info("%s gives the weights; the optimizer starts afresh", start.checkpoint)
@@ -43,6 +47,44 @@ def build_engine(job: Job, resumes: bool = False) -> Any:
         start_from(engine, start.checkpoint, scratch=config.output / "checkpoints")
     seed_all(key_of("dropout", config.train.seed, rank()))
     return engine
+
+
+def choose_precision(asked: str) -> str:
+    accelerator = get_accelerator()
+    if asked == "fp16" and not accelerator.is_fp16_supported():
+        raise D3dsError("train.precision: this machine's accelerator has no fp16; use bf16 or fp32")
+    if asked != "auto":
+        return asked
+    if accelerator.device_name() == "cuda":
+        # DeepSpeed also counts emulated bf16, as on a V100 or a T4, which has no fast kernels.
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    return (
+        "bf16" if accelerator.device_name() != "cpu" and accelerator.is_bf16_supported() else "fp32"
+    )
+
+
+def is_partitioned(job: Job) -> bool:
+    """Whether each rank builds only its own shard of the model."""
+    if job.config.model.partitioned is not None:
+        return job.config.model.partitioned
+    return job.zero_stage == 3 and job.skeleton.num_parameters() >= _PARTITIONED_FROM
+
+
+def keep_partitioning(config: RunConfig) -> RunConfig:
+    """The config, with `partitioned: false` if its run began so. Every rank calls this.
+
+    A partitioned model draws other first weights, on which the run's stored windows would not hold.
+    """
+
+    def began_whole() -> bool:
+        with suppress(D3dsError):  # a new run has no such file
+            return load_config(config.output / "config.yaml").model.partitioned is False
+        return False
+
+    if config.model.partitioned is not None or not on_rank_zero(began_whole):
+        return config
+    model = config.model.model_copy(update={"partitioned": False})
+    return config.model_copy(update={"model": model})
 
 
 @contextmanager
@@ -66,7 +108,3 @@ def _parameter_groups(model: torch.nn.Module) -> list[dict[str, Any]]:
         {"params": [p for p in trainable if len(full_shape(p)) <= 1], "weight_decay": 0.0},
     ]
     return [group for group in groups if group["params"]]
-
-
-def language_loss(engine: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    return engine(**batch, use_cache=False).loss

@@ -1,9 +1,8 @@
-"""The transformers model: its config, its weights, and its export."""
+"""The transformers model: its config, its first weights, and the form of its batches."""
 
 import copy
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -14,14 +13,14 @@ import transformers
 from d3ds.config.section import unknown_key_hint
 from d3ds.config.train import LoraConfig, ModelConfig
 from d3ds.data.digest import digest_of, sampled_hash
-from d3ds.data.samples import keeps_documents_apart
+from d3ds.data.samples import Collate
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 from d3ds.extras import require
-from d3ds.files import partial_name, publish, sync_tree, writing_to
 
 # transformers accepts these, though a config has no attribute of that name.
 _PASSING_SETTINGS = ("attn_implementation", "rope_theta", "rope_scaling")
+_POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 
 
@@ -56,9 +55,12 @@ def load_architecture(model: ModelConfig, tokenizer: Tokenizer, seq_len: int) ->
             architecture = transformers.AutoConfig.for_model(model.architecture, **settings)
         elif model.settings:
             architecture = transformers.AutoConfig.from_pretrained(model.name, **model.settings)
-    positions = getattr(architecture, "max_position_embeddings", None)
-    if positions is not None and seq_len > positions:
-        raise D3dsError(f"data.seq_len: {seq_len} is more than the model's {positions} positions")
+    for key in _POSITION_LIMITS:
+        positions = getattr(architecture.get_text_config(), key, None)
+        if positions is not None and seq_len > positions:
+            raise D3dsError(
+                f"data.seq_len: {seq_len} is more than the model's {positions} positions"
+            )
     return architecture
 
 
@@ -74,22 +76,66 @@ def _fresh_settings(
     return {own_names.get(key, key): value for key, value in (settings | given).items()}
 
 
-def build_model(model: ModelConfig, architecture: Any, *, weights: bool = True) -> Any:
-    """The model to train. Without `weights` it has shapes only, and costs no memory."""
-    architecture, auto = copy.deepcopy(architecture), transformers.AutoModelForCausalLM
-    with blaming("model"), torch.device("cpu" if weights else "meta"):
+def uses_flash_attention(architecture: Any) -> bool:
+    return "flash" in (architecture._attn_implementation or "")
+
+
+def has_router_loss(architecture: Any) -> bool:
+    """Whether a mixture of experts adds a load-balancing term to its loss."""
+    return bool(getattr(architecture.get_text_config(), "output_router_logits", False))
+
+
+def for_cpu(architecture: Any) -> Any:
+    """A copy with the default attention. Any other may need a GPU, or a package, even to build."""
+    architecture = copy.deepcopy(architecture)
+    if architecture._attn_implementation not in ("eager", "sdpa"):
+        architecture._attn_implementation = None
+    return architecture
+
+
+def collate_for(architecture: Any, tokenizer: Tokenizer) -> Collate:
+    # Padding is never trained on, so any token will do where the model lacks the tokenizer's.
+    is_known = tokenizer.pad_id < architecture.get_text_config().vocab_size
+    return Collate(
+        pad_id=tokenizer.pad_id if is_known else 0,
+        flash_attention=uses_flash_attention(architecture),
+        router_loss=has_router_loss(architecture),
+    )
+
+
+def build_model(
+    model: ModelConfig,
+    architecture: Any,
+    *,
+    weights: bool = True,
+    dtype: torch.dtype = torch.float32,
+) -> Any:
+    """The model to train. Without `weights` it has shapes only, and costs no memory.
+
+    Trained weights are loaded as `dtype`. Fresh ones are drawn in fp32, so that a seed gives the
+    same model at any precision.
+    """
+    architecture = copy.deepcopy(architecture) if weights else for_cpu(architecture)
+    auto = transformers.AutoModelForCausalLM
+    with blaming("model"), nullcontext() if weights else torch.device("meta"):
         if model.name is not None and weights:
-            network = auto.from_pretrained(model.name, config=architecture, dtype=torch.float32)
+            network = auto.from_pretrained(model.name, config=architecture, dtype=dtype)
         else:
             network = auto.from_config(architecture, dtype=torch.float32)
         if model.activation_checkpointing:
-            # The reentrant kind, since ZeRO-3 frees the frozen weights that the other checks for.
-            network.activation_checkpointing_enable({"use_reentrant": True})
-            network.enable_input_require_grads()
+            network.activation_checkpointing_enable(_checkpoint_options(architecture))
         if model.lora is not None:
             network = _with_adapters(network, model.lora)
     _freeze(network, model.freeze)
     return network.train()
+
+
+def _checkpoint_options(architecture: Any) -> dict[str, Any]:
+    if not has_router_loss(architecture):
+        return {"use_reentrant": True}
+    # The reentrant kind would hand out the routers' logits without a gradient. The other compares
+    # the shapes of frozen weights, which ZeRO-3 has freed by then, unless it is told not to.
+    return {"use_reentrant": False, "determinism_check": "none"}
 
 
 def _with_adapters(network: Any, lora: LoraConfig) -> Any:
@@ -123,19 +169,10 @@ def _freeze(network: Any, patterns: list[str]) -> None:
 
 
 def check_packing(architecture: Any) -> None:
-    """On a fresh model with one layer of each kind, which is quick at any size."""
-    small = copy.deepcopy(architecture)
-    kinds = list(dict.fromkeys(getattr(small, "layer_types", None) or ()))
-    small.num_hidden_layers = max(len(kinds), 1)
-    if kinds:
-        small.layer_types = kinds
-    with torch.random.fork_rng(devices=[]):
-        network = build_model(ModelConfig(architecture=architecture.model_type), small)
-    if not keeps_documents_apart(network):
-        raise D3dsError(
-            f"data.packing: a {network.config.model_type} model would attend from one packed "
-            "conversation to the next; turn packing off"
-        )
+    from d3ds.data.samples import Collate
+    from d3ds.train.rehearsal import rehearse
+
+    rehearse(ModelConfig(architecture="any"), architecture, Collate(0), 64, packing=True)
 
 
 def model_fingerprint(model: ModelConfig) -> str:
@@ -149,29 +186,3 @@ def model_fingerprint(model: ModelConfig) -> str:
     chosen = model.model_dump(include={"settings", "freeze", "lora"}, exclude_defaults=True)
     chosen.get("settings", {}).pop("attn_implementation", None)
     return digest_of(origin, chosen)
-
-
-def export_model(
-    model: ModelConfig,
-    architecture: Any,
-    weights: dict[str, torch.Tensor],
-    tokenizer: Tokenizer,
-    folder: Path,
-) -> None:
-    """Write a folder that `from_pretrained` loads. Adapters are merged, and also kept apart."""
-    network = build_model(model, architecture, weights=False)
-    network.load_state_dict(weights, assign=True)
-    if model.name is not None:
-        with suppress(OSError):  # not every model has one
-            network.generation_config = transformers.GenerationConfig.from_pretrained(model.name)
-    draft = partial_name(folder)
-    shutil.rmtree(draft, ignore_errors=True)
-    with writing_to(folder):
-        if model.lora is not None:
-            network.save_pretrained(draft / "adapter", save_embedding_layers=False)
-            network = network.merge_and_unload()
-        network.save_pretrained(draft)
-        tokenizer.save(draft)
-        sync_tree(draft)
-        shutil.rmtree(folder, ignore_errors=True)
-        publish(draft, folder)

@@ -9,8 +9,8 @@ import torch
 from d3ds.backends.ranks import sum_over_ranks, world_size
 from d3ds.config.train import TrainConfig
 from d3ds.scheduler.batches import MicroBatch
-from d3ds.scheduler.losses import token_losses
-from d3ds.train.engine import language_loss
+from d3ds.scheduler.losses import losses_from_logits, token_losses
+from d3ds.train.loss import router_loss, run_model
 from d3ds.train.rates import warmup_steps
 from d3ds.train.stages import Stage
 
@@ -27,17 +27,18 @@ class Objective:
     def loss(
         self, engine: Any, stage: Stage, step: int, parts: Sequence[MicroBatch], index: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """For micro-batch `index` of this rank's `parts`: the loss to minimise, and the plain one.
+        """For micro-batch `index` of this rank's `parts`: the loss to minimise, and that to report.
 
-        Each is scaled so that its mean over all the step's micro-batches is the batch's.
+        The second is the plain next-token loss. Each is scaled so that its mean over all the
+        step's micro-batches is the batch's.
         """
         part = parts[index]
-        loss = language_loss(engine, part.inputs) * (part.share * len(parts) * world_size())
-        return loss, loss
+        output, scale = run_model(engine, part.inputs), part.share * len(parts) * world_size()
+        return output.loss * scale, (output.loss - router_loss(engine, output)) * scale
 
 
 class DynamicLoss(Objective):
-    """Samples weighted by their loss, relative to the rest of the global batch."""
+    """Samples weighted by their next-token loss, relative to the rest of the global batch."""
 
     def loss(
         self, engine: Any, stage: Stage, step: int, parts: Sequence[MicroBatch], index: int
@@ -50,12 +51,14 @@ class DynamicLoss(Objective):
                 self._weigh(
                     engine, settings, parts, [token_losses(engine, p.inputs) for p in parts]
                 )
-        losses, counted = token_losses(engine, part.inputs)
+        output = run_model(engine, part.inputs | {"labels": None})
+        losses, counted = losses_from_logits(output.logits, part.inputs["labels"])
         if len(parts) == 1:
             self._weigh(engine, settings, parts, [(losses.detach(), counted)])
-        sums = losses.sum(dim=1) * len(parts) * world_size()
-        weights = torch.from_numpy(self._per_token[part.places]).to(sums)
-        return sums @ weights, sums.sum() / self._targets
+        passes = len(parts) * world_size()
+        sums, balancing = losses.sum(dim=1) * passes, router_loss(engine, output)
+        weighted = sums @ self._per_token[index] + balancing * (part.share * passes)
+        return weighted, sums.sum() / self._targets
 
     def _weigh(
         self,
@@ -64,15 +67,20 @@ class DynamicLoss(Objective):
         parts: Sequence[MicroBatch],
         measured: list[tuple[torch.Tensor, torch.Tensor]],
     ) -> None:
+        """Find the weight on each sample's tokens, for all of the step's micro-batches at once."""
+        own = torch.cat([torch.stack([t.float().sum(dim=1) for t in pair]) for pair in measured], 1)
+        places = np.concatenate([part.places for part in parts])
         totals = np.zeros((2, settings.batch_size))
-        for part, pair in zip(parts, measured, strict=True):
-            totals[:, part.places] = torch.stack([t.float().sum(dim=1) for t in pair]).cpu().numpy()
+        totals[:, places] = own.cpu().numpy()
         sums, counts = sum_over_ranks(totals, engine.device)
         weights = dynamic_weights(sums / counts, settings)
-        self._per_token, self._targets = weights / (weights @ counts), counts.sum()
+        per_token = torch.from_numpy((weights / (weights @ counts))[places]).to(own)
+        self._per_token = per_token.split([len(part.places) for part in parts])
+        self._targets = counts.sum()
 
 
 def dynamic_weights(losses: np.ndarray, settings: TrainConfig) -> np.ndarray:
+    """Rescale the losses to [-1, 1], apply the chosen shape, and take a softmax."""
     scaled = 2 * (losses - losses.min()) / max(np.ptp(losses), 1e-12) - 1
     shapes = {
         "linupper": np.minimum(scaled + 1, 1),

@@ -3,19 +3,24 @@
 import math
 from itertools import groupby
 
+import numpy as np
+import torch
+
 from d3ds.config.run import RunConfig
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.console import counted, table
-from d3ds.data.corpus import Part
 from d3ds.data.order import count_windows
-from d3ds.data.samples import IGNORED
+from d3ds.data.parts import Part, TextPart
+from d3ds.data.samples import IGNORED, Sample
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.policies import needs_of
 from d3ds.scheduler.cost import probe_passes, probed_share, sketches_per_window
 from d3ds.store.log import LINE_BYTES
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
+from d3ds.train.model import uses_flash_attention
 from d3ds.train.stages import Stage
+from d3ds.train.validation import validation_ids, validation_sources
 
 _EXAMPLE_CHARACTERS = 1500
 _COLUMNS = ("documents", "tokens", "samples", "share", "epochs", "truncated", "dropped", "skipped")
@@ -31,13 +36,15 @@ def preview(config: RunConfig, ranks: int) -> str:
         f"model: {job.architecture.model_type}, {sum(p.numel() for p in parameters):,} parameters, "
         f"{sum(p.numel() for p in parameters if p.requires_grad):,} trained, ZeRO-{job.zero_stage}",
         f"tokenizer: {job.tokenizer.name}, {job.tokenizer.vocab_size:,} tokens",
-        f"output: {folder.path}" + " (already finished)" * folder.is_finished(),
+        f"output: {folder.path}" + (" (already finished)" if folder.is_finished() else ""),
     ]
     if config.stage_order == "influence":
         lines.append("stages: shown as listed; influence will choose their order")
     for stage in job.listed:
         lines += ["", *_describe(job, stage)]
     lines += [f"warning: {warning}" for warning in job.warnings()]
+    if uses_flash_attention(job.architecture) and not torch.accelerator.is_available():
+        lines.append("warning: FlashAttention needs a GPU, so this config cannot train here")
     return "\n".join([*lines, "", "No problems found."])
 
 
@@ -50,9 +57,14 @@ def _describe(job: Job, stage: Stage) -> list[str]:
     )
     share = probed_share(schedule, train.batch_size)
     cost = 1 + share * probe_passes(schedule, train.batch_size, job.ranks)
-    method = f", {schedule.estimator}, {schedule.solver}" * ("d3" in schedule.policies)
-    method += f", probing {share:.0%} of the windows" * (share < 1)
-    valid = ", ".join(f"{part.name} ({len(part):,})" for part in job.valid[stage.name])
+    method = f", {schedule.estimator}, {schedule.solver}" if "d3" in schedule.policies else ""
+    if share < 1:
+        method += f", probing {share:.0%} of the windows"
+    valid = ", ".join(
+        f"{name} ({len(validation_ids(part, train.eval_samples)):,})"
+        for name, part in validation_sources(job).values()
+    )
+    first_part, first_place = stage.corpus.locate(_first_drawn(stage))
     return [
         *([f"stage {stage.name}"] if stage.name else []),
         f"batch: {counted(train.batch_size, 'sequence')} = {counted(job.ranks, 'rank')} x "
@@ -64,40 +76,72 @@ def _describe(job: Job, stage: Stage) -> list[str]:
         f"schedule: {' then '.join(schedule.policies)}{method}; "
         f"expected cost {cost:.2f} times plain training, counting model passes",
         f"store: at most {_store_bytes(schedule, train.batch_size, windows) / 1e6:,.1f} MB",
-        f"example from {stage.corpus.parts[0].name}, with the trained tokens in [[ ]]:",
-        _example(stage.corpus.parts[0], job.tokenizer),
+        f"example from {first_part.name}, with the trained tokens in [[ ]]:",
+        _example(first_part[first_place], job.tokenizer),
     ]
 
 
+def _first_drawn(stage: Stage) -> int:
+    return 0 if stage.config.order.subset is None else int(stage.allowed()[0])
+
+
 def _sources(stage: Stage) -> str:
-    draws = stage.draws()
+    parts, draws = stage.corpus.parts, stage.draws()
+    if stage.config.order.subset is None:
+        used = [(part.stats.documents, part.stats.tokens) for part in parts]
+    else:
+        kept = stage.corpus.by_part(~stage.is_left_out())
+        used = [_kept_counts(part, marks) for part, marks in zip(parts, kept, strict=True)]
     rows = [
         [
             part.name,
-            *(f"{count:,}" for count in (part.stats.documents, part.stats.tokens, len(part))),
+            *(f"{count:,}" for count in (*counts, size)),
             f"{drawn / sum(draws):.1%}",
             f"{drawn / max(size, 1):.2f}",
             *(f"{n:,}" for n in (part.stats.truncated, part.stats.dropped, part.stats.skipped)),
         ]
-        for part, drawn, size in zip(stage.corpus.parts, draws, stage.sizes(), strict=True)
+        for part, counts, drawn, size in zip(parts, used, draws, stage.sizes(), strict=True)
     ]
     return table(["source", *_COLUMNS], rows)
+
+
+def _kept_counts(part: Part, is_kept: np.ndarray) -> tuple[int, int]:
+    """The documents that have a token in the kept samples, and the tokens of those samples."""
+    places = np.flatnonzero(is_kept)
+    if isinstance(part, TextPart):
+        seq_len = len(part[0].input_ids)
+        lengths = [
+            file.index.lengths[span.first_document : span.first_document + span.documents]
+            for file, span, *_ in part.segments
+        ]
+        ends = np.cumsum(np.concatenate(lengths), dtype=np.int64)
+        starts = np.append(0, ends[:-1])
+        before_start = np.searchsorted(places, starts // seq_len)
+        up_to_end = np.searchsorted(places, (ends - 1) // seq_len, side="right")
+        return int((up_to_end > before_start).sum()), len(places) * seq_len
+    documents = tokens = 0
+    for sample in map(part.__getitem__, places.tolist()):
+        documents += 1 if sample.position_ids is None else int((sample.position_ids == 0).sum())
+        tokens += len(sample.input_ids)
+    return documents, tokens
 
 
 def _store_bytes(schedule: ScheduleConfig, batch_size: int, windows: int) -> int:
     """Before compression, which does little for floats."""
     length, dim = schedule.window, schedule.sketch_dim
     kept_for_good = LINE_BYTES + 8 * length * (batch_size + 1)
-    kept_for_good += 20 * length * batch_size * schedule.oversample * (schedule.drawn_per_kept > 1)
-    kept_for_good += 8 * length * batch_size * ("balance" in schedule.policies)
-    kept_for_good += 8 * (length**2 + dim) * ("gradient" in needs_of(schedule))
+    if schedule.drawn_per_kept > 1:
+        kept_for_good += 20 * length * batch_size * schedule.oversample
+    if "balance" in schedule.policies:
+        kept_for_good += 8 * length * batch_size
+    if "gradient" in needs_of(schedule):
+        kept_for_good += 8 * (length**2 + dim)
     with_sketches = min(windows, schedule.keep_sketches or windows)
     sketches = 4 * dim * sketches_per_window(schedule, batch_size)
     return math.ceil(windows * kept_for_good + with_sketches * sketches)
 
 
-def _example(part: Part, tokenizer: Tokenizer) -> str:
-    sample = part[0]
+def _example(sample: Sample, tokenizer: Tokenizer) -> str:
     is_trained = [False, *(sample.labels[1:] != IGNORED)]
     text = ""
     for trained, run in groupby(zip(is_trained, sample.input_ids, strict=True), lambda p: p[0]):

@@ -8,19 +8,33 @@ import numpy as np
 import torch
 
 from d3ds.data.corpus import Corpus
-from d3ds.data.samples import IGNORED, count_targets
+from d3ds.data.samples import IGNORED
 from d3ds.scheduler.batches import MicroBatch
 
 
 class Tally:
+    """One step's losses on this rank. They stay on the device, so no micro-batch waits for one."""
+
     def __init__(self, corpus: Corpus, by_source: bool) -> None:
         self._corpus = corpus
         self._by_source = by_source and len(corpus.parts) > 1
-        self.sums = np.zeros((1 + self._by_source * len(corpus.parts), 2))
-        """This rank's loss and targets: of the step, and then summed over each source's tokens."""
+        self._losses: list[torch.Tensor] = []
+        self._targets = 0
+        self._samples: list[torch.Tensor] = []  # each one's summed loss, and its targets
+        self._sample_ids: list[int] = []
 
     def add(self, loss: torch.Tensor, part: MicroBatch) -> None:
-        self.sums[0] += (float(loss.detach()), count_targets(part.inputs))
+        self._losses.append(loss.detach())
+        self._targets += part.count
+
+    def sums(self) -> np.ndarray:
+        """Rows of (loss, targets): the step's, and then the sums over each source's tokens."""
+        sums = np.zeros((1 + len(self._corpus.parts) if self._by_source else 1, 2))
+        sums[0] = sum(torch.stack(self._losses).tolist()), self._targets
+        if self._by_source:
+            rows = [1 + self._corpus.part_of(index) for index in self._sample_ids]
+            np.add.at(sums, rows, torch.cat(self._samples).cpu().numpy())
+        return sums
 
     @contextmanager
     def watching(self, model: torch.nn.Module, part: MicroBatch) -> Iterator[None]:
@@ -42,9 +56,8 @@ class Tally:
             torch.nn.functional.cross_entropy(row[:-1].float(), targets, reduction="sum")
             for row, targets in zip(logits, labels, strict=True)
         ]
-        found = torch.stack([torch.stack(losses), (labels != IGNORED).sum(dim=1)], dim=1)
-        rows = [1 + self._corpus.part_of(index) for index in part.ids.tolist()]
-        np.add.at(self.sums, rows, found.cpu().numpy())
+        self._samples.append(torch.stack([torch.stack(losses), (labels != IGNORED).sum(dim=1)], 1))
+        self._sample_ids += part.ids.tolist()
 
     def source_losses(self, sums: np.ndarray) -> dict[str, float]:
         """From the `sums` of all ranks. A source that the step did not draw has none."""

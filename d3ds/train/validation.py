@@ -9,19 +9,32 @@ import torch
 from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import sum_over_ranks
 from d3ds.data.corpus import Part
-from d3ds.data.samples import count_targets
+from d3ds.data.samples import IGNORED
 from d3ds.scheduler.batches import Loader
-from d3ds.train.engine import language_loss
 from d3ds.train.job import Job
+from d3ds.train.loss import router_loss, run_model
 
 
-def validate(engine: Any, job: Job, limit: int | None) -> dict[str, Any]:
-    """Every stage's sources are measured in every stage, so that forgetting shows."""
+def validation_sources(job: Job) -> dict[str, tuple[str, Part]]:
+    """By fingerprint, with the name to report. Each stage measures all, so forgetting shows."""
     named: dict[str, tuple[str, Part]] = {}
     for stage, parts in job.valid.items():
         for part in parts:
             is_taken = any(name == part.name for name, _ in named.values())
-            named.setdefault(part.fingerprint, (f"{stage}/" * is_taken + part.name, part))
+            name = f"{stage}/{part.name}" if is_taken else part.name
+            named.setdefault(part.fingerprint, (name, part))
+    return named
+
+
+def validation_ids(part: Part, limit: int | None) -> np.ndarray:
+    """At most `limit` samples, evenly spaced."""
+    count = min(limit or len(part), len(part))
+    return np.arange(count) * len(part) // count
+
+
+def validate(engine: Any, job: Job, limit: int | None) -> dict[str, Any]:
+    """The next-token loss, as fields of the metrics and the summary. Every rank calls this."""
+    named = validation_sources(job)
     if not named:
         return {}
     backend = backend_for(engine)
@@ -50,14 +63,16 @@ def validate(engine: Any, job: Job, limit: int | None) -> dict[str, Any]:
 
 def _totals(loader: Loader, limit: int | None) -> tuple[float, float]:
     """This rank's summed loss, and its number of targets."""
-    size, batch_size = len(loader.dataset), loader.backend.batch_size
-    count = min(limit or size, size)
-    loss, targets = 0.0, 0.0
-    for start in range(0, count, batch_size):
-        ids = np.arange(start, min(start + batch_size, count)) * size // count
-        for part in loader.load(ids):
-            mean = float(language_loss(loader.backend.model, part.inputs))
-            if part.share:
-                loss += mean * count_targets(part.inputs)
-                targets += count_targets(part.inputs)
-    return loss, targets
+    ids, size = validation_ids(loader.dataset, limit), loader.backend.batch_size
+    model, means, counts = loader.backend.model, [], []
+    for parts in loader.load_each(np.split(ids, range(size, len(ids), size)), first_step=0):
+        for part in parts:
+            output = run_model(model, part.inputs)
+            if part.count:  # else it is a stand-in
+                means.append(output.loss - router_loss(model, output))
+                counts.append((part.inputs["labels"][:, 1:] != IGNORED).sum())
+            del output  # its logits are large
+    if not means:
+        return 0.0, 0.0
+    pairs = list(zip(torch.stack(means).tolist(), torch.stack(counts).tolist(), strict=True))
+    return sum(mean * count for mean, count in pairs), float(sum(count for _, count in pairs))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from d3ds.data import packing
-from d3ds.data.samples import collate, count_targets, keeps_documents_apart
+from d3ds.data.samples import collate, count_targets
 
 CHATS = [
     {"prompt": "q" * (1 + i % 7), "completion": chr(97 + i) * (1 + 5 * i % 23)} for i in range(20)
@@ -65,13 +65,3 @@ def test_the_packed_loss_is_the_unpacked_loss(write, parts, architecture, monkey
         assert model(**batch, use_cache=False).loss.item() == pytest.approx(total / terms, rel=1e-6)
     del batch["position_ids"]
     assert model(**batch, use_cache=False).loss.item() != pytest.approx(total / terms, rel=1e-4)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("name", "apart"), [("llama", True), ("gpt2", True), ("bloom", False)])
-def test_models_that_ignore_position_ids_are_found_out(name, apart, dtype):
-    model = tiny(name).to(dtype).train()
-    random_state = torch.get_rng_state()
-    assert keeps_documents_apart(model) == apart
-    assert all(module.training for module in model.modules())
-    assert torch.equal(torch.get_rng_state(), random_state)

@@ -1,0 +1,223 @@
+"""Finding out on a CPU, before any rank starts, whether the model can take a training step.
+
+A forward and a backward pass run through a stand-in for the model. It has the real widths and
+settings, but a small vocabulary, one working layer of each kind, and matrices that all share one
+random buffer. So its cost follows the model's width, and not its depth or its number of experts.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from safetensors import safe_open
+
+from d3ds.config.run import RunConfig
+from d3ds.config.train import ModelConfig
+from d3ds.data.samples import Collate, Sample
+from d3ds.errors import D3dsError
+from d3ds.files import read_users_json
+from d3ds.train.loss import language_loss, run_model
+from d3ds.train.model import blaming, build_model, for_cpu, uses_flash_attention
+
+_VOCABULARY = 64
+_FEWEST_TOKENS, _FEWEST_PACKED_TOKENS = 16, 192  # some models mix tokens in blocks of 128
+_MOST_TOKENS = 1024
+_MULTIPLICATIONS = 10**9  # a narrow model is given as many tokens as fit in these
+_FLASH_STAND_IN = "d3ds_varlen"
+
+
+def check_model(config: RunConfig, architecture: Any, skeleton: Any, collate: Collate) -> None:
+    """Raise a D3dsError for a model that would fail to load or to train as configured."""
+    if uses_flash_attention(architecture):
+        _check_flash_attention(config, skeleton)
+    elif (
+        architecture._attn_implementation is not None
+        and "/" not in architecture._attn_implementation
+    ):
+        with blaming("model.settings.attn_implementation"):
+            skeleton.get_correct_attn_implementation(architecture._attn_implementation)
+    if config.model.name is not None:
+        _check_saved_shapes(config.model, architecture)
+    seq_len = max(phase.data.seq_len for phase in config.phases)
+    packing = any(phase.data.packing for phase in config.phases)
+    rehearse(config.model, architecture, collate, seq_len, packing=packing)
+
+
+def _check_flash_attention(config: RunConfig, skeleton: Any) -> None:
+    key = "model.settings.attn_implementation"
+    name = config.model.settings.get("attn_implementation", "")
+    if "/" not in name and name not in transformers.AttentionInterface():
+        raise D3dsError(f"{key}: transformers has no '{name}'; did you mean 'flash_attention_2'?")
+    if not skeleton._supports_flash_attn:
+        raise D3dsError(f"{key}: a {skeleton.config.model_type} model has no FlashAttention")
+    if config.train.precision == "fp32":
+        raise D3dsError(f"{key}: FlashAttention needs train.precision to be bf16 or fp16")
+
+
+def _check_saved_shapes(model: ModelConfig, architecture: Any) -> None:
+    """Against the saved config, and the headers of any local weight files. No weight is read."""
+    plain, saved = ModelConfig(name=model.name), {}
+    with blaming(f"model.name: cannot load {model.name}"):
+        if model.settings:
+            original = transformers.AutoConfig.from_pretrained(model.name)
+            saved = _shapes(build_model(plain, original, weights=False))
+        folder = Path(str(model.name))
+        files = {folder / "model.safetensors"} & set(folder.glob("*"))
+        if not files and (index := folder / "model.safetensors.index.json").is_file():
+            files = {folder / name for name in read_users_json(index)["weight_map"].values()}
+        for path in sorted(files):
+            with blaming(f"model.name: cannot read {path}"), safe_open(path, "pt") as file:
+                saved |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    for name, shape in _shapes(build_model(plain, architecture, weights=False)).items():
+        if saved.get(name, shape) != shape:
+            raise D3dsError(
+                f"model.name: {model.name} holds {name} in the shape {saved[name]}, and the model "
+                f"needs {shape}. Check model.settings and the model's config.json."
+            )
+
+
+def _shapes(network: Any) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(parameter.shape) for name, parameter in network.named_parameters()}
+
+
+def rehearse(
+    model: ModelConfig, architecture: Any, collate: Collate, seq_len: int, *, packing: bool
+) -> None:
+    """One training pass. With `packing`, also the test that conversations stay apart."""
+    kind = architecture.model_type
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        with blaming(f"model: this {kind} model fails in a training step; check model.settings"):
+            network, size = _stand_in(model, architecture)
+            fewest = _FEWEST_PACKED_TOKENS if packing else _FEWEST_TOKENS
+            length = min(seq_len, max(fewest, min(_MULTIPLICATIONS // size, _MOST_TOKENS)))
+            ids = torch.randint(_VOCABULARY // 2, _VOCABULARY, [length]).numpy()
+            with _EmbeddingGradients(network):
+                language_loss(network, collate([Sample(ids, ids)])).backward()
+        if packing and not _keeps_conversations_apart(network, collate, ids):
+            raise D3dsError(
+                f"data.packing: a {kind} model would attend from one packed conversation to the "
+                "next, or carry its state over; turn packing off"
+            )
+
+
+def _keeps_conversations_apart(network: Any, collate: Collate, ids: np.ndarray) -> bool:
+    """Pack three conversations, and differentiate the middle one's logits.
+
+    The gradient on the embeddings of the other two is exactly zero if they are masked out, and not
+    zero if attention, a convolution or a recurrent state reaches them, however weakly.
+    """
+    start, end = len(ids) // 3, len(ids) - 1
+    positions = np.concatenate([np.arange(start), np.arange(end - start), [0]])
+    if collate.flash_attention:
+        transformers.AttentionInterface.register(_FLASH_STAND_IN, _varlen_attention)
+        network.config._attn_implementation = _FLASH_STAND_IN
+    with _EmbeddingGradients(network) as embedded:
+        try:
+            logits = run_model(network, collate([Sample(ids, ids, positions)])).logits[:, start:end]
+        except Exception:  # it ran without packing, so it does not take these arguments
+            return False
+        (logits * torch.randn_like(logits)).sum().backward()
+    reached = embedded.reached(len(ids))
+    return bool(reached[start:end].any()) and not (reached[:start].any() or reached[end:].any())
+
+
+def _varlen_attention(
+    module: Any, query: Any, key: Any, value: Any, mask: None, **keywords: Any
+) -> Any:
+    """In FlashAttention's place: it gets no mask, and knows of packing by `cu_seq_lens_q` alone."""
+    length = query.shape[2]
+    bounds = keywords.get("cu_seq_lens_q", torch.tensor([0, length]))
+    owner = torch.bucketize(torch.arange(length), bounds, right=True)
+    allowed = (owner[:, None] == owner).tril()[None, None]
+    return transformers.AttentionInterface()["sdpa"](module, query, key, value, allowed, **keywords)
+
+
+class _EmbeddingGradients:
+    """Inside, the outputs of a model's embeddings collect gradients, in place of its weights."""
+
+    def __init__(self, network: Any) -> None:
+        self._embeddings = [m for m in network.modules() if isinstance(m, torch.nn.Embedding)]
+        self._outputs: list[torch.Tensor] = []
+
+    def __enter__(self) -> "_EmbeddingGradients":
+        self._hooks = [module.register_forward_hook(self._watch) for module in self._embeddings]
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _watch(self, module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        self._outputs.append(output.detach().requires_grad_())
+        return self._outputs[-1].clone()  # a model may change it in place
+
+    def reached(self, length: int) -> torch.Tensor:
+        """For each token of a batch of one row: whether any gradient came to it."""
+        reached = torch.zeros(length, dtype=torch.bool)
+        for output in self._outputs:
+            if output.grad is not None and output.shape[:2] == (1, length):
+                reached |= output.grad[0].flatten(1).ne(0).any(dim=1)
+        return reached
+
+
+def _stand_in(model: ModelConfig, architecture: Any) -> tuple[Any, int]:
+    """The stand-in, and the number of parameters in its working matrices."""
+    small = for_cpu(architecture)
+    text = small.get_text_config()
+    text.vocab_size = _VOCABULARY
+    if (getattr(text, "pad_token_id", None) or 0) >= _VOCABULARY:
+        text.pad_token_id = 0
+    small._experts_implementation = "eager"  # it takes one expert at a time, so copies none
+    network = build_model(model, small, weights=False)
+    _replace(
+        network, torch.nn.Module.named_buffers, lambda old: torch.zeros_like(old, device="cpu")
+    )
+    network.initialize_weights()  # this fills the buffers, such as rotary angles
+    idle = _skip_repeated_layers(network, getattr(text, "layer_types", None) or [])
+    working = [p for p in network.parameters() if p not in idle]
+    sizes = [parameter.shape[-2:].numel() for parameter in working]
+    numbers = (0.02 * torch.randn(65_537)).repeat(max(sizes) // 65_537 + 1)
+
+    def random_like(old: torch.Tensor) -> torch.nn.Parameter:
+        # Not the model's own first weights: a gate that starts at zero would hide a leak.
+        matrix = old.shape[-2:]
+        if old in idle:
+            values = torch.zeros(())
+        elif old.ndim < 2:
+            values = torch.rand(matrix) + 0.5
+        else:
+            values = numbers[: matrix.numel()].view(matrix)
+        return torch.nn.Parameter(values.to(old.dtype).expand(old.shape), requires_grad=False)
+
+    _replace(network, torch.nn.Module.named_parameters, random_like)
+    return network, sum(sizes)
+
+
+def _replace(network: Any, named_tensors: Any, make: Any) -> None:
+    for module in network.modules():
+        for name, old in list(named_tensors(module, recurse=False, remove_duplicate=False)):
+            setattr(module, name, make(old))
+
+
+def _skip_repeated_layers(network: Any, layer_types: list[str]) -> set[torch.Tensor]:
+    """A layer like an earlier one just repeats the last output. Returns the idle parameters."""
+    depth = getattr(network.config.get_text_config(), "num_hidden_layers", None)
+    stacks = (
+        m for m in network.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth
+    )
+    outputs: list[Any] = []
+    seen, idle, used = set(), set(), set()
+    for number, layer in enumerate(next(stacks, ())):
+        shapes = tuple((name, p.shape) for name, p in layer.named_parameters())
+        kind = (type(layer), shapes, *layer_types[number : number + 1])
+        if kind in seen:
+            layer.forward = lambda *_, **__: outputs[-1]
+            idle.update(layer.parameters())
+        else:
+            seen.add(kind)
+            layer.register_forward_hook(lambda _, __, output: outputs.append(output))
+            used.update(layer.parameters())
+    return idle - used
