@@ -1,6 +1,7 @@
 """`d3ds prepare`"""
 
 import json
+import os
 from pathlib import Path
 
 import click
@@ -32,7 +33,7 @@ def prepare(
     from d3ds.data.token_file import open_token_file, warn_of_notes
     from d3ds.data.tokenizer import load_tokenizer
 
-    prefix = Path(output).expanduser()
+    prefix = Path(os.path.expanduser(output))  # noqa: PTH111, which raises for an unknown user
     if output.endswith("/") or prefix.name in ("", ".."):
         raise click.BadParameter(f"add a name, as in {prefix / 'corpus'}", param_hint="--output")
     shards = [shard for pattern in inputs for shard in find_shards(pattern)]

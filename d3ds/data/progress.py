@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from d3ds.console import log
+from d3ds.console import log, one_line
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -24,7 +24,7 @@ def showing_progress(label: str, total_bytes: int) -> Iterator[Callable[[int], N
 
     columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(escape(label), total=total_bytes)
+        task = bar.add_task(escape(one_line(label)), total=total_bytes)
         yield lambda count: bar.advance(task, count)
 
 

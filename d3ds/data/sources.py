@@ -55,7 +55,7 @@ def find_shards(pattern: str, rules: int = RULES) -> list[Shard]:
 
 
 def _matches(pattern: str, rules: int) -> list[Path]:
-    path = Path(pattern).expanduser()
+    path = Path(os.path.expanduser(pattern))  # noqa: PTH111, which raises for an unknown user
     if path.is_dir() and _token_prefix(path) and not pattern.endswith("/"):
         raise D3dsError(
             f"{pattern} is both a folder and a token file's prefix; "

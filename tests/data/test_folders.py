@@ -1,0 +1,112 @@
+"""Folders and globs: nothing is trained twice or by accident without a message."""
+
+import glob
+import gzip
+import json
+import os
+
+import pytest
+
+from d3ds.data.sources import find_shards
+from d3ds.errors import D3dsError
+from tests.support.runs import cli
+
+GOOD = [{"text": "good text"}]
+PATTERNS = ["set", "set/*", "set/**", "set/**/*"]
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("data", ["a.jsonl", "a.txt"])
+def test_backups_and_logs_are_left_out_by_name(write, texts, warned, tmp_path, data, pattern):
+    write(f"set/{data}", GOOD if data == "a.jsonl" else "good text")
+    for name in [f"{data}~", f"{data}.bak", f"#{data}#", "b.jsonl.part", "download.log", "MD5SUMS"]:
+        path = write(f"set/{name}", [{"text": "stray"}])
+        assert texts(tmp_path / pattern) == ["good text"]
+        assert f"set/{name}" in warned()
+        assert texts(path) == ["stray"]
+        path.unlink()
+
+
+def test_logs_and_scripts_are_data_where_there_is_nothing_else(write, texts, warned, tmp_path):
+    write("logs/a.log", "first log")
+    write("code/a.py", "print(1)")
+    write("code/b.txt", "notes")
+    assert texts(tmp_path / "logs", tmp_path / "code") == ["first log", "print(1)", "notes"]
+    assert not warned()
+    write("code/c.jsonl", GOOD)
+    assert texts(tmp_path / "code") == ["good text", "notes"]
+    messages = warned()
+    assert "scripts or settings: code/a.py" in messages
+    assert "besides its files of records, this reads code/b.txt" in messages
+
+
+@pytest.mark.parametrize("pattern", [*PATTERNS, "set/**/*.jsonl"])
+def test_links_lead_neither_round_nor_out_nor_to_a_file_twice(
+    write, texts, warned, tmp_path, pattern
+):
+    write("valid.jsonl", [{"text": "held out"}])
+    write("set/inner/web.jsonl", GOOD)
+    write("elsewhere/more.jsonl", [{"text": "more text"}])
+    links = {"up": "..", "up2": "..", "inner/up": "..", "inner/top": "../..", "again": "inner"}
+    links |= {"alias.jsonl": "inner/web.jsonl", "more": "../elsewhere", "more2": "../elsewhere"}
+    for name, target in links.items():
+        (tmp_path / "set" / name).symlink_to(target)
+    (tmp_path / "elsewhere" / "back").symlink_to("../set")
+    assert sorted(texts(tmp_path / pattern)) == ["good text", "more text"]
+    assert "set/up2" in warned()
+
+
+@pytest.mark.parametrize(
+    "pattern", ["**/*.jsonl", "*/**/a.*", "**/b/**/*.jsonl", "b/**", "[*]*/**"]
+)
+def test_a_recursive_glob_matches_as_python_s_does(write, tmp_path, monkeypatch, pattern):
+    for name in ["a", "b/a", "b/b/a", "b/c/d/e", "*[1]/a", ".git/a", "b/.a"]:
+        write(f"{name}.jsonl", GOOD)
+    monkeypatch.chdir(tmp_path)
+    expected = set(filter(os.path.isfile, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    assert sorted(str(shard.origin) for shard in find_shards(pattern)) == sorted(expected)
+
+
+def test_copies_are_named_on_every_start(write, texts, warned, tmp_path):
+    original = write("set/a.jsonl", GOOD)
+    write("set/b.jsonl.gz", gzip.compress(original.read_bytes()))
+    os.link(original, tmp_path / "set" / "c.jsonl")
+    for name in ("notes/a.txt", "notes/a (1).txt"):
+        write(name, "some notes")
+    for _ in range(2):
+        texts(tmp_path / "set", tmp_path / "notes")
+        messages = warned()
+        for copy in ("b.jsonl.gz", "c.jsonl"):
+            assert messages.count(f"set/{copy} has the same tokens as set/a.jsonl") == 1
+        assert messages.count("notes/a.txt is a copy of notes/a (1).txt") == 1
+    texts(original, original)
+    assert "read twice" in warned()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("b.jsonl", ""),
+        ("b.jsonl.gz", gzip.compress(b"\n")),
+        ("b.json", "[]"),
+        ("b.csv", "id,text\n"),
+        ("b.parquet", ""),
+        ("b.jsonl", [{"text": ""}]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_empty_shard_among_good_ones_is_a_warning(write, texts, warned, tmp_path, name, content):
+    good, empty = write("set/a.jsonl", GOOD), write(f"set/{name}", content)
+    for sources in ([tmp_path / "set"], [empty, good]):
+        assert texts(*sources) == ["good text"]
+        assert f"set/{name}: it is empty" in warned()
+    counts = cli("prepare", empty, good, "--output", tmp_path / "out", "--tokenizer", "bytes")
+    assert json.loads(counts)["documents"] == 1
+    for sources in ([empty], [{"path": good, "weight": 1}, {"path": empty, "weight": 1}]):
+        with pytest.raises(D3dsError, match=f"{name}: it is empty"):
+            texts(*sources)
+
+
+def test_an_unknown_home_is_a_missing_file():
+    with pytest.raises(D3dsError, match="no such file"):
+        find_shards("~nobody-of-that-name/a.jsonl")

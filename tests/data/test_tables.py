@@ -1,0 +1,142 @@
+"""Tables are read right, or a message names the line."""
+
+import csv
+import io
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from d3ds.data.readers import Reader
+from d3ds.data.records import ReadOptions
+from d3ds.errors import D3dsError
+
+
+def cells(name, content):
+    return [r["text"] for _, r in Reader(Path(name), io.BytesIO(content.encode()), ReadOptions())]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Post Id\tBody\tMade (UTC)\n1\tfirst, here\t2020\n2\tsecond\t2021\n",
+        "Posts\n\nPost Id\tBody\n1\tfirst, here\n2\tsecond\n",
+        'Post Id; Body\n1; "first, here"\n2; second\n',
+        'Body\n"first, here"\nsecond\n',
+    ],
+)
+def test_a_txt_file_with_the_named_column_is_a_table(write, texts, content):
+    assert texts({"path": write("a.txt", content), "text_field": "Body"}) == [
+        "first, here",
+        "second",
+    ]
+
+
+def test_a_txt_table_without_the_column_gets_a_message(write, texts, warned):
+    path = write("a.txt", "Post Id\tBody\n1\tfirst\n2\tsecond\n")
+    with pytest.raises(D3dsError, match=r"no column is called 'Text' .found 'Post Id', 'Body'"):
+        texts({"path": path, "text_field": "Text"})
+    assert texts(path) == [path.read_text()]
+    assert "If it is a table, name a column" in warned()
+
+
+@pytest.mark.parametrize("separator", "\t|")
+@pytest.mark.parametrize(
+    "column",
+    [
+        ['"Open', "middle", 'close"'],
+        ['"Never closed', "next"],
+        ['"Hello," she said', '"All of it"'],
+        ['"All of it"', 'a 5" disk'],
+    ],
+)
+def test_quotes_are_text_in_a_table_that_does_not_quote(column, separator):
+    rows = [("id", "text"), *((str(n), text) for n, text in enumerate(column))]
+    for ordered in (rows, [row[::-1] for row in rows]):
+        assert cells("a.tsv", "".join(separator.join(row) + "\n" for row in ordered)) == column
+
+
+@given(
+    st.lists(st.text('ab ,"\n\t', min_size=1).filter(str.strip), min_size=1, max_size=4),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_what_a_csv_writer_separates_with_tabs_reads_back(column, quoting):
+    content = io.StringIO()
+    rows = [("id", "text", "note"), *((n, text, "x") for n, text in enumerate([*column, 'a "b"']))]
+    csv.writer(content, delimiter="\t", quoting=quoting, lineterminator="\n").writerows(rows)
+    assert cells("a.tsv", content.getvalue()) == [*column, 'a "b"']
+
+
+def test_quoted_code_with_tabs_stays_one_cell():
+    code = "def f():\n\treturn 1"
+    assert cells("a.tsv", f'id\ttext\n1\t"{code}"\n') == [code]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "line"),
+    [
+        ("a.csv", "id,text,note\n1,Hello, world,\n", 2),
+        ("a.csv", "id,text,note\n1,Hello, world,\n2,Bye, now,\n", 2),
+        ("a.csv", "id,text,note\n1,Fine,\n2,1,000 words,\n", 3),
+        ("a.csv", "id,text,\n1,Fine,\n2,Hello, world\n", 3),
+        ("a.tsv", "id\ttext\tnote\n1\tFine\t\n2\tHello\tworld\t\n", 3),
+        ("a.tsv", 'text\nfine\n"Open\nclose"\n', 3),
+        ("a.tsv", 'id\ttext\n1\t"say ""a"""\n2\t"cut sho', 3),
+    ],
+)
+def test_a_row_that_would_be_misread_is_named(write, texts, name, content, line):
+    with pytest.raises(D3dsError, match=f"{name}, line {line}: "):
+        texts(write(name, content))
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        ("id,text\n1,first,\n2,second,\n", "line 2: the rows have more cells"),
+        ("id,text,note\n1,first,x\n2,second\n", "line 3: the row has 2 cells and the header 3"),
+        ("id,text,,\n1,first,,\n2,second\n", ""),
+    ],
+)
+def test_harmless_ragged_rows_are_read(write, texts, warned, content, warning):
+    assert texts(write("a.csv", content)) == ["first", "second"]
+    assert warning in warned() if warning else not warned()
+
+
+def chat(name, **arguments):
+    properties = {key: {"type": "string"} for key in arguments}
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return {
+        "messages": [
+            {"role": "user", "content": "When?"},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": "At six."},
+            {"role": "assistant", "content": "Six."},
+        ],
+        "tools": [{"name": name, "parameters": {"properties": properties}}],
+    }
+
+
+def test_parquet_gives_the_tokens_of_json_lines(write, parts, tmp_path):
+    parquet = pytest.importorskip("pyarrow.parquet")
+    from pyarrow import json as arrow_json
+
+    rows = [chat("tide", port="Bergen"), chat("sunrise", day="2024-05-17"), chat("now")]
+    rows.append(chat("route", stops=[{"port": "Oslo"}, {"quay": 3}]))
+    lines = write("a.jsonl", rows)
+    parquet.write_table(arrow_json.read_json(lines), tmp_path / "a.parquet")
+    [expected], [found] = (parts(path, seq_len=999) for path in (lines, tmp_path / "a.parquet"))
+    assert found.fingerprint == expected.fingerprint
+
+
+def test_parquet_s_own_types_become_those_of_json(tmp_path):
+    pyarrow = pytest.importorskip("pyarrow")
+    from pyarrow import parquet
+
+    pairs = pyarrow.map_(pyarrow.string(), pyarrow.list_(pyarrow.int8()))
+    table = pyarrow.table({"text": [b"caf\xc3\xa9"], "tools": pyarrow.array([{"a": [1]}], pairs)})
+    parquet.write_table(table, tmp_path / "a")
+    with (tmp_path / "a").open("rb") as raw:
+        [(_, record)] = Reader(tmp_path / "a", raw, ReadOptions())
+    assert json.dumps(record) == json.dumps({"text": "café", "tools": {"a": [1]}})
