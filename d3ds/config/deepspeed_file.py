@@ -64,6 +64,7 @@ class DeepSpeedFile:
         file._check_sections()
         file._rename_old_keys()
         file._check_contents()
+        file._collect_warnings()
         return file
 
     def _typed(self, value: Any, key: str) -> Any:
@@ -127,6 +128,9 @@ class DeepSpeedFile:
         for logger in ("tensorboard", "wandb"):
             if lookup(settings, f"{logger}.enabled"):
                 require(logger, f"{self.name}: {logger}.enabled")
+
+    def _collect_warnings(self) -> None:
+        settings = self.settings
         for section in ("optimizer", "scheduler"):
             for key in sorted(settings.get(section, {}).keys() - {"type", "params"}):
                 self._warn(f"{section}.{key} has no effect; settings go in {section}.params")
@@ -134,6 +138,10 @@ class DeepSpeedFile:
             self._warn("scheduler has no effect without a type; train.lr_schedule is used")
         if lookup(settings, "fp16.enabled") is True and lookup(settings, "bf16.enabled") is True:
             self._warn("fp16.enabled has no effect, since bf16.enabled is true as well")
+        if lookup(settings, "zero_optimization.stage") in (1, 2):
+            for key in ("elastic_checkpoint", "pipeline_loading_checkpoint"):
+                if lookup(settings, f"zero_optimization.{key}"):
+                    self._warn(f"with zero_optimization.{key}, a resume may fail; remove it")
 
     def _warn(self, problem: str) -> None:
         self.warnings.append(f"{self.name}: {problem}")

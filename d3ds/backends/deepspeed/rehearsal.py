@@ -5,10 +5,12 @@ two tiny parameters, and stepped. An optimizer that must be compiled is checked 
 """
 
 import inspect
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from deepspeed.ops import adagrad, adam, lamb, lion
 from deepspeed.runtime import lr_schedules
 from deepspeed.runtime.config import DtypeEnum
 from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
+from deepspeed.utils.logging import get_log_level_from_string
 
 from d3ds.config.section import unknown_key_hint
 from d3ds.errors import D3dsError
@@ -33,6 +36,8 @@ _FROM_MUP = {"muadam": torch.optim.Adam, "muadamw": torch.optim.AdamW, "musgd": 
 def rehearse(config: Any) -> None:
     """`config` is a DeepSpeedConfig."""
     _check_combinations(config)
+    _check_data_types(config)
+    _check_loggers(config.monitor_config)
     with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
         optimizer = _stepped_optimizer(config)
         if config.scheduler_name is not None:
@@ -103,31 +108,54 @@ def _step_scheduler(config: Any, optimizer: torch.optim.Optimizer) -> None:
 
 def _check_combinations(config: Any) -> None:
     """The engine's own assertions, on settings that each pass its parser alone."""
-    dtype, zero = _dtype(config), config.zero_config
+    zero, stage = config.zero_config, config.zero_optimization_stage
+    if config.load_universal_checkpoint:
+        raise D3dsError("checkpoint.load_universal: d3ds converts checkpoints itself; remove this")
+    if stage and zero.legacy_stage1:
+        raise D3dsError("zero_optimization.legacy_stage1: DeepSpeed no longer has it; remove this")
+    if not zero.compute_grad_norm and config.gradient_clipping:
+        raise D3dsError("zero_optimization.compute_grad_norm: false needs train.clip to be 0")
+    is_predivided = config.prescale_gradients or config.gradient_predivide_factor != 1
+    if stage >= 2 and zero.reduce_scatter and is_predivided:
+        raise D3dsError(
+            "prescale_gradients and gradient_predivide_factor do not work with ZeRO-2 or ZeRO-3, "
+            "unless zero_optimization.reduce_scatter is false"
+        )
+    if config.optimizer_name == "lamb" and config.float16_config.loss_scale != 0:
+        raise D3dsError("optimizer.type: Lamb needs a ZeRO stage above 0, and fp16.loss_scale 0")
+    if config.log_level is not None:
+        with _blaming("log_level"):
+            get_log_level_from_string(config.log_level)
+    if config.datastates_config.enabled:
+        _require("datastates", "datastates_ckpt")
+
+
+def _check_data_types(config: Any) -> None:
     for key in ("param_dtype", "buffer_dtype", "grad_accum_dtype"):
         if (name := getattr(config, key)) is None:
             continue
         with _blaming(f"data_types.{key}"):
             given = DtypeEnum(name).value
         must_match = key == "param_dtype" or (key == "grad_accum_dtype" and not config.zero_enabled)
-        if must_match and given != dtype:
-            raise D3dsError(f"data_types.{key}: {name} differs from train.precision; set both")
-    if config.monitor_config.comet.enabled:
+        if must_match and given != _dtype(config):
+            raise D3dsError(f"data_types.{key}: {name} must be the same as train.precision")
+    fp16, bf16 = config.float16_config, config.bfloat16_config
+    needs_offload = fp16.fp16_master_weights_and_grads or (
+        bf16.bf16_master_weights_and_grads and not bf16.bf16_optimizer_states
+    )
+    if needs_offload and config.zero_enabled and not _is_offloaded(config):
+        raise D3dsError("master weights in 16 bits need zero_optimization.offload_optimizer")
+
+
+def _check_loggers(loggers: Any) -> None:
+    if loggers.comet.enabled:
         _require("comet_ml", "comet.enabled")
-    refusals = {
-        "checkpoint.load_universal: d3ds converts checkpoints by itself; remove this": (
-            config.load_universal_checkpoint
-        ),
-        "zero_optimization.legacy_stage1: DeepSpeed no longer has it": (
-            config.zero_enabled and zero.legacy_stage1
-        ),
-        "optimizer.type: Lamb needs fp16.loss_scale to be 0, and so a ZeRO stage above 0": (
-            config.optimizer_name == "lamb" and config.float16_config.loss_scale != 0
-        ),
-    }
-    for refusal, applies in refusals.items():
-        if applies:
-            raise D3dsError(refusal)
+    for name in ("tensorboard", "csv_monitor"):
+        logger = getattr(loggers, name)
+        folder = Path(logger.output_path, logger.job_name).absolute()
+        nearest = next(path for path in [folder, *folder.parents] if os.access(path, os.F_OK))
+        if logger.enabled and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise D3dsError(f"{name}.output_path: cannot make a folder in {nearest}")
 
 
 def _require(package: str, key: str) -> None:
