@@ -69,6 +69,7 @@ def open_shards(
         with suppress(Busy):
             open_with(impatient, request)
     for request in missing():
+        log.info("waiting for the process that is reading %s", request[0].origin)
         open_with(cache, request)
     return found
 

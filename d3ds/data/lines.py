@@ -92,7 +92,7 @@ def _index(path: Path, file: IO[bytes], field: str | None) -> tuple[np.ndarray, 
                 raise D3dsError(f"{path}, line {number}: {error}") from None
             if found is None:
                 continue
-            start, score = start + len(codecs.BOM_UTF8) * line.startswith(codecs.BOM_UTF8), found
+            start, score = stop - len(line.removeprefix(codecs.BOM_UTF8)), found
         scores.append(score)
         starts.append(start)
         stops.append(stop)

@@ -21,7 +21,7 @@ from d3ds.data.token_file import Domain, TokenFile
 
 
 class Segment(NamedTuple):
-    """One domain of one token file."""
+    """The documents of one source within one token file."""
 
     file: TokenFile
     domain: Domain
@@ -32,6 +32,8 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Stats:
+    """What a source holds, and what was left out of it."""
+
     documents: int
     """Texts, or conversations that are trained on."""
     tokens: int
@@ -67,6 +69,8 @@ def _within(index: int, length: int) -> int:
 
 
 class Part(ABC):
+    """One source's samples, which may come from many token files."""
+
     name: str
     weight: float | None = None
     fingerprint: str

@@ -37,7 +37,7 @@ _BATCH_DOCUMENTS = 2**11
 
 
 def prepare(shards: list[Shard], prefix: Path, tokenizer: Tokenizer, options: ReadOptions) -> None:
-    """Write the shards' documents to `prefix`, in order within each domain."""
+    """Write the shards' documents to `prefix`, in order within each source."""
     label = f"tokenising {shards[0].origin}" + (
         f" and {len(shards) - 1} more" if shards[1:] else ""
     )

@@ -29,6 +29,8 @@ def showing_progress(label: str, total_bytes: int) -> Iterator[Callable[[int], N
 
 
 class _Lines:
+    """Progress for a log file, where a bar cannot be redrawn."""
+
     def __init__(self, label: str, total: int) -> None:
         self._label, self._total, self._done = label, max(total, 1), 0
         self._shown = time.monotonic()

@@ -2,8 +2,9 @@
 
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 from d3ds.console import log
@@ -68,11 +69,19 @@ def _matches(pattern: str, rules: int) -> list[Path]:
     if "**" in pattern:  # it has matched the files in its folders as well
         matches = [match for match in matches if not match.is_dir()]
     if rules > 1:
-        matches = [match for match in matches if not _leads_above(match)]
+        matches = _without_stray_folders(path, matches)
     if not matches:
         problem = "no file matches" if glob.has_magic(pattern) else "there is no such file"
         raise D3dsError(f"{pattern}: {problem}")
     return matches
+
+
+def _without_stray_folders(pattern: Path, matches: list[Path]) -> list[Path]:
+    """Drop what a wildcard has reached through a backup folder, or a link such as one to `..`."""
+    written = len(list(takewhile(lambda part: not glob.has_magic(part), pattern.parts)))
+    folders = {folder for match in matches for folder in (match, *match.parents)}
+    stray = {f for f in sorted(folders) if len(f.parts) > written and f.is_dir() and _is_stray(f)}
+    return [match for match in matches if stray.isdisjoint((match, *match.parents))]
 
 
 def _glob(pattern: Path, rules: int) -> Iterator[Path]:
@@ -80,51 +89,58 @@ def _glob(pattern: Path, rules: int) -> Iterator[Path]:
     if rules == 1 or "**" not in pattern.parts:
         yield from map(Path, glob.glob(str(pattern), recursive=True))  # noqa: PTH207, may be absolute
         return
+
+    def pass_over(error: OSError) -> None:
+        log.warning("cannot search %s: %s", error.filename, error.strerror)
+
     at = pattern.parts.index("**")
     below = pattern.parts[at + 1 :] or ("*",)
     for top in filter(Path.is_dir, _glob(Path(*pattern.parts[:at]), rules)):
-        for folder, _ in _walk(top, rules):
+        for folder, _ in _walk(top, rules, pass_over):
             yield from _glob(Path(glob.escape(str(folder)), *below), rules)
 
 
 def _files_under(top: Path, rules: int) -> list[Path]:
-    return sorted(folder / name for folder, names in _walk(top, rules) for name in names)
-
-
-def _walk(top: Path, rules: int) -> Iterator[tuple[Path, list[str]]]:
-    """Each visible folder with the names of its visible files. Links to folders are followed."""
-
     def refuse(error: OSError) -> None:
         raise D3dsError(f"cannot read {error.filename}: {error.strerror}")
 
-    real_top = top.resolve()
-    linked = [real_top]
+    return sorted(folder / name for folder, names in _walk(top, rules, refuse) for name in names)
+
+
+def _walk(
+    top: Path, rules: int, on_error: Callable[[OSError], None]
+) -> Iterator[tuple[Path, list[str]]]:
+    """Each visible folder with the names of its visible files. Links to folders are followed."""
+    walked = [top.resolve()]
+
+    def is_walked(target: Path) -> bool:
+        ways = (target.relative_to(root) for root in walked if target.is_relative_to(root))
+        return any(all(map(is_visible, way.parts)) for way in ways)
 
     def enters(folder: Path) -> bool:
-        if rules == 1:
-            return True
-        if is_leftover(folder):
-            log.warning("leaving out %s, which looks like a backup or unfinished", folder)
+        if _is_stray(folder):
             return False
-        if not folder.is_symlink():
-            return True
-        target = folder.resolve()
-        if real_top.is_relative_to(target) or any(map(target.is_relative_to, linked)):
-            log.warning("not following the link %s, whose files would be read twice", folder)
-            return False
-        linked.append(target)
-        return not _leads_above(folder)
+        if folder.is_symlink():
+            target = folder.resolve()
+            if is_walked(target) or walked[0].is_relative_to(target):
+                log.warning("not following the link %s, whose files would be read twice", folder)
+                return False
+            walked.append(target)
+        return True
 
-    for parent, folders, files in os.walk(top, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in sorted(folders) if is_visible(name)]
-        folders[:] = [name for name in folders if enters(Path(parent, name))]
+    for parent, folders, files in os.walk(top, onerror=on_error, followlinks=True):
+        visible = sorted(filter(is_visible, folders))
+        folders[:] = [name for name in visible if rules == 1 or enters(Path(parent, name))]
         yield Path(parent), list(filter(is_visible, files))
 
 
-def _leads_above(path: Path) -> bool:
-    """A link such as one to `..`, which would bring in all that lies beside the data."""
-    if path.is_symlink() and path.is_dir() and path.parent.resolve().is_relative_to(path.resolve()):
-        log.warning("not following the link %s, which leads to a folder that it lies in", path)
+def _is_stray(folder: Path) -> bool:
+    """A backup, or a link to a folder above, which would bring in all that lies beside the data."""
+    if is_leftover(folder):
+        log.warning("leaving out %s, which looks like a backup or unfinished", folder)
+        return True
+    if folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve()):
+        log.warning("not following the link %s, which leads to a folder that it lies in", folder)
         return True
     return False
 

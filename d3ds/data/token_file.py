@@ -27,7 +27,7 @@ _SURVEY_BLOCKS = 2**12
 
 
 class Domain(BaseModel, frozen=True):
-    """Documents that lie together in a token file."""
+    """The documents of one source, which lie together in a token file."""
 
     name: str | None = None
     first_document: int = 0
@@ -39,7 +39,7 @@ class Domain(BaseModel, frozen=True):
     dropped: int = 0
     """Records with no text."""
     skipped: int = 0
-    """Broken records. Their domain is unknown, so the file's first domain counts them all."""
+    """Broken records. Their source is unknown, so the file's first one counts them all."""
 
 
 class Manifest(BaseModel, frozen=True):
@@ -149,7 +149,8 @@ def _blocks(path: Path) -> Iterator[bytes]:
 
 
 def surveyed_files(prefix: Path, *, masked: bool) -> list[Path]:
-    return [member(prefix, suffix) for suffix in (".bin", ".idx", ".mask")[: 2 + masked]]
+    suffixes = (".bin", ".idx", ".mask") if masked else (".bin", ".idx")
+    return [member(prefix, suffix) for suffix in suffixes]
 
 
 def open_token_file(

@@ -1,4 +1,4 @@
-"""Writes a token file in flat memory, with the documents of each domain together."""
+"""Writes a token file in flat memory, with the documents of each source together."""
 
 import hashlib
 import shutil
@@ -22,7 +22,7 @@ _LENGTHS = ".lengths"
 
 @dataclass(frozen=True)
 class Encoded:
-    """Some documents, each with its domain, its ids and, for a conversation, its mask."""
+    """Some documents, each with its source, its ids and, for a conversation, its mask."""
 
     domains: list[str | None]
     ids: list[np.ndarray]
@@ -30,7 +30,7 @@ class Encoded:
 
 
 class _Spill:
-    """One domain's documents so far. No file stays open, as there can be many domains."""
+    """One source's documents so far. No file stays open, as there can be many sources."""
 
     def __init__(self, prefix: Path) -> None:
         self.prefix = prefix
@@ -47,7 +47,7 @@ class _Spill:
 
 
 class TokenWriter:
-    """Collects documents by domain in `folder`, and joins them into one token file there."""
+    """Collects documents by source in `folder`, and joins them into one token file there."""
 
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         self._folder, self._tokenizer = folder, tokenizer
@@ -86,8 +86,10 @@ class TokenWriter:
         notes: Mapping[str, int] | None = None,
     ) -> None:
         self._spills = dict(sorted(self._spills.items(), key=lambda item: item[0] or ""))
-        for suffix in (".bin", _LENGTHS, ".mask")[: 2 + self._masked]:
-            self._join(suffix)
+        self._join(".bin")
+        self._join(_LENGTHS)
+        if self._masked:
+            self._join(".mask")
         count = sum(spill.documents for spill in self._spills.values())
         write_index(member(self.prefix, ".idx"), self._dtype, count, self._lengths)
         first, *others = self._domains()

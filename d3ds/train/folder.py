@@ -176,26 +176,31 @@ class RunFolder:
 
     def _abandon_other_attempt(self) -> None:
         """Move aside what a start with another config left, before it had saved any weights."""
-        if not self.store.exists():
+        if not self.store.exists() or self._is_same_attempt():
             return
+        folders = (self.path / _ABANDONED / str(number) for number in count(1))
+        aside = next(folder for folder in folders if not (folder / STORE_NAME).exists())
+        aside.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):  # copied, as it may be the config that is in use
+            shutil.copy(self.path / "config.yaml", aside)
+        # The store goes last: after a kill, the next start then finishes the move.
+        for name in ("metrics.jsonl", TIMELINE, REPORT, STORE_NAME):
+            with suppress(FileNotFoundError):
+                (self.path / name).rename(aside / name)
+        log.warning(
+            "%s was begun with another config or other data, and saved no weights. It starts "
+            "anew; the records of that attempt are now in %s",
+            self.path,
+            aside,
+        )
+
+    def _is_same_attempt(self) -> bool:
         try:
             self._check_identity()
         except D3dsError:
-            folders = (self.path / _ABANDONED / str(number) for number in count(1))
-            aside = next(folder for folder in folders if not (folder / STORE_NAME).exists())
-            aside.mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):  # copied, as it may be the config that is in use
-                shutil.copy(self.path / "config.yaml", aside)
-            # The store goes last: after a kill, the next start then finishes the move.
-            for name in ("metrics.jsonl", TIMELINE, REPORT, STORE_NAME):
-                with suppress(FileNotFoundError):
-                    (self.path / name).rename(aside / name)
-            log.warning(
-                "%s was begun with another config, and saved no weights. It starts anew; the "
-                "records of that attempt are now in %s",
-                self.path,
-                aside,
-            )
+            return False
+        # What a stage replays depends on the stages before it.
+        return list(read_record(self.path)["identity"]) == list(self._job.identity)
 
     def _acquire(self) -> Lock:
         deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS

@@ -110,3 +110,19 @@ def test_an_empty_shard_among_good_ones_is_a_warning(write, texts, warned, tmp_p
 def test_an_unknown_home_is_a_missing_file():
     with pytest.raises(D3dsError, match="no such file"):
         find_shards("~nobody-of-that-name/a.jsonl")
+
+
+def test_a_wildcard_passes_through_no_link_above_and_no_backup(write, texts, warned, tmp_path):
+    write("valid.jsonl", [{"text": "held out"}])
+    write("set/web/a.jsonl", GOOD)
+    write("set/web.bak/a.jsonl", [{"text": "an old text"}])
+    (tmp_path / "set" / "up").symlink_to("..")
+    assert texts(tmp_path / "set/*/*.jsonl") == ["good text"]
+    assert "set/web.bak" in warned()
+    assert texts(tmp_path / "set/web.bak/*") == ["an old text"]
+
+
+def test_a_link_into_a_hidden_folder_is_followed(write, texts, tmp_path):
+    write("set/.versions/3/a.jsonl", GOOD)
+    (tmp_path / "set" / "current").symlink_to(".versions/3")
+    assert texts(tmp_path / "set") == ["good text"]

@@ -101,7 +101,8 @@ class _Cursor:
 
     def take(self, character: str) -> bool:
         found = self.peek() == character
-        self._place += found
+        if found:
+            self._place += 1
         return found
 
     def value(self) -> Any:

@@ -42,6 +42,7 @@ def read_parquet(raw: IO[bytes], options: ReadOptions, also: Sequence[str]) -> I
 
 def _as_json(value: Any, kind: Any) -> Any:
     """`value`, whose Arrow type is `kind`, in the types of JSON."""
+    kind = getattr(kind, "storage_type", kind)  # of an extension type
     if isinstance(value, dict):
         # A struct has the fields of all rows, and fills those that this row lacks with null.
         present = ((key, item) for key, item in value.items() if item is not None)
