@@ -16,7 +16,6 @@ from d3ds.config.schedule import ScheduleConfig
 from d3ds.data.corpus import Corpus, Part, open_parts
 from d3ds.data.digest import digest_of
 from d3ds.data.records import RULES
-from d3ds.data.samples import collate
 from d3ds.data.tokenizer import load_tokenizer
 from d3ds.data.weights import weights_by_step
 from d3ds.errors import D3dsError
@@ -24,7 +23,8 @@ from d3ds.scheduler.position import digest
 from d3ds.scheduler.replay import Replay
 from d3ds.store.reader import find_root, open_stages
 from d3ds.train import deepspeed_json
-from d3ds.train.model import build_model, check_packing, load_architecture, model_fingerprint
+from d3ds.train.model import build_model, collate_for, load_architecture, model_fingerprint
+from d3ds.train.rehearsal import check_model
 from d3ds.train.rules import old_rules_warning, rules_for
 from d3ds.train.stages import Stage, plan_stage
 from d3ds.train.start import Start
@@ -44,9 +44,9 @@ class Job:
         self.config = config = deepspeed_json.reconcile(config, self.deepspeed, ranks)
         self.phases = {phase.name: phase for phase in config.phases}
         self.tokenizer = load_tokenizer(config.data.tokenizer or config.model.name or "bytes")
-        self.collate = partial(collate, pad_id=self.tokenizer.pad_id)
         longest = max(phase.data.seq_len for phase in config.phases)
         self.architecture = load_architecture(config.model, self.tokenizer, longest)
+        self.collate = collate_for(self.architecture, self.tokenizer)
         self.start = Start.find(config.model.checkpoint) if config.model.checkpoint else None
         self._vocab_size = self.architecture.get_text_config().vocab_size
         self._opened: dict[str, list[Part]] = {}
@@ -132,11 +132,9 @@ class Job:
 
     def check(self) -> None:
         """The checks that opening has not made already."""
-        assert self.skeleton is not None
+        check_model(self.config, self.architecture, self.skeleton, self.collate)
         if self.start is not None:
             self.start.check(self.skeleton)
-        if any(phase.data.packing for phase in self.phases.values()):
-            check_packing(self.architecture)
         if self.config.model.partitioned and self.zero_stage != 3:
             raise D3dsError("model.partitioned: only ZeRO-3 partitions the weights")
         if self.config.deepspeed not in deepspeed_json.PRESETS:
