@@ -1,12 +1,18 @@
 """SFT records of the usual shapes, as the messages and tools that chat templates take."""
 
 import json
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from d3ds.data.flags import RECORD_FLAGS, rejecting_flag, turn_weight
 from d3ds.data.records import BrokenRecord, Record, kind_of, unpacked, with_plain_names
+from d3ds.data.unread import content_fields
 
 Message = dict[str, Any]
+Weigh = Callable[[Record], Any]
+"""Gives the `weight` of a turn, or None."""
 
 _TURN_FIELDS = ("messages", "conversations", "conversation")
 _PAIRS = (
@@ -20,7 +26,11 @@ _PAIRS = (
 )
 SHAPES = (*((name,) for name in _TURN_FIELDS), *_PAIRS)
 """The fields that make a record a conversation. The first match counts."""
-OPTIONAL_FIELDS = ("system", "system_prompt", "input", "context", "history", "tools", "functions")
+_SHAPE_FIELDS = {name for shape in SHAPES for name in shape}
+_PAIR_FIELDS = ("input", "context", "history")
+_SETTING_FIELDS = ("system", "system_prompt", "tools", "functions")
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+OPTIONAL_FIELDS = (*_PAIR_FIELDS, *_SETTING_FIELDS, *RECORD_FLAGS)
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -32,6 +42,8 @@ _ROLES = {
 
 @dataclass(frozen=True)
 class Conversation:
+    """What a chat template is given."""
+
     messages: list[Message]
     """Each has `role` and `content`. One with `weight: 0` is not trained on."""
     tools: list[dict[str, Any]]
@@ -42,14 +54,59 @@ def shape_of(record: Record) -> tuple[str, ...] | None:
     return next((shape for shape in SHAPES if all(name in names for name in shape)), None)
 
 
-def conversation_of(record: Record) -> Conversation:
+def conversation_of(record: Record, warnings: Counter[str] | None = None) -> Conversation:
+    """The conversation in a record. What the record holds beyond that counts in `warnings`."""
+    fields, unread, notes = with_plain_names(record), set[str](), []
+
+    def weigh(turn: Record) -> float | None:
+        unread.update(content_fields(turn).difference(_REASONING_FIELDS))
+        is_answer = _ROLES[_speaker(turn)] == "assistant"
+        return turn_weight(turn) if is_answer else None
+
+    chat = parse_conversation(record, weigh)
+    answers = [message for message in chat.messages if message["role"] == "assistant"]
+    if unread := unread | _unread_fields(fields, chat):
+        problem = f"these fields are not read: {', '.join(map(repr, sorted(unread)))}"
+        advice = "To train on one, move it into the prompt or the answer"
+        if not answers:
+            raise BrokenRecord(f"the conversation has no answer, and {problem}. {advice}")
+        notes.append(f"{problem}. {advice}")
+    if flag := rejecting_flag(fields):
+        notes.append(f"'{flag}' is false or 0, so nothing is trained on")
+        for answer in answers:
+            answer["weight"] = 0
+    if any(answer.get("weight", 0) != 0 for answer in answers):
+        notes.append("an answer's weight is neither 0 nor 1, and counts as 1")
+    if warnings is not None:
+        warnings.update(notes)
+    return chat
+
+
+def _unread_fields(fields: Record, chat: Conversation) -> set[str]:
+    shape = shape_of(fields) or ()
+    unread = content_fields(fields).difference(shape, _SETTING_FIELDS)
+    if len(shape) == 2 and not isinstance(fields[shape[0]], list):
+        unread.difference_update(_PAIR_FIELDS)
+    # Data sets often repeat the prompt, or the final result of the answer, in a field of its own.
+    repeated = {
+        name
+        for name in unread & _SHAPE_FIELDS
+        if any(str(fields[name]).strip() in message["content"] for message in chat.messages)
+    }
+    return unread - repeated
+
+
+def parse_conversation(record: Record, weigh: Weigh) -> Conversation:
     shape, fields = shape_of(record), with_plain_names(record)
     if shape is None:
         raise BrokenRecord(
             "unlike the records before it, this is not a whole conversation "
             f"(its fields: {', '.join(map(repr, fields)) or 'none'})"
         )
-    messages = _turns(fields[shape[0]], shape[0]) if len(shape) == 1 else _pair(fields, *shape)
+    if len(shape) == 1:
+        messages = _turns(fields[shape[0]], shape[0], weigh)
+    else:
+        messages = _pair(fields, shape[0], shape[1], weigh)
     if system := fields.get("system") or fields.get("system_prompt"):
         opening = _say("system", system)
         messages = messages if messages[0] == opening else [opening, *messages]
@@ -57,17 +114,17 @@ def conversation_of(record: Record) -> Conversation:
     return Conversation(messages, [_as_function(tool) for tool in tools])
 
 
-def _turns(value: Any, name: str) -> list[Message]:
+def _turns(value: Any, name: str, weigh: Weigh) -> list[Message]:
     if not (turns := _objects(value, name)):
         raise BrokenRecord(f"'{name}' is empty")
-    return [_message(with_plain_names(turn)) for turn in turns]
+    return [_message(with_plain_names(turn), weigh) for turn in turns]
 
 
-def _pair(fields: Record, prompt: str, answer: str) -> list[Message]:
+def _pair(fields: Record, prompt: str, answer: str, weigh: Weigh) -> list[Message]:
     if isinstance(fields[prompt], list):  # both are turns, and only the second are trained on
-        context = [turn | {"weight": 0} for turn in _turns(fields[prompt], prompt)]
+        context = [turn | {"weight": 0} for turn in _turns(fields[prompt], prompt, weigh)]
         if isinstance(fields[answer], list):
-            return context + _turns(fields[answer], answer)
+            return context + _turns(fields[answer], answer, weigh)
         return [*context, _say("assistant", fields[answer], answer)]
     pieces = (_text(fields.get(name), name) for name in (prompt, "input", "context"))
     return [
@@ -85,8 +142,12 @@ def _history(pairs: Any) -> list[Message]:
     ]
 
 
-def _message(turn: Record) -> Message:
-    speaker = str(turn.get("role", turn.get("from", ""))).strip().lower()
+def _speaker(turn: Record) -> str:
+    return str(turn.get("role", turn.get("from", ""))).strip().lower()
+
+
+def _message(turn: Record, weigh: Weigh) -> Message:
+    speaker = _speaker(turn)
     if speaker not in _ROLES:
         raise BrokenRecord(f"a turn has the role '{speaker}', not system, user, assistant or tool")
     content = turn.get("content", turn.get("value"))
@@ -100,9 +161,12 @@ def _message(turn: Record) -> Message:
     message = _say(_ROLES[speaker], content)
     if calls:
         message["tool_calls"] = [_call(call) for call in _objects(calls, "tool_calls")]
-    if thought := turn.get("reasoning_content") or turn.get("reasoning") or turn.get("thinking"):
+    if thought := next(filter(None, map(turn.get, _REASONING_FIELDS)), None):
         message["reasoning_content"] = _text(thought, "reasoning_content")
-    return message | {key: turn[key] for key in ("name", "tool_call_id", "weight") if key in turn}
+    message |= {key: turn[key] for key in ("name", "tool_call_id") if key in turn}
+    if (weight := weigh(turn)) is not None:
+        message["weight"] = weight
+    return message
 
 
 def _say(role: str, content: Any, name: str = "content") -> Message:

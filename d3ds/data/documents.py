@@ -8,7 +8,7 @@ from typing import IO, NamedTuple
 
 from d3ds.console import log
 from d3ds.data.chat import ChatFormat
-from d3ds.data.conversations import conversation_of, shape_of
+from d3ds.data.conversations import shape_of
 from d3ds.data.readers import Reader
 from d3ds.data.records import (
     BrokenRecord,
@@ -20,8 +20,10 @@ from d3ds.data.records import (
     score_of,
     text_of,
 )
+from d3ds.data.rules_v1 import ChatFormatV1
 from d3ds.data.sources import Shard
-from d3ds.data.tokenizer import Span, Tokenizer
+from d3ds.data.template import Span
+from d3ds.data.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 
 MAX_DOMAINS = 1000
@@ -29,6 +31,8 @@ _WARNINGS = 10
 
 
 class Document(NamedTuple):
+    """One text or conversation, ready for the tokenizer."""
+
     domain: str | None
     text: str
     spans: list[Span] | None
@@ -103,7 +107,7 @@ class DocumentReader:
         if is_chat is None:  # a file's first good record decides, so a stray field changes nothing
             is_chat = self._starts_conversations(record)
         text, spans = (
-            self._chat_format.format(conversation_of(record))
+            self._chat_format.format_record(record, self.notes)
             if is_chat
             else (text_of(record, self._options.text_key), None)
         )
@@ -120,8 +124,8 @@ class DocumentReader:
         return shape is not None
 
     @cached_property
-    def _chat_format(self) -> ChatFormat:
-        return ChatFormat(self._tokenizer)
+    def _chat_format(self) -> ChatFormat | ChatFormatV1:
+        return (ChatFormatV1 if self._options.rules == 1 else ChatFormat)(self._tokenizer)
 
     def _skip(self, problem: str) -> None:
         if not self._options.skip_broken:

@@ -1,25 +1,30 @@
-"""Rewrites of a conversation for a chat template that would ignore or refuse a part of it.
+"""Fallbacks for a chat template that would ignore or refuse a part of a conversation.
 
-Each one moves that part into the text of a message, which every template keeps.
+Each fold moves that part to where the template keeps it, mostly into the text of a message.
 """
 
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from d3ds.data.conversations import Conversation, Message
 
 MARK = "d3dsMark"
+"""The word in a probe, a made-up conversation, that shows whether a template writes a part."""
 KEPT_THINK_END = "</\ue000hink>"
 """Stands in for `</think>`, at the same length, while a template that would cut there runs."""
 
 
 @dataclass(frozen=True)
 class Fold:
+    """A rewrite of conversations, the test of whether a template needs it, and its warning."""
+
     apply: Callable[[Conversation], Conversation]
     probe: Conversation
     """A template needs the fold if it does not write out the `MARK` in this."""
+    warning: str
 
 
 def _json(value: Any) -> str:
@@ -30,11 +35,29 @@ def _joined(separator: str, *texts: str) -> str:
     return separator.join(filter(None, texts))
 
 
-def _fold_reasoning(chat: Conversation) -> Conversation:
+def _fold_reasoning(chat: Conversation, *, beside_calls: bool) -> Conversation:
     messages = [dict(message) for message in chat.messages]
     for message in messages:
-        if thought := message.pop("reasoning_content", None):
+        if message.get("reasoning_content") and ("tool_calls" in message) == beside_calls:
+            thought = message.pop("reasoning_content")
             message["content"] = f"<think>\n{thought}\n</think>\n\n{message['content']}"
+    return replace(chat, messages=messages)
+
+
+def _keep_think_blocks(chat: Conversation) -> Conversation:
+    messages = [dict(message) for message in chat.messages]
+    for message in messages:
+        if message["role"] == "assistant":
+            message["content"] = message["content"].replace("</think>", KEPT_THINK_END)
+    return replace(chat, messages=messages)
+
+
+def _join_text_to_reasoning(chat: Conversation) -> Conversation:
+    messages = [dict(message) for message in chat.messages]
+    for message in messages:
+        if message["content"] and "tool_calls" in message:
+            thought = _joined("\n\n", message.get("reasoning_content", ""), message["content"])
+            message.update(reasoning_content=thought, content="")
     return replace(chat, messages=messages)
 
 
@@ -47,19 +70,37 @@ def _fold_calls(chat: Conversation) -> Conversation:
     return replace(chat, messages=messages)
 
 
+def _separate_calls(chat: Conversation) -> Conversation:
+    """Give each call a turn, followed by its result: the one with its id, or else the next."""
+    messages, waiting = [], chat.messages[::-1]
+    while waiting:
+        message = waiting.pop()
+        if len(message.get("tool_calls", ())) < 2:
+            messages.append(message)
+            continue
+        results = []
+        while waiting and waiting[-1]["role"] == "tool":
+            results.append(waiting.pop())
+        for call in message["tool_calls"]:
+            messages.append(message | {"tool_calls": [call]})
+            message = {"role": "assistant", "content": "", "weight": message.get("weight", 1)}
+            ids = [result.get("tool_call_id") for result in results]
+            if results:
+                messages.append(results.pop(ids.index(call["id"]) if call.get("id") in ids else 0))
+        messages += results
+    return replace(chat, messages=messages)
+
+
 def _fold_results(chat: Conversation) -> Conversation:
     messages: list[Message] = []
     for message in chat.messages:
         if message["role"] == "tool":
             block = f"<tool_response>\n{message['content']}\n</tool_response>"
-            earlier = messages.pop()["content"] if _ends_with_user(messages) else ""
+            follows_user = bool(messages) and messages[-1]["role"] == "user"
+            earlier = messages.pop()["content"] if follows_user else ""
             message = {"role": "user", "content": _joined("\n", earlier, block)}
         messages.append(message)
     return replace(chat, messages=messages)
-
-
-def _ends_with_user(messages: list[Message]) -> bool:
-    return bool(messages) and messages[-1]["role"] == "user"
 
 
 def _fold_tools(chat: Conversation) -> Conversation:
@@ -86,23 +127,75 @@ def probe(*messages: Message, tool: str | None = None) -> Conversation:
     return Conversation(list(messages), tools)
 
 
-def _calling(argument: str) -> Message:
-    function = {"name": "tool", "arguments": {"x": argument}}
-    call = {"id": "123456789", "type": "function", "function": function}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
+def calling(*arguments: str) -> Message:
+    """A made-up answer that calls a tool once for each argument."""
+    functions = ({"name": "tool", "arguments": {"x": argument}} for argument in arguments)
+    calls = [
+        {"id": str(123456789 + number), "type": "function", "function": function}
+        for number, function in enumerate(functions)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 QUESTION = {"role": "user", "content": "Why?"}
 ANSWER = {"role": "assistant", "content": "Because."}
-CALL = _calling(MARK)
 RESULT = {"role": "tool", "content": "Fine.", "name": "tool", "tool_call_id": "123456789"}
+CALL = calling(MARK)
 
-REASONING = Fold(_fold_reasoning, probe(QUESTION, ANSWER | {"reasoning_content": MARK}))
-CALLS = Fold(_fold_calls, probe(QUESTION, _calling(MARK), tool="tool"))
-RESULTS = Fold(
-    _fold_results, probe(QUESTION, _calling("y"), RESULT | {"content": MARK}, ANSWER, tool="tool")
+TOOLS = Fold(
+    _fold_tools,
+    probe(QUESTION, ANSWER, tool=MARK),
+    "the tools, so they are listed in the system message",
 )
-TOOLS = Fold(_fold_tools, probe(QUESTION, ANSWER, tool=MARK))
-SYSTEM = Fold(_fold_system, probe({"role": "system", "content": MARK}, QUESTION, ANSWER))
-FOLDS = (REASONING, CALLS, RESULTS, TOOLS, SYSTEM)
+SYSTEM = Fold(
+    _fold_system,
+    probe({"role": "system", "content": MARK}, QUESTION, ANSWER),
+    "the system message, so it opens the first user turn",
+)
+CALLS = Fold(
+    _fold_calls,
+    probe(QUESTION, CALL, tool="tool"),
+    "the tool calls as they are given, so they are written as <tool_call> text",
+)
+SEVERAL_CALLS = Fold(
+    _separate_calls,
+    probe(QUESTION, calling("y", MARK), tool="tool"),
+    "several tool calls in one turn, so each gets a turn of its own",
+)
+RESULTS = Fold(
+    _fold_results,
+    probe(QUESTION, calling("y"), RESULT | {"content": MARK}, ANSWER, tool="tool"),
+    "the tool results as they are given, so they are written as <tool_response> in user turns",
+)
+REASONING = Fold(
+    partial(_fold_reasoning, beside_calls=False),
+    probe(QUESTION, ANSWER | {"reasoning_content": MARK}),
+    "reasoning, so it is written as <think> text",
+)
+REASONING_BESIDE_CALLS = Fold(
+    partial(_fold_reasoning, beside_calls=True),
+    probe(QUESTION, calling("y") | {"reasoning_content": MARK}, tool="tool"),
+    REASONING.warning,
+)
+TEXT_BESIDE_CALLS = Fold(
+    _join_text_to_reasoning,
+    probe(QUESTION, calling("y") | {"content": MARK, "reasoning_content": "So."}, tool="tool"),
+    "the text beside a tool call, so it is added to the reasoning",
+)
+THINK_BLOCKS = Fold(
+    _keep_think_blocks,
+    probe(QUESTION, ANSWER | {"content": f"<think>\n{MARK}\n</think>\n\nBecause."}),
+    "a <think> block, which it cuts off, so the block is put back",
+)
+FOLDS = (
+    TOOLS,
+    SYSTEM,
+    CALLS,
+    SEVERAL_CALLS,
+    RESULTS,
+    REASONING,
+    REASONING_BESIDE_CALLS,
+    TEXT_BESIDE_CALLS,
+    THINK_BLOCKS,
+)
 """In the order in which they apply: the tools go into the system message before that moves."""

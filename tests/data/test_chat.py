@@ -171,9 +171,9 @@ def test_a_template_writes_calls_its_own_way_while_it_loses_nothing():
 
 
 def test_what_no_rewrite_can_keep_is_refused():
-    template = chat_template("{{ m.content.split('</think>')[-1] }}<end>")
+    template = chat_template("{{ m.content.split('|')[-1] }}<end>")
     with pytest.raises(BrokenRecord, match="leaves out a part of turn 2"):
-        answers({"messages": turns("a", "<think>b</think>c")}, template)
+        answers({"messages": turns("b|c", "b|c")}, template)
     with pytest.raises(D3dsError, match="chat template fails"):
         with_template("{% for %}")
 

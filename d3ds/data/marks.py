@@ -1,0 +1,126 @@
+"""Traces where a chat template puts each piece of a conversation.
+
+Searching the text for a piece finds the wrong place when an answer is repeated or quoted, and none
+when the template escapes it. So a copy of the conversation gets a numbered mark at both ends of
+each piece, and is rendered too. If that text without its marks equals the real one, the marks give
+the exact places, and a missing mark shows what the template left out.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from d3ds.data.conversations import Conversation, Message
+from d3ds.data.folding import KEPT_THINK_END
+
+Kind = Literal["content", "reasoning", "think block", "call", "tool"]
+
+_THINK_TAG = re.compile(r"(</?think>)")
+_WORD = re.compile(r"<[^<>\s]+>|/\w+|(\w+)")
+
+
+class Piece(NamedTuple):
+    """One string of a conversation. The tools' definitions count as turn -1."""
+
+    turn: int
+    kind: Kind
+
+
+@dataclass
+class Stretch:
+    """From the first to the last of a turn's marks that follow each other in the text."""
+
+    turn: int
+    is_answer: bool
+    start: int
+    end: int
+    last_mark: str
+
+
+class Marked:
+    """A copy of a conversation with marks, which are letters and digits so that none is escaped.
+
+    Some templates act on how a piece begins or ends, as with `<tool_response>` or `/no_think`.
+    For those, `inside` puts the marks around the first and the last plain word.
+    """
+
+    def __init__(self, chat: Conversation, *, inside: bool = False) -> None:
+        self._inside = inside
+        self._key = "vxk" if inside else "qzj"  # two keys, in case the text holds one of them
+        self._pattern = re.compile(f"{self._key}([0-9]{{1,9}}){self._key}")
+        self._pieces: list[Piece] = []
+        self.chat = Conversation(
+            [self._message(turn, message) for turn, message in enumerate(chat.messages)],
+            [self._tool(tool) for tool in chat.tools],
+        )
+
+    def without_marks(self, text: str) -> str:
+        return self._pattern.sub("", text)
+
+    def trace(self, text: str) -> tuple[list[Stretch], list[Piece]]:
+        """Where the turns lie once the marks are taken out of `text`, and which pieces are lost."""
+        stretches: list[Stretch] = []
+        seen, removed = set(), 0
+        for mark in self._pattern.finditer(text):
+            number, place = int(mark[1]), mark.start() - removed
+            removed += len(mark[0])
+            if number // 2 >= len(self._pieces):
+                continue
+            turn = self._pieces[number // 2].turn
+            is_answer = turn >= 0 and self.chat.messages[turn]["role"] == "assistant"
+            if is_answer and number in seen:  # the name of a call, repeated above its result
+                continue
+            seen.add(number)
+            if stretches and stretches[-1].turn == turn:
+                stretches[-1].end, stretches[-1].last_mark = place, mark[0]
+            else:
+                stretches.append(Stretch(turn, is_answer, place, place, mark[0]))
+        lost = [p for n, p in enumerate(self._pieces) if 2 * n not in seen or 2 * n + 1 not in seen]
+        return stretches, lost
+
+    def _message(self, turn: int, message: Message) -> Message:
+        marked, content = dict(message), message["content"]
+        tag = KEPT_THINK_END if KEPT_THINK_END in content else "</think>"
+        if message["role"] == "assistant" and tag in content:
+            # Templates cut an answer at these tags, and write or drop each side separately.
+            thought, _, content = content.rpartition(tag)
+            parts = _THINK_TAG.split(thought)
+            parts[::2] = [self._text(part, turn, "think block") for part in parts[::2]]
+            marked["content"] = "".join(parts) + tag + self._text(content, turn, "content")
+        else:
+            marked["content"] = self._text(content, turn, "content")
+        if "reasoning_content" in message:
+            marked["reasoning_content"] = self._text(
+                message["reasoning_content"], turn, "reasoning"
+            )
+        if "tool_calls" in message:
+            marked["tool_calls"] = [
+                call | {"function": self._values(call["function"], turn)}
+                for call in message["tool_calls"]
+            ]
+        return marked
+
+    def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        function = tool["function"]
+        # Templates compare and sort names, so a name is marked only for lack of a description.
+        key = "description" if isinstance(function.get("description"), str) else "name"
+        key = key if str(function[key]).strip() else "name"
+        return tool | {"function": function | {key: self._text(str(function[key]), -1, "tool")}}
+
+    def _values(self, value: Any, turn: int) -> Any:
+        if isinstance(value, dict):
+            return {key: self._values(item, turn) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._values(item, turn) for item in value]
+        return self._text(value, turn, "call") if isinstance(value, str) else value
+
+    def _text(self, text: str, turn: int, kind: Kind) -> str:
+        start, end = len(text) - len(text.lstrip()), len(text.rstrip())  # templates may trim
+        if not end:
+            return text
+        if self._inside and (words := [word for word in _WORD.finditer(text) if word[1]]):
+            start, end = words[0].start(), words[-1].end()
+        key, number = self._key, 2 * len(self._pieces)
+        self._pieces.append(Piece(turn, kind))
+        inner = f"{key}{number}{key}{text[start:end]}{key}{number + 1}{key}"
+        return text[:start] + inner + text[end:]

@@ -1,0 +1,225 @@
+"""What is trained under each stock template, against transformers and TRL's marked twins."""
+
+import re
+from collections import Counter
+from contextlib import suppress
+from datetime import datetime
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from transformers.utils import chat_template_utils
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from d3ds.data.chat import ChatFormat
+from d3ds.data.tokenizer import load_tokenizer
+from tests.support.chats import (
+    ANSWER,
+    ARGUMENT,
+    FOLDER,
+    RESULT,
+    STOCK,
+    THOUGHT,
+    TOOLS,
+    UNTRAINED,
+    USER,
+    generated,
+    source,
+    with_template,
+)
+
+ENDS = (
+    *("<E>", "</s>", "<|im_end|>", "<|eot_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>"),
+    *("<|END_OF_TURN_TOKEN|>", "<\uff5cend▁of▁sentence\uff5c>", "<end_of_turn>", "<turn|>"),
+    *("<|tool_response>", "<|user|>", "<|observation|>", "<end_of_utterance>", "</assistant>"),
+    "<|content_model_end_sampling|>",
+)
+# Twins differ among themselves on white space, and on how much of the generation prompt they mark.
+PROMPT_PARTS = re.compile(r"\s|</?think>|<\|channel>thought|<\|turn>model|<E>")
+
+
+@cache
+def chat_format(name):
+    return ChatFormat(with_template(source(name)))
+
+
+def written(name, messages, tools=()):
+    warnings = Counter()
+    text, spans = chat_format(name).format_record({"messages": messages, "tools": tools}, warnings)
+    return text, [text[start:end] for start, end in spans], list(warnings)
+
+
+def by_transformers(name, record):
+    """The text and the marked spans, or None if the template refuses the conversation."""
+    template, messages = source(name), record["messages"]
+    if name.startswith(("idefics", "llava", "smolvlm")):
+        messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+    with suppress(Exception):
+        texts, spans = render_jinja_template(
+            [messages],
+            tools=record["tools"] or None,
+            chat_template=template,
+            return_assistant_tokens_mask="endgeneration" in template,
+            bos_token="<B>",
+            eos_token="<E>",
+        )
+        return texts[0], spans[0] if spans else []
+    return None
+
+
+def mask_of(text, spans):
+    mask = np.zeros(len(text), bool)
+    for start, end in spans:
+        mask[start:end] = True
+    return mask
+
+
+def letters(text):
+    return Counter(c for c in text if c in (USER, RESULT, ANSWER, THOUGHT, ARGUMENT, UNTRAINED))
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_exactly_the_answers_are_trained_in_the_templates_own_text(name, monkeypatch):
+    clock = SimpleNamespace(now=lambda: datetime(2025, 1, 1))
+    monkeypatch.setattr(chat_template_utils, "datetime", clock)
+    compared = 0
+    for seed in range(16):
+        record, warnings = generated(seed), Counter()
+        text, spans = chat_format(name).format_record(record, warnings)
+        mask, characters = mask_of(text, spans), np.array(list(text))
+        assert letters(characters[mask]).keys() <= {ANSWER, THOUGHT, ARGUMENT}, seed
+        assert letters(characters[~mask]).keys() <= {USER, RESULT, UNTRAINED}, seed
+
+        missing = letters(str(record)) - letters(text)
+        assert missing.keys() <= {ANSWER, THOUGHT}, seed
+        assert not missing or any("drops" in warning for warning in warnings), seed
+        beside_calls = [m["content"] for m in record["messages"] if "tool_calls" in m]
+        assert missing[ANSWER] <= letters("".join(beside_calls))[ANSWER], seed
+        for end in np.flatnonzero(mask & ~np.append(mask[1:], False)):
+            assert text[: end + 1].rstrip().endswith(ENDS), seed
+
+        if own := by_transformers(name, record):
+            has_tools = not record["tools"] or "Gives the water level" in own[0]
+            if has_tools and not letters(str(record)) - letters(own[0]):
+                assert text in (own[0], f"{own[0]}<|user|>", f"{own[0]}<|observation|>"), seed
+            assert text == own[0] or warnings, seed
+
+        if (FOLDER / f"{name}_training.jinja").exists() and UNTRAINED not in text:
+            twin = by_transformers(f"{name}_training", record)
+            if twin and twin[0] == text and "endgeneration" not in source(name):
+                compared += 1
+                differs = "".join(characters[mask != mask_of(*twin)])
+                if name != "qwen3_5_nothink":  # whose twin leaves the reasoning unmarked
+                    assert not PROMPT_PARTS.sub("", differs), seed
+    assert compared or not name.startswith(("llama3", "qwen2", "gptoss"))
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def answer(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+CALL = {"id": "1", "type": "function", "function": {"name": "tide", "arguments": {"place": "Oslo"}}}
+RESULT_TURN = {"role": "tool", "content": "High", "tool_call_id": "1"}
+
+
+def test_qwen3_trains_only_the_answers_when_they_repeat():
+    said = answer("<think>\n\n</think>\n\nYes.")
+    _, trained, warnings = written("qwen3", [user("One?"), said, user("Yes. Two?"), said])
+    assert trained == ["Yes.<|im_end|>", "<think>\n\n</think>\n\nYes.<|im_end|>"]
+    assert warnings == []
+
+
+def test_qwen3_keeps_its_own_text_for_a_result_written_as_a_user_turn():
+    result = user("<tool_response>\nHigh\n</tool_response>")
+    messages = [user("Tide?"), answer("<think>\nLook\n</think>", tool_calls=[CALL]), result]
+    text, trained, warnings = written("qwen3", [*messages, answer("High")])
+    assert (
+        text == by_transformers("qwen3", {"messages": [*messages, answer("High")], "tools": []})[0]
+    )
+    assert trained[0].startswith("<think>\nLook\n</think>\n\n<tool_call>")
+    assert (trained[1], warnings) == ("<think>\n\n</think>\n\nHigh<|im_end|>", [])
+
+
+def test_gpt_oss_keeps_thinking_and_calls_in_their_channels():
+    call = ' to=functions.tide<|channel|>commentary json<|message|>{"place": "Oslo"}<|call|>'
+    messages = [user("Tide?"), answer(None, thinking="Look", tool_calls=[CALL])]
+    analysis = "<|channel|>analysis<|message|>Look<|end|><|start|>assistant"
+    assert written("gptoss", messages, TOOLS)[1:] == ([analysis + call], [])
+    _, trained, [warning] = written("gptoss", [*messages, RESULT_TURN, answer("High")], TOOLS)
+    assert trained == [call, "<|channel|>final<|message|>High<|return|>"]
+    assert "drops reasoning" in warning
+
+
+def test_parallel_calls_are_each_followed_by_their_own_result():
+    other = {"id": "2", "function": {"name": "sunrise", "arguments": {}}}
+    results = [{"role": "tool", "content": c, "tool_call_id": i} for c, i in ("Y2", "X1")]
+    text = written("gptoss", [user("?"), answer("", tool_calls=[CALL, other]), *results], TOOLS)[0]
+    named = re.findall(r'functions\.(\w+) to=assistant.*?"(\w)"', text)
+    assert named == [("tide", "X"), ("sunrise", "Y")]
+
+
+def test_glm_learns_the_token_that_opens_the_next_turn():
+    messages = [user("A?"), answer("", tool_calls=[CALL]), RESULT_TURN, answer("B"), user("C?")]
+    _, trained, [warning] = written("glm4moe", [*messages, answer("D")])
+    assert trained[0].endswith("</tool_call><|observation|>")
+    assert trained[1:] == ["\n<think></think>\nB<|user|>", "\n<think></think>\nD<|user|>"]
+    assert "<|user|> is added" in warning
+
+
+@pytest.mark.parametrize(
+    "said", [answer("<think>\nHm\n</think>\n\nYes"), answer("Yes", reasoning_content="Hm")]
+)
+def test_r1_distill_trains_the_reasoning_that_its_prompt_opens(said):
+    text, trained, warnings = written("deepseek_r1_distill", [user("Q"), said])
+    prompt = "<B><\uff5cUser\uff5c>Q<\uff5cAssistant\uff5c><think>\n"
+    assert trained == [text.removeprefix(prompt)]
+    assert trained == ["Hm\n</think>\n\nYes<\uff5cend▁of▁sentence\uff5c>"]
+    assert any("put back" in warning for warning in warnings)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "llama3_1_v2", "phi4", "gemma4_v2"])
+def test_empty_and_untrained_turns_between_answers_stay_out(name):
+    messages = [user(""), answer("A"), user(" "), answer(""), user("Q"), answer("B", train=False)]
+    messages += [answer("C"), user("qzj0qzj"), answer("D"), user("Q")]
+    trained = written(name, messages)[1]
+    assert [re.sub(r"<[^<>]+>$", "", text) for text in trained] == ["A", "C", "D"]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "glm4moe", "gptoss", "llama3_1", "gemma4"])
+def test_a_long_conversation_is_rendered_twice(name, monkeypatch):
+    renders = []
+
+    def counting(**arguments):
+        renders.append(arguments)
+        return render_jinja_template(**arguments)
+
+    monkeypatch.setattr(chat_template_utils, "render_jinja_template", counting)
+    writer = ChatFormat(with_template(source(name)))
+    renders.clear()
+    messages = [user("Q"), answer("", tool_calls=[CALL]), RESULT_TURN, answer("A")] * 10
+    assert len(writer.format_record({"messages": messages, "tools": TOOLS}, Counter())[1]) == 20
+    assert len(renders) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "stops"),
+    [
+        ("qwen2_5_base", ["<|im_end|>"]),
+        ("glm4moe", ["<|user|>", "<|observation|>"]),
+        ("gptoss", ["<|return|>", "<|call|>"]),
+        ("phi3", ["<|end|>", "<|endoftext|>"]),
+        ("llama3_1_v2", ["<|eot_id|>"]),
+    ],
+)
+def test_stop_ids_are_the_tokens_that_end_an_answer(name, stops, tmp_path):
+    saved = load_tokenizer("bytes").for_transformers()
+    saved.add_special_tokens({"bos_token": "<B>"})
+    saved.add_tokens([*ENDS, "<|start_header_id|>", "<|assistant|>"], special_tokens=True)
+    saved.chat_template = source(name)
+    saved.save_pretrained(tmp_path)
+    assert saved.convert_ids_to_tokens(load_tokenizer(str(tmp_path)).stop_ids()) == stops

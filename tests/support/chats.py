@@ -1,0 +1,87 @@
+"""Seeded conversations, and the stock chat templates that TRL installs."""
+
+import random
+from importlib.util import find_spec
+from pathlib import Path
+
+from d3ds.data.tokenizer import load_tokenizer
+
+FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
+STOCK = sorted(path.stem for path in FOLDER.glob("*.jinja") if "_training" not in path.stem)
+
+PARAMETERS = {"type": "object", "properties": {"place": {"type": "string", "description": "Where"}}}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": text, "parameters": PARAMETERS}}
+    for name, text in (("tide", "Gives the water level"), ("sunrise", "Gives the hour of dawn"))
+]
+# Each voice has a letter that no template writes, so a mask can be judged without finding turns.
+USER, RESULT, ANSWER, THOUGHT, ARGUMENT, UNTRAINED = "ЮЖЯЩЭЦ"
+
+
+def source(name):
+    return (FOLDER / f"{name}.jinja").read_text()
+
+
+def with_template(template):
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.chat_template = template
+    tokenizer.special_tokens = {"bos_token": "<B>", "eos_token": "<E>"}
+    return tokenizer
+
+
+def with_bos(folder, wrapping="<s> $A"):
+    """The byte tokenizer, saved as one that puts special tokens around each text."""
+    from tokenizers.processors import TemplateProcessing
+
+    saved = load_tokenizer("bytes").for_transformers()
+    saved.add_special_tokens({"bos_token": "<s>"})
+    saved.add_tokens(["<sop>"], special_tokens=True)
+    ids = [("<|endoftext|>", 256), ("<s>", 257), ("<sop>", 258)]
+    saved.backend_tokenizer.post_processor = TemplateProcessing(single=wrapping, special_tokens=ids)
+    saved.save_pretrained(folder)
+    return load_tokenizer(str(folder))
+
+
+def generated(seed):
+    """Answers repeat, users quote them, and both may open or close with a tag or white space."""
+    rng = random.Random(seed)
+    use_tools, reasons = seed % 2 == 1, seed % 4 >= 2
+    inline = rng.random() < 0.3
+    messages = [{"role": "system", "content": f"Be brief {USER}"}] if rng.random() < 0.4 else []
+
+    def answer(content, **more):
+        message = {"role": "assistant", "content": content, **more}
+        if reasons and rng.random() < 0.7:
+            if inline:
+                message["content"] = f"<think>\n{THOUGHT} Yes.\n</think>\n\n{content}"
+            else:
+                message["reasoning_content"] = f"{THOUGHT} Yes."
+        elif inline and content:
+            message["content"] = f"<think>\n\n</think>\n\n{content}"
+        return message
+
+    for turn in range(rng.randint(1, 3)):
+        question = rng.choice(["{} Yes.", 'Say "Yes." {}?', " <b>{}</b>\n", "{}"]).format(USER)
+        messages.append({"role": "user", "content": question})
+        for step in range(rng.randint(0, 2) if use_tools else 0):
+            calls = [
+                {
+                    "id": f"call{turn}{step}{number}00",
+                    "type": "function",
+                    "function": {"name": name, "arguments": {"place": f'"{ARGUMENT}"', "day": 3}},
+                }
+                for number, name in enumerate(["tide", "sunrise"][: rng.choice([1, 1, 2])])
+            ]
+            messages.append(answer(rng.choice(["", "", f"{ANSWER} Yes."]), tool_calls=calls))
+            if rng.random() < 0.15:
+                return {"messages": messages, "tools": TOOLS}
+            for call in calls:
+                content = rng.choice([f"{RESULT} Yes.", f'{{"m": "{RESULT}"}}'])
+                reference = {"name": call["function"]["name"], "tool_call_id": call["id"]}
+                messages.append({"role": "tool", "content": content, **reference})
+        text = rng.choice(["{} Yes.", "{} Yes.", " <i>{}</i>\n"])
+        if rng.random() < 0.1:
+            messages.append({"role": "assistant", "content": text.format(UNTRAINED), "weight": 0})
+        else:
+            messages.append(answer(text.format(ANSWER)))
+    return {"messages": messages, "tools": TOOLS if use_tools else []}
