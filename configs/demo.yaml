@@ -1,4 +1,5 @@
-# What `d3ds demo` runs. It sets data.train and data.valid to the text that it writes.
+# What `d3ds demo` runs.
+# Supply data.train to train this file yourself. `d3ds demo` sets it to text that it writes.
 model:
   architecture: llama
   settings: {hidden_size: 64, num_hidden_layers: 2, num_attention_heads: 4, intermediate_size: 192}

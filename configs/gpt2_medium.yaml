@@ -1,4 +1,5 @@
-# GPT-2 Medium, 355M parameters, one of the paper's two sizes. Point data at a corpus of your own.
+# GPT-2 Medium, 355M parameters, one of the paper's two sizes.
+# Supply JSONL files with a "text" field at the paths below, or --set data.train and data.valid.
 model:
   architecture: gpt2
   settings: {n_embd: 1024, n_layer: 24, n_head: 16, n_positions: 1024}

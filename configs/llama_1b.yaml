@@ -1,5 +1,6 @@
-# A Llama of 1.1B parameters, one of the paper's two sizes. Point data at a corpus of your own, with
-# any tokenizer of up to 32,000 tokens.
+# A Llama of 1.1B parameters, one of the paper's two sizes. It takes any tokenizer of up to
+# 32,000 tokens.
+# Supply JSONL files with a "text" field at the paths below, or --set data.train and data.valid.
 model:
   architecture: llama
   settings:

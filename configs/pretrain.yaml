@@ -1,5 +1,6 @@
 # A tiny Llama from scratch, scheduled by D3 at the paper's L = 60 and k = 3500.
 # Paths are relative to where the command runs.
+# Supply JSONL files with a "text" field at the paths below, or --set data.train and data.valid.
 model:
   architecture: llama
   settings: {hidden_size: 64, num_hidden_layers: 2, num_attention_heads: 4, intermediate_size: 256}

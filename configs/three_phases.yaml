@@ -1,5 +1,6 @@
 # Pre-training in three phases: broad text at a level rate, the best text while the rate decays,
 # then instructions with the rate warmed up again.
+# Supply JSONL text (science, math, peps, any more), GSM8K and Code Alpaca at the paths below.
 model:
   architecture: llama
   settings: {hidden_size: 96, num_hidden_layers: 3, num_attention_heads: 4, intermediate_size: 256}

@@ -1,5 +1,6 @@
 # A part-trained byte-level model of 0.1M parameters goes on: small enough for the exact look-ahead.
 # experiments/results.sh trains the checkpoint first, and passes it with --from.
+# Supply JSONL files with a "text" field at the paths below, or --set data.train and data.valid.
 model:
   architecture: llama
   settings: {hidden_size: 64, num_hidden_layers: 2, num_attention_heads: 4, intermediate_size: 128}

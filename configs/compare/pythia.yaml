@@ -1,4 +1,5 @@
 # A published pretrained model goes on training.
+# Supply JSONL files with a "text" field at the paths below, or --set data.train and data.valid.
 model: {name: EleutherAI/pythia-14m}
 data:
   seq_len: 64

@@ -1,5 +1,6 @@
 # From scratch, with 0.24M parameters. experiments/tokenizer.py makes the tokenizer.
-# The rate and the clipping are tuned for the shuffle; docs/results.md has the sweep.
+# The rate and the clipping are tuned for the shuffle; docs/results.md has the losses.
+# Supply JSONL files with a "text" field at the paths below, or --set data.train and data.valid.
 model:
   architecture: llama
   settings: {hidden_size: 64, num_hidden_layers: 2, num_attention_heads: 4, intermediate_size: 192}

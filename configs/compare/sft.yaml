@@ -1,4 +1,5 @@
 # The model of scratch.yaml is fine-tuned on maths problems. Pass it with --from.
+# Supply GSM8K's training and test files, or other questions and answers, at the paths below.
 model: {architecture: llama}
 data:
   tokenizer: runs/bpe-1024

@@ -1,4 +1,5 @@
 # Maths, code and chat mixed by weight in every batch: the baseline for the staged configs beside it.
+# Supply GSM8K, Code Alpaca and ShareGPT-format chats, or other conversations, at the paths below.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 data:
   seq_len: 512

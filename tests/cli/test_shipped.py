@@ -37,8 +37,9 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/**/*.yaml")), ids=lambda path: path.name)
-def test_every_config_is_valid(path):
+def test_every_config_is_valid_and_says_which_files_to_supply(path):
     assert load_config(path).output.parts[0] == "runs"
+    assert path.read_text().count("\n# Supply ") == 1
 
 
 @pytest.mark.parametrize("name", ["pretrain.yaml", "three_phases.yaml"])
