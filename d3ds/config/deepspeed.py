@@ -6,7 +6,7 @@ from typing import Any
 
 from d3ds.errors import D3dsError
 
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def _above_one(value: Any) -> bool:
@@ -55,7 +55,7 @@ def unquoted(value: Any) -> Any:
         return int(text)
     if re.fullmatch(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?", text):
         return float(text)
-    return _TRUTHS.get(text, value)
+    return "auto" if text == "auto" else _WORDS.get(text, value)
 
 
 def check_supported(settings: Mapping[str, Any], where: str = "") -> None:

@@ -28,7 +28,12 @@ def read_json_settings(path: Path, limits: Limits) -> Any:
     try:
         content = json.loads(limits.read(path), object_pairs_hook=as_dict)
     except json.JSONDecodeError as error:
-        raise D3dsError(f"{path}, line {error.lineno}: {error.msg}") from None
+        found = error.doc[error.pos :].partition("\n")[0][:40]
+        where = repr(found) if found else "the end"
+        raise D3dsError(
+            f"{path}, line {error.lineno}: {error.msg}, at {where}. "
+            "JSON allows no comments, and no comma after the last entry."
+        ) from None
     except RecursionError:
         raise too_deep(str(path)) from None
     except ValueError:  # Python's limit on the digits of an integer

@@ -106,8 +106,11 @@ def parse_yaml(
         root = loader.get_single_node()
         return root and loader.construct_document(loader.typed(root, tuple(keys), len(keys)))
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise D3dsError(f"{origin}{line}: {error.problem}") from None
+        mark = error.problem_mark
+        line = f", line {mark.line + 1}" if mark else ""
+        quoted = text.splitlines()[mark.line : mark.line + 1] if mark else []
+        shown = f", in {quoted[0][:80]!r}" if quoted else ""  # repr shows a tab or an odd space
+        raise D3dsError(f"{origin}{line}: {error.problem}{shown}") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # as `!!bool 5`
         raise D3dsError(f"{origin}: this is not YAML ({str(error).splitlines()[0]})") from None
 
