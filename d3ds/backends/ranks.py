@@ -1,15 +1,19 @@
 """The few collectives that d3ds needs. Each also works in a lone process."""
 
+import secrets
 from collections.abc import Callable
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from d3ds.backends.waiting import Counters, Interrupted, Stopped, Wait
 from d3ds.errors import D3dsError
 
 T = TypeVar("T")
+_COUNTERS: WeakKeyDictionary[Any, Counters] = WeakKeyDictionary()  # by process group
 
 
 def rank() -> int:
@@ -36,36 +40,69 @@ def from_all_ranks(value: T) -> list[T]:
 
 
 def on_rank_zero(work: Callable[[], T]) -> T:
-    """Run `work` on rank 0. Every rank gets its result or its error, so none is left waiting."""
-    message: list[Any] = [None, None]
-    failure = None
-    if rank() == 0:
-        try:
-            message[0] = work()
-        except Exception as error:
-            failure, message[1] = error, _portable(error)
-    if world_size() > 1:
-        dist.broadcast_object_list(message, src=0)
-    if message[1] is not None:
-        raise failure or message[1]
-    return message[0]
+    """Run `work` on rank 0. Every rank gets its result or its error, however long it takes."""
+    wait = Wait(_counters(), rank(), workers=1)
+    result = failure = None
+    try:
+        result = wait.run(work)
+    except (Exception, Interrupted) as error:
+        failure = error
+    wait.join()
+    sent = None if failure is None else _portable(failure)
+    outcome: Any = _first_given((result, sent) if rank() == 0 else None)
+    if outcome[1] is not None:
+        raise failure if isinstance(failure, Exception) else outcome[1]
+    return outcome[0]
 
 
 def on_all_ranks(work: Callable[[], T]) -> T:
-    """Run `work` on every rank. If it meets a user's mistake on any, all raise the first one."""
-    mistake = None
+    """Run `work` on every rank, and wait for the slowest, however long it takes.
+
+    If it meets a user's mistake on any rank, all raise the first one.
+    """
+    wait = Wait(_counters(), rank(), workers=world_size())
+    result: Any = None
+    failure = None
     try:
-        result = work()
-    except D3dsError as error:
-        mistake = str(error)
-    for found in from_all_ranks(mistake):
-        if found is not None:
-            raise D3dsError(found)
+        result = wait.run(work)
+    except (D3dsError, Interrupted) as error:
+        failure = _portable(error)
+    wait.join()
+    if (first := _first_given(failure)) is not None:
+        raise first
     return result
 
 
-def _portable(error: Exception) -> Exception:
+def _counters() -> Counters | None:
+    """None where no other process runs, as in torch's fake process group."""
+    if world_size() == 1 or dist.get_backend() == "fake":
+        return None
+    group: Any = dist.group.WORLD
+    if group not in _COUNTERS:
+        # A fresh prefix, since a store can outlive a group and hold its counts.
+        prefix = _first_given(f"d3ds/{secrets.token_hex(8)}")
+        _COUNTERS[group] = Counters(dist.PrefixStore(str(prefix), group.get_group_store()))
+    return _COUNTERS[group]
+
+
+def _first_given(value: T | None) -> T | None:
+    """The value of the lowest rank that has one. No rank returns before all have called."""
+    if world_size() == 1:
+        return value
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    own = world_size() if value is None else rank()
+    lowest = torch.tensor(own, device="cpu" if "cpu" in kinds else kinds[0])
+    dist.all_reduce(lowest, dist.ReduceOp.MIN)
+    message, source = [value], int(lowest)
+    if source < world_size():
+        dist.broadcast_object_list(message, src=source)
+    return message[0]
+
+
+def _portable(error: BaseException) -> Exception:
     """An error that is sure to survive pickling."""
+    if isinstance(error, Interrupted | Stopped):
+        return Stopped()
     if isinstance(error, D3dsError):
         return D3dsError(str(error))
     return RuntimeError(f"rank 0 failed: {error!r}")

@@ -263,8 +263,8 @@ class Scheduler:
         )
 
     def _look_ahead(self, stop: int) -> None:
-        if rank() == 0 and self._position.step < self._position.window.end:
-            self._planner.look_ahead(self._position.window, stop)
+        if self._position.step < self._position.window.end:  # it may sort the next epoch first
+            on_rank_zero(lambda: self._planner.look_ahead(self._position.window, stop))
 
     def _step_size(self) -> float:
         optimizer = self._backend.optimizer

@@ -10,16 +10,17 @@ from types import FrameType
 
 import psutil
 
+from d3ds.backends.waiting import Stopped as Stopped
+from d3ds.backends.waiting import interrupt_work_when
+
 STOPPED_EXIT_CODE = os.EX_TEMPFAIL
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 PARENT_VARIABLE = "D3DS_PARENT_PID"
 
 
-class Stopped(Exception):
-    """Raised on all ranks together, when they agree to stop."""
-
-
 class StopRequest:
+    """Whether this rank was asked to stop. With nothing to save, a request ends it at once."""
+
     def __init__(self) -> None:
         self.requested = False
         self.terminations = 0
@@ -28,6 +29,7 @@ class StopRequest:
     def listen(self) -> None:
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
+        interrupt_work_when(lambda: self.requested)
         threading.Thread(target=self._watch, args=(_starters(),), daemon=True).start()
 
     @contextmanager

@@ -1,0 +1,194 @@
+"""Waiting for ranks that work for long, outside any collective.
+
+A collective ends the job when one rank is late by its time-out, and no signal handler runs inside
+it. So ranks wait on two counters in the process group's key-value store instead: how many have
+finished, and a heartbeat from those that still work. The time-out then applies to the heartbeat,
+which tells a slow rank from a dead one.
+
+The work stays in the calling thread, since a dataset may work in no other. A second thread talks
+to the store, since a request to a store whose host has frozen never returns.
+"""
+
+import logging
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, TypeVar
+
+from d3ds.console import log
+
+T = TypeVar("T")
+
+FIRST_REPORT_SECONDS = 10.0
+GRACE_SECONDS = 5.0
+"""Work that ends within this time is finished even after a request to stop."""
+_BEAT_SECONDS = 0.5
+_INTERRUPT_SIGNAL = signal.SIGUSR2
+
+
+class Stopped(Exception):
+    """Raised on all ranks together, when they agree to stop."""
+
+
+class Interrupted(BaseException):
+    """Raised inside work that is cut short. Like KeyboardInterrupt, it passes most handlers."""
+
+
+@dataclass
+class Counters:
+    """What the ranks of one process group wait on."""
+
+    store: Any
+    due: int = 0
+    """What `finished` will have reached when all work that has ended here has ended everywhere."""
+
+
+@dataclass
+class _Stopping:
+    """Whether this process's work may be cut short. Only a program of d3ds's own turns that on."""
+
+    is_requested: Callable[[], bool] | None = None
+    is_due: bool = False
+
+
+_stopping = _Stopping()
+
+
+def interrupt_work_when(is_requested: Callable[[], bool]) -> None:
+    """From now on, long work is cut short once `is_requested()` holds on any rank."""
+    _stopping.is_requested = is_requested
+    signal.signal(_INTERRUPT_SIGNAL, _raise_if_due)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Work inside runs to its end, as a save must."""
+    before, _stopping.is_requested = _stopping.is_requested, None
+    try:
+        yield
+    finally:
+        _stopping.is_requested = before
+
+
+def _raise_if_due(number: int, frame: FrameType | None) -> None:
+    """The signal may come late, so the stack says whether the work is still running."""
+    is_due, _stopping.is_due = _stopping.is_due, False
+    if is_due and frame is not None and _frames_of_work(frame):
+        raise Interrupted
+
+
+def _run(work: Callable[[], T]) -> T:
+    """Its frame marks where the work begins in a stack."""
+    return work()
+
+
+def _frames_of_work(innermost: FrameType) -> list[FrameType]:
+    """Outermost first; none if no work is running."""
+    frames = []
+    for frame, _ in traceback.walk_stack(innermost):
+        frames.append(frame)
+        if frame.f_code is _run.__code__:
+            return frames[::-1]
+    return []
+
+
+class Wait:
+    """One rank's part in one piece of work: `run` it if it is a worker, then `join` the others."""
+
+    def __init__(self, counters: Counters | None, rank: int, workers: int) -> None:
+        """The first `workers` ranks work. A lone process has no `counters`."""
+        self._counters, self._rank, self._workers = counters, rank, workers
+        self._stop_key = f"stop/{counters.due if counters else 0}"
+        # What runs while an exception is handled is the clean-up, such as the save after a stop.
+        self._is_requested = None if sys.exception() else _stopping.is_requested
+        self._caller = threading.get_ident()
+        self._began = self._heard = time.monotonic()
+        self._next_report = FIRST_REPORT_SECONDS
+        self._due = 0
+        self._worked, self._over = threading.Event(), threading.Event()
+        self._error: Exception | None = None
+
+    def run(self, work: Callable[[], T]) -> T | None:
+        """Call it on every rank. Those that are no workers get None at once."""
+        threading.Thread(target=self._watch, name="d3ds-wait", daemon=True).start()
+        try:
+            return _run(work) if self._rank < self._workers else None
+        finally:
+            if self._counters is not None:
+                self._counters.due += self._workers
+                self._due = self._counters.due
+            self._heard = time.monotonic()
+            self._worked.set()
+
+    def join(self) -> None:
+        """Return once all workers have finished. Raise if they fall silent for the time-out."""
+        if self._counters is None:
+            return
+        limit = self._counters.store.timeout.total_seconds()
+        try:
+            while not self._over.wait(_BEAT_SECONDS):
+                if time.monotonic() - self._heard > limit:
+                    who = "rank 0" if self._workers == 1 else "another rank"
+                    raise TimeoutError(f"{who} has shown no sign of life for {limit:.0f} s")
+        finally:
+            self._over.set()
+        if self._error is not None:
+            raise self._error
+
+    def _watch(self) -> None:
+        try:
+            while not self._worked.wait(_BEAT_SECONDS):
+                self._add("beats", 1)
+                self._report(f"working ({self._describe_work()})")
+                if self._is_requested and self._must_stop() and self._seconds > GRACE_SECONDS:
+                    _stopping.is_due = True
+                    signal.pthread_kill(self._caller, _INTERRUPT_SIGNAL)
+            self._poll()
+        except Exception as error:  # the store is gone with its host
+            self._error = error
+        self._over.set()
+
+    def _poll(self) -> None:
+        """Pauses grow with the wait: short work is noticed soon, and long work costs little."""
+        left = self._due - self._add("finished", int(self._rank < self._workers))
+        beats, listened = 0, time.monotonic()
+        while left > 0 and not self._over.wait(min(2e-4 + self._seconds / 8, _BEAT_SECONDS / 2)):
+            left = self._due - self._add("finished", 0)
+            if time.monotonic() - listened > _BEAT_SECONDS:
+                before, beats, listened = beats, self._add("beats", 0), time.monotonic()
+                if beats != before:
+                    self._heard = listened
+                if self._is_requested and self._is_requested():
+                    self._add(self._stop_key, 1)
+                self._report(f"waiting for {left} of {self._workers} ranks")
+
+    def _must_stop(self) -> bool:
+        is_asked = self._is_requested is not None and self._is_requested()
+        return self._add(self._stop_key, int(is_asked)) > 0 or is_asked
+
+    def _add(self, key: str, amount: int) -> int:
+        return 0 if self._counters is None else int(self._counters.store.add(key, amount))
+
+    @property
+    def _seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def _report(self, doing: str) -> None:
+        """After 10, 20, 40 and 80 seconds, and then each minute."""
+        if self._rank == 0 and self._seconds > self._next_report:
+            self._next_report += min(self._next_report, 60)
+            # In a user's loop, logging shows only warnings unless it has been set up.
+            level = logging.INFO if log.isEnabledFor(logging.INFO) else logging.WARNING
+            log.log(level, "after %.0f s, rank 0 is still %s", self._seconds, doing)
+
+    def _describe_work(self) -> str:
+        """The first functions that were called, and the one that is running now."""
+        frames = _frames_of_work(sys._current_frames()[self._caller])[1:]
+        names = [f.f_code.co_qualname for f in frames if not f.f_code.co_name.startswith("<")]
+        return " > ".join(dict.fromkeys(names[:2] + names[-1:])) or "in a library"
