@@ -3,6 +3,7 @@
 deepspeed --num_gpus 2 --no_local_rank examples/experts.py runs/experts
 """
 
+import os
 import sys
 
 import deepspeed
@@ -30,6 +31,7 @@ def loss_fn(engine, batch):
     return nn.functional.cross_entropy(logits, batch["labels"][:, 1:]) + 0.01 * balancing_loss
 
 
+deepspeed.get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
 torch.manual_seed(0)
 model = Model()
 engine, *_ = deepspeed.initialize(

@@ -4,6 +4,7 @@ deepspeed --num_gpus 2 examples/own_loop.py runs/own
 """
 
 import argparse
+import os
 from pathlib import Path
 
 import deepspeed
@@ -18,6 +19,7 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 def train(output: Path, steps: int) -> None:
+    deepspeed.get_accelerator().set_device(int(os.environ.get("LOCAL_RANK", 0)))
     torch.manual_seed(0)
     model = GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, n_embd=32, n_layer=1, n_head=2))
     engine, *_ = deepspeed.initialize(

@@ -3,6 +3,7 @@
 deepspeed --num_gpus 2 --no_local_rank examples/pipeline.py runs/pipeline
 """
 
+import os
 import sys
 
 import deepspeed
@@ -13,6 +14,7 @@ from torch import nn
 
 import d3ds
 
+deepspeed.get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
 deepspeed.init_distributed()
 torch.manual_seed(0)
 model = PipelineModule(

@@ -3,6 +3,7 @@
 deepspeed --num_gpus 2 --no_local_rank examples/tensor_parallel.py runs/autotp
 """
 
+import os
 import sys
 
 import deepspeed
@@ -11,6 +12,7 @@ from counting import counting_sequences, tiny_llama
 
 import d3ds
 
+deepspeed.get_accelerator().set_device(int(os.environ["LOCAL_RANK"]))
 model = tiny_llama()
 engine, *_ = deepspeed.initialize(
     model=model,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from d3ds.backends.shapes import check_shapes
 from d3ds.config.loading import load_config
 from d3ds.config.run import RunConfig
 from d3ds.config.train import ModelConfig
@@ -17,13 +18,14 @@ from d3ds.data.tokenizer import Tokenizer, load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.store import manifest
 from d3ds.store.arrays import read_json
+from d3ds.train.launcher import check_gpus
 from d3ds.train.model import blaming, build_model, load_architecture
 from d3ds.train.start import Start
 
 
 @dataclass(frozen=True)
 class Subject:
-    """It finds the weights at once, and loads them when they are first needed."""
+    """The model to score. Its weights are found at once, and loaded when first needed."""
 
     name: str
     """A hub name or a transformers folder: of the model, or else of its architecture."""
@@ -84,8 +86,10 @@ class Subject:
         """In fp32, but on a GPU in bf16 where it has that."""
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+        check_gpus()
         on_gpu = torch.cuda.is_available()
-        dtype = torch.bfloat16 if on_gpu and torch.cuda.is_bf16_supported() else torch.float32
+        has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        dtype = torch.bfloat16 if has_bf16 else torch.float32
         if self.checkpoint is not None:
             network = self._from_checkpoint(self.checkpoint)
             for parameter in network.parameters():  # not the buffers, which rotary angles are in
@@ -103,5 +107,8 @@ class Subject:
         network = build_model(fresh, architecture)
         with redirect_stdout(sys.stderr):  # DeepSpeed prints as it is imported, and as it merges
             checkpoint.check(network)
-            network.load_state_dict(checkpoint.weights(), strict=False)
+            weights = checkpoint.weights()
+        shapes = {name: tensor.shape for name, tensor in weights.items()}
+        check_shapes(f"{checkpoint.key}: {checkpoint.checkpoint}", shapes, network)
+        network.load_state_dict(weights, strict=False)
         return network.merge_and_unload() if model.lora else network

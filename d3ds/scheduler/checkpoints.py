@@ -3,16 +3,21 @@
 import errno
 import os
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from d3ds.backends.deepspeed import universal
-from d3ds.backends.deepspeed.state import as_a_new_run, layout_of, saving_without_raising
-from d3ds.backends.ranks import from_all_ranks, on_rank_zero, rank, world_size
+from d3ds.backends.deepspeed.resharding import load_resharded
+from d3ds.backends.deepspeed.saving import find_not_finite, literal_path, saved_shapes, writes_of
+from d3ds.backends.deepspeed.state import as_a_new_run, layout_of
+from d3ds.backends.ranks import from_all_ranks, on_all_ranks, on_rank_zero, rank, world_size
+from d3ds.backends.shapes import check_shapes, shapes_of
+from d3ds.backends.waiting import uninterrupted
 from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.files import partial_name, publish, sync, writing_to
+from d3ds.scheduler import client_state as shared
 from d3ds.store import manifest
 from d3ds.store.log import DamageError
 
@@ -26,25 +31,35 @@ def save_checkpoint(
     """Save the engine and `client_state` as `folder/step-N`, then delete all but `keep` of them.
 
     Call it on every rank, between optimizer steps. All ranks must see the same `folder`.
+
+    Raises:
+        D3dsError: On every rank, with the earlier checkpoints as they were, if the disk is full or
+            if the weights or the optimizer's state are not finite.
     """
     if keep < 1:
         raise D3dsError(f"save_checkpoint: keep should be at least 1, not {keep}")
     final = Path(folder) / manifest.checkpoint_name(engine.global_steps)
     draft = partial_name(final)
-    on_rank_zero(partial(_begin, draft))
-    with saving_without_raising(engine) as failures:
-        engine.save_checkpoint(
-            str(draft.parent), draft.name, {_CLIENT_KEY: client_state}, save_latest=False
-        )
-    checksums: dict[str, int] = {}
-    try:
-        for path in sorted(draft.iterdir())[rank() :: world_size()] if not failures else ():
-            sync(path)
-            checksums[path.name] = manifest.file_checksum(path)
-    except OSError as error:
-        failures.append(error)
-    results = from_all_ranks((checksums, [_as_os_error(error, draft) for error in failures]))
-    on_rank_zero(partial(_finish, final, layout_of(engine), results, keep))
+    with uninterrupted():
+        on_all_ranks(partial(_check_finite, engine, final))
+        on_rank_zero(partial(_begin, draft))
+        own, files = shared.split(client_state)
+        writes = writes_of(engine, draft, {_CLIENT_KEY: own})
+        written_by_others = set().union(*from_all_ranks(set(files))[: rank()])
+        for name in files.keys() - written_by_others:
+            writes.append(partial((draft / name).write_bytes, files[name]))
+        try:
+            on_all_ranks(partial(_write, writes, draft))
+            checksums = from_all_ranks(on_all_ranks(partial(_flush, draft)))
+            content = {
+                "layout": layout_of(engine),
+                "shapes": shapes_of(engine.module),
+                "files": {name: crc for share in checksums for name, crc in share.items()},
+            }
+            on_rank_zero(partial(_publish, final, content, keep))
+        except D3dsError:  # all ranks have it
+            on_rank_zero(partial(manifest.remove_leftovers, final.parent))
+            raise
 
 
 def load_checkpoint(engine: Any, folder: str | os.PathLike[str]) -> dict[str, Any] | None:
@@ -57,9 +72,9 @@ def load_checkpoint(engine: Any, folder: str | os.PathLike[str]) -> dict[str, An
     for checkpoint in on_rank_zero(lambda: manifest.checkpoints_in(Path(folder))):
         layout, damage = _verify(checkpoint)
         if damage is None:
-            client_state = _load(engine, checkpoint, layout, checkpoint.parent)
+            stored = _load(engine, checkpoint, layout)[_CLIENT_KEY]
             on_rank_zero(partial(_fall_back, damaged, checkpoint))
-            return dict(client_state[_CLIENT_KEY])
+            return shared.join(stored, checkpoint)
         damaged.append((checkpoint, damage))
     if damaged:
         raise D3dsError(
@@ -69,17 +84,19 @@ def load_checkpoint(engine: Any, folder: str | os.PathLike[str]) -> dict[str, An
     return None
 
 
-def start_from(engine: Any, checkpoint: Path, scratch: Path) -> None:
+def start_from(engine: Any, checkpoint: Path, scratch: Path | None = None) -> None:
     """Take the weights and optimizer state of another run, without writing into its folder."""
     layout, damage = _verify(checkpoint)
     if damage is not None:
-        raise D3dsError(damage)
+        raise D3dsError(f"model.checkpoint: {checkpoint} is damaged: {damage}")
+    what = f"model.checkpoint: {checkpoint}"
+    on_rank_zero(lambda: check_shapes(what, saved_shapes(checkpoint), engine.module))
     with as_a_new_run(engine):
-        _load(engine, checkpoint, layout, scratch)
+        _load(engine, checkpoint, layout)
 
 
 def check_layout(checkpoint: Path, saved: dict[str, Any], current: dict[str, Any]) -> None:
-    """Refuse the changes that no conversion covers."""
+    """Refuse the changes that resharding does not cover."""
     for key in ("zero_stage", "precision", "model_parallelism"):
         if saved.get(key) != current[key]:
             raise D3dsError(
@@ -101,79 +118,83 @@ def check_layout(checkpoint: Path, saved: dict[str, Any], current: dict[str, Any
         )
 
 
+def _check_finite(engine: Any, final: Path) -> None:
+    if (where := find_not_finite(engine)) is not None:
+        raise D3dsError(
+            f"{final} is not saved: some values of {where} are not finite. The earlier "
+            "checkpoints are kept. Lower the learning rate, and resume from the last of them."
+        )
+
+
 def _begin(draft: Path) -> None:
     with writing_to(draft.parent):
         manifest.remove_leftovers(draft.parent)
         draft.mkdir(parents=True)
 
 
-def _as_os_error(error: Exception, draft: Path) -> OSError:
-    """torch.save reports a full disk as a RuntimeError that does not say so."""
-    if isinstance(error, OSError):
-        return error
-    if shutil.disk_usage(draft).free < _NEARLY_FULL:
-        return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    return OSError(errno.EIO, f"{str(error).splitlines()[0]} (is the disk or a quota full?)")
+def _write(writes: list[Callable[[], Any]], draft: Path) -> None:
+    with writing_to(draft.parent):
+        try:
+            for write in writes:
+                write()
+        except RuntimeError as error:  # how torch.save reports a full disk, without saying so
+            if shutil.disk_usage(draft).free < _NEARLY_FULL:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            problem = f"{str(error).splitlines()[0]} (is the disk or a quota full?)"
+            raise OSError(errno.EIO, problem) from error
 
 
-def _finish(
-    final: Path, layout: dict[str, Any], results: list[tuple[Any, list[OSError]]], keep: int
-) -> None:
+def _flush(draft: Path) -> dict[str, int]:
+    """Flush this rank's share of the files to the disk, and return their checksums."""
+    checksums = {}
+    with writing_to(draft.parent):
+        for path in sorted(draft.iterdir())[rank() :: world_size()]:
+            sync(path)
+            checksums[path.name] = manifest.file_checksum(path)
+    return checksums
+
+
+def _publish(final: Path, content: dict[str, Any], keep: int) -> None:
     draft = partial_name(final)
-    try:
-        with writing_to(final.parent):
-            for _, failures in results:
-                if failures:
-                    raise failures[0]
-            files = {name: crc for checksums, _ in results for name, crc in checksums.items()}
-            manifest.write_manifest(draft, layout, files)
-            replaced = partial_name(final.with_name(f"{final.name}.old"))
-            if final.exists():
-                final.rename(replaced)
-            publish(draft, final)
-            # Counted back from this one, which is known to be whole.
-            older = [c for c in manifest.checkpoints_in(final.parent) if c.name <= final.name]
-            for checkpoint in older[keep:]:
-                manifest.remove(checkpoint)
-    finally:
+    with writing_to(final.parent):
+        manifest.write_manifest(draft, content)
+        if final.exists():
+            final.rename(partial_name(final.with_name(f"{final.name}.old")))
+        publish(draft, final)
+        # Counted back from this one, which is known to be whole.
+        older = [c for c in manifest.checkpoints_in(final.parent) if c.name <= final.name]
+        for checkpoint in older[keep:]:
+            manifest.remove(checkpoint)
         manifest.remove_leftovers(final.parent)
 
 
 def _verify(checkpoint: Path) -> tuple[dict[str, Any], str | None]:
     """The layout, and the first damage that any rank finds in its share of the files."""
-    try:
-        listed = manifest.read_manifest(checkpoint)
-        for name, crc in sorted(listed["files"].items())[rank() :: world_size()]:
-            if not (checkpoint / name).is_file():
-                raise DamageError(f"{checkpoint / name} is missing")
-            if manifest.file_checksum(checkpoint / name) != crc:
-                raise DamageError(f"{checkpoint / name} is truncated or corrupt")
-        layout, damage = listed["layout"], None
-    except DamageError as error:
-        layout, damage = {}, str(error)
+
+    def verify_share() -> tuple[dict[str, Any], str | None]:
+        try:
+            listed = manifest.read_manifest(checkpoint)
+            if rank() == 0:
+                manifest.verify_names(checkpoint, listed)
+            for name in sorted(listed["files"])[rank() :: world_size()]:
+                manifest.verify_file(checkpoint, listed, name)
+        except DamageError as error:
+            return {}, str(error)
+        return listed["layout"], None
+
+    layout, damage = on_all_ranks(verify_share)
     return layout, next((found for found in from_all_ranks(damage) if found), None)
 
 
-def _load(engine: Any, checkpoint: Path, saved: dict[str, Any], scratch: Path) -> dict[str, Any]:
+def _load(engine: Any, checkpoint: Path, saved: dict[str, Any]) -> dict[str, Any]:
     check_layout(checkpoint, saved, layout_of(engine))
-    if saved["world_size"] == world_size() or saved["zero_stage"] == 0:
+    checkpoint = checkpoint.absolute()
+    if saved["world_size"] != world_size() and saved["zero_stage"] > 0:
+        if rank() == 0:
+            log.info("resharding %s from %d ranks", checkpoint, saved["world_size"])
+        return load_resharded(engine, checkpoint, saved["world_size"])
+    with literal_path(checkpoint):
         return dict(engine.load_checkpoint(str(checkpoint.parent), tag=checkpoint.name)[1])
-    converted = partial_name(scratch / checkpoint.name) / "universal"
-
-    def convert() -> None:
-        log.info("converting %s from %d to %d ranks", checkpoint, saved["world_size"], world_size())
-        _begin(converted.parent)
-        with writing_to(converted):
-            try:
-                universal.convert(checkpoint, converted)
-            except RuntimeError as error:
-                raise _as_os_error(error, converted.parent) from error
-
-    on_rank_zero(convert)
-    client_state = universal.load(engine, checkpoint, converted)
-    from_all_ranks(None)  # every rank has read it
-    on_rank_zero(lambda: manifest.remove_leftovers(scratch))
-    return client_state
 
 
 def _fall_back(damaged: list[tuple[Path, str]], loaded: Path) -> None:

@@ -7,15 +7,18 @@ renamed. So a folder named `step-N` was complete once, and its manifest tells if
 import json
 import re
 import shutil
+import zipfile
 import zlib
 from pathlib import Path
 from typing import Any
 
+from d3ds.errors import D3dsError
 from d3ds.files import PARTIAL, check_version, partial_name, write_atomically
 from d3ds.store.arrays import read_json
 from d3ds.store.log import DamageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 listed no shapes, and kept the scheduler's state inside DeepSpeed's files."""
 MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d+)")
 
@@ -42,8 +45,42 @@ def file_checksum(path: Path) -> int:
     return crc
 
 
-def write_manifest(checkpoint: Path, layout: dict[str, Any], files: dict[str, int]) -> None:
-    manifest = {"format_version": FORMAT_VERSION, "layout": layout, "files": files}
+def verify_file(checkpoint: Path, manifest: dict[str, Any], name: str) -> None:
+    path = checkpoint / name
+    if not path.is_file():
+        raise DamageError(f"{path} is missing")
+    try:
+        checksum = file_checksum(path)
+    except OSError as error:  # no damage: the file may well be whole
+        raise D3dsError(f"cannot read {path}: {error.strerror}") from error
+    if checksum != manifest["files"][name]:
+        raise DamageError(f"{path} is truncated or corrupt")
+
+
+def verify_names(checkpoint: Path, manifest: dict[str, Any]) -> None:
+    """DeepSpeed opens whatever matches its patterns, so a stray file would go unverified."""
+    for path in checkpoint.glob("[!.]*_states.pt"):
+        if path.name not in manifest["files"]:
+            raise DamageError(f"{path} does not belong to this checkpoint")
+
+
+def verify_archive(path: Path) -> None:
+    """For a file with no manifest: torch.save writes a zip archive, with a CRC for each record."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            has_checksums = any(record.CRC for record in archive.infolist())  # they are optional
+            is_whole = not has_checksums or archive.testzip() is None
+    except (zipfile.BadZipFile, EOFError, NotImplementedError, ValueError):
+        is_whole = False
+    except OSError as error:
+        raise D3dsError(f"cannot read {path}: {error.strerror}") from error
+    if not is_whole:
+        raise DamageError(f"{path} is truncated or corrupt")
+
+
+def write_manifest(checkpoint: Path, content: dict[str, Any]) -> None:
+    """`content` has the `layout`, the parameters' `shapes`, and the CRC-32 of all `files`."""
+    manifest = {"format_version": FORMAT_VERSION, **content}
     sealed = {**manifest, "crc32": zlib.crc32(json.dumps(manifest).encode())}
     write_atomically(checkpoint / MANIFEST, json.dumps(sealed, indent=2))
 

@@ -12,14 +12,35 @@ from pathlib import Path
 
 import psutil
 
+from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.train.stopping import PARENT_VARIABLE, STOP_SIGNALS, STOPPED_EXIT_CODE
+
+DEVICE_FILES = Path("/dev")
 
 
 def gpu_count() -> int:
     import torch
 
     return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
+
+
+def check_gpus() -> None:
+    """Speak up where this machine has GPUs that torch cannot use, unless the CPU was asked for."""
+    import torch
+
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden or os.environ.get("DS_ACCELERATOR") == "cpu" or torch.cuda.is_available():
+        return
+    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
+    problem = (
+        f"this machine has GPUs, but torch {torch.__version__}, which {build}, cannot use them"
+    )
+    advice = "Install a torch that suits the driver, or set DS_ACCELERATOR=cpu to use the CPU."
+    if torch.cuda.device_count():  # it counts through NVML, which works with any driver
+        raise D3dsError(f"{problem}. {advice}")
+    if any(DEVICE_FILES.glob("nvidia[0-9]*")):
+        log.warning("%s, so this runs on the CPU. %s", problem, advice)
 
 
 def choose_ranks(asked: int | None) -> int:
@@ -42,6 +63,7 @@ def launch_command(
     It starts the launcher's per-node part. The `deepspeed` command in front of that would add an
     import of torch, drop signals, and take GPUs outside CUDA_VISIBLE_DEVICES.
     """
+    check_gpus()
     environment = {**os.environ, PARENT_VARIABLE: str(os.getpid())}
     # With the environment not activated, DeepSpeed would not find its own ninja.
     environment["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])

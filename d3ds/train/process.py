@@ -16,6 +16,7 @@ import click
 
 from d3ds.console import log, show_logs
 from d3ds.errors import D3dsError
+from d3ds.train.launcher import check_gpus
 from d3ds.train.stopping import STOPPED_EXIT_CODE, Stopped, StopRequest
 
 _LAUNCHER_REACTION_SECONDS = 5
@@ -30,6 +31,7 @@ def rank_options(command: Callable[..., None]) -> Callable[..., Any]:
 
 
 def run_rank(work: Callable[[StopRequest], None]) -> NoReturn:
+    """Be one rank: select its device, join the others, do `work`, and exit."""
     stop = StopRequest()
     stop.listen()
     is_first = os.environ.get("RANK", "0") == "0"
@@ -55,6 +57,7 @@ def join_ranks() -> None:
     gc.disable()  # collections would take a third of the imports' time, and find nothing
     import torch
 
+    check_gpus()
     if not torch.cuda.device_count():
         # gloo's thread spins while it pre-empts the thread that it waits for. This policy stops
         # the pre-emption, which makes small collectives much faster where cores are few.

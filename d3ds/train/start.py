@@ -1,18 +1,24 @@
-"""`model.checkpoint`: starting a new run from another run's DeepSpeed checkpoint."""
+"""Another run's DeepSpeed checkpoint, as `model.checkpoint` and `d3ds eval` read it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from d3ds.backends.shapes import check_shapes
 from d3ds.data.digest import digest_of, sampled_hash
 from d3ds.errors import D3dsError
 from d3ds.store import manifest
+from d3ds.store.log import DamageError
 
 
 @dataclass(frozen=True)
 class Start:
+    """A checkpoint to take weights from. No pickle of it is opened before all checksums hold."""
+
     checkpoint: Path
     key: str
     """What messages call it."""
@@ -24,7 +30,7 @@ class Start:
         if (folder / "latest").is_file():
             folder /= (folder / "latest").read_text().strip()
         folder = next(iter(manifest.checkpoints_in(folder)), folder)
-        if not any(folder.glob("*model_states.pt")):
+        if not any(folder.glob("*model_states.pt")) and not (folder / manifest.MANIFEST).exists():
             raise D3dsError(f"{key}: {path} holds no DeepSpeed checkpoint")
         return cls(folder, key)
 
@@ -32,20 +38,13 @@ class Start:
         return digest_of([sampled_hash(path) for path in sorted(self.checkpoint.glob("*.pt"))[:4]])
 
     def check(self, skeleton: torch.nn.Module) -> None:
-        state = self._model_state()
-        saved = {name: tuple(tensor.shape) for name, tensor in (state["module"] or {}).items()}
-        for shapes in [*(state.get("param_shapes") or ()), state.get("frozen_param_shapes") or {}]:
-            saved |= {name: tuple(shape) for name, shape in shapes.items()}
-        for name, parameter in skeleton.named_parameters():
-            if saved.get(name) != tuple(parameter.shape):
-                raise D3dsError(
-                    f"{self.key}: {self.checkpoint} is of another model: {name} should have the "
-                    f"shape {tuple(parameter.shape)}, and has {saved.get(name)}"
-                )
+        """Refuse damage, and another model where the manifest lists shapes. Opens no pickle."""
+        if shapes := self._verified.get("shapes"):
+            check_shapes(f"{self.key}: {self.checkpoint}", shapes, skeleton)
 
     def keeps_optimizer(self, zero_stage: int, precision: str) -> bool:
         """Only of d3ds's own checkpoints is it known how the optimizer's groups were laid out."""
-        if not (self.checkpoint / manifest.MANIFEST).exists():
+        if not self._is_own:
             return False
         layout = manifest.read_manifest(self.checkpoint)["layout"]
         return (layout["zero_stage"], layout["precision"]) == (zero_stage, precision)
@@ -53,17 +52,39 @@ class Start:
     def weights(self) -> dict[str, torch.Tensor]:
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
-        if not any(self.checkpoint.glob("*zero_pp_rank*optim_states.pt")):
-            return dict(self._model_state()["module"])
-        return dict(
-            get_fp32_state_dict_from_zero_checkpoint(self.checkpoint.parent, self.checkpoint.name)
-        )
+        from d3ds.backends.deepspeed.saving import literal_path, read_model_state
 
-    def _model_state(self) -> Any:
-        path = min(self.checkpoint.glob("*model_states.pt"))
+        folder, _ = self.checkpoint.absolute(), self._verified
+        if not any(folder.glob("*zero_pp_rank*optim_states.pt")):
+            return dict(read_model_state(folder)["module"])
         try:
-            return torch.load(path, map_location="cpu", weights_only=False, mmap=True)
-        except (OSError, RuntimeError) as error:
+            with literal_path(folder):
+                return dict(get_fp32_state_dict_from_zero_checkpoint(folder.parent, folder.name))
+        except (OSError, ValueError) as error:  # such as a rank's file that is missing
+            raise D3dsError(f"{self.key}: cannot read {self.checkpoint}: {error}") from None
+
+    @property
+    def _is_own(self) -> bool:
+        """A checkpoint inside a run is d3ds's own even if its manifest is lost."""
+        run = self.checkpoint.resolve().parent.parent
+        is_in_run = (run / "run.json").is_file() and self.checkpoint.name.startswith("step-")
+        return is_in_run or (self.checkpoint / manifest.MANIFEST).exists()
+
+    @cached_property
+    def _verified(self) -> dict[str, Any]:
+        """The manifest, once all files have been read. Another trainer's checkpoint has none."""
+        try:
+            with ThreadPoolExecutor() as pool:
+                if not self._is_own:
+                    list(pool.map(manifest.verify_archive, self.checkpoint.glob("[!.]*_states.pt")))
+                    return {}
+                listed = manifest.read_manifest(self.checkpoint)
+                manifest.verify_names(self.checkpoint, listed)
+                verify = partial(manifest.verify_file, self.checkpoint, listed)
+                list(pool.map(verify, listed["files"]))
+                return listed
+        except DamageError as damage:
             raise D3dsError(
-                f"{self.key}: cannot read {path}: {str(error).splitlines()[0]}"
+                f"{self.key}: {self.checkpoint} is damaged: {damage}. "
+                "Copy it again, or name another checkpoint."
             ) from None

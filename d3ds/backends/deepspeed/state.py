@@ -1,16 +1,29 @@
 """Starting DeepSpeed, and reading or changing an engine's state between steps."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.accelerator import get_accelerator
 
-from d3ds.backends.ranks import on_all_ranks, rank, world_size
+from d3ds.backends.ranks import on_rank_zero, rank, world_size
+from d3ds.backends.shapes import check_shapes
+from d3ds.errors import D3dsError
 
 
 def init_distributed() -> None:
+    """Select this rank's device, and join the other ranks."""
+    # DeepSpeed selects it only when an engine is built. Until then all ranks would send from GPU 0.
+    accelerator, local_rank = get_accelerator(), int(os.environ.get("LOCAL_RANK", 0))
+    if accelerator.device_name() != "cpu" and local_rank >= accelerator.device_count():
+        raise D3dsError(
+            f"local rank {local_rank} has no GPU: this process sees {accelerator.device_count()}. "
+            "Start one rank for each GPU, and let every rank see all the GPUs of its node."
+        )
+    accelerator.set_device(local_rank)
     # On a CPU this op compiles for a minute, and leaves its buffers in /dev/shm.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(verbose=False)
@@ -31,7 +44,13 @@ def load_whole_state_dict(
     model: torch.nn.Module, read: Callable[[], dict[str, torch.Tensor]]
 ) -> None:
     """Rank 0 reads. Other ranks get the weights here if partitioned, and else from the engine."""
-    saved = on_all_ranks(lambda: read() if rank() == 0 else {})
+    saved: dict[str, torch.Tensor] = {}
+
+    def read_and_check() -> None:
+        saved.update(read())
+        check_shapes("model.checkpoint", {name: t.shape for name, t in saved.items()}, model)
+
+    on_rank_zero(read_and_check)
     for name, tensor in model.state_dict(keep_vars=True).items():
         with deepspeed.zero.GatheredParameters([tensor], modifier_rank=0), torch.no_grad():
             if name in saved:
@@ -77,23 +96,3 @@ def _model_parallelism(engine: Any) -> str | None:
     if engine.pipeline_parallelism:
         return f"a pipeline of {engine.num_stages} stages"
     return f"AutoTP over {engine.autotp_size()} ranks" if engine.autotp_size() > 1 else None
-
-
-@contextmanager
-def saving_without_raising(engine: Any) -> Iterator[list[Exception]]:
-    """Collect the errors of a save's writes. Raising one would leave other ranks at a barrier."""
-    failures: list[Exception] = []
-    save = engine.checkpoint_engine.save
-
-    def attempt(*arguments: Any, **keywords: Any) -> None:
-        try:
-            save(*arguments, **keywords)
-        except (OSError, RuntimeError) as error:
-            failures.append(error)
-
-    engine.checkpoint_engine.save = attempt
-    engine._copy_recovery_script = lambda *_: None  # it writes outside the checkpoint's folder
-    try:
-        yield failures
-    finally:
-        del engine.checkpoint_engine.save, engine._copy_recovery_script

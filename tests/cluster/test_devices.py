@@ -1,0 +1,67 @@
+"""Each rank selects its own device first, and GPUs are never passed over in silence."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from d3ds.errors import D3dsError
+from d3ds.train import launcher
+from tests.support.engines import logged_messages
+from tests.support.ranks import ROOT, TIMEOUT, cpu_environment
+
+
+def test_every_entry_point_selects_its_device_before_it_joins_the_others():
+    commands = [
+        "d3ds.train c",
+        "d3ds.compare c --policies d3",
+        "d3ds.offline c doremi {}",
+        "d3ds.bench",
+    ]
+    commands += ["experiments/stage_order.py c"]
+    commands += [
+        f"{path.relative_to(ROOT)} out"
+        for path in ROOT.glob("examples/*.py")
+        if re.search(r"deepspeed\.init", path.read_text())
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.cluster.entry_points", *commands],
+        cwd=ROOT,
+        env=cpu_environment(),
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT,
+    )
+    found = [line for line in done.stdout.splitlines() if line.startswith("selected")]
+    assert found == [f"selected [3]: {command}" for command in commands], done.stderr
+
+
+@pytest.fixture
+def gpu_machine(monkeypatch, tmp_path):
+    """Its driver is loaded, and torch cannot use it."""
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(launcher, "DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for name in ("DS_ACCELERATOR", "CUDA_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+    return lambda count: monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+
+
+def test_a_driver_that_is_too_old_is_refused(gpu_machine):
+    gpu_machine(8)
+    with pytest.raises(D3dsError, match=r"has GPUs, but torch .* cannot use them"):
+        launcher.launch_command("d3ds.train", [], 8)
+
+
+@pytest.mark.parametrize("asked", [None, ("DS_ACCELERATOR", "cpu"), ("CUDA_VISIBLE_DEVICES", "")])
+def test_a_torch_without_cuda_is_warned_of_unless_the_cpu_is_wanted(
+    gpu_machine, monkeypatch, asked
+):
+    gpu_machine(0)
+    if asked:
+        monkeypatch.setenv(*asked)
+    with logged_messages() as messages:
+        launcher.launch_command("d3ds.train", [], 1)
+    assert ("this runs on the CPU" in "".join(messages)) == (asked is None)
