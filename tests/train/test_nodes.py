@@ -61,10 +61,10 @@ def test_two_nodes_of_which_only_the_first_sees_the_store(ranks, tmp_path, nodes
     assert_identical(run, tmp_path / "whole")
 
 
-def test_the_slurm_script_saves_on_slurms_signal_and_asks_to_be_requeued(tmp_path):
-    """The rank is real. Two small scripts stand in for Slurm's commands."""
+def slurm_environment(tmp_path, srun):
+    """Two small scripts stand in for Slurm's commands."""
     stand_ins = {
-        "srun": f'shift; echo $$ > {tmp_path}/task; exec "$@"',
+        "srun": srun,
         "scontrol": '[ "$1" = show ] && echo 127.0.0.1 || echo "$@"',
     }
     for name, script in stand_ins.items():
@@ -79,7 +79,22 @@ def test_the_slurm_script_saves_on_slurms_signal_and_asks_to_be_requeued(tmp_pat
         "LOCALID": 0,
     }
     environment = cpu_environment(PATH=f"{tmp_path}:{PATH}", MASTER_PORT=str(free_port()))
-    environment |= {f"SLURM_{name}": str(value) for name, value in slurm.items()}
+    return environment | {f"SLURM_{name}": str(value) for name, value in slurm.items()}
+
+
+def test_the_slurm_script_does_not_requeue_a_job_that_made_no_progress(tmp_path):
+    """When one rank fails at start-up, srun ends the others, and gives the highest exit code."""
+    (tmp_path / "run" / "checkpoints" / "step-00000004").mkdir(parents=True)
+    command = ["bash", ROOT / "launch" / "slurm.sbatch", write_config(tmp_path)]
+    process = start(command, slurm_environment(tmp_path, "exit 75"))
+    output, errors = process.communicate(timeout=TIMEOUT)
+    assert (process.returncode, output) == (1, "")
+    assert "no checkpoint after step 4" in errors
+
+
+def test_the_slurm_script_saves_on_slurms_signal_and_asks_to_be_requeued(tmp_path):
+    """The rank is real."""
+    environment = slurm_environment(tmp_path, f'shift; echo $$ > {tmp_path}/task; exec "$@"')
     config, run = write_config(tmp_path, train={"steps": 10_000}), tmp_path / "run"
     process = start(["bash", ROOT / "launch" / "slurm.sbatch", config], environment)
     wait_for((run / "checkpoints").exists, process)
