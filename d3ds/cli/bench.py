@@ -17,6 +17,7 @@ BENCHMARKS = (
     "prepare",
     "step",
     "memory",
+    "scale",
     "fidelity",
 )
 
