@@ -13,6 +13,7 @@ from d3ds.evaluation.perplexity import score_perplexity
 from d3ds.evaluation.request import PERPLEXITY, Scoring
 from d3ds.evaluation.subject import Subject
 from d3ds.store.evaluations import Evaluation, read_evaluations, record_evaluation
+from d3ds.train.rules import rules_of
 
 
 def evaluate(subject: Subject, scoring: Scoring, reuse: bool = False) -> Iterator[Evaluation]:
@@ -21,7 +22,7 @@ def evaluate(subject: Subject, scoring: Scoring, reuse: bool = False) -> Iterato
     model = None
     for task, files in scoring.files().items():
         settings = scoring.settings(task)
-        basis = digest_of(task, settings, _content(task, files))
+        basis = digest_of(task, settings, _content(task, files, rules_of(subject.run)))
         found = next((e for e in kept if (e.basis, e.step) == (basis, subject.step)), None)
         if found is None:
             log.info("scoring %s on %s", subject.run or subject.name, task)
@@ -39,8 +40,8 @@ def evaluate(subject: Subject, scoring: Scoring, reuse: bool = False) -> Iterato
         yield found
 
 
-def _content(task: str, files: list[str]) -> list[Any]:
+def _content(task: str, files: list[str], rules: int) -> list[Any]:
     if task != PERPLEXITY:
         return [read_items(task, Path(file)) for file in files]
-    shards = [shard for pattern in files for shard in find_shards(pattern)]
+    shards = [shard for pattern in files for shard in find_shards(pattern, rules)]
     return [[sampled_hash(path) for path in s.files or [member(s.origin, ".bin")]] for s in shards]

@@ -20,10 +20,10 @@ def main(config: Path, overrides: tuple[str, ...], print_saved_step: bool) -> No
     """Train as CONFIG says, or go on with that run. Start it with the deepspeed launcher."""
 
     def work(stop: StopRequest) -> None:
-        from d3ds.config.loading import load_config
+        from d3ds.train.intake import load_and_warn
         from d3ds.train.loop import train
 
-        train(load_config(config, overrides), stop)
+        train(load_and_warn(config, overrides), stop)
 
     if print_saved_step:
         click.echo(_saved_step(config, overrides))

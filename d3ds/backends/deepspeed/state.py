@@ -8,6 +8,7 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.base_optimizer import place_restored_optimizer_step
 
 from d3ds.backends.ranks import on_rank_zero, rank, world_size
 from d3ds.backends.shapes import check_shapes
@@ -67,6 +68,9 @@ def as_a_new_run(engine: Any) -> Iterator[None]:
     engine.lr_scheduler = schedule
     for group, own in zip(engine.basic_optimizer.param_groups, settings, strict=True):
         group.update(own)
+    # A fused Adam needs its step count on the device, where an unfused one did not save it.
+    for parameter, state in engine.basic_optimizer.state.items():
+        place_restored_optimizer_step(state, parameter, settings[0])
     engine.global_steps = engine.global_samples = engine.skipped_steps = 0
 
 
