@@ -79,7 +79,8 @@ def uninterrupted() -> Iterator[None]:
 def _raise_if_due(number: int, frame: FrameType | None) -> None:
     """The signal may come late, so the stack says whether the work is still running."""
     is_due, _stopping.is_due = _stopping.is_due, False
-    if is_due and frame is not None and _frames_of_work(frame):
+    is_unwinding = isinstance(sys.exception(), Interrupted)  # its `finally` blocks must run whole
+    if is_due and not is_unwinding and frame is not None and _frames_of_work(frame):
         raise Interrupted
 
 

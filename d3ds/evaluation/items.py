@@ -39,6 +39,8 @@ Binary = Annotated[int, Field(ge=0, le=1)]
 
 
 class _HellaSwag(BaseModel):
+    """A context, and endings of which one is right."""
+
     endings: Annotated[list[Text], BeforeValidator(unpacked), Field(min_length=2)]
     label: Annotated[int, Field(ge=0)]
     activity_label: Text
@@ -61,6 +63,8 @@ class _HellaSwag(BaseModel):
 
 
 class _Piqa(BaseModel):
+    """A goal, and two solutions of which one is right."""
+
     goal: Words
     sol1: Words
     sol2: Words
@@ -68,11 +72,15 @@ class _Piqa(BaseModel):
 
 
 class _Choices(BaseModel):
+    """OpenBookQA's answers, with their letters."""
+
     text: list[Words]
     label: list[Words]
 
 
 class _OpenBookQa(BaseModel):
+    """A question with lettered answers."""
+
     question_stem: Words
     choices: Annotated[_Choices, BeforeValidator(unpacked)]
     answerKey: Words
@@ -85,6 +93,8 @@ class _OpenBookQa(BaseModel):
 
 
 class _Copa(BaseModel):
+    """A premise, and two candidates for its cause or effect."""
+
     premise: Words
     choice1: Words
     choice2: Words
@@ -95,16 +105,22 @@ class _Copa(BaseModel):
 
 
 class _Gsm8k(BaseModel):
+    """A word problem, with a worked answer."""
+
     question: Words
     answer: Annotated[Text, _holding("#### ", "it has no final answer after ####")]
 
 
 class _Math(BaseModel):
+    """A competition problem, with a solution whose answer is boxed."""
+
     problem: Words
     solution: Annotated[Text, _holding(r"\\boxed[ {]", "it has no \\boxed answer")]
 
 
 class _HumanEval(BaseModel):
+    """The start of a function, and the tests that it must pass."""
+
     prompt: Words
     test: Words
     entry_point: Annotated[str, _holding(r"\A\w+\Z", "this is no name of a function")]

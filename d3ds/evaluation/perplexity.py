@@ -1,4 +1,4 @@
-"""Perplexity by domain, on samples that are cut as the trainer cuts those that it validates on."""
+"""Perplexity by source, on samples that are cut as the trainer cuts those that it validates on."""
 
 import math
 from typing import Any
@@ -34,10 +34,10 @@ def score_perplexity(subject: Subject, files: list[str], scoring: Scoring) -> di
     parts = open_parts(
         data.train, data, subject.tokenizer, vocab_size=architecture.vocab_size, rules=rules
     )
-    by_domain = {part.name: _measure(subject, part, scoring) for part in parts}
-    return _summary(*by_domain.values()) | {
+    by_source = {part.name: _measure(subject, part, scoring) for part in parts}
+    return _summary(*by_source.values()) | {
         "seq_len": seq_len,
-        "domains": {name: _summary(samples) for name, samples in by_domain.items()},
+        "domains": {name: _summary(samples) for name, samples in by_source.items()},
     }
 
 
@@ -55,15 +55,15 @@ def _measure(subject: Subject, part: Part, scoring: Scoring) -> np.ndarray:
     return np.concatenate(rows)
 
 
-def _summary(*domains: np.ndarray) -> dict[str, Any]:
-    """The standard error is over each domain's samples: one's tokens are far from independent."""
-    sums, targets = np.concatenate(domains).T
+def _summary(*sources: np.ndarray) -> dict[str, Any]:
+    """The standard error is over each source's samples: one's tokens are far from independent."""
+    sums, targets = np.concatenate(sources).T
     loss = float(sums.sum() / targets.sum())
     if not math.isfinite(loss):
         raise D3dsError(f"the model's loss is {loss}")
     error = None
-    if min(map(len, domains)) > 1:
-        spread = sum(len(own) * np.var(own @ (1, -loss), ddof=1) for own in domains)
+    if min(map(len, sources)) > 1:
+        spread = sum(len(own) * np.var(own @ (1, -loss), ddof=1) for own in sources)
         error = math.sqrt(spread) / float(targets.sum())
     perplexity = math.exp(min(loss, 700))
     return {

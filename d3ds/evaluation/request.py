@@ -17,6 +17,8 @@ HARNESS_TASKS = ("hellaswag", "piqa", "openbookqa", "copa", "gsm8k", "math", "hu
 
 @dataclass(frozen=True)
 class Scoring:
+    """The tasks to score a model on, and the options that shape them."""
+
     tasks: tuple[str, ...] = ()
     limit: int | None = None
     shots: int | None = None
@@ -58,8 +60,10 @@ class Scoring:
                     "--task humaneval runs code that the model writes. To allow that, add "
                     "--run-generated-code, on a machine where such code can do no harm."
                 )
-            for package in ("lm_eval", "accelerate", *["math_verify"] * (name == "math")):
-                require(package, f"--task {name}")
+            require("lm_eval", f"--task {name}")
+            require("accelerate", f"--task {name}")
+            if name == "math":
+                require("math_verify", "--task math")
             for file in files:
                 read_items(name, Path(file))
 
@@ -83,7 +87,7 @@ def scoring_options(command: Callable[..., None]) -> Callable[..., Any]:
             help=f"{PERPLEXITY}=FILE, or one of {', '.join(HARNESS_TASKS)}: "
             "from the hub, or from FILE.",
         ),
-        click.option("--limit", type=count, help="Score only so many items of a task or domain."),
+        click.option("--limit", type=count, help="Score only so many items of a task or source."),
         click.option(
             "--shots", type=click.IntRange(min=0), help="Worked examples.  [default: the task's]"
         ),
@@ -103,7 +107,7 @@ def scoring_options(command: Callable[..., None]) -> Callable[..., Any]:
             help="perplexity: tokens per sample.  [default: the run's, or up to 1024]",
         ),
         click.option("--text-field", metavar="FIELD", help="perplexity: the field to read."),
-        click.option("--domain-field", metavar="FIELD", help="perplexity: the field of domains."),
+        click.option("--domain-field", metavar="FIELD", help="perplexity: the source's field."),
     ]
     for option in reversed(options):
         command = option(command)
