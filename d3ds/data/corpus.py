@@ -90,7 +90,7 @@ def open_parts(
 def _warn_of_repeats(segments: list[Segment]) -> None:
     """Copies, hard links, a file beside its archive, and a file that two entries list."""
     first_with: dict[str, Segment] = {}
-    repeats = {}
+    repeats: dict[tuple[str, str], None] = {}
     for segment in segments:
         first = first_with.setdefault(segment.domain.digest, segment)
         if first is not segment:

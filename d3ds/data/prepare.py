@@ -47,6 +47,9 @@ def prepare(shards: list[Shard], prefix: Path, tokenizer: Tokenizer, options: Re
         _recording_warnings() as warnings,
     ):
         _warn_of_copies([path for shard in shards for path in shard.files])
+        for path, count in Counter(s.origin.resolve() for s in shards if not s.files).items():
+            if count > 1:
+                log.warning("%s is listed %d times, and read as often", path, count)
         reader, rules = DocumentReader(tokenizer, options, advance), options.rules
         origins: dict[bool, Path] = {}
         empty: list[EmptyShard] = []

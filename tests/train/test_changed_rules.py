@@ -61,6 +61,9 @@ def test_a_released_run_keeps_its_files_through_restarts_and_commands(ranks, tmp
     assert WARNING in ranks[1].first(train_on_rank, config)
     assert_identical(run, tmp_path / "whole")
 
+    exported = json.loads(cli("export", run, "--tokens", tmp_path / "ordered"))
+    assert exported["samples"] == 24
+
     def samples(*overrides):
         return len(Job(load_config(config, overrides), 1).listed[0].corpus)
 

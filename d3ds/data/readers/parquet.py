@@ -5,9 +5,11 @@ from datetime import date, datetime, time
 from decimal import Decimal
 from typing import IO, Any
 
+from d3ds.data.conversations import shape_of
 from d3ds.data.readers.streams import BrokenFile, Numbered
 from d3ds.data.readers.tables import has_content, no_content, used_columns
 from d3ds.data.records import ReadOptions, plain_name
+from d3ds.data.unread import names_content
 from d3ds.extras import MissingExtraError, require
 
 
@@ -29,6 +31,8 @@ def read_parquet(raw: IO[bytes], options: ReadOptions, also: Sequence[str]) -> I
         if not has_content(columns, options):
             raise no_content(columns, options)
         more = {plain_name(form) for name in also for form in (name, name.split(".")[0])}
+        if not options.text_field and shape_of(dict.fromkeys(columns, True)):
+            more |= set(filter(names_content, map(plain_name, columns)))  # to warn of them
         used = [name for name in columns if plain_name(name) in used_columns(options) | more]
         types = {column.name: column.type for column in file.schema_arrow}
         batches = file.iter_batches(256, columns=used, use_threads=False)
