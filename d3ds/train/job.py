@@ -21,6 +21,7 @@ from d3ds.data.weights import weights_by_step
 from d3ds.errors import D3dsError
 from d3ds.scheduler.position import digest
 from d3ds.scheduler.replay import Replay
+from d3ds.store.manifest import checkpoints_in
 from d3ds.store.reader import find_root, open_stages
 from d3ds.train import deepspeed_json
 from d3ds.train.model import build_model, collate_for, load_architecture, model_fingerprint
@@ -133,7 +134,7 @@ class Job:
     def check(self) -> None:
         """The checks that opening has not made already."""
         check_model(self.config, self.architecture, self.skeleton, self.collate)
-        if self.start is not None:
+        if self.start is not None and not checkpoints_in(self.config.output / "checkpoints"):
             self.start.check(self.skeleton)
         if self.config.model.partitioned and self.zero_stage != 3:
             raise D3dsError("model.partitioned: only ZeRO-3 partitions the weights")
