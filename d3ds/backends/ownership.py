@@ -45,5 +45,6 @@ def weights_checksum(backend: Backend) -> int:
 
 
 def bit_sum(tensors: Iterable[torch.Tensor]) -> int:
+    """The sum of the tensors' bit patterns. It is added up on the device, and read once."""
     views = (t.view(torch.int16 if t.element_size() == 2 else torch.int32) for t in tensors)
-    return sum(int(bits.sum(dtype=torch.int64)) for bits in views)
+    return int(sum(bits.sum(dtype=torch.int64) for bits in views))

@@ -7,11 +7,12 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from d3ds.backends.base import Backend, LossFn
+from d3ds.backends.base import LossFn
 from d3ds.backends.ranks import from_all_ranks, sum_over_ranks
 from d3ds.errors import D3dsError
 from d3ds.scheduler.batches import Batch, Loader
 from d3ds.scheduler.losses import default_sample_loss
+from d3ds.scheduler.modes import ProbeModes
 from d3ds.scheduler.randomness import seeded
 
 # A finite difference moves each weight by this share of the weights' RMS. Less drowns in rounding,
@@ -33,14 +34,14 @@ class Probe:
         self.backend = loader.backend
         self.load_all = loader.load_all
         self._on_device = loader.on_device
-        self._loss_fn = loss_fn
+        self._modes = ProbeModes(self.backend, loss_fn)
         self._origin: list[torch.Tensor] | None = None
         self._moved = False
 
     @contextmanager
     def session(self, seed: int) -> Iterator[None]:
         """Inside, dropout is off. Afterwards, weights, modes and generators are as before."""
-        with seeded(seed), _without_dropout(self.backend), self.backend.probing():
+        with seeded(seed), self._modes.without_dropout(), self.backend.probing():
             try:
                 with torch.enable_grad():
                     yield
@@ -54,7 +55,7 @@ class Probe:
         shares = [part.share / self.backend.copies for part in batch.parts]
         with torch.no_grad():
             inputs = map(self._on_device, batch.parts)
-            losses = self.backend.losses(self._loss_fn, inputs, len(shares)).double()
+            losses = self.backend.losses(self._modes.loss, inputs, len(shares)).double()
         return (losses * losses.new_tensor(shares)).sum()
 
     def sample_losses(self, batch: Batch, size: int) -> torch.Tensor:
@@ -74,7 +75,7 @@ class Probe:
         """This rank's shards of the gradient times `gradient_scale`, valid until the next pass."""
         self.backend.clear_gradients()
         weights = [part.share * self.backend.data_ranks for part in batch.parts]
-        self.backend.backward(self._loss_fn, map(self._on_device, batch.parts), weights)
+        self.backend.backward(self._modes.loss, map(self._on_device, batch.parts), weights)
         return [shard.detach() for shard in self.backend.gradients()]
 
     def move(self, direction: Iterable[torch.Tensor], distances: Iterable[float]) -> None:
@@ -133,16 +134,3 @@ class Probe:
         step = self.relative_step * rms
         steps = np.maximum(step, 2 * torch.finfo(self._dtype).eps * np.sqrt(squares / sizes))
         return step, [float(steps[rows[shard.name]]) for shard in backend.shards]
-
-
-@contextmanager
-def _without_dropout(backend: Backend) -> Iterator[None]:
-    """Evaluation mode, but for the layers that recompute activations only in training mode."""
-    modes = {module: module.training for module in backend.module.modules()}
-    for module, training in modes.items():
-        module.training = training and backend.recomputes(module)
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

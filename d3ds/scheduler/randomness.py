@@ -18,8 +18,9 @@ def capture() -> dict[str, Any]:
         "numpy": [numpy_state[0], _hex(numpy_state[1]), *numpy_state[2:]],
         "torch": torch.get_rng_state().numpy().tobytes().hex(),
     }
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state().numpy().tobytes().hex()
+    name, accelerator = _accelerator()
+    if _is_in_use(accelerator):
+        state[name] = accelerator.get_rng_state().numpy().tobytes().hex()
     return state
 
 
@@ -30,16 +31,18 @@ def restore(state: dict[str, Any]) -> None:
     numpy_state: Any = (name, _words(words), *rest)
     np.random.set_state(numpy_state)
     torch.set_rng_state(_byte_tensor(state["torch"]))
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(_byte_tensor(state["cuda"]))
+    name, accelerator = _accelerator()
+    if name in state and accelerator.is_available():
+        accelerator.set_rng_state(_byte_tensor(state[name]))
 
 
 def seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+    _, accelerator = _accelerator()
+    if _is_in_use(accelerator):
+        accelerator.manual_seed(seed)
 
 
 @contextmanager
@@ -63,6 +66,19 @@ def using(state: dict[str, Any]) -> Iterator[None]:
     finally:
         state.update(capture())
         restore(before)
+
+
+def _accelerator() -> tuple[str, Any]:
+    """The name and the module of torch's accelerator: "cuda" and `torch.cuda`, for example."""
+    device = torch.accelerator.current_accelerator() or torch.device("cpu")
+    return device.type, torch.get_device_module(device)
+
+
+def _is_in_use(accelerator: Any) -> bool:
+    """Asking for the generator would start the device, which a loader's worker must not do."""
+    if not hasattr(accelerator, "get_rng_state"):
+        return False
+    return bool(getattr(accelerator, "is_initialized", accelerator.is_available)())
 
 
 def _hex(words: Any) -> str:

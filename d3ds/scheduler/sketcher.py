@@ -1,12 +1,16 @@
 """Sketches of this rank's shards. Summed over the ranks, they are the whole vector's sketch."""
 
 from collections.abc import Callable, Iterable, Sequence
-from importlib.util import find_spec
+from functools import cached_property
+from importlib import import_module
+from itertools import groupby
+from types import ModuleType
 
 import numpy as np
 import torch
 
 from d3ds.backends.shards import Shard
+from d3ds.console import log
 from d3ds.scheduler.stopwatch import Stopwatch
 from d3ds_kernels import sketch as cpu_kernels
 from d3ds_kernels.hashing import key_of
@@ -14,9 +18,15 @@ from d3ds_kernels.layout import Layout
 
 Kernel = Callable[[Sequence[torch.Tensor], bool], torch.Tensor]
 
+_ELEMENTS_PER_COPY = 1 << 26  # bounds the device memory that joining pieces takes
+
 
 class Sketcher:
-    """A sketch stays on its vector's device, so taking one never waits for a GPU."""
+    """Takes CountSketches of vectors that are laid out like this rank's shards.
+
+    A sketch stays on its vector's device. On CUDA the Triton kernel takes it, and the host does
+    not wait. On other devices, or once Triton has failed, the vector is sketched on the CPU.
+    """
 
     def __init__(
         self, shards: list[Shard], dim: int, seed: int, stopwatch: Stopwatch | None = None
@@ -25,7 +35,8 @@ class Sketcher:
         self.stopwatch = stopwatch or Stopwatch()
         self._shards = shards
         self._seed = seed
-        self._kernels: dict[torch.device, Kernel] = {}
+        self._gpu_kernels: dict[torch.device, Kernel] = {}
+        self.triton_failure: str | None = None
 
     def sketch(self, vector: Sequence[torch.Tensor]) -> torch.Tensor:
         return self._sketch(vector, squares=False)[0]
@@ -36,9 +47,17 @@ class Sketcher:
     def signs(self, seed: int, devices: Iterable[torch.device]) -> list[torch.Tensor]:
         """This rank's part of one vector of random signs, which no sharding changes."""
         return [
-            _signs_of(shard, key_of(seed, shard.name), device)
+            self._signs_of(shard, key_of(seed, shard.name), device)
             for shard, device in zip(self._shards, devices, strict=True)
         ]
+
+    def _signs_of(self, shard: Shard, key: int, device: torch.device) -> torch.Tensor:
+        cut = shard.cut
+        start, count = (shard.start, len(shard)) if cut is None else (0, cut.rows * cut.width)
+        signs = self._try_triton(device, lambda gpu: gpu.random_signs(key, start, count, device))
+        if signs is None:
+            signs = cpu_kernels.random_signs(key, start, count).to(device)
+        return signs if cut is None else shard.of(cut.of(signs)).clone()
 
     def _sketch(self, vector: Sequence[torch.Tensor], squares: bool) -> torch.Tensor:
         # The kernels read by address, so a wrong length must never reach them.
@@ -47,22 +66,43 @@ class Sketcher:
         if not vector:
             return torch.zeros(1 + squares, self.dim, dtype=torch.float64)
         with self.stopwatch("sketch"):
-            device = vector[0].device if _has_triton(vector[0].device) else torch.device("cpu")
-            dtypes = {piece.dtype for piece in vector}
+            device, dtypes = vector[0].device, {piece.dtype for piece in vector}
             dtype = dtypes.pop() if len(dtypes) == 1 and vector[0].itemsize == 2 else torch.float32
             pieces = [piece.to(device, dtype).contiguous() for piece in vector]
-            return self._kernel(device)(pieces, squares)
 
-    def _kernel(self, device: torch.device) -> Kernel:
-        if device not in self._kernels:
-            layout = (_layout_of(self._shards, self._seed), self.dim)
-            if _has_triton(device):
-                from d3ds_kernels.triton_sketch import TritonSketch
+            def on_gpu(gpu: ModuleType) -> torch.Tensor:
+                if device not in self._gpu_kernels:
+                    self._gpu_kernels[device] = gpu.TritonSketch(self._layout, self.dim, device)
+                return self._gpu_kernels[device](pieces, squares)
 
-                self._kernels[device] = TritonSketch(*layout, device)
-            else:
-                self._kernels[device] = cpu_kernels.CpuSketch(*layout)
-        return self._kernels[device]
+            sketch = self._try_triton(device, on_gpu)
+            if sketch is None:
+                sketch = cpu_kernels.CpuSketch(self._layout, self.dim)(_on_host(pieces), squares)
+            return sketch.to(device)
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return _layout_of(self._shards, self._seed)
+
+    def _try_triton(
+        self, device: torch.device, work: Callable[[ModuleType], torch.Tensor]
+    ) -> torch.Tensor | None:
+        """The result of `work` on the module of GPU kernels, or None where they cannot run."""
+        if device.type != "cuda" or self.triton_failure is not None:
+            return None
+        try:
+            return work(import_module("d3ds_kernels.triton_sketch"))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton's errors share no narrower class
+            self.triton_failure = f"{type(error).__name__}: {error}".splitlines()[0]
+            self._gpu_kernels.clear()
+            log.warning(
+                "Triton cannot run here (%s). Sketches are taken on the CPU, which is slower. "
+                "To use the GPU, install triton and a C compiler, or set CC to one.",
+                self.triton_failure,
+            )
+            return None
 
 
 def _layout_of(shards: list[Shard], seed: int) -> Layout:
@@ -73,20 +113,13 @@ def _layout_of(shards: list[Shard], seed: int) -> Layout:
     return Layout(keys[tensors], np.concatenate(starts), np.concatenate(lengths), tensors, offsets)
 
 
-def _signs_of(shard: Shard, key: int, device: torch.device) -> torch.Tensor:
-    if shard.cut is None:
-        return _random_signs(key, shard.start, len(shard), device)
-    whole = _random_signs(key, 0, shard.cut.rows * shard.cut.width, device)
-    return shard.of(shard.cut.of(whole)).clone()
-
-
-def _has_triton(device: torch.device) -> bool:
-    return device.type == "cuda" and find_spec("triton") is not None
-
-
-def _random_signs(key: int, start: int, count: int, device: torch.device) -> torch.Tensor:
-    if _has_triton(device):
-        from d3ds_kernels.triton_sketch import random_signs
-
-        return random_signs(key, start, count, device)
-    return cpu_kernels.random_signs(key, start, count).to(device)
+def _on_host(pieces: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Each copy waits for the device, so many pieces are joined and travel in one."""
+    if pieces[0].device.type == "cpu":
+        return pieces
+    ends = np.cumsum([len(piece) for piece in pieces])
+    copies: list[torch.Tensor] = []
+    for _, places in groupby(range(len(pieces)), key=lambda n: ends[n] // _ELEMENTS_PER_COPY):
+        group = [pieces[place] for place in places]
+        copies += torch.cat(group).cpu().split([len(piece) for piece in group])
+    return copies

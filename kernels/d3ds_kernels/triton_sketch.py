@@ -49,15 +49,16 @@ class TritonSketch:
         sums = torch.empty(
             (1 + squares, splits, dim, BLOCK), dtype=torch.float32, device=self._device
         )
-        sum_blocks[(dim, splits)](
-            sums,
-            self._origins,
-            *self._tables,
-            TYPE=_TYPES[dtype],
-            SQUARES=squares,
-            ALIGNED=self._is_aligned,
-            ROWS=ROWS,
-        )
+        with torch.cuda.device_of(sums):  # Triton launches on the current device
+            sum_blocks[(dim, splits)](
+                sums,
+                self._origins,
+                *self._tables,
+                TYPE=_TYPES[dtype],
+                SQUARES=squares,
+                ALIGNED=self._is_aligned,
+                ROWS=ROWS,
+            )
         by_lane = sums.sum(dim=1, dtype=torch.float64)
         return by_lane.gather(1, self._sources.expand_as(by_lane)).sum(dim=2)
 
@@ -67,7 +68,8 @@ def random_signs(key: int, start: int, count: int, device: torch.device) -> torc
     lead = start % BLOCK
     programs = -(-(lead + count) // (ROWS * BLOCK))
     signs = torch.empty(programs * ROWS * BLOCK, dtype=torch.int8, device=device)
-    write_signs[(programs,)](signs, key >> 32, key % 2**32, start // BLOCK, ROWS=ROWS)
+    with torch.cuda.device_of(signs):
+        write_signs[(programs,)](signs, key >> 32, key % 2**32, start // BLOCK, ROWS=ROWS)
     return signs[lead : lead + count]
 
 

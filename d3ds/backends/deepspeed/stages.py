@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
@@ -17,8 +18,15 @@ from d3ds.backends.base import moment_of, unsupported
 from d3ds.backends.deepspeed.engine import EngineBackend, full_size
 from d3ds.backends.deepspeed.pipeline import PipelinePasses
 from d3ds.backends.deepspeed.split import data_group_of
-from d3ds.backends.deepspeed.support import check_engine
+from d3ds.backends.deepspeed.support import check_engine, check_private_names
 from d3ds.backends.shards import Group, Replicas, Shard, place_in
+
+_ZERO12_OFFLOAD_SETS = (
+    "_offload_accumulated_param_ids",
+    "_offload_partition_only_param_ids",
+    "_offload_unpublished_param_ids",
+)
+_ZERO3_RELEASE = "_PartitionedParameterCoordinator__release_param"
 
 
 def engine_backend(engine: Any) -> EngineBackend:
@@ -126,6 +134,8 @@ class _Zero12(_Partitioned):
     def __init__(self, engine: Any) -> None:
         super().__init__(engine, _flatten(engine.optimizer.bit16_groups))
         self._find_shards(self.wrapper.bit16_groups_flat, self.wrapper.bit16_groups)
+        self._offload_sets = _ZERO12_OFFLOAD_SETS if self.wrapper.cpu_offload else ()
+        check_private_names(self.wrapper, "micro_step_id", *self._offload_sets)
 
     def _gather_weights(self) -> None:
         wrapper = self.wrapper
@@ -155,9 +165,8 @@ class _Zero12(_Partitioned):
         wrapper.micro_step_id = -1
         if wrapper.cpu_offload:
             wrapper.reset_cpu_buffers()
-            wrapper._offload_accumulated_param_ids = set()
-            wrapper._offload_partition_only_param_ids = set()
-            wrapper._offload_unpublished_param_ids = set()
+        for name in self._offload_sets:
+            setattr(wrapper, name, set())
 
 
 class _Zero1Bf16(_Partitioned):
@@ -179,6 +188,9 @@ class _Zero3(EngineBackend):
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine, _flatten(engine.optimizer.fp16_groups))
+        self._coordinator = self.wrapper.parameter_offload.get_param_coordinator()
+        check_private_names(self.wrapper, "_offload_grad_written_ids")
+        check_private_names(self._coordinator, _ZERO3_RELEASE)
         own, _ = place_in(self.data_group)
         self.shards = []
         for held in self._held.values():
@@ -186,6 +198,8 @@ class _Zero3(EngineBackend):
             self.shards += held.narrowed(own * length, (own + 1) * length)
 
     def weights(self) -> list[torch.Tensor]:
+        if self.wrapper.offload_param:  # the host must not write what the device has yet to fetch
+            get_accelerator().synchronize()
         return [_piece(shard.parameter).data[: len(shard)] for shard in self.shards]
 
     def publish_weights(self, as_before: bool = False) -> None:
@@ -193,19 +207,20 @@ class _Zero3(EngineBackend):
         # Drop every gathered copy, then gather again those that are meant to stay.
         self.wrapper.checkpoint_event_prologue()
         self.wrapper.checkpoint_event_epilogue()
+        # The next pass gathers on a stream of its own, which does not wait for the new weights.
+        get_accelerator().synchronize()
 
     @contextmanager
     def weights_at_rest(self) -> Iterator[None]:
         """Gather once for all passes, if the engine's own limits let it hold the whole model."""
         engine, whole = self.engine, sum(map(full_size, self.module.parameters()))
-        coordinator = vars(self.wrapper.parameter_offload.get_param_coordinator())
-        release = "_PartitionedParameterCoordinator__release_param"
+        coordinator = vars(self._coordinator)
         if whole <= min(engine.zero_max_live_parameters(), engine.zero_max_reuse_distance()):
-            coordinator[release] = lambda *_: None
+            coordinator[_ZERO3_RELEASE] = lambda *_: None
         try:
             yield
         finally:
-            coordinator.pop(release, None)  # the next pass lets go of what was held
+            coordinator.pop(_ZERO3_RELEASE, None)  # the next pass lets go of what was held
 
     def gradients(self) -> list[torch.Tensor]:
         # The public getter would copy each piece to fp32 on the accelerator.

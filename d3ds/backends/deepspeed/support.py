@@ -15,8 +15,19 @@ def check_settings(settings: dict[str, Any]) -> None:
     deepspeed.DeepSpeedConfig({k: v for k, v in settings.items() if k != "train_batch_size"})
 
 
+def check_private_names(owner: Any, *names: str) -> None:
+    """d3ds sets these attributes, and setting one that DeepSpeed has renamed would do nothing."""
+    for name in names:
+        if not hasattr(owner, name):
+            raise unsupported(
+                f"DeepSpeed {deepspeed.__version__}, whose {type(owner).__name__} has no {name}; "
+                "install the version of DeepSpeed that d3ds requires"
+            )
+
+
 def check_engine(engine: Any) -> None:
     check_supported(engine.config, "DeepSpeed config: ")
+    check_private_names(engine, "losses", "timers")
     stages = engine.num_stages if engine.pipeline_parallelism else 1
     tensor_ranks = max(engine.autotp_size(), 1)
     if engine.dp_world_size * stages * tensor_ranks != world_size():
