@@ -29,8 +29,9 @@ def cpu_environment(**more):
 
 
 class Ranks:
-    def __init__(self, size):
-        self.size = size
+    def __init__(self, size, module=__name__, environment=cpu_environment):
+        """`module` calls `serve`, and `environment()` gives its variables."""
+        self.size, self._module, self._environment = size, module, environment
         self._launcher = None
 
     def run(self, function, *arguments, **keywords):
@@ -64,9 +65,9 @@ class Ranks:
         with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/link") as listener:
             listener._listener._socket.settimeout(TIMEOUT)
             self._launcher = subprocess.Popen(
-                deepspeed_command(self.size, "--module", __name__, listener.address),
+                deepspeed_command(self.size, "--module", self._module, listener.address),
                 cwd=ROOT,
-                env=cpu_environment(),
+                env=self._environment(),
                 start_new_session=True,
             )
             links = [listener.accept() for _ in range(self.size)]
