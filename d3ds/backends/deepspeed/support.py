@@ -6,13 +6,15 @@ import deepspeed
 from deepspeed.runtime.utils import DummyOptim
 
 from d3ds.backends.base import check_contiguous, unsupported
+from d3ds.backends.deepspeed.rehearsal import rehearse
 from d3ds.backends.ranks import world_size
 from d3ds.config.deepspeed import check_supported
 
 
 def check_settings(settings: dict[str, Any]) -> None:
-    """Have DeepSpeed parse its config, as it would on any number of ranks."""
-    deepspeed.DeepSpeedConfig({k: v for k, v in settings.items() if k != "train_batch_size"})
+    """Have DeepSpeed parse its config, as it would on any number of ranks, and try it out."""
+    for_any_ranks = {key: value for key, value in settings.items() if key != "train_batch_size"}
+    rehearse(deepspeed.DeepSpeedConfig(for_any_ranks))
 
 
 def check_private_names(owner: Any, *names: str) -> None:
