@@ -28,10 +28,14 @@ def cpu_environment(**more):
     return {**os.environ, "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", **more}
 
 
+def on_cpu(size, address):
+    return deepspeed_command(size, "--module", __name__, address), cpu_environment()
+
+
 class Ranks:
-    def __init__(self, size, module=__name__, environment=cpu_environment):
-        """`module` calls `serve`, and `environment()` gives its variables."""
-        self.size, self._module, self._environment = size, module, environment
+    def __init__(self, size, launch=on_cpu):
+        """`launch(size, address)` gives the command and environment of ranks that call `serve`."""
+        self.size, self._launch = size, launch
         self._launcher = None
 
     def run(self, function, *arguments, **keywords):
@@ -64,10 +68,11 @@ class Ranks:
     def _start(self):
         with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/link") as listener:
             listener._listener._socket.settimeout(TIMEOUT)
+            command, environment = self._launch(self.size, listener.address)
             self._launcher = subprocess.Popen(
-                deepspeed_command(self.size, "--module", self._module, listener.address),
+                command,
                 cwd=ROOT,
-                env=self._environment(),
+                env=environment,
                 start_new_session=True,
             )
             links = [listener.accept() for _ in range(self.size)]
