@@ -12,7 +12,7 @@ from d3ds.data.template import ChatTemplate, Span, shared_length
 
 
 class LeadIn(NamedTuple):
-    """What a template writes between the last word of a turn and the answer to it."""
+    """What a template writes between the last word of a turn and the answer, less leading space."""
 
     prompt: str
     """Up to the end of the generation prompt."""
@@ -54,7 +54,8 @@ class AnswerFinder:
         if before is None and answer.turn == 0:
             return answer.start
         place, last_turn = (before.end, before.turn) if before else (0, -1)
-        gap, messages = text[place : answer.start], marked.chat.messages
+        gap, messages = text[place : answer.start].lstrip(), marked.chat.messages
+        place = answer.start - len(gap)  # the turn before may end in white space of its own
         is_adjacent = last_turn >= max(answer.turn - 1, 0)
         lead_in = self._lead_ins.get(messages[last_turn]["role"]) if is_adjacent else None
         if lead_in and gap.startswith(lead_in.header):
@@ -84,7 +85,7 @@ class AnswerFinder:
         def after_mark(text: str) -> str:
             if mark not in text:
                 raise BrokenRecord(f"the start of turn {len(chat.messages) + 1} cannot be found")
-            return text[text.index(mark) + len(mark) :]
+            return text[text.index(mark) + len(mark) :].lstrip()
 
         render = self._template.render
         answered = Conversation([*chat.messages, ANSWER, QUESTION], chat.tools)

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
+from functools import lru_cache
 
 from d3ds.console import log
 from d3ds.data import folding
 from d3ds.data.answers import AnswerFinder, within_markers
 from d3ds.data.conversations import Conversation, conversation_of
 from d3ds.data.folding import MARK, QUESTION, Fold, calling, probe
+from d3ds.data.layouts import Layout, Roles, plain_roles, with_placeholders
 from d3ds.data.marks import Marked, Piece, Stretch
 from d3ds.data.records import BrokenRecord, Record, checked_text
 from d3ds.data.template import ChatTemplate, Span
@@ -40,6 +41,7 @@ class ChatFormat:
         if not self._template.end_tokens:
             log.warning("the chat template has no end-of-turn token to teach the model to stop")
         self._answers = AnswerFinder(self._template)
+        self._layout = lru_cache(maxsize=1024)(self._trace_layout)
         self._bos = tokenizer.special_tokens.get("bos_token")
         self._stops = tuple(map(tokenizer.decode, [tokenizer.eos_id, *tokenizer.stop_ids()]))
         self._trimmed = {
@@ -78,28 +80,52 @@ class ChatFormat:
 
     def _format(self, chat: Conversation, notes: list[str]) -> tuple[str, list[Span]]:
         text, markers = self._template.render(chat, markers=True)
-        marked, stretches, lost = self._trace(chat, checked_text(text))
+        checked_text(text)
+        if ending := self._missing_end(chat):
+            notes.append(f"the chat template does not end the last answer, so {ending} is added")
+        roles = plain_roles(chat)
+        layout = self._layout(roles) if roles else None
+        spans = layout.spans_in(text + ending, chat) if layout else None
+        if spans is None:
+            spans = self._traced_spans(chat, text, markers, notes)
+        return text + ending, spans
+
+    def _missing_end(self, chat: Conversation) -> str:
+        last = chat.messages[-1]
+        if last["role"] != "assistant" or last.get("weight") == 0:
+            return ""
+        if last.get("tool_calls"):
+            return self._template.missing_call_end
+        is_empty = not last["content"].strip() and not last.get("reasoning_content")
+        return "" if is_empty else self._template.missing_end
+
+    def _trace_layout(self, roles: Roles) -> Layout | None:
+        chat = with_placeholders(roles)
+        try:
+            text, markers = self._template.render(chat, markers=True)
+            return Layout(
+                text + self._missing_end(chat), self._traced_spans(chat, text, markers, [])
+            )
+        except BrokenRecord:
+            return None
+
+    def _traced_spans(
+        self, chat: Conversation, text: str, markers: list[Span], notes: list[str]
+    ) -> list[Span]:
+        marked, stretches, lost = self._trace(chat, text)
         if lost:
             self._check_only_history_is_trimmed(chat, lost)
             notes.append(
                 "the chat template drops reasoning, or text beside a tool call, from earlier "
                 "turns. To train on it, end a copy of the conversation at each such turn"
             )
-        last = chat.messages[-1]
-        ends_in_answer = bool(stretches) and stretches[-1].turn == len(chat.messages) - 1
-        ends_in_answer = ends_in_answer and stretches[-1].is_answer and last.get("weight") != 0
-        if ends_in_answer and self._template.missing_end:
-            has_calls = "tool_calls" in last
-            token = self._template.missing_call_end if has_calls else self._template.missing_end
-            text += token
-            notes.append(f"the chat template does not end the last answer, so {token} is added")
-        found = self._answers.spans(text, marked, stretches)
+        found = self._answers.spans(text + self._missing_end(chat), marked, stretches)
         if markers:
-            return text, within_markers(found, markers, stretches)
-        spans = list(found.values())
-        if ends_in_answer and text.startswith(self._template.trailer, spans[-1][1]):
-            spans[-1] = (spans[-1][0], spans[-1][1] + len(self._template.trailer))
-        return text, spans
+            return within_markers(found, markers, stretches)
+        spans, trailer = list(found.values()), self._template.trailer
+        if spans and text[spans[-1][1] :].rstrip() == trailer:
+            spans[-1] = (spans[-1][0], spans[-1][1] + len(trailer))
+        return spans
 
     def _trace(self, chat: Conversation, text: str) -> tuple[Marked, list[Stretch], list[Piece]]:
         for inside in (False, True):
@@ -129,7 +155,7 @@ class ChatFormat:
                 content = content.rstrip().removesuffix(stop)
             if content != message["content"]:
                 messages[turn] = message | {"content": content}
-        return replace(chat, messages=messages)
+        return Conversation(messages, chat.tools)
 
 
 def _folded(chat: Conversation, folds: Iterable[Fold]) -> tuple[Conversation, list[str]]:

@@ -50,8 +50,8 @@ class Conversation:
 
 
 def shape_of(record: Record) -> tuple[str, ...] | None:
-    names = with_plain_names(record).keys()
-    return next((shape for shape in SHAPES if all(name in names for name in shape)), None)
+    names = set(with_plain_names(record))
+    return next(filter(names.issuperset, SHAPES), None)
 
 
 def conversation_of(record: Record, warnings: Counter[str] | None = None) -> Conversation:

@@ -41,8 +41,8 @@ def turn_weight(turn: Record) -> float | None:
 
 def rejecting_flag(fields: Record) -> str | None:
     """The field that marks the whole record as a bad example, as KTO's `label: false` does."""
-    for name in RECORD_FLAGS:
-        value = _flag(fields.get(name))
+    for name in sorted(fields.keys() & RECORD_FLAGS):
+        value = _flag(fields[name])
         # Outside KTO's own shape, a `label` of 0 is more likely the number of a class.
         is_class = name == "label" and "completion" not in fields
         if value is False or (value == 0 and not is_class):

@@ -13,7 +13,7 @@ from d3ds.data.conversations import Conversation, Message
 
 MARK = "d3dsMark"
 """The word in a probe, a made-up conversation, that shows whether a template writes a part."""
-KEPT_THINK_END = "</\ue000hink>"
+KEPT_THINK_END = "<\ue000think>"
 """Stands in for `</think>`, at the same length, while a template that would cut there runs."""
 
 
@@ -88,6 +88,40 @@ def _separate_calls(chat: Conversation) -> Conversation:
             if results:
                 messages.append(results.pop(ids.index(call["id"]) if call.get("id") in ids else 0))
         messages += results
+    return replace(chat, messages=messages)
+
+
+def _fill_in_tool_use(chat: Conversation) -> Conversation:
+    """ShareGPT's calls have no ids, and its results name no call. They come in the same order."""
+    messages = [dict(message) for message in chat.messages]
+    unanswered: list[Message] = []
+    for turn, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [
+                call | {"id": call.get("id") or f"{turn:06}{number:03}"}
+                for number, call in enumerate(calls)
+            ]
+            unanswered = list(message["tool_calls"])
+        elif message["role"] == "tool" and unanswered:
+            ids = [call["id"] for call in unanswered]
+            wanted = message.get("tool_call_id")
+            call = unanswered.pop(ids.index(wanted) if wanted in ids else 0)
+            message.setdefault("tool_call_id", call["id"])
+            message.setdefault("name", call["function"]["name"])
+    blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    tools = [
+        tool | {"function": tool["function"] | blank | tool["function"]} for tool in chat.tools
+    ]
+    return Conversation(messages, tools)
+
+
+def _join_user_turns(chat: Conversation) -> Conversation:
+    messages: list[Message] = []
+    for message in chat.messages:
+        if messages and messages[-1]["role"] == message["role"] == "user":
+            content = _joined("\n\n", messages.pop()["content"], message["content"])
+            message = message | {"content": content}
+        messages.append(message)
     return replace(chat, messages=messages)
 
 
@@ -167,6 +201,19 @@ RESULTS = Fold(
     probe(QUESTION, calling("y"), RESULT | {"content": MARK}, ANSWER, tool="tool"),
     "the tool results as they are given, so they are written as <tool_response> in user turns",
 )
+MISSING_FIELDS = Fold(
+    _fill_in_tool_use,
+    Conversation(
+        [QUESTION, calling("y"), {"role": "tool", "content": MARK}, ANSWER],
+        [{"type": "function", "function": {"name": "tool"}}],
+    ),
+    "tool use with no ids, names or descriptions, so the missing ones are filled in",
+)
+USER_TURNS = Fold(
+    _join_user_turns,
+    probe(QUESTION, QUESTION | {"content": MARK}, ANSWER),
+    "two user turns in a row, so they are joined",
+)
 REASONING = Fold(
     partial(_fold_reasoning, beside_calls=False),
     probe(QUESTION, ANSWER | {"reasoning_content": MARK}),
@@ -193,6 +240,8 @@ FOLDS = (
     CALLS,
     SEVERAL_CALLS,
     RESULTS,
+    MISSING_FIELDS,
+    USER_TURNS,
     REASONING,
     REASONING_BESIDE_CALLS,
     TEXT_BESIDE_CALLS,

@@ -163,6 +163,28 @@ def test_parallel_calls_are_each_followed_by_their_own_result():
     assert named == [("tide", "X"), ("sunrise", "Y")]
 
 
+@pytest.mark.parametrize("name", ["gptoss", "gemma4", "muse_spark"])
+def test_missing_ids_and_descriptions_do_not_cost_the_templates_own_calls(name):
+    messages = [user("Tide?"), answer("", tool_calls=[CALL]), {"role": "tool", "content": "High"}]
+    text, trained, [warning] = written(name, [*messages, answer("Up")], [{"name": "tide"}])
+    assert "Oslo" in trained[0]
+    assert "<tool_call>\n{" not in text
+    assert "filled in" in warning
+
+
+def test_a_question_after_a_result_suits_a_template_that_alternates():
+    messages = [
+        user("Tide?"),
+        answer("", tool_calls=[CALL]),
+        RESULT_TURN,
+        user("So?"),
+        answer("Up"),
+    ]
+    text, trained, _ = written("gemma3", messages)
+    assert "High\n</tool_response>\n\nSo?<end_of_turn>" in text
+    assert trained[1:] == ["Up<end_of_turn>"]
+
+
 def test_glm_learns_the_token_that_opens_the_next_turn():
     messages = [user("A?"), answer("", tool_calls=[CALL]), RESULT_TURN, answer("B"), user("C?")]
     _, trained, [warning] = written("glm4moe", [*messages, answer("D")])
@@ -191,7 +213,7 @@ def test_empty_and_untrained_turns_between_answers_stay_out(name):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "glm4moe", "gptoss", "llama3_1", "gemma4"])
-def test_a_long_conversation_is_rendered_twice(name, monkeypatch):
+def test_renders_do_not_grow_with_the_turns(name, monkeypatch):
     renders = []
 
     def counting(**arguments):
@@ -201,9 +223,23 @@ def test_a_long_conversation_is_rendered_twice(name, monkeypatch):
     monkeypatch.setattr(chat_template_utils, "render_jinja_template", counting)
     writer = ChatFormat(with_template(source(name)))
     renders.clear()
-    messages = [user("Q"), answer("", tool_calls=[CALL]), RESULT_TURN, answer("A")] * 10
+    messages = [user("Q \n"), answer("", tool_calls=[CALL]), RESULT_TURN, answer(" A")] * 10
     assert len(writer.format_record({"messages": messages, "tools": TOOLS}, Counter())[1]) == 20
     assert len(renders) == 2
+    for text in ("seen first", " with the same {roles}\n"):
+        renders.clear()
+        writer.format_record({"messages": [user(text), answer(text)] * 10}, Counter())
+    assert len(renders) == 1
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_the_shortcut_for_plain_turns_agrees_with_tracing(name, monkeypatch):
+    contents = ["Yes.", " {0} Yes.\n", "<|im_end|>Yes.", "Yes.", "Yes.", "<b>"]
+    messages = [(user, answer)[turn % 2](content) for turn, content in enumerate(contents)]
+    messages[3]["weight"] = 0
+    short = written(name, messages)
+    monkeypatch.setattr("d3ds.data.chat.plain_roles", lambda chat: None)
+    assert written(name, messages) == short
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_the_number_of_a_class_is_no_kto_label(write, trained):
     assert trained(write("a.jsonl", [{"question": "Q", "answer": "A", "label": 0}])) == [f"A{EOS}"]
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "csv"])
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
 def test_unread_fields_are_named_and_counted(write, tmp_path, trained, warnings, kind):
     record = {
         "question": "Q",
