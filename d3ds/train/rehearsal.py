@@ -167,7 +167,8 @@ def _stand_in(model: ModelConfig, architecture: Any) -> tuple[Any, int]:
     """The stand-in, and the number of parameters in its working matrices."""
     small = for_cpu(architecture)
     text = small.get_text_config()
-    text.vocab_size = _VOCABULARY
+    copies = [k for k, v in vars(text).items() if "vocab_size" in k and v == text.vocab_size]
+    text.update(dict.fromkeys(["vocab_size", *copies], _VOCABULARY))
     if (getattr(text, "pad_token_id", None) or 0) >= _VOCABULARY:
         text.pad_token_id = 0
     small._experts_implementation = "eager"  # it takes one expert at a time, so copies none
@@ -177,19 +178,25 @@ def _stand_in(model: ModelConfig, architecture: Any) -> tuple[Any, int]:
     )
     network.initialize_weights()  # this fills the buffers, such as rotary angles
     idle = _skip_repeated_layers(network, getattr(text, "layer_types", None) or [])
-    working = [p for p in network.parameters() if p not in idle]
-    sizes = [parameter.shape[-2:].numel() for parameter in working]
+    tables = {m.weight for m in network.modules() if isinstance(m, torch.nn.Embedding)}
+
+    def stored_shape(parameter: torch.Tensor) -> torch.Size:
+        """Experts all share one matrix, and the rows of a long table share one row."""
+        is_long_table = parameter in tables and len(parameter) > _VOCABULARY
+        return parameter.shape[-1:] if is_long_table else parameter.shape[-2:]
+
+    sizes = [stored_shape(p).numel() for p in network.parameters() if p not in idle]
     numbers = (0.02 * torch.randn(65_537)).repeat(max(sizes) // 65_537 + 1)
 
     def random_like(old: torch.Tensor) -> torch.nn.Parameter:
         # Not the model's own first weights: a gate that starts at zero would hide a leak.
-        matrix = old.shape[-2:]
+        shape = stored_shape(old)
         if old in idle:
             values = torch.zeros(())
         elif old.ndim < 2:
-            values = torch.rand(matrix) + 0.5
+            values = torch.rand(shape) + 0.5
         else:
-            values = numbers[: matrix.numel()].view(matrix)
+            values = numbers[: shape.numel()].view(shape)
         return torch.nn.Parameter(values.to(old.dtype).expand(old.shape), requires_grad=False)
 
     _replace(network, torch.nn.Module.named_parameters, random_like)
