@@ -24,8 +24,8 @@ from d3ds.train.model import blaming, build_model
 
 _CHECKED_TOKENS = 64  # few enough for a large model on rank 0's CPU
 # On the mean difference in a token's loss: in nats, plus this share of the loss. In 16 bits, other
-# kernels and merged adapters round differently.
-_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 3e-2
+# kernels and merged adapters round differently, and may send a token to another expert.
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 1e-1
 
 
 def export_model(engine: Any, job: Job, folder: Path) -> None:

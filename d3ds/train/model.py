@@ -168,13 +168,6 @@ def _freeze(network: Any, patterns: list[str]) -> None:
         raise D3dsError("model.freeze: no parameter is left to train")
 
 
-def check_packing(architecture: Any) -> None:
-    from d3ds.data.samples import Collate
-    from d3ds.train.rehearsal import rehearse
-
-    rehearse(ModelConfig(architecture="any"), architecture, Collate(0), 64, packing=True)
-
-
 def model_fingerprint(model: ModelConfig) -> str:
     """Of the settings and the first weights. A folder may move, and keeps its fingerprint."""
     origin: Any = model.name or model.architecture

@@ -30,14 +30,12 @@ _FLASH_STAND_IN = "d3ds_varlen"
 
 def check_model(config: RunConfig, architecture: Any, skeleton: Any, collate: Collate) -> None:
     """Raise a D3dsError for a model that would fail to load or to train as configured."""
+    attention = architecture._attn_implementation
     if uses_flash_attention(architecture):
-        _check_flash_attention(config, skeleton)
-    elif (
-        architecture._attn_implementation is not None
-        and "/" not in architecture._attn_implementation
-    ):
+        _check_flash_attention(attention, config, skeleton)
+    elif attention is not None and "/" not in attention:  # else it is a kernel on the hub
         with blaming("model.settings.attn_implementation"):
-            skeleton.get_correct_attn_implementation(architecture._attn_implementation)
+            skeleton.get_correct_attn_implementation(attention)
     if config.model.name is not None:
         _check_saved_shapes(config.model, architecture)
     seq_len = max(phase.data.seq_len for phase in config.phases)
@@ -45,9 +43,8 @@ def check_model(config: RunConfig, architecture: Any, skeleton: Any, collate: Co
     rehearse(config.model, architecture, collate, seq_len, packing=packing)
 
 
-def _check_flash_attention(config: RunConfig, skeleton: Any) -> None:
+def _check_flash_attention(name: str, config: RunConfig, skeleton: Any) -> None:
     key = "model.settings.attn_implementation"
-    name = config.model.settings.get("attn_implementation", "")
     if "/" not in name and name not in transformers.AttentionInterface():
         raise D3dsError(f"{key}: transformers has no '{name}'; did you mean 'flash_attention_2'?")
     if not skeleton._supports_flash_attn:
@@ -64,7 +61,7 @@ def _check_saved_shapes(model: ModelConfig, architecture: Any) -> None:
             original = transformers.AutoConfig.from_pretrained(model.name)
             saved = _shapes(build_model(plain, original, weights=False))
         folder = Path(str(model.name))
-        files = {folder / "model.safetensors"} & set(folder.glob("*"))
+        files = set(folder.glob("model.safetensors"))
         if not files and (index := folder / "model.safetensors.index.json").is_file():
             files = {folder / name for name in read_users_json(index)["weight_map"].values()}
         for path in sorted(files):
@@ -150,7 +147,9 @@ class _EmbeddingGradients:
         for hook in self._hooks:
             hook.remove()
 
-    def _watch(self, module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    def _watch(self, module: Any, inputs: Any, output: Any) -> Any:
+        if not isinstance(output, torch.Tensor):
+            return output
         self._outputs.append(output.detach().requires_grad_())
         return self._outputs[-1].clone()  # a model may change it in place
 
@@ -219,7 +218,8 @@ def _skip_repeated_layers(network: Any, layer_types: list[str]) -> set[torch.Ten
     seen, idle, used = set(), set(), set()
     for number, layer in enumerate(next(stacks, ())):
         shapes = tuple((name, p.shape) for name, p in layer.named_parameters())
-        kind = (type(layer), shapes, *layer_types[number : number + 1])
+        flags = tuple(v for m in layer.modules() for v in vars(m).values() if isinstance(v, bool))
+        kind = (type(layer), shapes, flags, *layer_types[number : number + 1])
         if kind in seen:
             layer.forward = lambda *_, **__: outputs[-1]
             idle.update(layer.parameters())

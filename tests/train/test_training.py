@@ -136,8 +136,8 @@ def test_a_larger_model_replays_the_order_without_a_probe(ranks, finished, tmp_p
     assert "batch_size has changed" in ranks[1].first(
         train_on_rank, config, *changes, "train.batch_size=2"
     )
-    training_and_validation_passes = 17 * 4 + 10
-    ranks[1].run(train_on_rank, config, *changes, crash_at=training_and_validation_passes + 1)
+    passes_without_a_probe = 17 * 4 + 10 + 1  # training, validation, and the check of the export
+    ranks[1].run(train_on_rank, config, *changes, crash_at=passes_without_a_probe + 1)
     assert summary_of(tmp_path)["steps"] == 17
     assert samples_of(tmp_path) == samples_of(first)
 
