@@ -84,7 +84,7 @@ def load_checkpoint(engine: Any, folder: str | os.PathLike[str]) -> dict[str, An
     return None
 
 
-def start_from(engine: Any, checkpoint: Path, scratch: Path | None = None) -> None:
+def start_from(engine: Any, checkpoint: Path) -> None:
     """Take the weights and optimizer state of another run, without writing into its folder."""
     layout, damage = _verify(checkpoint)
     if damage is not None:

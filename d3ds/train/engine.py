@@ -44,7 +44,7 @@ def build_engine(job: Job, resumes: bool = False) -> Any:
         model=model, model_parameters=_parameter_groups(model), config=settings
     )
     if start is not None and keeps_optimizer:
-        start_from(engine, start.checkpoint, scratch=config.output / "checkpoints")
+        start_from(engine, start.checkpoint)
     seed_all(key_of("dropout", config.train.seed, rank()))
     return engine
 
