@@ -38,8 +38,10 @@ def run(options: Options) -> list[Figure]:
             figures += [
                 figure(f"{policy}, {name}: {_FEW} ranks", few),
                 figure(f"{policy}, {name}: {_MANY} ranks", many),
-                figure(f"{policy}, {name}: {_MANY} over {_FEW}", many / few, _TWOFOLD),
             ]
+            if not name.startswith("of that"):
+                ratio = f"{policy}, {name}: {_MANY} over {_FEW}"
+                figures.append(figure(ratio, many / few, _TWOFOLD))
     return figures
 
 
@@ -62,12 +64,14 @@ def _rehearse(ranks: int, policy: str, layers: int, window: int) -> dict[str, fl
             attached = time.perf_counter()
             for _ in scheduler:
                 engine.steps += 1
-            trained = time.perf_counter()
+            trained, in_training = time.perf_counter(), rise()
             extra = _checkpoint_bytes({"scheduler": scheduler.state_dict()}, shapes, ranks, folder)
             return {
                 "start-up in ms": 1e3 * (attached - started),
                 "host time of a step in ms": 1e3 * (trained - attached) / engine.steps,
                 "peak memory of the process in MB": (resident + rise()) / 1e6,
+                "of that, MB added by training": in_training / 1e6,
+                "of that, MB added by the end of a save": rise() / 1e6,
                 "extra kB in a checkpoint, for each rank": extra / ranks / 1e3,
             }
 

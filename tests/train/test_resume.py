@@ -1,6 +1,7 @@
 """Resuming: exactly, on other ranks, after damage, and not at all where the run has changed."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -198,7 +199,7 @@ def test_a_second_writer_is_refused(crashed):
 )
 def test_a_newer_format_is_refused(crashed, file):
     path = crashed.parent / "run" / file
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    path.write_text(re.sub(r'"format_version": \d+', '"format_version": 99', path.read_text()))
     assert_refused(crashed, "format version 99")
 
 

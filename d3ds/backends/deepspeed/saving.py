@@ -15,13 +15,13 @@ from d3ds.backends.base import patched
 
 def writes_of(
     engine: Any, checkpoint: Path, client_state: dict[str, Any]
-) -> list[Callable[[], None]]:
+) -> list[Callable[[], Any]]:
     """Go through a save, and return this rank's writes instead of making them.
 
     DeepSpeed writes between barriers, where a slow disk trips the time-out and a full one leaves
     the other ranks waiting. The writes refer to the live tensors: make them before the next step.
     """
-    writes: list[Callable[[], None]] = []
+    writes: list[Callable[[], Any]] = []
     save = engine.checkpoint_engine.save
 
     def postpone(*arguments: Any, **keywords: Any) -> None:
