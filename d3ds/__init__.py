@@ -9,30 +9,43 @@ from typing import TYPE_CHECKING, Any
 from d3ds.errors import D3dsError
 
 if TYPE_CHECKING:
-    from d3ds.scheduler.attach import attach
-    from d3ds.scheduler.checkpoints import load_checkpoint, save_checkpoint
-    from d3ds.scheduler.megatron_sampler import MegatronBatchSampler
-    from d3ds.scheduler.sampler import BalancedBatchSampler
-    from d3ds.scheduler.scheduler import Scheduler
+    from d3ds.backends.deepspeed.checkpoints import load_checkpoint, save_checkpoint
+    from d3ds.integrations.attach import attach
+    from d3ds.integrations.samplers import BalancedBatchSampler, MegatronBatchSampler
+    from d3ds.integrations.scheduler import Scheduler
+    from d3ds.plan.schedule import ScheduleWarning
+    from d3ds.policies.base import Plan, Policy
+    from d3ds.run.reader import open_run
+    from d3ds.window import ArraySpec, Measurement, RunInfo, Window
 
 __all__ = [
+    "ArraySpec",
     "BalancedBatchSampler",
     "D3dsError",
+    "Measurement",
     "MegatronBatchSampler",
+    "Plan",
+    "Policy",
+    "RunInfo",
+    "ScheduleWarning",
     "Scheduler",
+    "Window",
     "attach",
     "load_checkpoint",
+    "open_run",
     "save_checkpoint",
 ]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
-    "BalancedBatchSampler": "d3ds.scheduler.sampler",
-    "MegatronBatchSampler": "d3ds.scheduler.megatron_sampler",
-    "Scheduler": "d3ds.scheduler.scheduler",
-    "attach": "d3ds.scheduler.attach",
-    "load_checkpoint": "d3ds.scheduler.checkpoints",
-    "save_checkpoint": "d3ds.scheduler.checkpoints",
+    **dict.fromkeys(["ArraySpec", "Measurement", "RunInfo", "Window"], "d3ds.window"),
+    **dict.fromkeys(["Plan", "Policy"], "d3ds.policies.base"),
+    **dict.fromkeys(["BalancedBatchSampler", "MegatronBatchSampler"], "d3ds.integrations.samplers"),
+    **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "d3ds.backends.deepspeed.checkpoints"),
+    "ScheduleWarning": "d3ds.plan.schedule",
+    "Scheduler": "d3ds.integrations.scheduler",
+    "attach": "d3ds.integrations.attach",
+    "open_run": "d3ds.run.reader",
 }
 
 

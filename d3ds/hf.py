@@ -16,8 +16,11 @@ from d3ds.data.samples import IGNORED
 from d3ds.errors import D3dsError
 from d3ds.extras import require
 from d3ds.files import read_users_json, write_atomically, writing_to
-from d3ds.scheduler.attach import attach, is_map_style
-from d3ds.scheduler.scheduler import Scheduler
+from d3ds.integrations.attach import attach
+from d3ds.integrations.ordering import Ordering
+from d3ds.integrations.scheduler import Scheduler
+from d3ds.loading.datasets import Sources, has_sources, is_map_style
+from d3ds.plan.schedule import Schedule
 from d3ds.store.reader import STORE_NAME
 
 require("accelerate", "d3ds.hf")
@@ -28,7 +31,17 @@ from transformers.trainer_utils import get_last_checkpoint  # noqa: E402
 __all__ = ["ScheduleMixin", "ScheduledTrainer"]
 
 _STATE_NAME = "d3ds_scheduler.json"
-_ATTACH_KEYWORDS = ("store", "seed", "tokens_fn", "sample_loss_fn", "target")
+_ATTACH_KEYWORDS = (
+    "store",
+    "seed",
+    "mix",
+    "order",
+    "tokens_fn",
+    "sample_loss_fn",
+    "target",
+    "data_group",
+)
+_TRAIN_DATASET = 3  # its place among Trainer's arguments
 
 
 class ScheduleMixin:
@@ -36,14 +49,35 @@ class ScheduleMixin:
 
     Args:
         schedule: Any key of the config's `schedule:` section, and `attach`'s `store`, `seed`,
-            `tokens_fn`, `sample_loss_fn` and `target`. The store is by default in `output_dir`.
+            `mix`, `order`, `tokens_fn`, `sample_loss_fn`, `target` and `data_group`. The store is
+            by default in `output_dir`. `train_dataset` may be a dict of datasets by name.
     """
 
     def __init__(self, *args: Any, schedule: Mapping[str, Any] | None = None, **kwargs: Any):
         given = dict(schedule or {})
         keywords = {key: given.pop(key) for key in _ATTACH_KEYWORDS if key in given}
-        self._d3ds = _Feed(ScheduleConfig.parse(given, where="schedule: "), keywords)
+        settings = Schedule(ScheduleConfig.parse(given, where="schedule: "), where="schedule: ")
+        self._d3ds = _Feed(settings.oversample, given | keywords)
+        is_positional = len(args) > _TRAIN_DATASET
+        dataset = args[_TRAIN_DATASET] if is_positional else kwargs.get("train_dataset")
+        self._d3ds_sources = dict(dataset) if has_sources(dataset) else {}
+        if has_sources(dataset):  # the trainer sets itself up on the first
+            first = Sources(self._d3ds_sources).datasets[0]
+            if is_positional:
+                args = (*args[:_TRAIN_DATASET], first, *args[_TRAIN_DATASET + 1 :])
+            else:
+                kwargs["train_dataset"] = first
         super().__init__(*args, **kwargs)
+        if self._d3ds_sources:
+            self.train_dataset = Sources(self._d3ds_sources)
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL tokenises the training set first of all. The other sources get the same."""
+        prepare, sources = super()._prepare_dataset, self._d3ds_sources  # type: ignore[misc]
+        if dataset is not next(iter(sources.values()), None):
+            return prepare(dataset, *args, **kwargs)
+        sources |= {name: prepare(own, *args, **kwargs) for name, own in sources.items()}
+        return next(iter(sources.values()))
 
     def train(self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         _check(self)
@@ -86,8 +120,8 @@ class ScheduledTrainer(ScheduleMixin, Trainer):
 class _Feed:
     """What Trainer takes for its data loader. Each of its epochs reads on from one scheduler."""
 
-    def __init__(self, settings: ScheduleConfig, keywords: dict[str, Any]) -> None:
-        self._settings, self._keywords = settings, keywords
+    def __init__(self, oversample: int, keywords: dict[str, Any]) -> None:
+        self._oversample, self._keywords = oversample, keywords
         self.saved: dict[str, Any] | None = None
         self.scheduler: Scheduler | None = None
         self._batches: Generator[Any, None, None] | None = None
@@ -98,6 +132,13 @@ class _Feed:
         self._trainer, self._collate_fn, self.dataset = trainer, loader.collate_fn, loader.dataset
         if type(self.dataset).__name__ == "IterableDatasetShard":
             self.dataset = self.dataset.dataset
+        self._order = self._keywords.get("order")
+        if isinstance(self._order, Mapping):
+            # Of the dataset that still has all its columns.
+            ordering = Ordering(trainer.train_dataset, None, self._order, None, "schedule: ")
+            self._order, self._size = ordering.resolved(), ordering.size
+        else:
+            self._size = lambda: len(self.dataset)
         return self
 
     def close(self) -> None:
@@ -108,8 +149,8 @@ class _Feed:
     def __len__(self) -> int:
         """Micro-batches in an epoch, of whole steps. Without a length, `max_steps` is needed."""
         args = self._trainer.args
-        per_step = self._trainer.get_total_train_batch_size(args) * self._settings.drawn_per_kept
-        steps, rest = divmod(len(self.dataset), per_step)
+        per_step = self._trainer.get_total_train_batch_size(args) * self._oversample
+        steps, rest = divmod(self._size(), per_step)
         steps += bool(rest) and is_map_style(self.dataset) and not args.dataloader_drop_last
         return int(max(steps, 1) * args.gradient_accumulation_steps)
 
@@ -147,8 +188,7 @@ class _Feed:
             batch_size=trainer.get_total_train_batch_size(args),
             micro_batch_size=trainer._train_batch_size,
             **workers,
-            **defaults | self._keywords,
-            **self._settings.model_dump(),
+            **defaults | self._keywords | {"order": self._order},
         )
 
 
@@ -196,8 +236,6 @@ def _stand_in(trainer: Any) -> Any:
 
 def _check(trainer: Any) -> None:
     args = trainer.args
-    if trainer.is_fsdp_enabled:
-        raise unsupported("FSDP; ZeRO-3 shards as it does")
     if trainer.get_cp_size() > 1 or trainer.get_sp_size() > 1:
         raise unsupported("context or sequence parallelism")
     if args.n_gpu > 1:

@@ -10,6 +10,8 @@ from d3ds.config.run import RunConfig, StageConfig
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.config.section import Section
 from d3ds.config.train import LoraConfig, ModelConfig, TrainConfig
+from d3ds.policies.base import settings_of
+from d3ds.policies.registry import BUILT_IN, policy_class
 
 PAGE = Path(__file__).with_name("configuration.md")
 MARK = "<!-- Written from the schema by docs/reference.py. -->\n"
@@ -23,6 +25,11 @@ SECTIONS = {
     "order": OrderConfig,
     "mix": MixConfig,
     "schedule": ScheduleConfig,
+    **{
+        f"schedule, for the policy {name}": schema
+        for name in BUILT_IN
+        if (schema := settings_of(policy_class(name))).model_fields and name != "d3_reversed"
+    },
     "An entry of stages": StageConfig,
 }
 

@@ -1,8 +1,9 @@
 """A model, not a measurement: what D3 would cost the Llama of configs/llama_1b.yaml on H100s."""
 
-from d3ds.config.schedule import ScheduleConfig
+from d3ds.config.schedule import DEFAULT_WINDOW
 from d3ds.console import table
-from d3ds.scheduler import cost
+from d3ds.measure.curvature import Secant
+from d3ds.measure.hutchinson import Hutchinson
 
 PARAMETERS, BATCH, TOKENS, MICRO = 1.1e9, 1024, 2048, 4
 FLOPS = 400e12  # 40% of the bf16 peak
@@ -19,16 +20,15 @@ def pass_seconds(samples: int, gpus: int, transfers: int, work: float = 1) -> fl
 
 
 def ratio(estimator: str, gpus: int) -> float:
-    settings = ScheduleConfig(estimator=estimator)
-    window, probe = settings.window, cost.probe_size(settings, BATCH)
+    window = DEFAULT_WINDOW
     shard_sweep = 2 * PARAMETERS / gpus / HBM
     plain = pass_seconds(BATCH, gpus, transfers=2)  # a gather and a reduce-scatter
     extra = plain + shard_sweep
     if estimator == "hutchinson":
-        probes = cost.probed_batches(settings, window) + cost.repeats(settings, window)
+        probes, probe = len(Hutchinson().draws(window)), Hutchinson().probe_size(BATCH)
         extra += 2 * probes / window * (pass_seconds(probe, gpus, 2) + 10 * shard_sweep)
     if estimator == "secant":
-        extra += pass_seconds(probe, gpus, 1, work=1 / 3) + 10 * shard_sweep
+        extra += pass_seconds(Secant().probe_size(BATCH), gpus, 1, work=1 / 3) + 10 * shard_sweep
     return 1 + (extra + HOST_SECONDS / window) / plain
 
 

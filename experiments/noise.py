@@ -13,21 +13,20 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from d3ds.backends.shards import Shard
+from d3ds.backends.shards import ParamShard
 from d3ds.config.loading import load_config
-from d3ds.config.schedule import ScheduleConfig
 from d3ds.console import table
 from d3ds.data.samples import collate
 from d3ds.data.targets import read_targets
+from d3ds.measure.sketcher import Sketcher
 from d3ds.policies import balance
-from d3ds.policies.base import Window
-from d3ds.scheduler.sketcher import Sketcher
 from d3ds.train.job import Job
 from d3ds.train.model import build_model
+from d3ds.window import Window
 from d3ds_kernels import balance as kernels
 
 WARM_STEPS, DIM = 30, 3500
-SETTINGS = ScheduleConfig()
+SETTINGS = balance.Balance()
 
 
 def measure(job: Job, window: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -46,12 +45,12 @@ def measure(job: Job, window: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         losses.mean().backward()
         return losses.detach()
 
-    for ids in stage.source.batches(stage.steps, stage.steps + WARM_STEPS):
+    for ids in stage.order.batches(stage.steps, stage.steps + WARM_STEPS):
         backward(ids)
         adam.step()
     moments = [adam.state[p]["exp_avg_sq"].ravel() for p in named.values()]
     roots = [(v + 0.01 * torch.cat(moments).mean()) ** -0.25 for v in moments]
-    shards = [Shard(name, p, 0, p.numel()) for name, p in named.items()]
+    shards = [ParamShard(name, p, 0, p.numel()) for name, p in named.items()]
     sketchers, sketches, losses = [Sketcher(shards, DIM, seed) for seed in (0, 1)], [], []
     for sample in window.ravel():
         losses.append(backward([sample]))
@@ -84,7 +83,7 @@ def noise(centred: np.ndarray, batches: np.ndarray) -> float:
 
 def main(job: Job) -> None:
     stage = job.listed[0]
-    window = stage.source.batches(0, stage.steps)
+    window = stage.order.batches(0, stage.steps)
     read = partial(read_targets, stage.corpus)
     (to_plan, to_judge), losses = measure(job, window)
     to_judge -= to_judge.mean(axis=0)
@@ -93,11 +92,9 @@ def main(job: Job) -> None:
         window, {"group_gradient": to_plan.reshape(*window.shape, -1)}, {}, 0, 0, read
     )
     orders = {
-        "tokens": balance.plan(measured, SETTINGS).grouping,
+        "tokens": SETTINGS.plan(measured).grouping,
         "tokens, weighted by surprise": by_surprise(features, losses, window.shape),
-        "gradients of sequences": balance.plan(
-            measured, ScheduleConfig(features="gradients")
-        ).grouping,
+        "gradients of sequences": balance.Balance(features="gradients").plan(measured).grouping,
     }
     shuffles = (
         np.random.default_rng(n).permutation(window.size).reshape(window.shape) for n in range(20)

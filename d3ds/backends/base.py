@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from d3ds.backends.ranks import world_size
-from d3ds.backends.shards import Group, Shard, place_in
+from d3ds.backends.shards import Group, ParamShard, place_in
 from d3ds.errors import D3dsError
+from d3ds.window import Measurement
 
 LossFn = Callable[[Any, Any], torch.Tensor]
 
@@ -19,21 +20,23 @@ LossFn = Callable[[Any, Any], torch.Tensor]
 LARGEST_PROBE_SCALE = 1024.0
 
 
-def unsupported(feature: str) -> D3dsError:
-    return D3dsError(f"d3ds does not support {feature}")
+class Unsupported(D3dsError):
+    """An engine whose gradients d3ds would read wrongly."""
+
+
+def unsupported(feature: str) -> Unsupported:
+    return Unsupported(f"d3ds does not support {feature}")
 
 
 class Backend(ABC):
-    """Every list of tensors here follows `shards`, and holds flat views, not copies."""
+    """What any training loop knows: its ranks, batch sizes and steps, and how to run forward."""
 
     model: Any
     """What a loss function calls."""
     module: torch.nn.Module
     device: torch.device
-    sizes: dict[str, int]
-    """The elements of each trainable parameter of the unsplit model. Tied weights count once."""
-    shards: list[Shard]
-    """Those that this rank alone speaks for."""
+    sizes: Mapping[str, int] = MappingProxyType({})
+    """The elements of each trainable parameter of the unsplit model, where they are known."""
     data_group: Group = None
     """The ranks among which a batch is divided."""
     needs_even_parts = False
@@ -42,8 +45,8 @@ class Backend(ABC):
     """Whether the engine takes a step's micro-batches in one call."""
     counts_skipped_steps = False
     """Whether `steps_taken` includes those that an overflow made the optimizer skip."""
-    cannot_measure: Mapping[str, str] = MappingProxyType({})
-    """The measurements that are impossible here, each with the reason."""
+    why_no_gradients = ""
+    """Empty for a `GradientAccess`."""
 
     @property
     def data_ranks(self) -> int:
@@ -77,22 +80,22 @@ class Backend(ABC):
         """Whether no gradient is half accumulated, as far as can be told."""
         return True
 
+    def why_not_measured(self, measurement: Measurement) -> str:
+        """Empty where it can be."""
+        if measurement.needs_gradients and self.why_no_gradients:
+            return f"{self.why_no_gradients}. Policies that need no gradients do work."
+        return ""
+
     def weights(self) -> list[torch.Tensor]:
-        """The weights that the model computes with, not the optimizer's master copy."""
-        return [shard.of(shard.parameter.data) for shard in self.shards]
+        """This rank's pieces of the trainable weights, however they are sharded."""
+        pieces = (getattr(p, "ds_tensor", p) for p in self.module.parameters() if p.requires_grad)
+        return [getattr(piece, "_local_tensor", piece).detach().reshape(-1) for piece in pieces]
 
-    @abstractmethod
-    def publish_weights(self, as_before: bool = False) -> None:
-        """Make what each rank wrote into `weights()` take effect on all ranks.
-
-        `as_before` says that they are what they were before the first such call.
-        """
-
-    @abstractmethod
     def probing(self) -> AbstractContextManager[None]:
         """Put back whatever the engine counts or keeps during passes made inside."""
+        return nullcontext()
 
-    def weights_at_rest(self) -> AbstractContextManager[None]:
+    def keep_weights_gathered(self) -> AbstractContextManager[None]:
         """A promise that no weight changes inside, so that passes may share work."""
         return nullcontext()
 
@@ -103,6 +106,30 @@ class Backend(ABC):
     def losses(self, loss_fn: LossFn, inputs: Iterable[Any], count: int) -> torch.Tensor:
         """The loss of each of `count` micro-batches. Ranks that read the same get the same."""
         return torch.stack([loss_fn(self.model, part).reshape(()) for part in inputs])
+
+    def monitor(self, figures: Mapping[str, float]) -> None:  # noqa: B027
+        """Write to the engine's own loggers, if it has any, at its current step."""
+
+
+class GradientAccess(Backend):
+    """A backend that also knows where this rank's piece of each gradient lies in the whole.
+
+    Every list of tensors here follows `shards`, and holds flat views, not copies.
+    """
+
+    shards: list[ParamShard]
+    """The parameter slices that this rank owns."""
+
+    def weights(self) -> list[torch.Tensor]:
+        """The weights that the model computes with, not the optimizer's master copy."""
+        return [shard.of(shard.parameter.data) for shard in self.shards]
+
+    @abstractmethod
+    def publish_weights(self, as_before: bool = False) -> None:
+        """Make what each rank wrote into `weights()` take effect on all ranks.
+
+        `as_before` says that they are what they were before the first such call.
+        """
 
     @abstractmethod
     def backward(self, loss_fn: LossFn, inputs: Iterable[Any], weights: Sequence[float]) -> None:
@@ -122,9 +149,6 @@ class Backend(ABC):
     @abstractmethod
     def second_moments(self) -> list[torch.Tensor]:
         """Adam's second moment; zeros where the optimizer has none (yet)."""
-
-    def monitor(self, figures: Mapping[str, float]) -> None:  # noqa: B027
-        """Write to the engine's own loggers, if it has any, at its current step."""
 
 
 def moment_of(

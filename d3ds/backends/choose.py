@@ -1,10 +1,13 @@
 """The backend for what a user hands to `attach`. Only the framework in use is imported."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from d3ds.backends.base import Backend
+from d3ds.backends.base import Backend, Unsupported
+from d3ds.backends.shards import Group
 from d3ds.errors import D3dsError
 
 
@@ -13,12 +16,14 @@ def backend_for(
     optimizer: Any = None,
     batch_size: int | None = None,
     micro_batch_size: int | None = None,
+    data_group: Group = None,
 ) -> Backend:
+    """With access to gradients where d3ds can read this engine's, and else without."""
     homes = {kind.__module__ + "." + kind.__name__ for kind in type(engine).__mro__}
     if "deepspeed.runtime.engine.DeepSpeedEngine" in homes:
-        from d3ds.backends.deepspeed.stages import engine_backend
+        from d3ds.backends.deepspeed.zero import engine_backend, engine_loop
 
-        backend = engine_backend(engine)
+        backend = _either(partial(engine_backend, engine), partial(engine_loop, engine))
         for name, given in [("batch_size", batch_size), ("micro_batch_size", micro_batch_size)]:
             if given not in (None, own := getattr(backend, name)):
                 raise D3dsError(f"attach: {name} is {given}, but the engine's config says {own}")
@@ -32,10 +37,22 @@ def backend_for(
             f"attach: a {type(engine).__name__} is not the engine from deepspeed.initialize, "
             "so optimizer and batch_size are needed too"
         )
+    given_loop = (engine, optimizer, batch_size, micro_batch_size)
     if any(home.startswith("megatron.") for home in homes):
-        from d3ds.backends.megatron import MegatronBackend
+        from d3ds.backends.megatron import MegatronBackend, MegatronLoop
 
-        return MegatronBackend(engine, optimizer, batch_size, micro_batch_size)
-    from d3ds.backends.plain import TorchBackend
+        return _either(partial(MegatronBackend, *given_loop), partial(MegatronLoop, *given_loop))
+    from d3ds.backends.plain import TorchBackend, TorchLoop
 
-    return TorchBackend(engine, optimizer, batch_size, micro_batch_size)
+    return _either(
+        partial(TorchBackend, *given_loop, data_group), partial(TorchLoop, *given_loop, data_group)
+    )
+
+
+def _either(with_gradients: Callable[[], Backend], without: Callable[[], Backend]) -> Backend:
+    try:
+        return with_gradients()
+    except Unsupported as refusal:
+        backend = without()
+        backend.why_no_gradients = str(refusal)
+        return backend

@@ -13,6 +13,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 
 from d3ds.backends.base import (
     LARGEST_PROBE_SCALE,
+    GradientAccess,
     LossFn,
     check_contiguous,
     moment_of,
@@ -20,41 +21,63 @@ from d3ds.backends.base import (
     unsupported,
 )
 from d3ds.backends.loop import LoopBackend
-from d3ds.backends.shards import Cut, Replicas, Shard, Twins, place_in, whole_sizes
+from d3ds.backends.shards import Cut, ParamShard, Replicas, Twins, place_in, whole_sizes
 from d3ds.errors import D3dsError
+from d3ds.window import Measurement
 
 
-class MegatronBackend(LoopBackend):
+class MegatronLoop(LoopBackend):
+    """Megatron's DistributedDataParallel under any parallelism."""
+
     def __init__(
         self, model: Any, optimizer: Any, batch_size: int, micro_batch_size: int | None
     ) -> None:
-        _check(model)
-        chained = getattr(optimizer, "chained_optimizers", [optimizer])
-        if len(chained) > 1:
-            raise unsupported("several chained Megatron optimizers")
-        self._wrapper, self.data_group = chained[0], model.dp_group
+        if not isinstance(model, DistributedDataParallel):
+            kind = type(model).__name__
+            raise D3dsError(f"attach needs Megatron's DistributedDataParallel, not a bare {kind}")
+        self._chained = getattr(optimizer, "chained_optimizers", [optimizer])
+        self._wrapper, self.data_group = self._chained[-1], model.dp_group
         inner = getattr(self._wrapper, "optimizer", self._wrapper)
         super().__init__(inner, batch_size, micro_batch_size)
         self.model = model
         self.module = (
             model.module.module if isinstance(model.module, Float16Module) else model.module
         )
+        self.device = next(self.module.parameters()).device
+
+    def why_not_measured(self, measurement: Measurement) -> str:
+        if self.model.config.pipeline_model_parallel_size > 1:
+            return "d3ds cannot pass a batch through Megatron's pipeline by itself"
+        return super().why_not_measured(measurement)
+
+    def recomputes(self, module: torch.nn.Module) -> bool:
+        return isinstance(module, TransformerBlock | Attention)  # neither has a dropout of its own
+
+
+class MegatronBackend(MegatronLoop, GradientAccess):
+    """Reads the gradient buffers, under tensor parallelism and the distributed optimizer."""
+
+    def __init__(self, model: Any, *optimizer_and_sizes: Any) -> None:
+        super().__init__(model, *optimizer_and_sizes)
+        _check(model)
+        if len(self._chained) > 1:
+            raise unsupported("several chained Megatron optimizers")
         check_contiguous(self.module)
         self._is_distributed = model.ddp_config.use_distributed_optimizer
         held = [
-            Shard(name, parameter, 0, parameter.numel(), _cut_of(parameter, model.tp_group))
+            ParamShard(name, parameter, 0, parameter.numel(), _cut_of(parameter, model.tp_group))
             for name, parameter in self.module.named_parameters()
             if parameter.requires_grad
         ]
-        self.device, self.sizes = held[0].parameter.device, whole_sizes(held)
-        # The first tensor-parallel rank speaks for the parameters that all of them hold.
+        self.sizes = whole_sizes(held)
+        # The first tensor-parallel rank owns the parameters that all of them hold.
         self._unsplit = [shard.parameter for shard in held if shard.cut is None]
         self._twins = Twins()
         counted = [s for s in held if s.cut is not None or place_in(model.tp_group)[0] == 0]
         self._replicas = Replicas(counted, self.data_group)
         self.shards = self._reduced_here(counted) if self._is_distributed else self._replicas.shards
 
-    def _reduced_here(self, held: list[Shard]) -> list[Shard]:
+    def _reduced_here(self, held: list[ParamShard]) -> list[ParamShard]:
         """A bucket is reduced and scattered in equal pieces, whatever parameters it holds."""
         own, size = place_in(self.data_group)
         shards = []
@@ -92,9 +115,6 @@ class MegatronBackend(LoopBackend):
             finally:
                 self.clear_gradients()
 
-    def recomputes(self, module: torch.nn.Module) -> bool:
-        return isinstance(module, TransformerBlock | Attention)  # neither has a dropout of its own
-
     def backward(self, loss_fn: LossFn, inputs: Iterable[Any], weights: Sequence[float]) -> None:
         is_summed = self.model.config.calculate_per_token_loss
         scale = self.gradient_scale / (self.data_ranks if is_summed else 1)
@@ -114,7 +134,7 @@ class MegatronBackend(LoopBackend):
     def second_moments(self) -> list[torch.Tensor]:
         return [moment_of(self.optimizer, *self._master(s), len(s)) for s in self.shards]
 
-    def _master(self, shard: Shard) -> tuple[torch.Tensor, int]:
+    def _master(self, shard: ParamShard) -> tuple[torch.Tensor, int]:
         """The optimizer's own tensor, and where the shard begins in it."""
         places = getattr(self._wrapper, "model_param_group_index_map", None)
         if places is None:
@@ -135,9 +155,6 @@ def _cut_of(parameter: Any, group: Any) -> Cut | None:
 
 
 def _check(model: Any) -> None:
-    if not isinstance(model, DistributedDataParallel):
-        kind = type(model).__name__
-        raise D3dsError(f"attach needs Megatron's DistributedDataParallel, not a bare {kind}")
     config = model.config
     refused = {
         "pipeline parallelism": config.pipeline_model_parallel_size > 1,

@@ -5,12 +5,14 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from d3ds.backends.base import Backend
+from d3ds.backends.base import Backend, GradientAccess
 from d3ds.backends.ranks import sum_over_ranks
 from d3ds.errors import D3dsError
 
+_BITS = {1: torch.int8, 2: torch.int16}
 
-def check_one_owner(backend: Backend) -> None:
+
+def check_one_owner(backend: GradientAccess) -> None:
     """Refuse unless every trainable element is in exactly one rank's shards.
 
     Ranges tile a parameter just when every start meets a stop, but for 0 and its size. So a hash
@@ -46,5 +48,5 @@ def weights_checksum(backend: Backend) -> int:
 
 def bit_sum(tensors: Iterable[torch.Tensor]) -> int:
     """The sum of the tensors' bit patterns. It is added up on the device, and read once."""
-    views = (t.view(torch.int16 if t.element_size() == 2 else torch.int32) for t in tensors)
+    views = (t.view(_BITS.get(t.element_size(), torch.int32)) for t in tensors)
     return int(sum(bits.sum(dtype=torch.int64) for bits in views))

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from d3ds.backends.base import (
     LARGEST_PROBE_SCALE,
+    GradientAccess,
     LossFn,
     check_contiguous,
     moment_of,
@@ -22,25 +23,73 @@ from d3ds.backends.base import (
 from d3ds.backends.loop import LoopBackend
 from d3ds.backends.ownership import bit_sum
 from d3ds.backends.ranks import from_all_ranks, world_size
-from d3ds.backends.shards import Replicas, Shard, whole_sizes
+from d3ds.backends.shards import Group, ParamShard, Replicas, whole_sizes
 from d3ds.errors import D3dsError
 
 
-class TorchBackend(LoopBackend):
+class TorchLoop(LoopBackend):
+    """Any torch module, however it is wrapped or sharded."""
+
     def __init__(
-        self, model: Any, optimizer: Any, batch_size: int, micro_batch_size: int | None
+        self,
+        model: Any,
+        optimizer: Any,
+        batch_size: int,
+        micro_batch_size: int | None,
+        data_group: Group = None,
     ) -> None:
-        super().__init__(optimizer, batch_size, micro_batch_size)
         self._wrappers: list[DistributedDataParallel] = []
         while isinstance(model, DistributedDataParallel) or hasattr(model, "_orig_mod"):
-            is_compiled = hasattr(model, "_orig_mod")
-            self._wrappers += [] if is_compiled else [model]
-            model = model._orig_mod if is_compiled else model.module
+            if hasattr(model, "_orig_mod"):  # compiled
+                model = model._orig_mod
+            else:
+                self._wrappers.append(model)
+                model = model.module
         self.model = self.module = model
+        self._kinds = {kind.__name__ for m in model.modules() for kind in type(m).__mro__}
+        self._kinds |= {type(parameter).__name__ for parameter in model.parameters()}
+        self.data_group = data_group or self._own_data_group()
+        super().__init__(optimizer, batch_size, micro_batch_size)
+        # FSDP may keep its shards on the host, and compute elsewhere.
+        state = model._get_fsdp_state() if hasattr(model, "_get_fsdp_state") else None
+        device = getattr(state, "_device", None) or getattr(model, "compute_device", None)
+        self.device = device or next(model.parameters()).device
+
+    def _own_data_group(self) -> Group:
+        for wrapper in self._wrappers:
+            if dist.get_world_size(wrapper.process_group) != world_size():
+                return wrapper.process_group
+        sharded = (m._get_fsdp_state() for m in self.module.modules() if _is_fully_sharded(m))
+        groups = [group for state in sharded for group in state._fsdp_param_groups]
+        data_ranks = max((group.mesh_info.mesh.size() for group in groups), default=1)
+        if "DTensor" in self._kinds and data_ranks != world_size():
+            raise D3dsError(
+                "attach: the model is split over ranks that must read the same samples. Give "
+                "data_group, the process group among which a batch is divided."
+            )
+        return None
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        yield
+        for module in filter(_is_fully_sharded, self.module.modules()):
+            module.reshard()  # type: ignore[operator]  # the root waits for a backward pass
+
+
+def _is_fully_sharded(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_get_fsdp_state")
+
+
+class TorchBackend(TorchLoop, GradientAccess):
+    """A module that every rank holds whole."""
+
+    def __init__(self, model: Any, optimizer: Any, *sizes_and_group: Any) -> None:
+        super().__init__(model, optimizer, *sizes_and_group)
         self._check()
+        model = self.module
         optimized = {id(p) for group in optimizer.param_groups for p in group["params"]}
         self._held = [
-            Shard(name, parameter, 0, parameter.numel())
+            ParamShard(name, parameter, 0, parameter.numel())
             for name, parameter in model.named_parameters()
             if parameter.requires_grad and id(parameter) in optimized
         ]
@@ -54,16 +103,14 @@ class TorchBackend(LoopBackend):
         self._twins: dict[int, torch.nn.Parameter] = {}
 
     def _check(self) -> None:
-        kinds = {kind.__name__ for m in self.module.modules() for kind in type(m).__mro__}
-        kinds |= {type(parameter).__name__ for parameter in self.module.parameters()}
-        if kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"}:
+        if self._kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"}:
             raise unsupported("FSDP or DTensor; ZeRO-3 shards as they do")
-        if "DataParallel" in kinds:
+        if "DataParallel" in self._kinds:
             raise unsupported("torch.nn.DataParallel; start one process for each GPU")
         if type(self.optimizer).__name__ == "ZeroRedundancyOptimizer":
             raise unsupported("torch's ZeroRedundancyOptimizer; ZeRO-1 shards as it does")
-        if any(dist.get_world_size(ddp.process_group) != world_size() for ddp in self._wrappers):
-            raise unsupported("DistributedDataParallel over a part of the ranks")
+        if self.copies > 1:
+            raise unsupported("data parallelism over a part of the ranks")
         check_contiguous(self.module)
 
     @property

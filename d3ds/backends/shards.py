@@ -1,4 +1,4 @@
-"""Which elements of the unsplit model a rank holds, and which of those it speaks for."""
+"""Which elements of the unsplit model a rank holds, and which of those it owns."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -35,7 +35,7 @@ class Cut:
 
 
 @dataclass(frozen=True, eq=False)
-class Shard:
+class ParamShard:
     """Elements `start` to `stop` of a flattened parameter, as this rank holds it."""
 
     name: str
@@ -51,7 +51,7 @@ class Shard:
     def of(self, held: torch.Tensor) -> torch.Tensor:
         return held.reshape(-1)[self.start : self.stop]
 
-    def narrowed(self, start: int, stop: int) -> list["Shard"]:
+    def narrowed(self, start: int, stop: int) -> list["ParamShard"]:
         """What it has between those two indices: one shard, or none."""
         start, stop = max(start, self.start), min(stop, self.stop)
         return [replace(self, start=start, stop=stop)] if start < stop else []
@@ -66,7 +66,7 @@ class Shard:
         return (starts + first - held_at)[first < end], (end - first)[first < end]
 
 
-def whole_sizes(held: Iterable[Shard]) -> dict[str, int]:
+def whole_sizes(held: Iterable[ParamShard]) -> dict[str, int]:
     """`held` has each parameter in one shard."""
     return {s.name: len(s) if s.cut is None else s.cut.rows * s.cut.width for s in held}
 
@@ -81,11 +81,11 @@ def place_in(group: Group) -> tuple[int, int]:
 class Replicas:
     """Parameters that all ranks of a group hold. Each rank owns one stretch of them end to end."""
 
-    def __init__(self, held: list[Shard], group: Group) -> None:
+    def __init__(self, held: list[ParamShard], group: Group) -> None:
         own, size = place_in(group)
         stretch = max(1, -(-sum(map(len, held)) // size))
         self._group = group
-        self._by_rank: list[list[Shard]] = [[] for _ in range(size)]
+        self._by_rank: list[list[ParamShard]] = [[] for _ in range(size)]
         before = 0
         for whole in held:
             for owner in range(before // stretch, -(-(before + len(whole)) // stretch)):
@@ -102,7 +102,7 @@ class Replicas:
 
 
 class Twins:
-    """Weights that several model-parallel ranks hold. The first of a group speaks for the others.
+    """Weights that several model-parallel ranks hold. The first of a group is the one that counts.
 
     The others may have drifted from it, as by dropout or a GPU's rounding, so each keeps its own.
     """

@@ -5,10 +5,9 @@ from functools import partial
 import numpy as np
 
 from d3ds.bench.figures import Figure, Options, figure, peak_bytes, seconds_of
-from d3ds.config.schedule import ScheduleConfig
 from d3ds.data.targets import read_targets
-from d3ds.policies import balance
-from d3ds.policies.base import Window
+from d3ds.policies.balance import Balance
+from d3ds.window import Window
 
 _VOCABULARY = 50_000
 
@@ -21,8 +20,8 @@ def run(options: Options) -> list[Figure]:
 
     def plan(steps: int) -> None:
         samples = np.random.default_rng(0).permutation(len(dataset))[: steps * batch_size]
-        window = Window(samples.reshape(steps, -1), {}, {}, 0, 0, partial(read_targets, dataset))
-        balance.plan(window, ScheduleConfig())
+        window = Window(samples.reshape(steps, -1), tokens=partial(read_targets, dataset))
+        Balance().plan(window)
 
     plan(1)
     figures = []

@@ -1,6 +1,7 @@
 """How close each estimator comes to the exact look-ahead, and a sketch to the full gradients."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,18 +9,15 @@ import torch
 from d3ds.backends.choose import backend_for
 from d3ds.bench.figures import Figure, Options, figure
 from d3ds.bench.workload import Workload, llama, workload
-from d3ds.config.schedule import ScheduleConfig
-from d3ds.data.order import Shuffle
 from d3ds.data.samples import count_targets
-from d3ds.policies.base import Arrays, Window
+from d3ds.loading.batches import Loader
+from d3ds.measure.prober import Prober
+from d3ds.measure.sketcher import Sketcher
+from d3ds.order.shuffle import Shuffle
+from d3ds.policies.d3 import D3
 from d3ds.policies.diagnostics import cosine
-from d3ds.policies.estimators import ESTIMATORS
-from d3ds.scheduler.batches import Loader
-from d3ds.scheduler.measure import measure
-from d3ds.scheduler.meter import Meter
-from d3ds.scheduler.probe import Probe
-from d3ds.scheduler.sketcher import Sketcher
 from d3ds.train.engine import language_loss
+from d3ds.window import Arrays, Window
 
 _ESTIMATORS = ("hutchinson", "secant", "adam", "fisher", "first_order", "commutator")
 _TARGETS = {"hutchinson": "mean >= 0.65", "secant": "mean >= 0.85"}
@@ -38,12 +36,9 @@ def run(options: Options, seeds: int = 5) -> list[Figure]:
     for seed in range(seeds):
         with workload(options, built_in, f"train.seed={seed}") as load:
             load.train(steps, seed, policy="shuffle")
-            probe = Probe(
-                Loader(
-                    backend_for(load.engine), load.stage.corpus, load.job.collate, count_targets
-                ),
-                language_loss,
-            )
+            config, backend = load.stage.config, backend_for(load.engine)
+            loader = Loader(backend, load.stage.corpus, load.job.collate, count_targets)
+            probe = Prober(loader, language_loss, config.schedule.sketch_dim, config.train.seed)
             memory: Arrays = {}
             for window in range(windows):
                 own_seed = 1000 * (seed + 1) + window
@@ -68,27 +63,21 @@ def run(options: Options, seeds: int = 5) -> list[Figure]:
 
 
 def _advantage(
-    load: Workload, probe: Probe, batches: np.ndarray, name: str, memory: Arrays, seed: int
+    load: Workload, probe: Prober, batches: np.ndarray, name: str, memory: Arrays, seed: int
 ) -> np.ndarray:
-    settings = ScheduleConfig.parse(load.stage.config.schedule.model_dump() | {"estimator": name})
-    estimator, step_size = ESTIMATORS[settings.estimator], load.stage.config.train.lr
-    sketcher = Sketcher(probe.backend.shards, settings.sketch_dim, load.stage.config.train.seed)
-    measured = measure(
-        Meter(probe, sketcher, settings, list(batches), step_size, seed), estimator.needs
-    )
-    estimate = estimator.estimate(Window(batches, measured, memory, step_size, seed), settings)
+    policy = D3.from_settings(dict(load.stage.config.schedule) | {"estimator": name})
+    window = Window(batches, {}, memory, load.stage.config.train.lr, seed)
+    estimate = policy.estimate(replace(window, measured=probe.measure(policy.needs, window)))
     memory |= estimate.memory
     return estimate.advantage
 
 
-def _projection_errors(probe: Probe, batches: np.ndarray, draws: int) -> dict[str, float]:
+def _projection_errors(probe: Prober, batches: np.ndarray, draws: int) -> dict[str, float]:
     """RMS errors on the batches' real gradients, scaled to length 1, over many projections."""
     with probe.session(0):
-        gradients = [
-            torch.cat(probe.gradient(batch)).float() for batch in probe.load_all(list(batches))
-        ]
+        gradients = [torch.cat(probe.gradient(batch)) for batch in probe.load(batches)]
     full = torch.nn.functional.normalize(torch.stack(gradients).cpu())
-    shards, generator = probe.backend.shards, torch.Generator().manual_seed(0)
+    shards, generator = probe.gradients.shards, torch.Generator().manual_seed(0)
     pieces = [row.split([len(shard) for shard in shards]) for row in full]
     # A Gaussian matrix looks the same in any basis, so only the gradients' own span need be drawn.
     in_own_span = torch.linalg.qr(full.T).R.T

@@ -4,7 +4,7 @@ Everything else is d3ds as it runs on a cluster, so what is measured is d3ds's o
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 from unittest import mock
@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from d3ds.backends.base import Backend, LossFn
+from d3ds.backends.base import GradientAccess, LossFn
 from d3ds.backends.ranks import world_size
-from d3ds.backends.shards import Shard
-from d3ds.scheduler.sketcher import Sketcher
+from d3ds.backends.shards import ParamShard
+from d3ds.measure.sketcher import Sketcher
 
 SEQ_LEN = 4096
 SAMPLES_PER_RANK = 2
@@ -45,7 +45,7 @@ class Corpus:
         return {"input_ids": tokens, "labels": tokens}
 
 
-class Engine(Backend):
+class Engine(GradientAccess):
     """Rank 0's ZeRO-3 shards, with passes that take no time.
 
     One number stands for each shard's weights, so d3ds makes as many tensor calls as it would on
@@ -57,7 +57,7 @@ class Engine(Backend):
         self.model = self.module = torch.nn.ParameterList(torch.ones(1) for _ in shapes)
         self._optimizer = torch.optim.AdamW(self.module.parameters())
         self.shards = [
-            Shard(name, parameter, 0, -(-torch.Size(shape).numel() // world_size()))
+            ParamShard(name, parameter, 0, -(-torch.Size(shape).numel() // world_size()))
             for (name, shape), parameter in zip(shapes.items(), self.module, strict=True)
         ]
         # The absent ranks add nothing to a sum, so the totals that d3ds checks are this rank's.
@@ -85,9 +85,6 @@ class Engine(Backend):
     def publish_weights(self, as_before: bool = False) -> None:
         pass
 
-    def probing(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
     def backward(self, loss_fn: LossFn, inputs: Iterable[Any], weights: Sequence[float]) -> None:
         list(inputs)
 
@@ -110,7 +107,7 @@ def rank_zero_of(ranks: int) -> Iterator[None]:
         "sketch_with_square": lambda self, _: torch.rand(2, self.dim, dtype=torch.float64),
         "signs": lambda self, seed, devices: [torch.ones(1) for _ in devices],
     }
-    attaching = import_module("d3ds.scheduler.attach")
+    attaching = import_module("d3ds.integrations.attach")
     try:
         with (
             mock.patch.object(attaching, "backend_for", lambda engine, *_: engine),

@@ -11,9 +11,9 @@ import numpy as np
 
 from d3ds.bench.figures import Figure, Options, figure, in_turns
 from d3ds.report.page import write_report
+from d3ds.run.timeline import append_event
 from d3ds.store.log import Commit, line_of
 from d3ds.store.reader import STORE_NAME
-from d3ds.store.timeline import append_event
 from d3ds.store.writer import StoreWriter
 
 _LENGTH, _BATCH = 60, 32

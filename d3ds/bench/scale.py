@@ -15,10 +15,10 @@ import psutil
 import torch
 
 import d3ds
+from d3ds.backends.deepspeed import client_state
 from d3ds.bench.figures import Figure, Options, figure, peak_bytes
 from d3ds.bench.rehearsal import Corpus, Engine, llama_7b, rank_zero_of
-from d3ds.scheduler import client_state
-from d3ds.store import manifest
+from d3ds.run import manifest
 
 _FEW, _MANY = 8, 512
 _TWOFOLD = "< 2"

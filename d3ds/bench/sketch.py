@@ -7,10 +7,10 @@ from importlib.util import find_spec
 import numpy as np
 import torch
 
-from d3ds.backends.shards import Shard
+from d3ds.backends.shards import ParamShard
 from d3ds.bench.figures import Figure, Options, figure, in_turns, peak_bytes
 from d3ds.errors import D3dsError
-from d3ds.scheduler.sketcher import Sketcher
+from d3ds.measure.sketcher import Sketcher
 from d3ds_kernels import reference
 from d3ds_kernels.hashing import key_of
 
@@ -39,7 +39,9 @@ def run(options: Options) -> list[Figure]:
 def _sketching(values: torch.Tensor, pieces: int = _PIECES) -> Callable[[], torch.Tensor]:
     """One call, for the sketches of the values and of their squares."""
     parts = values.split(-(-len(values) // (pieces * 64)) * 64)
-    shards = [Shard(str(n), torch.nn.Parameter(), 0, len(part)) for n, part in enumerate(parts)]
+    shards = [
+        ParamShard(str(n), torch.nn.Parameter(), 0, len(part)) for n, part in enumerate(parts)
+    ]
     work = partial(Sketcher(shards, _DIM, seed=0).sketch_with_square, parts)
     if not torch.equal(work(), work()):
         raise D3dsError("two sketches of the same values differ, so resuming would not be exact")
@@ -51,7 +53,9 @@ def _check(device: torch.device) -> float:
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         for start, size in [(0, 16_384), (2**33 + 5, 9_999)]:
             values = torch.randn(size, device=device).to(dtype)
-            sketcher = Sketcher([Shard("w", torch.nn.Parameter(), start, start + size)], _DIM, 0)
+            sketcher = Sketcher(
+                [ParamShard("w", torch.nn.Parameter(), start, start + size)], _DIM, 0
+            )
             exact = values.double().cpu().numpy()
             wanted = [
                 reference.sketch(exact**n, key_of("sketch", 0, "w"), start, _DIM) for n in (1, 2)

@@ -36,7 +36,7 @@ def run_step(options: Options) -> list[Figure]:
     estimators = options.estimators or tuple(_TARGETS)
     seconds, shares = defaultdict(list), defaultdict(list)
     with workload(options, built_in) as load, tempfile.TemporaryDirectory() as scratch:
-        window = load.stage.config.schedule.window
+        window = load.stage.schedule.window
         for name, chosen in _schedules(estimators).items():  # compiles, and gives Adam its state
             load.train(2, store=Path(scratch, name), **chosen)
         for round_ in range(1 if options.quick else 4):
@@ -44,7 +44,7 @@ def run_step(options: Options) -> list[Figure]:
                 store = Path(scratch, f"{name}-{round_}")
                 # Only these two pay a price for each window, and need a whole one to be timed.
                 steps = window if name in ("hutchinson", "lookahead") else min(window, _STEPS)
-                spent = load.train(steps, round_, store=store, **chosen)._stopwatch.seconds
+                spent = load.train(steps, round_, store=store, **chosen)._planner.stopwatch.seconds
                 seconds[name].append(spent["all"] / steps)
                 shares[name].append(sum(spent[part] for part in _BOOKKEEPING) / spent["all"])
         where = f"{load.parameters:,} parameters, {world_size()} ranks, L = {window}"
@@ -67,7 +67,7 @@ def run_memory(options: Options) -> list[Figure]:
     }
     peaks = {}
     with workload(options, built_in) as load:
-        window, estimators = load.stage.config.schedule.window, options.estimators or _TARGETS
+        window, estimators = load.stage.schedule.window, options.estimators or _TARGETS
         load.train(2, policy="d3")
         for name, chosen in _schedules(estimators).items():
             gc.collect()

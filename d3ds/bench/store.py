@@ -47,7 +47,7 @@ def _commit(writer: StoreWriter) -> None:
         "samples": np.arange(480).reshape(60, 8),
         "gradient": generator.random((60, 100), np.float32),
     }
-    writer.append(Commit(window, 60 * window, 60, "", {}, [], None, {}), arrays)
+    writer.append(Commit(window, 60 * window, 60, "", {}, [], None, {}), arrays, {})
 
 
 def _resume(root: Path) -> None:

@@ -1,5 +1,6 @@
 """A model and data for the benchmarks that train, and a bare loop around them."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,8 +15,9 @@ from d3ds.config.run import RunConfig
 from d3ds.data.cache import default_folder
 from d3ds.data.demo_text import write_demo_text
 from d3ds.data.samples import count_targets
-from d3ds.scheduler.attach import attach
-from d3ds.scheduler.scheduler import Scheduler
+from d3ds.integrations.attach import attach
+from d3ds.integrations.scheduler import Scheduler
+from d3ds.plan.schedule import ScheduleWarning
 from d3ds.train.engine import build_engine, language_loss
 from d3ds.train.job import Job
 
@@ -34,6 +36,7 @@ class Workload:
     def train(self, steps: int, seed: int = 0, **keywords: Any) -> Scheduler:
         """As the trainer does, but without its metrics and checkpoints."""
         settings = self.stage.config.schedule.model_dump(exclude_defaults=True) | keywords
+        warnings.simplefilter("ignore", ScheduleWarning)  # one config serves several policies
         scheduler = attach(
             self.engine,
             self.stage.corpus,
@@ -44,7 +47,7 @@ class Workload:
             count_fn=count_targets,
             **settings,
         )
-        with scheduler._stopwatch("all"):
+        with scheduler._planner.stopwatch("all"):
             for batch in scheduler:
                 loss = language_loss(self.engine, batch) * scheduler.loss_weight
                 self.engine.backward(loss)

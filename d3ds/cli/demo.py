@@ -46,7 +46,7 @@ def _what_happened(run: Path) -> str:
 
     from d3ds.report.page import write_report
     from d3ds.report.windows import read_windows
-    from d3ds.store.timeline import read_timeline
+    from d3ds.run.timeline import read_timeline
 
     summary = json.loads((run / "summary.json").read_text())
     first_loss = json.loads((run / "metrics.jsonl").read_text().partition("\n")[0])["loss"]

@@ -110,7 +110,7 @@ def doremi(config: Path, ranks: int | None, overrides: tuple[str, ...], output: 
     load_to_train(config, overrides)  # the proxies go below its output
     launch = _Launch(config, ranks, overrides)
 
-    from d3ds.offline.proxies import source_names
+    from d3ds.experimental.proxies import source_names
 
     source_names(launch.job)
     launch.run("doremi", output)
@@ -126,7 +126,7 @@ def regmix(
     load_to_train(config, overrides)  # the proxies go below its output
     launch = _Launch(config, ranks, overrides)
 
-    from d3ds.offline.regmix import check
+    from d3ds.experimental.regmix import check
 
     check(launch.job, runs)
     launch.run("regmix", output, runs=runs)

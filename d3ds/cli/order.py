@@ -9,7 +9,6 @@ import click
 from d3ds.config.limits import CONFIG
 from d3ds.config.loading import apply_override
 from d3ds.config.order import OTHER_NAMES, OrderConfig, StaticMethod
-from d3ds.config.unused import order_settings
 from d3ds.config.yaml_file import parse_yaml
 from d3ds.console import log
 from d3ds.errors import D3dsError
@@ -49,7 +48,7 @@ def order(
 ) -> None:
     """Write the lines of the JSONL file IN to OUT in a static order, each with its bytes."""
     from d3ds.data.lines import reorder_lines
-    from d3ds.data.static import arrange
+    from d3ds.order.static import arrange
 
     values = parse_yaml(CONFIG.read(config), str(config), OrderConfig) if config else {}
     if not isinstance(values, dict):
@@ -65,7 +64,7 @@ def order(
     if method != "shuffle" and not values.get("score_field"):
         raise D3dsError(f"the method '{method}' needs --score-field")
     settings = OrderConfig.parse(values, where=f"{config}: " if config else "")
-    for key, _, reason in order_settings(settings):  # a file may well serve several methods
+    for key, _, reason in settings.uses():  # a file may well serve several methods
         if reason and key.removeprefix("order.") in _own_keys(given, method):
             log.warning("%s has no effect: %s", key, reason)
     field = None if method == "shuffle" else settings.score_field

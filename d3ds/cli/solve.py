@@ -21,8 +21,8 @@ def solve(matrix: Path, solver: SolverName, window: int | None, seed: int | None
     """
     from d3ds.data.matrix import read_matrix
     from d3ds.policies import solvers
-    from d3ds.policies.base import window_seed
     from d3ds.store.reader import Store, find_root
+    from d3ds.window import window_seed
 
     if window is None:
         advantage, own_seed = read_matrix(matrix), 0

@@ -12,7 +12,7 @@ from d3ds.console import table
 from d3ds.errors import D3dsError
 from d3ds.report.page import refresh_report
 from d3ds.report.words import token_gain
-from d3ds.store.comparison import write_comparison
+from d3ds.run.comparison import write_comparison
 
 
 def write_report(trials: Trials) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What the user asks to compare. The command and its ranks both read it from the same options."""
 
 import copy
+import json
 import math
 import re
 from collections.abc import Callable
@@ -10,9 +11,11 @@ from typing import Any
 
 import click
 
-from d3ds.config.loading import apply_override, read_values
+from d3ds.config.loading import apply_override, check_destination, read_values
 from d3ds.config.order import METHODS, OTHER_NAMES
 from d3ds.config.run import RunConfig
+from d3ds.config.schedule import kept_under
+from d3ds.config.section import expand_home
 from d3ds.errors import D3dsError
 
 # These would give an entry another start or other samples, and the pairing would be lost.
@@ -47,7 +50,7 @@ class Request:
             base["model"]["checkpoint"] = str(self.start)
         if len(set(names)) < max(len(names), 2):
             raise D3dsError("--policies: name two or more, each once, as in shuffle,balance")
-        RunConfig.parse(base, where=f"{self.config}: ")
+        check_destination(self.config, self.overrides, RunConfig.parse(base, f"{self.config}: "))
         return {name: _entry(base, name) for name in names}
 
     def longer_shares(self) -> list[float]:
@@ -61,12 +64,18 @@ class Request:
 
 
 def _entry(base: dict[str, Any], entry: str) -> dict[str, Any]:
-    """`fold+d3:window=30:train.lr=1e-3`. A key without a section is one of `schedule`."""
+    """`fold+mine.py:Calm:window=30:train.lr=1e-3`. A key without a section is one of `schedule`."""
+    from d3ds.policies.choosing import is_built_in
+
     values, (policy, *overrides) = copy.deepcopy(base), _split(entry, ":")
+    while overrides and "=" not in overrides[0] and not is_built_in(policy.rpartition("+")[2]):
+        policy += f":{overrides.pop(0)}"  # as in mine.py:Calm
     names = policy.split("+")
     if names[0] != "shuffle" and names[0] in (*METHODS, *OTHER_NAMES):
         overrides.insert(0, f"order.method={names.pop(0)}")
-    for override in [f"policy=[{','.join(names) or 'shuffle'}]", *overrides]:
+    for part in (values, *(values.get("stages") or ())):
+        part["schedule"] = kept_under(names, part.get("schedule") or {})
+    for override in [f"policy={json.dumps(names or ['shuffle'])}", *overrides]:
         key, equals, _ = override.partition("=")
         if not equals:
             raise D3dsError(f"--policies {entry}: write an override as POLICY:key=value")
@@ -109,7 +118,8 @@ def request_options(command: Callable[..., None]) -> Callable[..., Any]:
         click.option(
             "--from",
             "start",
-            type=click.Path(path_type=Path),
+            type=click.Path(),
+            callback=lambda context, option, path: path and Path(expand_home(path)),
             help="Start from this run, checkpoint or transformers folder.",
         ),
     ]

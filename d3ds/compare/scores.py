@@ -7,7 +7,7 @@ import numpy as np
 from d3ds.compare.statistics import interval
 from d3ds.compare.trials import Trial
 from d3ds.evaluation.request import Scoring
-from d3ds.store.evaluations import Evaluation, read_evaluations
+from d3ds.run.evaluations import Evaluation, read_evaluations
 
 
 def score_runs(entries: dict[str, list[Trial]], scoring: Scoring) -> None:

@@ -14,7 +14,7 @@ from d3ds.compare.request import Request
 from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.errors import D3dsError
-from d3ds.store.comparison import COMPARISON
+from d3ds.run.comparison import COMPARISON
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
 from d3ds.train.naming import run_mark

@@ -1,6 +1,6 @@
 """The `order:` and `mix:` sections: which samples a step holds, before any policy sees them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -23,6 +23,22 @@ CurriculumMethod = Literal["easy_to_hard", "hard_to_easy"]
 METHODS = (*get_args(StaticMethod), *get_args(CurriculumMethod))
 OTHER_NAMES = {"sorting": "sort", "folding": "fold", "stair": "str"}
 """What microsoft/data-efficacy calls three of them."""
+_WITH_TRANSITIONS = ("str", "saw", "str2_jit", "saw2_jit")
+_FOLDING = ("fold", "zigzag", *_WITH_TRANSITIONS)
+_CURRICULA = ("easy_to_hard", "hard_to_easy")
+_SCORED = ("sort", "segment", *_FOLDING, *_CURRICULA)
+_METHODS_THAT_READ = {
+    "score": _SCORED,
+    "score_field": _SCORED,
+    "ascending": ("sort", *_FOLDING, *_CURRICULA),
+    "layers": _FOLDING,
+    "sections": _WITH_TRANSITIONS,
+    "ratio": _WITH_TRANSITIONS,
+    "jitter": ("sort", "segment", *_FOLDING),
+    "gumbel": ("sort",),
+    **dict.fromkeys(("front", "back", "front_is_high", "back_is_high"), ("segment",)),
+    **dict.fromkeys(("pacing", "start_share", "pacing_share"), _CURRICULA),
+}
 
 
 class OrderConfig(Section):
@@ -80,6 +96,17 @@ class OrderConfig(Section):
         if self.front + self.back > 100:
             raise ValueError("front and back add up to more than 100")
         return self
+
+    def uses(self) -> Iterator[tuple[str, Any, str | None]]:
+        """Each key that is no default, its value, and why it has no effect; None if it has one."""
+        for key, methods in _METHODS_THAT_READ.items():
+            if getattr(self, key) != OrderConfig.model_fields[key].default:
+                reason = f"order.method is '{self.method}', and it is for {', '.join(methods)}"
+                yield key, getattr(self, key), None if self.method in methods else reason
+
+    @property
+    def needs_scores(self) -> bool:
+        return self.method != "shuffle"
 
     @property
     def is_curriculum(self) -> bool:

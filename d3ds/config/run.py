@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, field_validator, model_validator
 from d3ds.config.data import DataConfig
 from d3ds.config.limits import CONFIG
 from d3ds.config.order import MixConfig, OrderConfig
-from d3ds.config.schedule import EstimatorName, ScheduleConfig
+from d3ds.config.schedule import EstimatorName, ScheduleConfig, kept_under
 from d3ds.config.section import NameOrPath, Section, expand_home
 from d3ds.config.train import WHOLE_RUN_KEYS, ModelConfig, TrainConfig
 
@@ -114,6 +114,14 @@ class RunConfig(Section):
                     )
         return self
 
+    def without_own_policies(self) -> "RunConfig":
+        """For reading a run, which never imports a user's code. The data stays as it was."""
+
+        def plain(part: Any) -> Any:
+            return part.model_copy(update={"schedule": part.schedule.without_own_policies()})
+
+        return plain(self).model_copy(update={"stages": list(map(plain, self.stages))})
+
     @property
     def phases(self) -> list[StageConfig]:
         """The stages. A run without any is one stage, with an empty name."""
@@ -132,4 +140,6 @@ def _merge(base: Any, override: Any) -> Any:
         return override
     if _only(override, *_LENGTH_KEYS):  # a length replaces the other way of giving one
         base = {key: value for key, value in base.items() if key not in _LENGTH_KEYS}
+    if "policy" in override:
+        base = kept_under(override["policy"], base)
     return {**base, **override}

@@ -45,7 +45,7 @@ def rejecting_flag(fields: Record) -> str | None:
         value = _flag(fields[name])
         # Outside KTO's own shape, a `label` of 0 is more likely the number of a class.
         is_class = name == "label" and "completion" not in fields
-        if value is False or (value is not None and value <= 0 and not is_class):
+        if value is False or (value == 0 and not is_class):
             return name
     return None
 

@@ -12,7 +12,7 @@ from d3ds.evaluation.items import read_items
 from d3ds.evaluation.perplexity import score_perplexity
 from d3ds.evaluation.request import PERPLEXITY, Scoring
 from d3ds.evaluation.subject import Subject
-from d3ds.store.evaluations import Evaluation, read_evaluations, record_evaluation
+from d3ds.run.evaluations import Evaluation, read_evaluations, record_evaluation
 from d3ds.train.rules import rules_of
 
 

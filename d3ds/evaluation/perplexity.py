@@ -14,7 +14,7 @@ from d3ds.data.samples import collate
 from d3ds.errors import D3dsError
 from d3ds.evaluation.request import Scoring
 from d3ds.evaluation.subject import Subject
-from d3ds.scheduler.losses import token_losses
+from d3ds.loading.losses import token_losses
 from d3ds.train.rules import rules_of
 
 _LONGEST_DEFAULT = 1024

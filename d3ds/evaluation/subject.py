@@ -16,7 +16,7 @@ from d3ds.config.run import RunConfig
 from d3ds.config.train import ModelConfig
 from d3ds.data.tokenizer import Tokenizer, load_tokenizer
 from d3ds.errors import D3dsError
-from d3ds.store import manifest
+from d3ds.run import manifest
 from d3ds.store.arrays import read_json
 from d3ds.train.launcher import check_gpus
 from d3ds.train.model import blaming, build_model, load_architecture

@@ -9,14 +9,20 @@ import click
 from d3ds.config.loading import load_config
 from d3ds.train.process import rank_options, run_rank
 
+_JOBS = {
+    "model_scores": "d3ds.offline.model_scores",
+    "doremi": "d3ds.experimental.doremi",
+    "regmix": "d3ds.experimental.regmix",
+}
+
 
 @click.command()
 @rank_options
-@click.argument("job", type=click.Choice(["model_scores", "doremi", "regmix"]))
+@click.argument("job", type=click.Choice(list(_JOBS)))
 @click.argument("options")
 def main(config: Path, overrides: tuple[str, ...], job: str, options: str) -> None:
     run_rank(
-        lambda stop: import_module(f"d3ds.offline.{job}").run(
+        lambda stop: import_module(_JOBS[job]).run(
             load_config(config, overrides), stop, **json.loads(options)
         )
     )

@@ -68,13 +68,17 @@ def export(
 
 def _open_job(source: Path, overrides: tuple[str, ...]) -> "Job":
     from d3ds.train.job import Job
+    from d3ds.train.rules import rules_of
 
     config = source if source.is_file() else source / "config.yaml"
     if not config.is_file():
         raise D3dsError(
             f"--tokens needs a config or a run of `d3ds train`, and {source} is neither"
         )
-    return Job(load_config(config, overrides), ranks=1)
+    loaded = load_config(config, overrides)
+    if source.is_file():
+        return Job(loaded, ranks=1)
+    return Job(loaded.without_own_policies(), ranks=1, rules=rules_of(source))
 
 
 def _trained(path: Path, job: "Job | None") -> dict[str, _Order]:
@@ -91,19 +95,16 @@ def _trained(path: Path, job: "Job | None") -> dict[str, _Order]:
 
 
 def _planned(job: "Job") -> dict[str, _Order]:
-    from d3ds.policies import needs_of
-
     names = job.fixed_order()
     if names is None:
         raise D3dsError("stage_order: 'influence' needs the model. Train, and export the run.")
     job.check()
     orders = {}
     for stage in job.plan(names):
-        settings = job.schedule(stage)
-        if needs_of(settings) - {"tokens"} or settings.policy == "replay":
+        if stage.schedule.measurements or stage.schedule.follows:
             raise D3dsError(
-                f"schedule.policy: {'+'.join(settings.policies)} cannot be planned without a run. "
-                "Train, and export that; or choose balance or shuffle."
+                f"schedule.policy: {stage.schedule.describe()} cannot be planned without a run. "
+                "Train, and export that; or choose a policy that needs no model."
             )
         size = stage.config.train.batch_size
         orders[stage.name] = _Order(stage.steps, size, partial(_plan, job, stage), stage.corpus)
@@ -112,23 +113,16 @@ def _planned(job: "Job") -> dict[str, _Order]:
 
 def _plan(job: "Job", stage: "Stage") -> Iterator[np.ndarray]:
     """By the planner of training, so that the order is the one that `d3ds train` would take."""
-    from d3ds.scheduler.planner import Planner
-    from d3ds.scheduler.position import Position
-    from d3ds.scheduler.reading import SharedDataset, TargetReader
-    from d3ds.scheduler.stopwatch import Stopwatch
+    from d3ds.plan.planner import Planner
+    from d3ds.plan.tokens import TokenReader
 
-    train, position = stage.config.train, Position()
+    train, schedule = stage.config.train, stage.schedule
     identity = {"batch_size": train.batch_size, "seed": train.seed}
-    reader = TargetReader(SharedDataset(stage.corpus), None)
-    planner = Planner(stage.source, job.schedule(stage), identity, None, reader, Stopwatch())
-    while position.step < stage.steps:
-        draft = planner.draft(position, stage.steps, train.lr)
-        for policy in draft.policies:
-            planner.apply(draft, policy, {})
-        position.window = planner.commit(draft)
-        position.step = position.window.end
-        planner.look_ahead(position.window, stage.steps)
-        yield from position.window.samples
+    tokens = TokenReader(stage.corpus, None)
+    tokens.check()
+    planner = Planner(stage.order, schedule, identity, tokens=tokens)
+    for batches in planner.windows(stage.steps, schedule.settings.step_size or train.lr):
+        yield from batches
 
 
 def _write(
@@ -148,8 +142,8 @@ def _write(
                     add_ids(ids)
                 if writer and order.corpus:
                     _add_samples(writer, [order.corpus[i] for i in ids.tolist()], is_masked)
-        if writer:
-            writer.finish(dropped=0, skipped=0)
+        if writer and job:
+            writer.finish(dropped=0, skipped=0, rules=job.rules)
 
 
 def _add_samples(writer: TokenWriter, samples: list[Sample], is_masked: bool) -> None:

@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,18 +10,18 @@ from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import on_all_ranks, on_rank_zero, rank, world_size
 from d3ds.config.run import RunConfig
 from d3ds.console import log
+from d3ds.data.corpus import Corpus
 from d3ds.data.samples import count_targets
 from d3ds.errors import D3dsError
+from d3ds.loading.batches import Loader
+from d3ds.measure.gradients import GroupGradients
+from d3ds.measure.losses import SampleLosses
+from d3ds.measure.prober import Prober
 from d3ds.offline.pool import chosen_ids, pool_of, target_of, write_scores
-from d3ds.policies.base import Arrays, Measurement
-from d3ds.scheduler.batches import Loader
-from d3ds.scheduler.measure import measure
-from d3ds.scheduler.meter import Meter
-from d3ds.scheduler.probe import Probe
-from d3ds.scheduler.sketcher import Sketcher
 from d3ds.train.engine import build_engine, language_loss
 from d3ds.train.job import Job
 from d3ds.train.stopping import StopRequest
+from d3ds.window import Measurement, Window
 
 _CHUNK = 1024
 _TARGET_SAMPLES = 512
@@ -34,34 +33,24 @@ def run(config: RunConfig, stop: StopRequest, method: str, output: str, limit: i
     pool, seed = pool_of(job), config.train.seed
     ids, engine = chosen_ids(pool, limit, seed), build_engine(job)
     backend = backend_for(engine)
-    loader = Loader(backend, pool, job.collate, count_targets)
-    settings = config.schedule.model_copy(update={"group_size": 1})
-    sketcher = Sketcher(backend.shards, settings.sketch_dim, seed)
 
-    def measured(
-        loader: Loader, ids: np.ndarray, need: Measurement, group: int = 1
-    ) -> Iterator[Arrays]:
-        grouped = settings.model_copy(update={"group_size": group})
+    def measured(dataset: Corpus, ids: np.ndarray, what: Measurement) -> Iterator[np.ndarray]:
+        loader = Loader(backend, dataset, job.collate, count_targets)
+        prober = Prober(loader, language_loss, config.schedule.sketch_dim, seed)
         for start in range(0, len(ids), _CHUNK):
-            meter = Meter(
-                Probe(loader, language_loss),
-                sketcher,
-                grouped,
-                [ids[start : start + _CHUNK]],
-                0,
-                seed,
-            )
-            yield measure(meter, {need})
+            window = Window(ids[None, start : start + _CHUNK], seed=seed)
+            [[found]] = prober.measure([what], window).values()
+            yield found
             log.info("measured %d of %d samples", min(start + _CHUNK, len(ids)), len(ids))
 
     if method == "loss":
-        found = np.concatenate([m["sample_loss"][0] for m in measured(loader, ids, "sample_loss")])
+        found = np.concatenate(list(measured(pool, ids, SampleLosses())))
     else:
         target = target_of(job, method)
-        chosen = chosen_ids(target, _TARGET_SAMPLES, seed)
-        [whole] = measured(replace(loader, dataset=target), chosen, "group_gradient", len(chosen))
-        rows = (m["group_gradient"][0] for m in measured(loader, ids, "group_gradient"))
-        direction = whole["group_gradient"][0, 0]
+        [[direction]] = measured(
+            target, chosen_ids(target, _TARGET_SAMPLES, seed), GroupGradients()
+        )
+        rows = measured(pool, ids, GroupGradients(1))
         if method == "influence":
             found = np.concatenate([sketches @ direction for sketches in rows])
         else:

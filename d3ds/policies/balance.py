@@ -1,11 +1,14 @@
 """Balancing: regroup and order a window so that the sampling noise of nearby steps cancels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Literal
 
 import numpy as np
+from pydantic import Field, PositiveInt
 
-from d3ds.config.schedule import ScheduleConfig
-from d3ds.policies.base import Measurement, Plan, ReadTargets, Window
+from d3ds.policies.base import Plan, Policy
+from d3ds.window import Measurement, ReadTokens, Window
 from d3ds_kernels import balance as kernels
 from d3ds_kernels.hashing import key_of
 
@@ -16,24 +19,57 @@ _GROUP_WEIGHTS = np.array([[1.0], [4.0]])  # of tokens, and of pairs
 _DAMPING = 1.5e-4  # per target: a feature rarer than this gets no more weight
 _RESIDENT_TOKENS = 1 << 25  # 4 bytes each; a larger window streams through
 _SAMPLES_PER_READ = 512
+_WINDOW_ON_TOKENS = 480
 
 
-def needs(settings: ScheduleConfig) -> set[Measurement]:
-    return {"tokens" if settings.features == "tokens" else "group_gradient"}
+class Balance(Policy):
+    """Make new batches by herding: take next the sequence that best cancels the noise so far.
 
+    The loss after a stretch of steps carries the sum of their sampling noise. Herding keeps that
+    sum, the residual, near zero. It cannot cancel the noise of the window's own mean, so a longer
+    window gains more. Token counts stand in for gradients, at no pass through the model.
+    """
 
-def plan(window: Window, settings: ScheduleConfig) -> Plan:
-    shape = window.samples.shape
-    if settings.features == "tokens":
-        assert window.read is not None
-        places = _by_tokens(window.samples, window.read, settings, window.seed)
-    else:
-        places = _by_gradients(window.measured["group_gradient"], shape[1], settings, window.seed)
-    return Plan(np.arange(shape[0]), grouping=places.reshape(shape), memory=window.memory)
+    kind = "group"
+    plans_ahead = True
+    features: Literal["tokens", "gradients"] = Field(
+        "tokens", description="What to balance. `tokens` needs no pass through the model."
+    )
+    group_size: PositiveInt | None = Field(
+        None, description="On gradients: samples that are sketched as one. Default: a batch."
+    )
+    candidates: PositiveInt = Field(
+        48, description="Sequences that compete for each place; on gradients, 8 times as many."
+    )
+    decay: float = Field(
+        0.93, ge=0, le=1, description="The share of the residual that a step passes on (rho)."
+    )
+
+    @cached_property
+    def needs(self) -> Sequence[str | Measurement]:  # type: ignore[override]
+        if self.features == "tokens":
+            return ["tokens"]
+        from d3ds.measure.gradients import GroupGradients
+
+        return [GroupGradients(self.group_size)]
+
+    @property
+    def default_window(self) -> int | None:
+        return _WINDOW_ON_TOKENS if self.features == "tokens" else None
+
+    def unused_settings(self) -> set[str]:
+        return {"group_size"} if self.features == "tokens" else set()
+
+    def plan(self, window: Window) -> Plan:
+        if self.features == "tokens":
+            places = _by_tokens(window.samples, window.tokens, self, window.seed)
+        else:
+            places = _by_gradients(window["group_gradient"], window.batch_size, self, window.seed)
+        return Plan(grouping=places.reshape(window.samples.shape))
 
 
 def _by_gradients(
-    sketches: np.ndarray, batch_size: int, settings: ScheduleConfig, seed: int
+    sketches: np.ndarray, batch_size: int, settings: Balance, seed: int
 ) -> np.ndarray:
     per_step = sketches.shape[1]
     vectors = sketches.reshape(-1, sketches.shape[2])
@@ -45,9 +81,7 @@ def _by_gradients(
     return groups[:, None] * size + np.arange(size)
 
 
-def _by_tokens(
-    samples: np.ndarray, read: ReadTargets, settings: ScheduleConfig, seed: int
-) -> np.ndarray:
+def _by_tokens(samples: np.ndarray, read: ReadTokens, settings: Balance, seed: int) -> np.ndarray:
     """Two passes: one for the features' moments, one that takes batches from what is in memory."""
     batch_size, ids = samples.shape[1], samples.ravel()
     moments = np.zeros((2, len(_GROUP_WEIGHTS), kernels.BUCKETS))
@@ -55,7 +89,8 @@ def _by_tokens(
     targets = 0
     for chunk in _chunks(ids, read):
         kernels.add_moments(*chunk, *moments)
-        kept += [chunk] * (targets < _RESIDENT_TOKENS)
+        if targets < _RESIDENT_TOKENS:
+            kept.append(chunk)
         targets += chunk[0].shape[1]
     if not targets:
         return np.arange(len(ids))
@@ -93,7 +128,7 @@ def _by_tokens(
     return np.concatenate(taken)
 
 
-def _chunks(ids: np.ndarray, read: ReadTargets) -> Iterator[Features]:
+def _chunks(ids: np.ndarray, read: ReadTokens) -> Iterator[Features]:
     for start in range(0, len(ids), _SAMPLES_PER_READ):
         yield kernels.hash_features(*read(ids[start : start + _SAMPLES_PER_READ]))
 

@@ -1,41 +1,136 @@
-"""D3: estimate which batch of each pair should go first, then solve for an order."""
+"""D3 (arXiv 2605.31164): estimate which batch of each pair should go first, then solve."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
+from pydantic import Field, PositiveInt
 
-from d3ds.config.schedule import ScheduleConfig
-from d3ds.policies.base import Arrays, Measurement, Plan, Window, unchanged
+from d3ds.config.schedule import EstimatorName, SolverName
+from d3ds.errors import D3dsError
+from d3ds.policies.base import Plan, Policy, settings_of
 from d3ds.policies.diagnostics import cosine
-from d3ds.policies.estimators import ESTIMATORS
+from d3ds.policies.estimators import ESTIMATORS, Estimate
 from d3ds.policies.solvers import solve
+from d3ds.window import Arrays, ArraySpec, Measurement, RunInfo, Window
+
+_LONGEST_WINDOW = 16_384  # S is then 2 GB in float64
+_HUTCHINSON_SETTINGS = {"probes", "probed_batches", "shrinkage", "curvature_decay", "probe_share"}
 
 
-def needs(settings: ScheduleConfig) -> set[Measurement]:
-    return set(ESTIMATORS[settings.estimator].needs)
+class D3(Policy):
+    """Order the batches so that each comes before those whose loss its step disturbs least.
 
+    An estimator gives the advantage matrix S, where S[i, j] > 0 means that batch i should go
+    before batch j. A solver then finds an order that goes against as little of S as it can.
+    """
 
-def plan(window: Window, settings: ScheduleConfig) -> Plan:
-    estimate = ESTIMATORS[settings.estimator].estimate(window, settings)
-    # Solved as it is stored, so that solving a stored window again gives the same order.
-    with np.errstate(over="ignore"):
-        advantage = estimate.advantage.astype(np.float32)
-    if not np.isfinite(advantage).all():
-        return unchanged(window, "the advantage matrix is not finite")
-    order = solve(advantage, settings.solver, window.seed)
-    return Plan(order, {"advantage": advantage, **_agreement(window, settings)}, estimate.memory)
+    arrays = MappingProxyType(
+        {
+            "advantage": ArraySpec(("steps", "steps")),
+            "pooled_curvature": ArraySpec(("sketch_dim",), "float64"),
+        }
+    )
+    estimator: EstimatorName = Field("hutchinson", description="How S is estimated.")
+    solver: SolverName = Field("rsr", description="How S is turned into an order.")
+    precondition: bool = Field(
+        False, description="Look ahead by Adam's step: the gradient over the root of its moment."
+    )
+    probes: PositiveInt = Field(1, description="`hutchinson`: random probes per batch.")
+    probed_batches: PositiveInt | None = Field(
+        None,
+        description="`hutchinson`: how many batches of a window get probes. "
+        "Default: 16; all with `shrinkage`.",
+    )
+    probe_share: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="The share of a batch that a curvature probe reads. "
+        "Default: 1/8 for `hutchinson`, 1/2 for `secant`.",
+    )
+    shrinkage: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="`hutchinson`: 0 keeps each batch's own curvature, 1 only the pool's. "
+        "Default: measured.",
+    )
+    curvature_decay: float = Field(
+        0.5,
+        ge=0,
+        lt=1,
+        description="`hutchinson`: the weight in the pool of the window before, relative to this.",
+    )
 
+    @cached_property
+    def needs(self) -> Sequence[Measurement]:  # type: ignore[override]
+        from d3ds.measure import curvature, gradients, hutchinson
 
-def _agreement(window: Window, settings: ScheduleConfig) -> Arrays:
-    """The cosine between the estimates from two halves of the sketches, which share no weight."""
-    if settings.estimator in ("secant", "lookahead") or settings.sketch_dim < 2:
-        return {}  # their S is made of losses
-    middle, halves = settings.sketch_dim // 2, []
-    for buckets in (slice(middle), slice(middle, None)):
-        measured, memory = (
-            {name: value[..., buckets] if value.ndim else value for name, value in arrays.items()}
-            for arrays in (window.measured, window.memory)
+        gradient = gradients.Gradients(self.precondition)
+        match self.estimator:
+            case "hutchinson":
+                probed = (self.probes, self.probed_batches, self.probe_share)
+                return [gradient, hutchinson.Hutchinson(*probed, repeats=self.shrinkage is None)]
+            case "secant":
+                return [curvature.Secant(self.precondition, self.probe_share)]
+            case "lookahead":
+                return [curvature.Lookahead(self.precondition)]
+            case "commutator":
+                return [curvature.Commutator()]
+            case "adam":
+                return [gradient, gradients.SecondMoment()]
+        return [gradient]
+
+    @classmethod
+    def from_settings(cls, schedule: Mapping[str, Any]) -> "D3":
+        """With its own keys of a schedule, whichever policy that has chosen."""
+        return cls(
+            **{key: schedule[key] for key in settings_of(cls).model_fields if key in schedule}
         )
-        half = replace(window, measured=measured, memory=memory)
-        halves.append(ESTIMATORS[settings.estimator].estimate(half, settings).advantage)
-    return {"agreement": np.array(cosine(*halves), np.float32)}
+
+    def unused_settings(self) -> set[str]:
+        used = {"hutchinson": _HUTCHINSON_SETTINGS, "secant": {"probe_share"}}
+        unused = _HUTCHINSON_SETTINGS - used.get(self.estimator, set())
+        return unused | {"precondition"} if self.estimator == "commutator" else unused
+
+    def details(self) -> list[str]:
+        return [self.estimator, self.solver]
+
+    def check(self, run: RunInfo) -> None:
+        if run.window > _LONGEST_WINDOW:
+            raise D3dsError(
+                f"window: D3 compares every pair of batches, and orders at most "
+                f"{_LONGEST_WINDOW:,} at once. Choose a shorter window."
+            )
+
+    def estimate(self, window: Window) -> Estimate:
+        return ESTIMATORS[self.estimator](window, self)
+
+    def plan(self, window: Window) -> Plan:
+        estimate = self.estimate(window)
+        # Solved as it is stored, so that solving a stored window again gives the same order.
+        with np.errstate(over="ignore"):
+            advantage = estimate.advantage.astype(np.float32)
+        if not np.isfinite(advantage).all():
+            return Plan(fallback="the advantage matrix is not finite")
+        findings = {"advantage": advantage, **self._agreement(window)}
+        order = solve(advantage, self.solver, window.seed)
+        return Plan(order, findings=findings, memory=estimate.memory)
+
+    def _agreement(self, window: Window) -> Arrays:
+        """The cosine between the estimates from two independent halves of the sketches."""
+        middle = window["gradient_squared"].shape[1] // 2
+        if self.estimator in ("secant", "lookahead") or not middle:  # their S is made of losses
+            return {}
+        halves = []
+        for buckets in (slice(middle), slice(middle, None)):
+            measured, memory = (
+                {name: value[..., buckets] if value.ndim else value for name, value in own.items()}
+                for own in (window.measured, window.memory)
+            )
+            halves.append(self.estimate(replace(window, measured=measured, memory=memory))[0])
+        return {"agreement": np.array(cosine(*halves), np.float32)}

@@ -35,6 +35,7 @@ def swaps_for(size: int) -> int:
 
 
 def _rsr(advantage: np.ndarray, seed: int) -> np.ndarray:
+    """Random-swap refinement: from the row sums' order, keep each swap that lowers the cost."""
     order = _row_sum(advantage, seed)
     refine_by_swaps(advantage, order, swaps_for(len(order)), np.uint64(key_of("rsr", seed)))
     return order
@@ -50,6 +51,7 @@ def _greedy_insertion(advantage: np.ndarray, seed: int) -> np.ndarray:
 
 
 def _search(advantage: np.ndarray, seed: int) -> np.ndarray:
+    """Iterated local search: move each item to its best place until none moves, then perturb."""
     sweeps = min(max(_SEARCH_READS // len(advantage) ** 2, 100), 20 * len(advantage) ** 2)
     key = np.uint64(key_of("search", seed))
     return iterate_insertion(advantage, _row_sum(advantage, seed), sweeps, key)

@@ -12,9 +12,9 @@ from d3ds.console import counted
 from d3ds.report import charts, words
 from d3ds.report.charts import Interval, Series, colour
 from d3ds.report.losses import Losses, read_losses, thinned
+from d3ds.run.comparison import read_comparison
+from d3ds.run.timeline import read_timeline
 from d3ds.store.arrays import read_json
-from d3ds.store.comparison import read_comparison
-from d3ds.store.timeline import read_timeline
 
 _CURVE_POINTS = 80
 _LEAST_VALIDATIONS = 3

@@ -15,8 +15,8 @@ from d3ds.files import write_atomically, writing_to
 from d3ds.report import words
 from d3ds.report.comparison import ComparisonView
 from d3ds.report.run import RunView
+from d3ds.run.comparison import COMPARISON, VERDICTS
 from d3ds.store.arrays import METADATA
-from d3ds.store.comparison import COMPARISON, VERDICTS
 from d3ds.store.reader import STORE_NAME, find_root
 
 REPORT = "report.html"

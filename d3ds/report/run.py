@@ -18,9 +18,9 @@ from d3ds.report.charts import Mark, Series, colour
 from d3ds.report.influence import domain_edges
 from d3ds.report.losses import POINTS, Losses, read_losses, thinned
 from d3ds.report.windows import LARGEST_PICTURE, MOST_DOMAINS, Ordered, read_windows, window_name
+from d3ds.run.evaluations import read_evaluations
+from d3ds.run.timeline import read_timeline
 from d3ds.store.arrays import read_json
-from d3ds.store.evaluations import read_evaluations
-from d3ds.store.timeline import read_timeline
 
 _MOST_CURVES = 40
 _TRUST = {

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from d3ds.policies.diagnostics import diagnose
+from d3ds.run.timeline import Timeline
 from d3ds.store.arrays import METADATA
 from d3ds.store.log import Commit, DamageError
 from d3ds.store.reader import Store, find_root, open_stages
-from d3ds.store.timeline import Timeline
 
 MOST_WINDOWS = 400
 MOST_DOMAINS = 8

@@ -7,10 +7,11 @@ from typing import Any
 from d3ds.config.run import RunConfig
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.console import counted
+from d3ds.plan.schedule import Schedule
 from d3ds.report.losses import Losses
 from d3ds.report.svg import short_number
 from d3ds.report.windows import Windows
-from d3ds.store.timeline import Timeline
+from d3ds.run.timeline import Timeline
 
 _VERDICTS = {"helps": "helps", "harms": "harms", "no evidence": "shows no evidence of a difference"}
 _MOST_NAMES = 8
@@ -33,7 +34,7 @@ def model_of(config: RunConfig) -> str:
     model = config.model
     start = model.name or f"a fresh {model.architecture} model"
     start = f"the checkpoint {model.checkpoint}" if model.checkpoint else start
-    return start + " with LoRA" * (model.lora is not None)
+    return start if model.lora is None else f"{start} with LoRA"
 
 
 def what_was_run(config: RunConfig, losses: Losses, timeline: Timeline, done: bool) -> list[str]:
@@ -41,14 +42,14 @@ def what_was_run(config: RunConfig, losses: Losses, timeline: Timeline, done: bo
     ranks = listed([str(n) for n in dict.fromkeys(start["ranks"] for start in timeline.starts)])
     text = f"It trained {model_of(config)} for {counted(losses.steps, 'step')}"
     text += f" ({short_number(losses.tokens[-1, 1])} tokens)"
-    text += f" on {listed(list(sources))}" * bool(sources)
-    text += f", with {ranks} rank{'s' * (ranks != '1')}." if ranks else "."
+    text += f" on {listed(list(sources))}" if sources else ""
+    text += f", with {ranks} {'rank' if ranks == '1' else 'ranks'}." if ranks else "."
     text += "" if done else " It is not finished."
     restarts = len(timeline.starts) - 1
     text += f" It was restarted {counted(restarts, 'time')}." if restarts > 0 else ""
     by_policy: dict[str, list[str]] = {}
     for phase in config.phases:
-        order = "" if phase.order.method == "shuffle" else f", on the order {phase.order.method}"
+        order = f", on the order {phase.order.method}" if phase.order.needs_scores else ""
         by_policy.setdefault(_policy(phase.schedule) + order, []).append(phase.name)
     policies = [
         f"In {listed(stages)}, the policy was {policy}."
@@ -70,11 +71,24 @@ def what_was_stored(windows: Windows) -> list[str]:
     ]
 
 
-def _policy(schedule: ScheduleConfig) -> str:
-    text = " then ".join(schedule.policies)
-    details = [str(schedule.estimator)] * bool({"d3", "d3_reversed"} & set(schedule.policies))
-    details += [f"windows of {schedule.window}"] * (text not in ("shuffle", "replay"))
-    return text + f" ({', '.join(details)})" * bool(details) + ", as a shadow" * schedule.shadow
+def _policy(settings: ScheduleConfig) -> str:
+    schedule = _built_in(settings)
+    if schedule is None:
+        text = " then ".join(settings.policies)
+    elif schedule.keeps_order or schedule.follows:
+        text = schedule.describe()
+    else:
+        text = f"{schedule.describe()}, in windows of {schedule.window}"
+    return f"{text}, as a shadow" if settings.shadow else text
+
+
+def _built_in(settings: ScheduleConfig) -> Schedule | None:
+    """None where it has a user's policy, whose code a report must not run."""
+    return Schedule(settings) if settings.without_own_policies() is settings else None
+
+
+def _keeps_order(settings: ScheduleConfig) -> bool:
+    return (schedule := _built_in(settings)) is not None and schedule.keeps_order
 
 
 def what_it_cost(clock: tuple[float, float] | None, windows: Windows) -> list[str]:
@@ -95,13 +109,13 @@ def what_it_cost(clock: tuple[float, float] | None, windows: Windows) -> list[st
 def whether_it_helped(config: RunConfig | None) -> list[str]:
     """For a run that no comparison covers."""
     phases = config.phases if config else []
-    is_shuffled = [p.order.method == "shuffle" and not p.train.reweight for p in phases]
+    is_shuffled = [not (p.order.needs_scores or p.train.reweight) for p in phases]
     if phases and all(is_shuffled):
-        if all(phase.schedule.policy == "shuffle" for phase in phases):
+        if all(_keeps_order(phase.schedule) for phase in phases):
             return [
                 "There is nothing to judge: it trained in a plain shuffle, which is the baseline."
             ]
-        if all(phase.schedule.policy == "shuffle" or phase.schedule.shadow for phase in phases):
+        if all(_keeps_order(phase.schedule) or phase.schedule.shadow for phase in phases):
             return ["Neither helped nor harmed: as a shadow, it trained in the shuffled order."]
     return [
         "Not known. One run cannot show that: it takes paired runs against a shuffle, on several "
@@ -138,5 +152,5 @@ def token_gain(entry: dict[str, Any]) -> str:
     if entry["token_gain"] is None:
         return ""
     low, high = ("?" if end is None else f"{end:+.1%}" for end in entry["token_gain_interval"])
-    star = "*" * entry["token_gain_is_extrapolated"]
+    star = "*" if entry["token_gain_is_extrapolated"] else ""
     return f"{entry['token_gain']:+.1%}{star} ({low} to {high})"

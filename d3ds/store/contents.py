@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from d3ds.store.log import DamageError
-from d3ds.store.reader import LEFT_OUT, LOG, SKETCHES, Store, open_stages
+from d3ds.store.reader import LEFT_OUT, LOG, Store, open_stages
 
 
 def ledger(path: Path) -> Iterator[dict[str, Any]]:
     """One entry per trained step. A step that is planned but not yet trained has none."""
     step = 0
     for stage, store in open_stages(path).items():
-        names = ["samples", *["left_out"] * bool(store.identity.get("oversample"))]
+        names = ["samples", "left_out"] if store.identity.get("oversample") else ["samples"]
         columns = (store.batches(0, store.progress()["trained_steps"], name) for name in names)
         for row in zip(*columns, strict=True):
             step += 1
@@ -75,7 +75,7 @@ def damage(store: Store) -> Iterator[str]:
             continue
         planned = commit.first_step + commit.steps
         for name in commit.chunks:
-            if name in SKETCHES and window < progress["pruned_windows"]:
+            if store.is_pruned(name, window):
                 continue
             try:
                 store.read(commit, name)

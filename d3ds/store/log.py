@@ -24,14 +24,16 @@ class DamageError(D3dsError):
 
 @dataclass(frozen=True)
 class Commit:
+    """One line of the log."""
+
     window: int
     first_step: int
     """Counted from 0."""
     steps: int
     basis: str
     """A hash of everything that the plan was made from."""
-    chunks: dict[str, tuple[int, int]]
-    """For each array: the CRC-32C of the compressed chunk, and the length of its first axis."""
+    chunks: dict[str, list[int]]
+    """For each array: its checksum, and then its shape. Version 1 has the first axis only."""
     memory: list[str]
     """The arrays that the policy left for the next window."""
     fallback: str | None
@@ -51,6 +53,8 @@ def checksum(content: bytes) -> int:
 
 
 class CommitLog:
+    """Appends to the log, and reads any line of it with its checksum checked."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -102,5 +106,9 @@ def line_of(commit: Commit) -> bytes:
     fields = dict(vars(commit))
     fields["crc32c"] = checksum(json.dumps(fields).encode())
     line = json.dumps(fields, separators=(",", ":")).encode()
-    assert len(line) < LINE_BYTES, "a commit outgrew its line"
+    if len(line) >= LINE_BYTES:
+        raise D3dsError(
+            f"a window's {len(commit.chunks)} arrays do not fit in a line of the store's log. "
+            "Give a policy fewer findings, or shorter names for them."
+        )
     return line.ljust(LINE_BYTES - 1) + b"\n"

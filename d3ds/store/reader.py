@@ -13,32 +13,19 @@ from d3ds.files import check_version
 from d3ds.store.arrays import METADATA, WindowArray, read_json
 from d3ds.store.log import Commit, CommitLog, DamageError, checksum
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STORE_NAME = "sketches.zarr"
 LOG = "log"
 LEFT_OUT = "left_out.npy"
 PROGRESS = "progress.json"
 
-SKETCHES = frozenset(
-    {
-        "gradient",
-        "gradient_squared",
-        "second_moment",
-        "curvature",
-        "curvature_repeat",
-        "window_curvature",
-        "moment_root",
-        "group_gradient",
-        "candidate_gradient",
-        "target_gradient",
-        "hessian_product",
-        "scaled_gradient",
-    }
+# Version 1 does not record these two facts of an array.
+_PRUNABLE_IN_VERSION_1 = (
+    *("gradient", "gradient_squared", "second_moment", "curvature", "curvature_repeat"),
+    *("window_curvature", "moment_root", "group_gradient", "candidate_gradient"),
+    *("target_gradient", "hessian_product", "scaled_gradient"),
 )
-"""The arrays that a retention limit removes."""
-SQUARE = frozenset({"advantage", "loss_change"})
-SCALARS = frozenset({"bend"})
-"""One float for each batch. Any other vector of floats is a sketch."""
+_SQUARE_IN_VERSION_1 = ("advantage", "loss_change")
 
 
 def find_root(path: Path) -> Path:
@@ -62,6 +49,8 @@ def seal(counters: dict[str, int]) -> bytes:
 
 
 class Store:
+    """The arrays and the commit log of one run, or of one stage."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.attributes = read_attributes(root)
@@ -96,19 +85,31 @@ class Store:
         if name not in commit.chunks:
             reason = commit.fallback or "its policy did not measure that"
             raise D3dsError(f"{self.root}: window {commit.window} has no {name}: {reason}")
-        expected_checksum, length = commit.chunks[name]
+        expected_checksum, *shape = commit.chunks[name]
         try:
-            value = self.array(name).read(commit.window, expected_checksum)
+            array = self.array(name)
+            if name in _SQUARE_IN_VERSION_1 and len(shape) == 1:
+                shape *= 2
+            shape = [*shape, *array.chunk_shape[len(shape) :]][: len(array.shape)]
+            return array.read(commit.window, shape, expected_checksum)
         except DamageError as error:
-            if name in SKETCHES and commit.window < self.progress()["pruned_windows"]:
+            if self.is_pruned(name, commit.window):
                 raise D3dsError(
                     f"{self.root}: keep_sketches has removed the sketches of window {commit.window}"
                 ) from None
-            where = f"window {commit.window}: "
-            raise DamageError(where + str(error).removeprefix(where)) from None
-        if name in SQUARE:
-            return value[:length, :length]
-        return value[:length] if value.ndim else value
+            raise DamageError(f"window {commit.window}: {error}") from None
+
+    def is_prunable(self, name: str) -> bool:
+        """Whether `keep_sketches` deletes this array from old windows."""
+        is_there = (self.root / name / METADATA).exists()
+        attributes = self.array(name).attributes if is_there else {}
+        return bool(attributes.get("prunable", name in _PRUNABLE_IN_VERSION_1))
+
+    def is_pruned(self, name: str, window: int) -> bool:
+        try:
+            return window < self.progress()["pruned_windows"] and self.is_prunable(name)
+        except DamageError:
+            return False
 
     def planned_steps(self) -> int:
         if not len(self.log):

@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,9 @@ import numpy as np
 from d3ds.errors import D3dsError
 from d3ds.files import PARTIAL, lock, write_atomically, writing_to
 from d3ds.store.arrays import METADATA, WindowArray, write_group
-from d3ds.store.log import Commit, DamageError
-from d3ds.store.reader import (
-    FORMAT_VERSION,
-    LEFT_OUT,
-    LOG,
-    PROGRESS,
-    SCALARS,
-    SKETCHES,
-    SQUARE,
-    Store,
-    read_attributes,
-    seal,
-)
+from d3ds.store.log import Commit, DamageError, line_of
+from d3ds.store.reader import FORMAT_VERSION, LEFT_OUT, LOG, PROGRESS, Store, read_attributes, seal
+from d3ds.window import Arrays, ArraySpec
 
 _IDENTITY_NAMES = {"samples": "the number of samples", "data": "the data", "model": "the model"}
 
@@ -52,7 +43,13 @@ def record_left_out(root: Path, is_left_out: np.ndarray) -> None:
 class StoreWriter(Store):
     """The one writer of a store. Opening an existing store changes nothing in it."""
 
-    def __init__(self, root: Path, identity: dict[str, Any], keep_sketches: int | None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        identity: dict[str, Any],
+        keep_sketches: int | None,
+        sources: Sequence[tuple[str, int]] = (),
+    ) -> None:
         is_new = not (root / METADATA).exists()
         if is_new:
             _check_vacant(root)
@@ -65,7 +62,7 @@ class StoreWriter(Store):
                 raise D3dsError(f"{root} is being written by another run")
             self._lock = holder
             if is_new and not (root / METADATA).exists():
-                _create(root, identity)
+                _create(root, identity, sources)
         try:
             super().__init__(root)
             check_identity(f"{root} belongs to another run", self.identity, identity)
@@ -86,13 +83,19 @@ class StoreWriter(Store):
         """Size the arrays for this many windows, as they are next written."""
         self._capacity = windows
 
-    def append(self, commit: Commit, arrays: dict[str, np.ndarray]) -> None:
+    def append(self, commit: Commit, arrays: Arrays, specs: Mapping[str, ArraySpec]) -> None:
         """Commit a window, in place of any that were committed from that index on."""
+        commit.chunks.update({name: [2**32 - 1, *value.shape] for name, value in arrays.items()})
+        line_of(commit)  # refuses what cannot fit, before anything is changed
         with writing_to(self.root):
+            if self.attributes["format_version"] < FORMAT_VERSION:  # its lines stay as they are
+                self.attributes["format_version"] = FORMAT_VERSION
+                write_group(self.root, self.attributes)
             self._discard_from(commit.window)
             for name, value in arrays.items():
-                crc = self._sized(name, value, commit.window).write(commit.window, value)
-                commit.chunks[name] = (crc, len(value) if value.ndim else 0)
+                array = self._array_for(name, value, specs.get(name), commit.steps)
+                array.grow(max(self._capacity, commit.window + 1), value.shape)
+                commit.chunks[name][0] = array.write(commit.window, value)
             self.log.append(commit)
             if self._keep_sketches is not None:
                 self._prune(commit.window + 1 - self._keep_sketches)
@@ -111,23 +114,27 @@ class StoreWriter(Store):
         finally:
             os.close(descriptor)
 
-    def _sized(self, name: str, value: np.ndarray, window: int) -> WindowArray:
-        capacity = max(self._capacity, window + 1)
+    def _array_for(
+        self, name: str, value: np.ndarray, spec: ArraySpec | None, steps: int
+    ) -> WindowArray:
+        """A new array has room for a window of full length, wherever an axis counts steps."""
         if name not in self._arrays and not (self.root / name / METADATA).exists():
+            spec = spec or ArraySpec(("steps",) if value.shape[:1] == (steps,) else ())
+            shape = list(value.shape)
+            for axis, size in enumerate(spec.shape[: value.ndim]):
+                if size == "steps":
+                    shape[axis] = max(shape[axis], self.identity["window"])
+            attributes = {"prunable": spec.prunable}
             self._arrays[name] = WindowArray.create(
-                self.root / name, capacity, self._full_shape(name, value), value.dtype
+                self.root / name, shape, value.dtype, attributes
             )
         array = self.array(name)
-        if array.capacity < capacity:
-            array.resize(capacity)
+        if value.ndim != len(array.shape) or not np.can_cast(value.dtype, array.dtype, "same_kind"):
+            raise D3dsError(
+                f"{array.folder} holds {array.dtype.name} with {len(array.shape)} axes, and a "
+                f"policy now gives {value.dtype.name} with {value.ndim}. Give that another name."
+            )
         return array
-
-    def _full_shape(self, name: str, value: np.ndarray) -> tuple[int, ...]:
-        length = self.identity["window"]
-        if name in SQUARE:
-            return (length, length)
-        by_batch = value.ndim > 1 or value.dtype.kind == "i" or name in SCALARS
-        return (length, *value.shape[1:]) if by_batch else value.shape
 
     def _all_arrays(self) -> dict[str, WindowArray]:
         names = [path.parent.name for path in self.root.glob(f"*/{METADATA}")]
@@ -139,7 +146,7 @@ class StoreWriter(Store):
         self.log.truncate(window)
         for array in self._all_arrays().values():
             for stale in range(window, committed + 1):
-                array.chunk(stale).unlink(missing_ok=True)
+                array.remove(stale)
         if self._progress["pruned_windows"] > window:
             self._update_progress(pruned_windows=window)
 
@@ -150,9 +157,9 @@ class StoreWriter(Store):
         # Recorded first, so that a kill leaves a spare chunk and never a missing one.
         self._update_progress(pruned_windows=windows)
         for name, array in self._all_arrays().items():
-            if name in SKETCHES:
+            if self.is_prunable(name):
                 for window in range(max(pruned - 1, 0), windows):
-                    array.chunk(window).unlink(missing_ok=True)
+                    array.remove(window)
 
 
 def _check_vacant(root: Path) -> None:
@@ -168,9 +175,10 @@ def _check_vacant(root: Path) -> None:
             raise D3dsError(f"{root} is not a sketch store: it holds {path.relative_to(root)}")
 
 
-def _create(root: Path, identity: dict[str, Any]) -> None:
+def _create(root: Path, identity: dict[str, Any], sources: Sequence[tuple[str, int]]) -> None:
     # The log's folder is an empty group, so that Zarr lists the store without complaint.
     write_group(root / LOG)
     write_atomically(root / LOG / "commits.jsonl", b"")
     write_atomically(root / LOG / PROGRESS, seal({"trained_steps": 0, "pruned_windows": 0}))
-    write_group(root, {"format_version": FORMAT_VERSION, "identity": identity})
+    attributes = {"format_version": FORMAT_VERSION, "identity": identity, "sources": list(sources)}
+    write_group(root, attributes)

@@ -33,7 +33,7 @@ def main(config: Path, overrides: tuple[str, ...], print_saved_step: bool) -> No
 
 def _saved_step(config: Path, overrides: tuple[str, ...]) -> int:
     from d3ds.config.loading import load_config
-    from d3ds.store.manifest import checkpoint_step, checkpoints_in
+    from d3ds.run.manifest import checkpoint_step, checkpoints_in
 
     try:
         output = load_config(config, overrides).output

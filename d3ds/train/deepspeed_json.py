@@ -11,7 +11,7 @@ from d3ds.config.deepspeed_file import DeepSpeedFile
 from d3ds.config.run import RunConfig
 from d3ds.config.train import TrainConfig
 from d3ds.errors import D3dsError
-from d3ds.store import manifest
+from d3ds.run import manifest
 from d3ds.train.rates import warmup_steps
 
 _SHARED_KEYS = {

@@ -8,6 +8,7 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 
+from d3ds.backends.deepspeed.checkpoints import start_from
 from d3ds.backends.deepspeed.engine import full_shape
 from d3ds.backends.deepspeed.state import load_whole_state_dict
 from d3ds.backends.ranks import on_rank_zero, rank
@@ -15,8 +16,7 @@ from d3ds.config.loading import load_config
 from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.errors import D3dsError
-from d3ds.scheduler.checkpoints import start_from
-from d3ds.scheduler.randomness import seed_all
+from d3ds.randomness import seed_all
 from d3ds.train.job import Job
 from d3ds.train.loss import language_loss
 from d3ds.train.model import build_model

@@ -18,7 +18,7 @@ from d3ds.data.parts import ChatPart
 from d3ds.data.samples import IGNORED
 from d3ds.errors import D3dsError
 from d3ds.files import partial_name, publish, sync_tree, writing_to
-from d3ds.scheduler.losses import token_losses
+from d3ds.loading.losses import token_losses
 from d3ds.train.job import Job
 from d3ds.train.model import blaming, build_model
 

@@ -17,13 +17,13 @@ from d3ds.data.records import RULES
 from d3ds.errors import D3dsError
 from d3ds.files import LEASE, PARTIAL, Lock, lock, write_atomically, writing_to
 from d3ds.report.page import REPORT
-from d3ds.store import manifest
+from d3ds.run import manifest
+from d3ds.run.comparison import COMPARISON, VERDICTS
+from d3ds.run.evaluations import forget_evaluations
+from d3ds.run.timeline import TIMELINE, append_event
 from d3ds.store.arrays import METADATA, read_json
-from d3ds.store.comparison import COMPARISON, VERDICTS
-from d3ds.store.evaluations import forget_evaluations
 from d3ds.store.log import DamageError
 from d3ds.store.reader import STORE_NAME, open_stages, read_attributes
-from d3ds.store.timeline import TIMELINE, append_event
 from d3ds.store.writer import check_identity
 from d3ds.train.job import LOGS, Job
 from d3ds.train.rules import MIXING, RECORD, RECORD_VERSION, has_saved_weights, read_record

@@ -6,9 +6,9 @@ from pathlib import Path
 from d3ds.config.deepspeed_file import DeepSpeedFile
 from d3ds.config.loading import load_to_train
 from d3ds.config.run import RunConfig
-from d3ds.config.unused import unused_keys
 from d3ds.console import log
 from d3ds.train.deepspeed_json import begun_precision
+from d3ds.train.unused import unused_keys
 
 
 def load_and_warn(path: Path, overrides: Sequence[str]) -> RunConfig:

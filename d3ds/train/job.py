@@ -17,11 +17,12 @@ from d3ds.data.corpus import Corpus, Part, open_parts
 from d3ds.data.digest import digest_of
 from d3ds.data.records import RULES
 from d3ds.data.tokenizer import load_tokenizer
-from d3ds.data.weights import weights_by_step
 from d3ds.errors import D3dsError
-from d3ds.scheduler.position import digest
-from d3ds.scheduler.replay import Replay
-from d3ds.store.manifest import checkpoints_in
+from d3ds.order.weights import weights_by_step
+from d3ds.plan.position import digest
+from d3ds.plan.replay import StoredOrder
+from d3ds.plan.schedule import Schedule
+from d3ds.run.manifest import checkpoints_in
 from d3ds.store.reader import find_root, open_stages
 from d3ds.train import deepspeed_json
 from d3ds.train.model import build_model, collate_for, load_architecture, model_fingerprint
@@ -29,6 +30,7 @@ from d3ds.train.rehearsal import check_model
 from d3ds.train.rules import old_rules_warning, rules_for
 from d3ds.train.stages import Stage, plan_stage
 from d3ds.train.start import Start
+from d3ds.window import RunInfo
 
 LOGS = "logs"
 _MANY_EPOCHS = 4
@@ -98,21 +100,21 @@ class Job:
         )
 
     def schedule(self, stage: Stage) -> ScheduleConfig:
-        settings = stage.config.schedule
+        """The stage's section, with what only the trainer knows filled in."""
+        settings, follows = stage.config.schedule, stage.schedule.follows
         resolved: dict[str, Any] = {"step_size": settings.step_size or stage.config.train.lr}
-        if settings.policy == "replay" and settings.replay_from is not None:
-            root = find_root(settings.replay_from)
+        if follows is not None:
+            root = find_root(follows)
             resolved["replay_from"] = root / stage.name if (root / stage.name).is_dir() else root
         return settings.model_copy(update=resolved)
 
     def fixed_order(self) -> list[str] | None:
         """The order of the stages, unless it is still to be measured. A replay measures nothing."""
-        settings = self.config.schedule
         if self.config.stage_order == "listed":
             return list(self.phases)
-        if settings.policy != "replay" or settings.replay_from is None:
+        if (follows := Schedule(self.config.schedule).follows) is None:
             return None
-        order = [name for name in open_stages(settings.replay_from) if name in self.phases]
+        order = [name for name in open_stages(follows) if name in self.phases]
         return order + [name for name in self.phases if name not in order]
 
     @cached_property
@@ -141,18 +143,24 @@ class Job:
         if self.config.deepspeed not in deepspeed_json.PRESETS:
             self._check_deepspeed_settings()
         for stage in self.plan(self.fixed_order() or list(self.phases)):
-            settings = self.schedule(stage)
-            settings.check_batch_size(stage.config.train.batch_size, "schedule.")
-            if "greats" in settings.policies and self.target(stage.name) is None:
-                raise D3dsError("data.target: the policy 'greats' needs a target set")
-            if stage.scores and (missing := np.isnan(stage.scores()[stage.allowed()]).sum()):
-                raise D3dsError(
-                    f"order.score: {missing:,} of the samples to train on have no score"
-                )
-            if settings.policy == "replay" and settings.replay_from is not None:
-                identity = {"samples": len(stage.corpus), "data": stage.corpus.fingerprint}
-                identity["batch_size"] = stage.config.train.batch_size
-                Replay(settings.replay_from, identity, None).verify(stage.steps)
+            self._check_stage(stage)
+
+    def _check_stage(self, stage: Stage) -> None:
+        schedule, batch_size = Schedule(self.schedule(stage)), stage.config.train.batch_size
+        run = RunInfo(
+            batch_size,
+            window=min(schedule.window, stage.steps),
+            steps=stage.steps,
+            has_target=self.target(stage.name) is not None,
+            optimizer=lookup(self.deepspeed, "optimizer.type"),
+        )
+        stage.schedule.check(run)
+        if stage.scores and (missing := np.isnan(stage.scores()[stage.allowed()]).sum()):
+            raise D3dsError(f"order.score: {missing:,} of the samples to train on have no score")
+        if schedule.follows is not None:
+            identity = {"samples": len(stage.corpus), "data": stage.corpus.fingerprint}
+            identity["batch_size"] = batch_size
+            StoredOrder(schedule.follows, identity, None).verify(stage.steps)
 
     def _check_deepspeed_settings(self) -> None:
         with redirect_stdout(sys.stderr):  # DeepSpeed's log takes the stream that it finds
@@ -168,7 +176,7 @@ class Job:
     def _identity(self, stage: Stage) -> dict[str, Any]:
         phase = stage.config
         parts, order = self._open(phase, phase), phase.order
-        shapes = phase.schedule.shapes(phase.train.batch_size)
+        oversample = stage.schedule.oversample
         own = sum(map(len, parts))
         sizes = stage.sizes()[: len(parts)]
         blocks = weights_by_step(phase.mix, [part.name for part in parts], sizes)
@@ -183,9 +191,9 @@ class Job:
             "data.train": digest_of([part.fingerprint for part in parts]),
             "the weights of data.train": digest_of([part.weight for part in parts]),
             "train.batch_size": phase.train.batch_size,
-            "schedule.window": phase.schedule.window,
+            "schedule.window": stage.schedule.window,
             "schedule.sketch_dim": phase.schedule.sketch_dim,
-            **{f"schedule.{key}": value for key, value in shapes.items()},
+            "schedule.oversample": oversample if oversample > 1 else None,
             "mix": None if phase.mix == MixConfig() else digest_of(blocks),
             "order or its scores": by_scores and digest_of(by_scores),
             "the length, which that order depends on,": by_scores

@@ -1,20 +1,21 @@
 """The training loop. It uses `attach` and the checkpoint functions as a user's loop would."""
 
+import warnings
 from contextlib import closing
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
+import d3ds
 from d3ds.backends.deepspeed.loggers import close_loggers
 from d3ds.backends.deepspeed.state import set_batch_size
 from d3ds.backends.ranks import on_all_ranks, on_rank_zero, sum_over_ranks, world_size
 from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.data.samples import count_targets
+from d3ds.loading.batches import MicroBatch
 from d3ds.report.page import REPORT, refresh_report
-from d3ds.scheduler.attach import attach
-from d3ds.scheduler.batches import MicroBatch
-from d3ds.scheduler.scheduler import Scheduler
 from d3ds.store.writer import list_stages, record_left_out
 from d3ds.train.engine import build_engine, keep_partitioning
 from d3ds.train.export import export_model
@@ -22,10 +23,9 @@ from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
 from d3ds.train.loss import language_loss
 from d3ds.train.metrics import Metrics
-from d3ds.train.objectives import DynamicLoss, Objective
+from d3ds.train.objectives import Objective
 from d3ds.train.progress import stage_progress
 from d3ds.train.rates import learning_rate
-from d3ds.train.stage_order import next_stage
 from d3ds.train.stages import Stage
 from d3ds.train.state import Checkpoints
 from d3ds.train.stopping import Stopped, StopRequest
@@ -51,6 +51,10 @@ def train(config: RunConfig, stop: StopRequest, objective: Objective | None = No
             run.finish()
 
 
+def _dynamic_loss() -> Objective:
+    return resolve_name("d3ds.experimental.dynamic_loss:DynamicLoss")()
+
+
 class _Run:
     """Takes one engine through a job's stages, from the last checkpoint on."""
 
@@ -70,7 +74,7 @@ class _Run:
         if state.stages:
             self._train_stage(job.plan(list(state.stages))[-1])
         while len(state.stages) < len(job.phases):
-            name = next_stage(self._engine, job, list(state.stages), self._probe_loss)
+            name = self._next_stage()
             state.stages[name], state.scheduler = 0, None
             self._train_stage(job.plan(list(state.stages))[-1])
 
@@ -87,10 +91,18 @@ class _Run:
         close_loggers(self._engine)
         self._engine.destroy()
 
+    def _next_stage(self) -> str:
+        done, fixed = list(self._state.stages), on_rank_zero(self._job.fixed_order)
+        left = [name for name in fixed or self._job.phases if name not in done]
+        if fixed or len(left) == 1:
+            return left[0]
+        by_influence = resolve_name("d3ds.experimental.stage_order:next_stage")
+        return str(by_influence(self._engine, self._job, done, self._probe_loss))
+
     def _train_stage(self, stage: Stage) -> None:
         engine, state, metrics = self._engine, self._state, self._metrics
         settings, scheduler = stage.config.train, self._attach(stage)
-        objective = self._objective or (DynamicLoss() if settings.reweight else Objective())
+        objective = self._objective or (_dynamic_loss() if settings.reweight else Objective())
         objective.state = state.objective or objective.state
         with stage_progress(stage, scheduler.step) as show, closing(scheduler.by_step()) as steps:
             try:
@@ -98,7 +110,7 @@ class _Run:
                 for _ in steps:
                     step = scheduler.step + 1
                     rate = self._set_rate(stage, step)
-                    tally = self._take_step(stage, step, scheduler._parts, objective)
+                    tally = self._take_step(stage, step, scheduler.micro_batches, objective)
                     waited = scheduler.figures["seconds"]
                     line, stops = metrics.record(stage, tally, rate, waited, self._stop.requested)
                     show(step, line)
@@ -125,25 +137,28 @@ class _Run:
         self._state.objective = objective.state
         return tally
 
-    def _attach(self, stage: Stage) -> Scheduler:
+    def _attach(self, stage: Stage) -> d3ds.Scheduler:
         settings, store = stage.config.train, self._folder.store
         assert settings.micro_batch_size is not None
         set_batch_size(self._engine, settings.batch_size, settings.micro_batch_size)
         if stage.name:
             on_rank_zero(lambda: list_stages(store, list(self._state.stages)))
-        scheduler = attach(
-            self._engine,
-            stage.corpus,
-            store=store / stage.name,
-            steps=stage.steps,
-            seed=settings.seed,
-            collate_fn=self._job.collate,
-            loss_fn=self._probe_loss,
-            count_fn=count_targets,
-            target=self._job.target(stage.name),
-            _source=stage.source,
-            **self._job.schedule(stage).model_dump(),
-        )
+        with warnings.catch_warnings(
+            action="ignore", category=d3ds.ScheduleWarning
+        ):  # said already
+            scheduler = d3ds.attach(
+                self._engine,
+                stage.corpus,
+                store=store / stage.name,
+                steps=stage.steps,
+                seed=settings.seed,
+                order=stage.order,
+                collate_fn=self._job.collate,
+                loss_fn=self._probe_loss,
+                count_fn=count_targets,
+                target=self._job.target(stage.name),
+                **dict(self._job.schedule(stage)),
+            )
         if stage.config.order.subset is not None:
             on_rank_zero(lambda: record_left_out(store / stage.name, stage.is_left_out()))
         first_step = self._engine.global_steps - self._state.stages[stage.name]

@@ -6,6 +6,7 @@ from typing import Any
 
 from d3ds.config.run import RunConfig
 from d3ds.data.digest import digest_of, sampled_hash
+from d3ds.plan.schedule import Schedule
 from d3ds.train.job import Job
 
 _HARMLESS = {"checkpoint_every", "keep_checkpoints", "log_every", "eval_every"}
@@ -23,6 +24,7 @@ def run_mark(config: RunConfig, job: Job, *, with_seed: bool) -> str:
     # Files that settings name, such as a DeepSpeed JSON or scores, count by their content.
     named = _strings(settings | {"data": settings["data"].get("target")})
     files = [sampled_hash(Path(text)) for text in named if os.path.isfile(text)]  # noqa: PTH113
+    inputs += filter(None, (Schedule(phase.schedule).code() for phase in config.phases))
     return digest_of(settings, inputs, files)[:8]
 
 

@@ -1,21 +1,16 @@
 """`d3ds check`: what a config would do, worked out without a GPU."""
 
-import math
 from itertools import groupby
 
 import numpy as np
 import torch
 
 from d3ds.config.run import RunConfig
-from d3ds.config.schedule import ScheduleConfig
 from d3ds.console import counted, table
-from d3ds.data.order import count_windows
 from d3ds.data.parts import Part, TextPart
 from d3ds.data.samples import IGNORED, Sample
 from d3ds.data.tokenizer import Tokenizer
-from d3ds.policies import needs_of
-from d3ds.scheduler.cost import probe_passes, probed_share, sketches_per_window
-from d3ds.store.log import LINE_BYTES
+from d3ds.order.base import count_windows
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
 from d3ds.train.model import uses_flash_attention
@@ -49,17 +44,15 @@ def preview(config: RunConfig, ranks: int) -> str:
 
 
 def _describe(job: Job, stage: Stage) -> list[str]:
-    train, schedule = stage.config.train, stage.config.schedule
+    train, schedule = stage.config.train, stage.schedule
     assert train.micro_batch_size is not None
     passes = train.batch_size // (train.micro_batch_size * job.ranks)
     windows = count_windows(
-        0, stage.steps, schedule.window, stage.drawing.batch_size, stage.source.epoch
+        0, stage.steps, schedule.window, stage.drawing.batch_size, stage.order.epoch
     )
-    share = probed_share(schedule, train.batch_size)
-    cost = 1 + share * probe_passes(schedule, train.batch_size, job.ranks)
-    method = f", {schedule.estimator}, {schedule.solver}" if "d3" in schedule.policies else ""
-    if share < 1:
-        method += f", probing {share:.0%} of the windows"
+    share, longest = schedule.measured_share(train.batch_size), min(schedule.window, stage.steps)
+    cost = 1 + share * schedule.passes(train.batch_size, job.ranks, longest)
+    method = f", probing {share:.0%} of the windows" if share < 1 else ""
     valid = ", ".join(
         f"{name} ({len(validation_ids(part, train.eval_samples)):,})"
         for name, part in validation_sources(job).values()
@@ -73,9 +66,9 @@ def _describe(job: Job, stage: Stage) -> list[str]:
         f"steps: {stage.steps:,}, in {counted(windows, 'window')} of up to {schedule.window}",
         _sources(stage),
         f"validation samples: {valid or 'none'}",
-        f"schedule: {' then '.join(schedule.policies)}{method}; "
+        f"schedule: {schedule.describe()}{method}; "
         f"expected cost {cost:.2f} times plain training, counting model passes",
-        f"store: at most {_store_bytes(schedule, train.batch_size, windows) / 1e6:,.1f} MB",
+        f"store: at most {schedule.store_bytes(train.batch_size, windows, longest) / 1e6:,.1f} MB",
         f"example from {first_part.name}, with the trained tokens in [[ ]]:",
         _example(first_part[first_place], job.tokenizer),
     ]
@@ -124,21 +117,6 @@ def _kept_counts(part: Part, is_kept: np.ndarray) -> tuple[int, int]:
         documents += 1 if sample.position_ids is None else int((sample.position_ids == 0).sum())
         tokens += len(sample.input_ids)
     return documents, tokens
-
-
-def _store_bytes(schedule: ScheduleConfig, batch_size: int, windows: int) -> int:
-    """Before compression, which does little for floats."""
-    length, dim = schedule.window, schedule.sketch_dim
-    kept_for_good = LINE_BYTES + 8 * length * (batch_size + 1)
-    if schedule.drawn_per_kept > 1:
-        kept_for_good += 20 * length * batch_size * schedule.oversample
-    if "balance" in schedule.policies:
-        kept_for_good += 8 * length * batch_size
-    if "gradient" in needs_of(schedule):
-        kept_for_good += 8 * (length**2 + dim)
-    with_sketches = min(windows, schedule.keep_sketches or windows)
-    sketches = 4 * dim * sketches_per_window(schedule, batch_size)
-    return math.ceil(windows * kept_for_good + with_sketches * sketches)
 
 
 def _example(sample: Sample, tokenizer: Tokenizer) -> str:

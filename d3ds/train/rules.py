@@ -16,8 +16,9 @@ from d3ds.data.parts import Part
 from d3ds.data.records import RULES
 from d3ds.errors import D3dsError
 from d3ds.files import PARTIAL, check_version
+from d3ds.plan.schedule import Schedule
+from d3ds.run.comparison import COMPARISON
 from d3ds.store.arrays import read_json
-from d3ds.store.comparison import COMPARISON
 from d3ds.store.log import DamageError
 
 RECORD = "run.json"
@@ -61,8 +62,8 @@ def rules_for(config: RunConfig) -> int:
     for run in [config.output, *hosts]:
         if (run / RECORD).is_file() and has_saved_weights(run):
             return rules_of(run)
-    replayed = config.schedule.replay_from
-    if config.schedule.policy == "replay" and replayed is not None:
+    replayed = Schedule(config.schedule).follows
+    if replayed is not None:
         near = [replayed, *replayed.resolve().parents[:2]]  # a run, its store, or a stage's store
         return rules_of(next((run for run in near if (run / RECORD).is_file()), None))
     return RULES

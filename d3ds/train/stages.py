@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, partial
 
@@ -14,12 +14,14 @@ from d3ds.config.order import MixConfig
 from d3ds.config.run import StageConfig
 from d3ds.data.cache import Cache
 from d3ds.data.corpus import Corpus, Part
-from d3ds.data.order import Mixture, Shuffle, Source, Stream, UnmixedShuffle
-from d3ds.data.scored import Curriculum, StaticOrder
 from d3ds.data.scores import read_per_sample, scores_for
 from d3ds.data.tokenizer import Tokenizer
-from d3ds.data.weights import weights_by_step
 from d3ds.errors import D3dsError
+from d3ds.order import build
+from d3ds.order.base import Order
+from d3ds.order.mixture import Mixture
+from d3ds.order.shuffle import Shuffle, UnmixedShuffle
+from d3ds.plan.schedule import Schedule
 
 OpenParts = Callable[[StageConfig, StageConfig], list[Part]]
 """The first stage's training sources, cut into samples as the second stage cuts its own."""
@@ -27,13 +29,16 @@ OpenParts = Callable[[StageConfig, StageConfig], list[Part]]
 
 @dataclass(frozen=True)
 class Stage:
+    """One phase of a run, with its data opened and its order fixed."""
+
     config: StageConfig
+    schedule: Schedule
     corpus: Corpus
     """The stage's own parts, then those that it replays."""
-    drawing: Shuffle | UnmixedShuffle | Mixture
+    drawing: build.Drawing
     """How samples are drawn from the parts."""
     steps: int
-    source: Source
+    order: Order
     """That, in the order that `order.method` asks for."""
     scores: Callable[[], np.ndarray] | None = None
 
@@ -43,8 +48,8 @@ class Stage:
 
     def sizes(self) -> list[int]:
         """How many samples of each part may be drawn."""
-        parts = self.drawing.streams if isinstance(self.drawing, Mixture) else None
-        return [stream.size for stream in parts] if parts else list(map(len, self.corpus.parts))
+        parts = self.drawing.components if isinstance(self.drawing, Mixture) else None
+        return [each.size for each in parts] if parts else list(map(len, self.corpus.parts))
 
     def draws(self) -> list[float]:
         """How many samples the stage takes from each part; for a shuffle, on average."""
@@ -55,9 +60,9 @@ class Stage:
 
     def allowed(self) -> np.ndarray:
         """The ids that `order.subset` leaves."""
-        if not isinstance(self.drawing, Mixture):
-            return np.arange(len(self.corpus))
-        return np.concatenate([s.ids(np.arange(s.size)) for s in self.drawing.streams])
+        if isinstance(self.drawing, Mixture):
+            return self.drawing.allowed()
+        return np.arange(len(self.corpus))
 
     def is_left_out(self) -> np.ndarray:
         return ~np.isin(np.arange(len(self.corpus)), self.allowed())
@@ -67,16 +72,19 @@ def plan_stage(
     config: StageConfig, earlier: Sequence[Stage], open_parts: OpenParts, tokenizer: Tokenizer
 ) -> Stage:
     own, train, order = open_parts(config, config), config.train, config.order
-    per_step = train.batch_size * config.schedule.drawn_per_kept
+    schedule = Schedule(
+        config.schedule, f"stage '{config.name}': schedule." if config.name else "schedule."
+    )
+    per_step = train.batch_size * schedule.oversample
     is_plain = not config.name and own[0].weight is None and config.mix == MixConfig()
-    drawing: Shuffle | UnmixedShuffle | Mixture
+    drawing: build.Drawing
     if is_plain and order.subset is None:
         corpus, drawing, size = Corpus(own), _shuffle(config, own, per_step), sum(map(len, own))
     elif config.data.unmixed_batches:
         raise D3dsError("data.unmixed_batches: this does not go with weights, a subset or stages")
     else:
         corpus, drawing = _mix(config, earlier, open_parts, per_step)
-        size = sum(stream.size for stream in drawing.streams[: len(own)])
+        size = sum(each.size for each in drawing.components[: len(own)])
     if size < per_step:
         where = f"stage '{config.name}': " if config.name else ""
         raise D3dsError(
@@ -87,23 +95,12 @@ def plan_stage(
     steps = train.steps or -(-wanted // per_step)
     if isinstance(drawing, Mixture) and not train.steps:
         steps = bisect_left(range(2**48), wanted, key=drawing.own_samples)
-    stage = Stage(config, corpus, drawing, steps, drawing)
-    return stage if order.method == "shuffle" else _by_scores(stage, tokenizer)
-
-
-def _by_scores(stage: Stage, tokenizer: Tokenizer) -> Stage:
-    """Scores are read when the order is first needed, and so on rank 0 alone."""
-    config, order = stage.config, stage.config.order
-    scores = cache(
-        partial(scores_for, stage.corpus.parts, order, tokenizer, Cache(config.data.cache))
-    )
-    layout = (scores, order, stage.steps, stage.drawing.batch_size, config.train.seed)
-    if config.data.unmixed_batches or (order.is_curriculum and stage.drawing.epoch is None):
-        clash = "unmixed_batches" if config.data.unmixed_batches else "weights or replay"
-        raise D3dsError(f"order.method: '{order.method}' does not go with {clash}")
-    if order.is_curriculum:
-        return replace(stage, source=Curriculum(stage.allowed, *layout), scores=scores)
-    return replace(stage, source=StaticOrder(stage.drawing, *layout), scores=scores)
+    if not order.needs_scores:
+        return Stage(config, schedule, corpus, drawing, steps, drawing)
+    # Scores are read when the order is first needed, and so on rank 0 alone.
+    scores = cache(partial(scores_for, corpus.parts, order, tokenizer, Cache(config.data.cache)))
+    ordered = build.by_scores(drawing, scores, order, steps)
+    return Stage(config, schedule, corpus, drawing, steps, ordered, scores)
 
 
 def _shuffle(config: StageConfig, parts: list[Part], per_step: int) -> Shuffle | UnmixedShuffle:
@@ -133,63 +130,32 @@ def _mix(
         for (key, part), drawn in zip(replayed.items(), stage.draws(), strict=False):
             parts.setdefault(key, part)
             earlier_weights[key] += int(drawn)
-    corpus, subset = Corpus(list(parts.values())), config.order.subset
-    kept: list[np.ndarray | None] = [None] * len(parts)
-    if subset is not None:
-        kept = [
-            *map(np.flatnonzero, corpus.by_part(read_per_sample(subset, "selection", corpus.parts)))
-        ]
-    sizes = [
-        len(part if places is None else places)
-        for part, places in zip(corpus.parts, kept, strict=True)
-    ]
-    default = [
-        size if part.weight is None else part.weight for part, size in zip(own, sizes, strict=False)
-    ]
-    blocks = [
-        (
-            step,
-            [
-                *(w * (size > 0) for w, size in zip(weights, sizes, strict=False)),
-                *[0] * (len(parts) - len(own)),
-            ],
-        )
-        for step, weights in weights_by_step(config.mix, [part.name for part in own], default)
-    ]
-    if not all(any(weights) for _, weights in blocks):
-        raise D3dsError(f"order.subset: {subset} keeps no sample of the sources that have weight")
-    before, first_ids = _drawn_by(earlier), np.cumsum([0, *map(len, corpus.parts)]).tolist()
-    streams = [
-        Stream(
+    corpus, subset, drawn = Corpus(list(parts.values())), config.order.subset, _drawn_by(earlier)
+    sources = [
+        build.Source(
+            part.name,
             key,
-            first_ids[n],
-            sizes[n],
-            blocks[0][1][n],
-            earlier_weights[key] * (sizes[n] > 0),
-            before[key],
-            kept[n],
+            len(part),
+            part.weight,
+            part not in own,
+            earlier_weights[key],
+            drawn[key],
         )
-        for n, key in enumerate(parts)
+        for key, part in parts.items()
     ]
-    return corpus, Mixture(
-        streams, per_step, config.train.seed, config.replay, config.blend_steps, blocks[1:]
-    )
+    kept = None if subset is None else read_per_sample(subset, "selection", corpus.parts)
+    blend = (config.replay, config.blend_steps)
+    return corpus, build.mixture(sources, config.mix, kept, per_step, config.train.seed, *blend)
 
 
 def _by_key(parts: list[Part]) -> dict[str, Part]:
-    """By content, so that a renamed file keeps its order, and stages share a source's cursor."""
-    copies: Counter[str] = Counter()
-    keyed = {}
-    for part in parts:
-        copies[part.fingerprint] += 1
-        keyed[f"{part.fingerprint}/{copies[part.fingerprint]}"] = part
-    return keyed
+    return dict(zip(build.keys_of(part.fingerprint for part in parts), parts, strict=True))
 
 
 def _drawn_by(stages: Sequence[Stage]) -> Counter[str]:
     drawn: Counter[str] = Counter()
     for stage in stages:
         assert isinstance(stage.drawing, Mixture)
-        for stream, count in zip(stage.drawing.streams, stage.draws(), strict=True):
-            drawn[stream.key] += int(count)
+        for each, count in zip(stage.drawing.components, stage.draws(), strict=True):
+            drawn[each.key] += int(count)
     return drawn

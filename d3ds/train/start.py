@@ -11,7 +11,7 @@ import torch
 from d3ds.backends.shapes import check_shapes
 from d3ds.data.digest import digest_of, sampled_hash
 from d3ds.errors import D3dsError
-from d3ds.store import manifest
+from d3ds.run import manifest
 from d3ds.store.log import DamageError
 
 

@@ -3,12 +3,12 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from d3ds.backends.deepspeed.checkpoints import load_checkpoint, save_checkpoint
 from d3ds.backends.ranks import on_rank_zero
 from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
-from d3ds.scheduler.checkpoints import load_checkpoint, save_checkpoint
-from d3ds.scheduler.scheduler import Scheduler
+from d3ds.integrations.scheduler import Scheduler
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
 

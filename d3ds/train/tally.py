@@ -9,7 +9,7 @@ import torch
 
 from d3ds.data.corpus import Corpus
 from d3ds.data.samples import IGNORED
-from d3ds.scheduler.batches import MicroBatch
+from d3ds.loading.batches import MicroBatch
 
 
 class Tally:

@@ -10,7 +10,7 @@ from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import sum_over_ranks
 from d3ds.data.corpus import Part
 from d3ds.data.samples import IGNORED
-from d3ds.scheduler.batches import Loader
+from d3ds.loading.batches import Loader
 from d3ds.train.job import Job
 from d3ds.train.loss import router_loss, run_model
 

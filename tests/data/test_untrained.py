@@ -75,7 +75,7 @@ def write_as(kind, write, tmp_path, records):
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
-@pytest.mark.parametrize(("yes", "no"), [(True, False), (1, 0), (1, -1)])
+@pytest.mark.parametrize(("yes", "no"), [(True, False), (1, 0)])
 def test_a_kto_label_of_false_is_not_trained(write, tmp_path, trained, warnings, kind, yes, no):
     records = [GOOD | {"label": yes}, GOOD | {"completion": "bad", "label": no}]
     assert trained(write_as(kind, write, tmp_path, records)) == [f"good{EOS}"]

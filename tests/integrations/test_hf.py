@@ -98,7 +98,7 @@ def make_trainer(folder, schedule, kind="scheduled", stage=None, dropout=0.0, ar
     return type("Scheduled", (d3ds.hf.ScheduleMixin, trl.SFTTrainer), {})(
         model(dropout),
         trl.SFTConfig(folder, bf16=False, **args),
-        train_dataset=datasets.Dataset.from_list(samples()),
+        train_dataset=more.get("train_dataset") or datasets.Dataset.from_list(samples()),
         processing_class=transformers.PreTrainedTokenizerFast(
             tokenizer_object=tokenizers.Tokenizer(words), eos_token="0"
         ),

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import d3ds
-from d3ds.data.order import Shuffle
+from d3ds.order.shuffle import Shuffle
 from tests.support.engines import error_of, token_dataset
 from tests.support.neighbours import (
     assert_same_measurements,

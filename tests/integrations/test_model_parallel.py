@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import d3ds
-from d3ds.data.order import Shuffle
+from d3ds.order.shuffle import Shuffle
 from tests.support.engines import VOCABULARY, error_of, token_dataset
 from tests.support.neighbours import (
     assert_same_measurements,

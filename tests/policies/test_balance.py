@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import d3ds
-from d3ds.config.schedule import ScheduleConfig
 from d3ds.data.targets import read_targets
 from d3ds.policies import balance
-from d3ds.policies.base import Window
+from d3ds.window import Window
 from d3ds_kernels import balance as kernels
 
 
@@ -25,8 +24,8 @@ def texts(count, seed=0, longest=24):
 
 def grouping(dataset, batch_size, **settings):
     samples = np.arange(len(dataset)).reshape(-1, batch_size)
-    window = Window(samples, {}, {}, 0, 0, partial(read_targets, dataset))
-    return balance.plan(window, ScheduleConfig(**settings)).grouping
+    window = Window(samples, tokens=partial(read_targets, dataset))
+    return balance.Balance(**settings).plan(window).grouping
 
 
 def greedy(vectors, per_step, decay):

@@ -1,23 +1,19 @@
 import numpy as np
 import pytest
 
-from d3ds.config.schedule import ScheduleConfig
 from d3ds.config.train import TrainConfig
-from d3ds.policies import POLICIES
-from d3ds.policies.base import Window
-from d3ds.train.objectives import dynamic_weights
+from d3ds.experimental.dynamic_loss import dynamic_weights
+from d3ds.policies.registry import policy_class
+from d3ds.window import Window
 
 LOSSES = [3.0, 6, 1, 5, 2, 4]
 
 
 def kept(policy, measured, progress=0.0, **settings):
-    window = Window(np.zeros((1, 6)), measured, {}, 0.5, 0, progress=np.array([progress]))
-    return (
-        POLICIES[policy]
-        .plan(window, ScheduleConfig(policy=policy, **settings))
-        .selection[0, :3]
-        .tolist()
+    window = Window(
+        np.zeros((1, 6)), measured, {}, 0.5, progress=np.array([progress]), oversample=2
     )
+    return policy_class(policy)(**settings).plan(window).selection[0, :3].tolist()
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from d3ds.config.schedule import ScheduleConfig
 from d3ds.policies import d3, diagnostics
-from d3ds.policies.base import Window
 from d3ds.report.influence import domain_edges
 from d3ds.report.losses import thinned
 from d3ds.report.windows import Ordered, read_windows
-from d3ds.store.timeline import append_event, read_timeline
+from d3ds.run.timeline import append_event, read_timeline
+from d3ds.window import Window
 from tests.support.runs import metrics_of, samples_of, train_on_rank, write_config
 
 
@@ -46,8 +45,7 @@ def test_two_halves_of_a_sketch_agree_only_on_a_signal(signal, low, high):
     moment, noise = generator.normal(size=400), generator.normal(size=(100, 400))
     squares = signal * generator.random((100, 1)) * moment + noise
     measured = {"gradient_squared": squares, "second_moment": moment}
-    settings = ScheduleConfig(estimator="adam", sketch_dim=400)
-    plan = d3.plan(Window(np.empty((100, 0)), measured, {}, 1, 0), settings)
+    plan = d3.D3(estimator="adam").plan(Window(np.empty((100, 0)), measured, step_size=1))
     assert low < plan.findings["agreement"] < high
 
 

@@ -14,7 +14,7 @@ import zarr
 import d3ds
 from d3ds.backends.choose import backend_for
 from d3ds.backends.ownership import check_one_owner
-from d3ds.data.order import Shuffle
+from d3ds.order.shuffle import Shuffle
 from d3ds.store.contents import ledger
 from tests.support.engines import (
     OFFLOAD,

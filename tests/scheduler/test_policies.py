@@ -5,7 +5,7 @@ import pytest
 import torch
 import zarr
 
-from d3ds.data.order import Shuffle
+from d3ds.order.shuffle import Shuffle
 from d3ds.store.contents import ledger
 from d3ds.store.reader import Store
 from tests.scheduler.test_no_trace import assert_same_training

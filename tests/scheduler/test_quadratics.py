@@ -6,7 +6,7 @@ import torch
 import zarr
 
 import d3ds
-from d3ds.data.order import Shuffle
+from d3ds.order.shuffle import Shuffle
 from d3ds.policies.solvers import cost
 from tests.support.engines import Setup, train
 

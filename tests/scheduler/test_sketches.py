@@ -7,8 +7,8 @@ import pytest
 import torch
 import zarr
 
-from d3ds.data.order import Shuffle
-from d3ds.policies.base import window_seed
+from d3ds.order.shuffle import Shuffle
+from d3ds.window import window_seed
 from d3ds_kernels import reference
 from d3ds_kernels.hashing import key_of
 from tests.support.engines import SETUPS, Awkward, Setup, adamw, scheduled_run, token_dataset

@@ -13,9 +13,11 @@ from d3ds.store.contents import damage, ledger
 from d3ds.store.log import LINE_BYTES, Commit, DamageError
 from d3ds.store.reader import Store
 from d3ds.store.writer import StoreWriter
+from d3ds.window import SKETCHES, ArraySpec
 from tests.support.runs import cli, snapshot
 
 IDENTITY = {"window": 3, "sketch_dim": 5, "batch_size": 2, "seed": 0}
+SPECS = {"gradient": SKETCHES, "advantage": ArraySpec(("steps", "steps"))}
 VERSION_1 = Path(__file__).with_name("version-1.zarr")
 
 
@@ -31,7 +33,7 @@ def arrays_of(window, length=3):
 
 def append(writer, window, length=3):
     commit = Commit(window, 3 * window, length, f"basis {window}", {}, [], None, {"probe": 1.0})
-    writer.append(commit, arrays_of(window, length))
+    writer.append(commit, arrays_of(window, length), SPECS)
 
 
 def write_store(root, windows=4, keep=None):
@@ -194,3 +196,29 @@ def test_a_store_of_version_1_opens_whole():
         [21, 17, 3, 1, 9, 5],
     ]
     assert json.loads(cli("solve", VERSION_1, "--window", 0))["order"] == [1, 0, 2]
+
+
+def test_a_window_may_span_chunks_and_outgrow_its_array(tmp_path, monkeypatch):
+    monkeypatch.setattr("d3ds.store.arrays._LARGEST_CHUNK", 24)
+    writer = StoreWriter(tmp_path, IDENTITY, None)
+    values = [np.random.default_rng(0).random(shape) for shape in [(2, 5), (3, 9), (1, 1), (3, 0)]]
+    for window, value in enumerate(values):
+        writer.append(Commit(window, 3 * window, 3, "", {}, [], None, {}), {"found": value}, {})
+    store, plain = Store(tmp_path), zarr.open_group(tmp_path, mode="r")["found"]
+    for window, value in enumerate(values):
+        np.testing.assert_equal(store.read(store.commit(window), "found"), value)
+        np.testing.assert_equal(plain[window][tuple(map(slice, value.shape))], value)
+    shutil.copy(tmp_path / "found" / "c.1.0.0", tmp_path / "found" / "c.1.0.1")
+    assert "other data" in next(damage(store))
+    writer.append(Commit(1, 3, 3, "", {}, [], None, {}), {"found": values[2]}, {})
+    assert np.isfinite(plain[1:]).sum() == 1
+
+
+def test_a_store_of_version_1_takes_new_windows_and_keeps_its_old_ones(tmp_path):
+    root = shutil.copytree(VERSION_1, tmp_path / "store")
+    writer, before = StoreWriter(root, {}, None), list(ledger(root))
+    writer.append(Commit(3, 7, 3, "", {}, [], None, {}), {"gradient": np.ones((3, 9), "f4")}, SPECS)
+    store = Store(root)
+    assert (store.attributes["format_version"], list(damage(store))) == (2, [])
+    assert [store.read(store.commit(n), "gradient").shape for n in (0, 3)] == [(3, 8), (3, 9)]
+    assert list(ledger(root)) == before

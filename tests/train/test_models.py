@@ -13,7 +13,7 @@ from d3ds.config.train import ModelConfig, TrainConfig
 from d3ds.data.samples import Collate, Sample
 from d3ds.data.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
-from d3ds.scheduler.batches import MicroBatch
+from d3ds.loading.batches import MicroBatch
 from d3ds.train.job import Job
 from d3ds.train.loss import language_loss
 from d3ds.train.model import build_model, collate_for, load_architecture

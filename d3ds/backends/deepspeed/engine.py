@@ -1,4 +1,4 @@
-"""What all ZeRO stages share: passes through the engine that leave no trace in it."""
+"""A DeepSpeed engine as a backend, whatever its ZeRO stage."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,40 +8,24 @@ import torch
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from deepspeed.utils.timer import SynchronizedWallClockTimer
 
-from d3ds.backends.base import LARGEST_PROBE_SCALE, Backend, LossFn, patched
+from d3ds.backends.base import LARGEST_PROBE_SCALE, Backend, GradientAccess, LossFn, patched
 from d3ds.backends.deepspeed.loggers import write_figures
 from d3ds.backends.deepspeed.split import locate
 from d3ds.backends.ranks import from_all_ranks
-from d3ds.backends.shards import Shard, Twins, place_in, whole_sizes
+from d3ds.backends.shards import ParamShard, Twins, place_in, whole_sizes
 
 
-class EngineBackend(Backend):
+class EngineLoop(Backend):
+    """Any DeepSpeed engine: its batch sizes, its steps and its loggers."""
+
     counts_skipped_steps = True
 
-    def __init__(self, engine: Any, optimized: list[torch.nn.Parameter]) -> None:
+    def __init__(self, engine: Any) -> None:
         self.model = self.engine = engine
         self.module = engine.module
         self.device = engine.device
-        self.wrapper = engine.optimizer
         self.data_group = engine.data_parallel_group
         self.needs_even_parts |= engine.has_moe_layers  # experts exchange buffers of one size
-        chosen = {id(parameter) for parameter in optimized if parameter.requires_grad}
-        located = [
-            locate(engine, Shard(name, parameter, 0, full_size(parameter)))
-            for name, parameter in self.module.named_parameters()
-            if id(parameter) in chosen
-        ]
-        self._shared = [(held.parameter, group) for held, group in located if group is not None]
-        self._twins = Twins()
-        self._held = {
-            id(held.parameter): held
-            for held, twins in located
-            if twins is None or place_in(twins)[0] == 0
-        }
-        """The parameters that this rank's data-parallel group speaks for."""
-        self.sizes = whole_sizes(self._held.values())
-        if self.copies > 1 or engine.has_moe_layers:
-            self.sizes = {n: s for sizes in from_all_ranks(self.sizes) for n, s in sizes.items()}
 
     @property
     def micro_batch_size(self) -> int:
@@ -55,7 +39,7 @@ class EngineBackend(Backend):
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        return self.engine.basic_optimizer
+        return self.engine.basic_optimizer or self.engine.optimizer
 
     @property
     def steps_taken(self) -> int:
@@ -67,6 +51,44 @@ class EngineBackend(Backend):
         if engine._is_gradient_accumulation_boundary is not None:  # the loop decides, as Trainer's
             return bool(engine._is_gradient_accumulation_boundary)
         return bool(engine.micro_steps % engine.gradient_accumulation_steps() == 0)
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """So that no probe shows in the loss, the throughput or the timings that are logged."""
+        engine = self.engine
+        with (
+            patched(engine, losses=None, timers=SynchronizedWallClockTimer()),
+            patched(engine.tput_timer, **vars(engine.tput_timer)),
+        ):
+            yield
+
+    def monitor(self, figures: Mapping[str, float]) -> None:
+        write_figures(self.engine, figures)
+
+
+class EngineBackend(EngineLoop, GradientAccess):
+    """What all ZeRO stages share: backward passes that leave no trace in the engine."""
+
+    def __init__(self, engine: Any, optimized: list[torch.nn.Parameter]) -> None:
+        super().__init__(engine)
+        self.wrapper = engine.optimizer
+        chosen = {id(parameter) for parameter in optimized if parameter.requires_grad}
+        located = [
+            locate(engine, ParamShard(name, parameter, 0, full_size(parameter)))
+            for name, parameter in self.module.named_parameters()
+            if id(parameter) in chosen
+        ]
+        self._shared = [(held.parameter, group) for held, group in located if group is not None]
+        self._twins = Twins()
+        self._held = {
+            id(held.parameter): held
+            for held, twins in located
+            if twins is None or place_in(twins)[0] == 0
+        }
+        """The parameters that this rank's data-parallel group owns."""
+        self.sizes = whole_sizes(self._held.values())
+        if self.copies > 1 or engine.has_moe_layers:
+            self.sizes = {n: s for sizes in from_all_ranks(self.sizes) for n, s in sizes.items()}
 
     @property
     def _loss_scale(self) -> float:
@@ -88,18 +110,13 @@ class EngineBackend(Backend):
 
     @contextmanager
     def probing(self) -> Iterator[None]:
-        engine = self.engine
-        boundary = engine._is_gradient_accumulation_boundary
+        boundary = self.engine._is_gradient_accumulation_boundary
         try:
-            # So that no probe shows in the loss, the throughput or the timings that are logged.
-            with (
-                patched(engine, losses=None, timers=SynchronizedWallClockTimer()),
-                patched(engine.tput_timer, **vars(engine.tput_timer)),
-            ):
+            with super().probing():
                 yield
         finally:
             self.clear_gradients()
-            engine.set_gradient_accumulation_boundary(boundary)
+            self.engine.set_gradient_accumulation_boundary(boundary)
 
     def backward(self, loss_fn: LossFn, inputs: Iterable[Any], weights: Sequence[float]) -> None:
         scale = self.gradient_scale / self._loss_scale
@@ -111,9 +128,6 @@ class EngineBackend(Backend):
     def clear_gradients(self) -> None:
         self.engine.zero_grad()
         self.wrapper.zero_grad()
-
-    def monitor(self, figures: Mapping[str, float]) -> None:
-        write_figures(self.engine, figures)
 
 
 def full_shape(parameter: torch.nn.Parameter) -> torch.Size:

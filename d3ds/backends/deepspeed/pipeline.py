@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -10,16 +9,19 @@ import torch.distributed as dist
 from deepspeed.runtime.pipe import schedule
 
 from d3ds.backends.base import LossFn, patched
-from d3ds.backends.deepspeed.engine import EngineBackend
+from d3ds.backends.deepspeed.engine import EngineBackend, EngineLoop
+from d3ds.window import Measurement
 
-_NO_SAMPLE_LOSS = "a pipeline's loss function gives one loss for each micro-batch, not each sample"
 
-
-class PipelinePasses(EngineBackend):
+class PipelinePasses(EngineLoop):
     """The loss is the PipelineModule's own, so `loss_fn` goes unused."""
 
     needs_even_parts = needs_whole_steps = True  # a stage is told the activations' shape once
-    cannot_measure = MappingProxyType({"sample_loss": _NO_SAMPLE_LOSS})
+
+    def why_not_measured(self, measurement: Measurement) -> str:
+        if "sample_loss" in measurement.arrays:
+            return "a pipeline's loss function gives one loss for each micro-batch, not each sample"
+        return super().why_not_measured(measurement)
 
     @property
     def between_steps(self) -> bool:
@@ -50,6 +52,17 @@ class PipelinePasses(EngineBackend):
         )
         return losses
 
+    def _run(self, kind: Any, inputs: Iterable[Any], count: int) -> None:
+        engine = self.engine
+        engine.reset_activation_shape()
+        engine.data_iterator, engine._compute_loss = iter(inputs), True
+        engine.total_loss = engine.total_additional_losses = None
+        engine._exec_schedule(kind(count, engine.num_stages, engine.stage_id))
+
+
+class PipelineGradients(PipelinePasses, EngineBackend):
+    """Comes before the class of a ZeRO stage."""
+
     def backward(self, loss_fn: LossFn, inputs: Iterable[Any], weights: Sequence[float]) -> None:
         # The engine divides by its own number of micro-batches, and applies its own loss scale.
         scale = self.engine.gradient_accumulation_steps() * self.gradient_scale / self._loss_scale
@@ -62,15 +75,10 @@ class PipelinePasses(EngineBackend):
         with patched(self.module, loss_fn=weighted):
             self._run(_WithoutStep, inputs, len(weights))
 
-    def _run(self, kind: Any, inputs: Iterable[Any], count: int) -> None:
-        engine = self.engine
-        engine.reset_activation_shape()
-        engine.data_iterator, engine._compute_loss = iter(inputs), True
-        engine.total_loss = engine.total_additional_losses = None
-        engine._exec_schedule(kind(count, engine.num_stages, engine.stage_id))
-
 
 class _WithoutStep(schedule.TrainSchedule):
+    """The schedule of a training step, less the optimizer's update."""
+
     def steps(self) -> Iterator[list[Any]]:
         for commands in super().steps():
             yield [each for each in commands if not isinstance(each, schedule.OptimizerStep)]

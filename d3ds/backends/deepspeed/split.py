@@ -10,12 +10,12 @@ from deepspeed.moe.utils import is_moe_param
 from deepspeed.utils import groups
 
 from d3ds.backends.base import unsupported
-from d3ds.backends.shards import Cut, Group, Shard, place_in
+from d3ds.backends.shards import Cut, Group, ParamShard, place_in
 
 _EXPERT_NUMBER = re.compile(r"(?<=\bdeepspeed_experts\.)\d+")
 
 
-def locate(engine: Any, held: Shard) -> tuple[Shard, Group | None]:
+def locate(engine: Any, held: ParamShard) -> tuple[ParamShard, Group | None]:
     """The parameter under its name and cut in the unsplit model, and its twins, if it has any.
 
     Twins are ranks that run other parts of the model, and hold the same values.
@@ -37,7 +37,7 @@ def data_group_of(engine: Any, parameter: Any) -> Group:
     return engine.data_parallel_group
 
 
-def _expert(engine: Any, held: Shard) -> Shard:
+def _expert(engine: Any, held: ParamShard) -> ParamShard:
     """Every rank numbers its own experts from 0."""
     found = _EXPERT_NUMBER.search(held.name)
     if found is None:
@@ -48,7 +48,7 @@ def _expert(engine: Any, held: Shard) -> Shard:
     return replace(held, name=_EXPERT_NUMBER.sub(number, held.name, count=1))
 
 
-def _in_stage(engine: Any, held: Shard) -> tuple[Shard, Group | None]:
+def _in_stage(engine: Any, held: ParamShard) -> tuple[ParamShard, Group | None]:
     """Layers keep their numbers in every stage. Only tied ones are in several."""
     for weight, group in engine.module.get_tied_weights_and_groups():
         if weight is held.parameter:
@@ -58,7 +58,7 @@ def _in_stage(engine: Any, held: Shard) -> tuple[Shard, Group | None]:
     return held, None
 
 
-def _tensor_cut(held: Shard, own: int) -> Cut | None:
+def _tensor_cut(held: ParamShard, own: int) -> Cut | None:
     """From the map that AutoTP leaves on a parameter for universal checkpoints."""
     layout: Any = getattr(held.parameter, DS_AUTOTP_UC_META, None)
     is_split = getattr(held.parameter, "tensor_model_parallel", False)

@@ -5,10 +5,11 @@ from typing import Any
 import deepspeed
 from deepspeed.runtime.utils import DummyOptim
 
-from d3ds.backends.base import check_contiguous, unsupported
+from d3ds.backends.base import Unsupported, check_contiguous, unsupported
 from d3ds.backends.deepspeed.rehearsal import rehearse
 from d3ds.backends.ranks import world_size
 from d3ds.config.deepspeed import check_supported
+from d3ds.errors import D3dsError
 
 
 def check_settings(settings: dict[str, Any]) -> None:
@@ -28,7 +29,10 @@ def check_private_names(owner: Any, *names: str) -> None:
 
 
 def check_engine(engine: Any) -> None:
-    check_supported(engine.config, "DeepSpeed config: ")
+    try:
+        check_supported(engine.config, "DeepSpeed config: ")
+    except D3dsError as error:
+        raise Unsupported(str(error)) from None
     check_private_names(engine, "losses", "timers")
     stages = engine.num_stages if engine.pipeline_parallelism else 1
     tensor_ranks = max(engine.autotp_size(), 1)

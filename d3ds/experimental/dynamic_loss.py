@@ -1,0 +1,70 @@
+"""`train.reweight`: Dynamic Loss, which weights a batch's samples by their loss."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from d3ds.backends.ranks import sum_over_ranks, world_size
+from d3ds.config.train import TrainConfig
+from d3ds.loading.batches import MicroBatch
+from d3ds.loading.losses import losses_from_logits, token_losses
+from d3ds.train.loss import router_loss, run_model
+from d3ds.train.objectives import Objective
+from d3ds.train.rates import warmup_steps
+from d3ds.train.stages import Stage
+
+
+class DynamicLoss(Objective):
+    """Samples weighted by their next-token loss, relative to the rest of the global batch."""
+
+    def loss(
+        self, engine: Any, stage: Stage, step: int, parts: Sequence[MicroBatch], index: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        settings, part = stage.config.train, parts[index]
+        if step <= warmup_steps(settings, stage.steps):
+            return super().loss(engine, stage, step, parts, index)
+        if len(parts) > 1 and index == 0:  # the weights need losses that training has yet to see
+            with torch.no_grad():
+                self._weigh(
+                    engine, settings, parts, [token_losses(engine, p.inputs) for p in parts]
+                )
+        output = run_model(engine, part.inputs | {"labels": None})
+        losses, counted = losses_from_logits(output.logits, part.inputs["labels"])
+        if len(parts) == 1:
+            self._weigh(engine, settings, parts, [(losses.detach(), counted)])
+        passes = len(parts) * world_size()
+        sums, balancing = losses.sum(dim=1) * passes, router_loss(engine, output)
+        weighted = sums @ self._per_token[index] + balancing * (part.share * passes)
+        return weighted, sums.sum() / self._targets
+
+    def _weigh(
+        self,
+        engine: Any,
+        settings: TrainConfig,
+        parts: Sequence[MicroBatch],
+        measured: list[tuple[torch.Tensor, torch.Tensor]],
+    ) -> None:
+        """Find the weight on each sample's tokens, for all of the step's micro-batches at once."""
+        own = torch.cat([torch.stack([t.float().sum(dim=1) for t in pair]) for pair in measured], 1)
+        places = np.concatenate([part.places for part in parts])
+        totals = np.zeros((2, settings.batch_size))
+        totals[:, places] = own.cpu().numpy()
+        sums, counts = sum_over_ranks(totals, engine.device)
+        weights = dynamic_weights(sums / counts, settings)
+        per_token = torch.from_numpy((weights / (weights @ counts))[places]).to(own)
+        self._per_token = per_token.split([len(part.places) for part in parts])
+        self._targets = counts.sum()
+
+
+def dynamic_weights(losses: np.ndarray, settings: TrainConfig) -> np.ndarray:
+    """Rescale the losses to [-1, 1], apply the chosen shape, and take a softmax."""
+    scaled = 2 * (losses - losses.min()) / max(np.ptp(losses), 1e-12) - 1
+    shapes = {
+        "linupper": np.minimum(scaled + 1, 1),
+        "quadratic": 1 - scaled**2,
+        "extremes": abs(scaled),
+    }
+    weights = np.exp((shapes[str(settings.reweight)] - 1) / settings.reweight_temperature)
+    return np.asarray(weights / weights.sum())

@@ -1,0 +1,1 @@
+"""The ways into a user's loop: `attach` with its scheduler, and the batch samplers."""

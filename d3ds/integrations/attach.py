@@ -1,0 +1,226 @@
+"""`d3ds.attach`: the one call that puts a schedule into a training loop."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from d3ds.backends.base import Backend, LossFn
+from d3ds.backends.choose import backend_for
+from d3ds.backends.ranks import from_all_ranks, on_rank_zero, rank
+from d3ds.config.schedule import ScheduleConfig
+from d3ds.errors import D3dsError
+from d3ds.integrations.ordering import Ordering
+from d3ds.integrations.scheduler import Scheduler
+from d3ds.loading.batches import Loader
+from d3ds.loading.datasets import SharedDataset, Sources, fingerprint, has_sources, is_map_style
+from d3ds.loading.losses import default_loss, default_sample_loss
+from d3ds.loading.workers import Collator, Workers
+from d3ds.measure.prober import Prober
+from d3ds.order.base import Order
+from d3ds.order.iterable import IterableSource
+from d3ds.plan.planner import Planner
+from d3ds.plan.position import digest
+from d3ds.plan.schedule import Schedule, ScheduleWarning
+from d3ds.plan.tokens import TokenReader
+from d3ds.stopwatch import Stopwatch
+from d3ds.window import Arrays, Measurement, RunInfo, Window
+
+
+def attach(
+    engine: Any,
+    dataset: Any,
+    *,
+    store: str | os.PathLike[str] | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    mix: Mapping[str, Any] | None = None,
+    order: Mapping[str, Any] | Order | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    loss_fn: LossFn | None = None,
+    count_fn: Callable[[Any], int] | None = None,
+    tokens_fn: Callable[[Any], Any] | None = None,
+    sample_loss_fn: LossFn | None = None,
+    target: Any = None,
+    optimizer: Any = None,
+    batch_size: int | None = None,
+    micro_batch_size: int | None = None,
+    data_group: Any = None,
+    num_workers: int = 0,
+    prefetch_factor: int = 2,
+    pin_memory: bool = False,
+    **schedule: Any,
+) -> Scheduler:
+    """Schedule `dataset` for `engine`. Call it on every rank, with the same arguments.
+
+    Args:
+        engine: What `deepspeed.initialize` returned. Or, with `optimizer` and `batch_size`, a
+            torch module: bare, sharded, or in torch's or Megatron-Core's DistributedDataParallel.
+        dataset: Any map-style or iterable dataset, or a dict of map-style ones by name: all of
+            it, on every rank.
+        store: The Zarr folder for sketches, orders and the ledger. Only rank 0 touches it.
+        steps: The optimizer step at which iteration ends. Without it, a loop runs one epoch.
+        seed: Seeds the shuffle, the sketches and the solver.
+        mix: The config's `mix:` section, for a dict of datasets: `{"weights": {"web": 3, ...}}`.
+        order: The config's `order:` section: `{"method": "fold", "score": scores}`. Or an object
+            whose `batches(start, stop)` gives the sample ids of those steps, and whose `epoch` is
+            the number of samples in which none repeats, or None.
+        collate_fn: Makes a micro-batch of a list of samples. Default: torch's.
+        loss_fn: `loss_fn(engine, batch)` is a micro-batch's mean loss, as in training.
+            Default: `engine(**batch).loss`.
+        count_fn: `count_fn(batch)` is the number of terms in that mean, such as target tokens.
+            With it, probes use the mean over the whole global batch, and training does too if it
+            multiplies each loss by `scheduler.loss_weight`.
+        tokens_fn: `tokens_fn(sample)` is a sample's token ids, for policies that need `tokens`.
+            Default: its `input_ids`, of which those that `labels` ignores do not count.
+        sample_loss_fn: `sample_loss_fn(engine, batch)` is each sample's loss, for policies that
+            need it. Default: a causal LM's, from its logits and the batch's `labels`.
+        target: For policies that aim at one: a dataset of what the model should learn.
+        optimizer: Without DeepSpeed: the optimizer that the loop steps.
+        batch_size: Without DeepSpeed: samples per optimizer step, over all ranks.
+        micro_batch_size: Without DeepSpeed: samples per pass. Default: a rank's whole share.
+        data_group: For a torch module under model parallelism: the process group among which a
+            batch is divided.
+        num_workers: Processes that read and collate ahead, as in a DataLoader.
+        prefetch_factor: Micro-batches that each of them holds ready.
+        pin_memory: Whether their micro-batches come in pinned memory.
+        **schedule: Any key of the config's `schedule:` section, such as `policy` or `window`.
+            `policy` may also be a `d3ds.Policy`, or a list with some in it.
+
+    Raises:
+        D3dsError: For a bad argument, or a policy that needs gradients which d3ds cannot read.
+    """
+    plans = Schedule(ScheduleConfig.parse(schedule, where="attach: "), where="attach: ")
+    _check_whole("steps", 1 if steps is None else steps, least=1)
+    _check_whole("seed", seed)
+    _check_whole("num_workers", num_workers, least=0)
+    _check_whole("prefetch_factor", prefetch_factor, least=1)
+    backend = backend_for(engine, optimizer, batch_size, micro_batch_size, data_group)
+    if backend.needs_whole_steps and loss_fn is not None:
+        raise D3dsError("attach: a pipeline is probed with its own loss; leave out loss_fn")
+    dataset = Sources(dataset) if has_sources(dataset) else dataset
+    _check_schedule(plans, backend, steps, dataset, target)
+
+    per_step = backend.batch_size * plans.oversample
+    identity = {
+        "samples": None,
+        "data": "a stream",
+        "model": digest(sorted(backend.sizes.items())),
+        "batch_size": backend.batch_size,
+        "seed": seed,
+        "window": plans.window,
+        "sketch_dim": plans.settings.sketch_dim,
+        "oversample": plans.oversample if plans.oversample > 1 else None,
+    }
+    drawn: Order
+    iterable = workers = epoch = None
+    sources, unused = [], [f"{key} has no effect: {why}" for key, _, why in plans.uses() if why]
+    if is_map_style(dataset):
+        own_order: Any = order if hasattr(order, "batches") else None
+        if own_order and mix:
+            raise D3dsError("attach: an order of your own does its own mixing; leave out mix")
+        ordering = Ordering(dataset, mix, None if own_order else order, tokens_fn, "attach: ")
+        drawing = ordering.drawing(per_step, seed)
+        drawn, epoch = own_order or ordering.ordered(drawing, steps), ordering.size()
+        if num_workers:
+            collator = Collator(dataset, collate_fn)
+            workers = Workers(collator, num_workers, prefetch_factor, pin_memory)
+        identity |= {"samples": len(dataset), "data": fingerprint(dataset)}
+        identity |= on_rank_zero(lambda: ordering.identity(drawing, steps))
+        sources, unused = ordering.sources(), unused + ordering.unused()
+    else:
+        _check_iterable(dataset, num_workers, is_ordered=(mix, order) != (None, None))
+        drawn = dataset = iterable = IterableSource(dataset, per_step, seed)
+    if len(set(from_all_ranks(digest(identity)))) > 1:
+        raise D3dsError("attach needs the same whole dataset and settings on every rank")
+
+    stopwatch, shared = Stopwatch(), SharedDataset(dataset)
+    loader = Loader(backend, shared, collate_fn, count_fn, workers, seed)
+    prober = Prober(
+        loader,
+        loss_fn or default_loss,
+        plans.settings.sketch_dim,
+        seed,
+        sample_loss_fn or default_sample_loss,
+        None if target is None else replace(loader, dataset=target, workers=None),
+        stopwatch,
+    )
+    if any(measurement.needs_gradients for measurement in plans.measurements):
+        assert prober.gradients  # its shards are checked now, and not hours into the run
+    tokens = TokenReader(shared, tokens_fn) if plans.reads_tokens else None
+    if tokens is not None and iterable is None:
+        on_rank_zero(tokens.check)
+
+    def measure(measurements: Iterable[Measurement], window: Window) -> Arrays:
+        if not backend.between_steps:
+            raise D3dsError(
+                "a window began in the middle of a gradient accumulation. "
+                "Call engine.step() once for each micro-batch, before taking the next."
+            )
+        return prober.measure(list(measurements), window)
+
+    planner = Planner(
+        drawn,
+        plans,
+        identity,
+        store=None if store is None else Path(store).expanduser(),
+        sources=sources,
+        tokens=tokens,
+        measure=measure,
+        on_leader=on_rank_zero,
+        is_leader=rank() == 0,
+        stopwatch=stopwatch,
+    )
+    planner.follow(steps)
+    planner.open()
+    for warning in filter(None, [*unused, plans.default_warning()] if rank() == 0 else ()):
+        warnings.warn(f"d3ds: {warning}", ScheduleWarning, stacklevel=2)
+    return Scheduler(planner, loader, prober, steps, epoch, iterable)
+
+
+def _check_whole(name: str, value: Any, least: int | None = None) -> None:
+    if not isinstance(value, int) or (least is not None and value < least):
+        bound = "" if least is None else f" of at least {least}"
+        raise D3dsError(f"attach: {name} should be a whole number{bound}, not {value!r}")
+
+
+def _check_schedule(
+    plans: Schedule, backend: Backend, steps: int | None, dataset: Any, target: Any
+) -> None:
+    for step in plans.steps:
+        for measurement in step.measurements:
+            if reason := backend.why_not_measured(measurement):
+                raise D3dsError(f"attach: the policy '{step.name}' cannot work here: {reason}")
+    longest = steps or (len(dataset) // backend.batch_size + 1 if is_map_style(dataset) else None)
+    run = RunInfo(
+        batch_size=backend.batch_size,
+        window=min(plans.window, longest or plans.window),
+        steps=steps,
+        is_iterable=not is_map_style(dataset),
+        has_target=is_map_style(target) and len(target) > 0,
+        optimizer=type(backend.optimizer).__name__,
+        has_16_bit_weights=any(
+            p.element_size() == 2 for p in backend.module.parameters() if p.requires_grad
+        ),
+    )
+    on_rank_zero(lambda: plans.check(run))
+
+
+def _check_iterable(dataset: Any, workers: int, is_ordered: bool) -> None:
+    if not isinstance(dataset, Iterable):
+        raise D3dsError(
+            f"attach needs a map-style or an iterable dataset, not a {type(dataset).__name__}"
+        )
+    if isinstance(dataset, torch.utils.data.DataLoader) and dataset.batch_sampler is not None:
+        raise D3dsError("attach needs samples, and this DataLoader gives batches; pass its dataset")
+    if workers:
+        raise D3dsError(
+            "attach: num_workers needs a map-style dataset. To read an iterable one in workers, "
+            f"pass DataLoader(dataset, batch_size=None, num_workers={workers}) as the dataset."
+        )
+    if is_ordered:
+        raise D3dsError("attach: mix and order need map-style datasets")

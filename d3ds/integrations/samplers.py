@@ -1,0 +1,235 @@
+"""`policy: balance` as batch samplers, for trainers whose loop d3ds cannot enter.
+
+Every rank plans the same order by itself, so they need no model and no process group.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from d3ds.backends.loop import split_batch
+from d3ds.config.schedule import ScheduleConfig
+from d3ds.data.targets import TokensFn
+from d3ds.errors import D3dsError
+from d3ds.integrations.ordering import Ordering
+from d3ds.loading.datasets import SharedDataset, Sources, has_sources
+from d3ds.order.base import From, Order
+from d3ds.order.scored import StaticOrder
+from d3ds.order.shuffle import Shuffle
+from d3ds.plan.planner import Planner
+from d3ds.plan.position import PlannedWindow, Position
+from d3ds.plan.schedule import Schedule
+from d3ds.plan.tokens import TokenReader
+
+_IDS_PER_READ = 1 << 16
+
+
+class BalancedBatchSampler(torch.utils.data.Sampler[list[int]]):
+    """A shuffle whose batches are balanced by token counts: `DataLoader(batch_sampler=...)`.
+
+    Args:
+        dataset: Map-style, or a dict of such by name; then give the loader `sampler.dataset`.
+            A sample is its token ids, or a mapping with `input_ids` and perhaps `labels` or
+            `attention_mask`. A second thread reads it while the loader does.
+        batch_size: Samples per optimizer step, over all ranks.
+        micro_batch_size: Samples in each list that is yielded. Default: this rank's whole share.
+        rank: Which share of each batch to yield.
+        world_size: How many shares there are.
+        seed: Seeds the shuffle.
+        drop_last: Leave out an epoch's last, short batch. Else it is filled with other samples.
+        tokens_fn: `tokens_fn(sample)` gives the token ids of a sample of any other kind.
+        mix: As for `attach`. An epoch is as many steps as the samples would fill.
+        order: As for `attach`. A static order spans each epoch, and a curriculum the first.
+        **schedule: `window`, `candidates` or `decay`, as in the config's `schedule:` section.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        micro_batch_size: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        seed: int = 0,
+        drop_last: bool = False,
+        tokens_fn: TokensFn | None = None,
+        mix: Mapping[str, Any] | None = None,
+        order: Mapping[str, Any] | None = None,
+        **schedule: Any,
+    ) -> None:
+        where = "BalancedBatchSampler"
+        micro = _micro_batch_size(where, batch_size, micro_batch_size, rank, world_size)
+        self.dataset = Sources(dataset) if has_sources(dataset) else dataset
+        """What the yielded ids index."""
+        ordering = Ordering(self.dataset, mix, order, tokens_fn, f"{where}: ")
+        size = ordering.size()
+        if size < batch_size:
+            raise D3dsError(f"{where}: {size} samples are too few for a batch of {batch_size}")
+        self._balancer = _Balancer(self.dataset, batch_size, seed, tokens_fn, schedule, where)
+        self._steps = size // batch_size if drop_last else -(-size // batch_size)
+        self._drawing = ordering.drawing(batch_size, seed)
+        self._ordered = ordering.ordered(self._drawing, self._steps)
+        self._split, self._rank = (batch_size // (micro * world_size), world_size, micro), rank
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch: int, step: int = 0) -> None:
+        """Choose the shuffle. To resume, `step` is how many of its batches are trained already."""
+        if epoch < 0 or not 0 <= step <= self._steps:
+            raise D3dsError(
+                f"set_epoch: there is no step {step} in epoch {epoch} of {self._steps} steps"
+            )
+        self._epoch, self._first_step = epoch, step
+
+    def __len__(self) -> int:
+        return (self._steps - self._first_step) * self._split[0]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for batches in self._balancer.windows(self._epoch_order(), self._first_step, self._steps):
+            for batch in batches:
+                yield from batch.reshape(self._split)[:, self._rank].tolist()
+
+    def _epoch_order(self) -> Order:
+        drawing, first_step = self._drawing, self._epoch * self._steps
+        drawn: Order = From(drawing, first_step)
+        if isinstance(drawing, Shuffle):  # its last batch is filled from the epoch's own start
+            before, size = self._epoch * drawing.size, drawing.size
+            drawn = _Sequence(lambda places: drawing.at(before + places % size), drawing.batch_size)
+        if isinstance(self._ordered, StaticOrder):
+            return replace(self._ordered, base=drawn)
+        return drawn if self._ordered is drawing else From(self._ordered, first_step)
+
+
+class MegatronBatchSampler(torch.utils.data.Sampler[list[int]]):
+    """In place of `MegatronPretrainingSampler`: its sequence of samples, balanced or as `order`.
+
+    Megatron's datasets are shuffled and blended already, so samples move within a window only.
+    It resumes from `consumed_samples` alone.
+
+    Args:
+        dataset: Where Megatron's sampler takes `total_samples`.
+        consumed_samples: How many samples all ranks together have trained on.
+        micro_batch_size: Samples in each list that is yielded.
+        data_parallel_rank: Which share of each batch to yield.
+        data_parallel_size: How many shares there are.
+        global_batch_size: Samples per optimizer step.
+        order: Sample ids to follow, such as `numpy.load` makes of `d3ds export`'s index file.
+        seed: Seeds the balancing.
+        tokens_fn: As for `BalancedBatchSampler`. Default: a sample's `tokens` or `input_ids`.
+        **schedule: `window`, `candidates` or `decay`, as in the config's `schedule:` section.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        consumed_samples: int,
+        micro_batch_size: int,
+        data_parallel_rank: int,
+        data_parallel_size: int,
+        *,
+        global_batch_size: int,
+        order: Any = None,
+        seed: int = 0,
+        tokens_fn: TokensFn | None = None,
+        **schedule: Any,
+    ) -> None:
+        where, ranks = "MegatronBatchSampler", data_parallel_size
+        _micro_batch_size(where, global_batch_size, micro_batch_size, data_parallel_rank, ranks)
+        self._order = None if order is None else _checked(order, len(dataset), where)
+        self.total_samples = len(dataset if self._order is None else self._order)
+        if not 0 <= consumed_samples < self.total_samples:
+            raise D3dsError(
+                f"{where}: no samples are left after {consumed_samples} of {self.total_samples}"
+            )
+        self.consumed_samples, self._batch_size = consumed_samples, global_batch_size
+        self._split, self._rank = (ranks, micro_batch_size), data_parallel_rank
+        if self._order is None:
+            self._balancer = _Balancer(dataset, global_batch_size, seed, tokens_fn, schedule, where)
+
+    def __len__(self) -> int:
+        """As in Megatron: samples, not micro-batches."""
+        return self.total_samples
+
+    def __iter__(self) -> Iterator[list[int]]:
+        per_pass, left = int(np.prod(self._split)), np.empty(0, np.int64)
+        for ids in self._sequence():
+            ids = np.concatenate([left, ids])
+            whole, left = np.split(ids, [len(ids) - len(ids) % per_pass])
+            yield from whole.reshape(-1, *self._split)[:, self._rank].tolist()
+
+    def _sequence(self) -> Iterator[np.ndarray]:
+        """The ids from `consumed_samples` on, in pieces."""
+        consumed, total, size = self.consumed_samples, self.total_samples, self._batch_size
+        if self._order is not None:
+            for start in range(consumed, total, _IDS_PER_READ):
+                yield self._order[start : start + _IDS_PER_READ]
+            return
+        steps, (first, skipped) = total // size, divmod(consumed, size)
+        for batches in self._balancer.windows(_Sequence(lambda ids: ids, size), first, steps):
+            yield batches.ravel()[skipped:]
+            skipped = 0
+        yield np.arange(max(steps * size, consumed), total)
+
+
+@dataclass(frozen=True)
+class _Sequence:
+    """An order that is given as the id at each place."""
+
+    ids_at: Callable[[np.ndarray], np.ndarray]
+    batch_size: int
+    epoch = None
+
+    def batches(self, start: int, stop: int) -> np.ndarray:
+        places = np.arange(start * self.batch_size, stop * self.batch_size)
+        return self.ids_at(places).reshape(-1, self.batch_size)
+
+
+class _Balancer:
+    """Runs the planner over an order from any step, with no state but that step."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        seed: int,
+        tokens_fn: TokensFn | None,
+        keywords: dict[str, Any],
+        where: str,
+    ) -> None:
+        for key in keywords.keys() - {"window", "candidates", "decay"}:
+            raise D3dsError(f"{where}: {key}: unknown keyword")
+        self._schedule = Schedule(
+            ScheduleConfig.parse(keywords | {"policy": "balance"}, f"{where}: ")
+        )
+        self._identity = {"batch_size": batch_size, "seed": seed}
+        self._tokens = TokenReader(SharedDataset(dataset), tokens_fn)
+        self._tokens.check()
+
+    def windows(self, order: Order, start: int, stop: int) -> Iterator[np.ndarray]:
+        planner = Planner(order, self._schedule, self._identity, tokens=self._tokens, shortest=1)
+        index, skipped = divmod(start, self._schedule.window)
+        planner.open(Position(start - skipped, "", PlannedWindow(index - 1, start - skipped)))
+        for batches in planner.windows(stop):
+            yield batches[skipped:]
+            skipped = 0
+
+
+def _micro_batch_size(where: str, batch: int, micro: int | None, rank: int, ranks: int) -> int:
+    if not 0 <= rank < ranks:
+        raise D3dsError(f"{where}: rank {rank} is not one of {ranks} ranks")
+    return split_batch(batch, micro, ranks, where)
+
+
+def _checked(order: Any, samples: int, where: str) -> np.ndarray:
+    ids = np.asarray(order).reshape(-1)
+    if ids.dtype.kind not in "iu" or not len(ids):
+        raise D3dsError(f"{where}: order should be an array of sample ids, as from numpy.load")
+    if ids.min() < 0 or ids.max() >= samples:
+        raise D3dsError(
+            f"{where}: order has ids from {ids.min()} to {ids.max()}, "
+            f"and the dataset has {samples} samples"
+        )
+    return ids

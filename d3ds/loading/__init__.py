@@ -1,0 +1,1 @@
+"""From a global batch's sample ids to this rank's micro-batches."""

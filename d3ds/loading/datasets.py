@@ -1,0 +1,89 @@
+"""Users' datasets: what kind they are, several as one, and whether one is what it was."""
+
+import hashlib
+import threading
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from d3ds.data.digest import digest_of
+from d3ds.errors import D3dsError
+from d3ds.randomness import seeded
+
+_FINGERPRINT_SAMPLES = 32
+
+
+def is_map_style(dataset: Any) -> bool:
+    can_index = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return can_index and not isinstance(dataset, torch.utils.data.IterableDataset)
+
+
+def has_sources(dataset: Any) -> bool:
+    """Whether it is a dict of datasets by name. One with numbers for keys is a dataset itself."""
+    return isinstance(dataset, Mapping) and all(isinstance(name, str) for name in dataset)
+
+
+class Sources(torch.utils.data.ConcatDataset[Any]):
+    """A dict of datasets as one dataset. Their samples are numbered one after another."""
+
+    def __init__(self, datasets: Mapping[str, Any]) -> None:
+        if not datasets:
+            raise D3dsError("the dict of datasets is empty")
+        for name, dataset in datasets.items():
+            if not is_map_style(dataset) or isinstance(dataset, str | bytes):
+                raise D3dsError(
+                    f"the source '{name}' should be a map-style dataset, not a "
+                    f"{type(dataset).__name__}. Interleave iterable ones into one yourself."
+                )
+            if not len(dataset):
+                raise D3dsError(f"the source '{name}' is empty; leave it out")
+        super().__init__(datasets.values())
+        self.names = list(datasets)
+
+    @cached_property
+    def fingerprints(self) -> list[str]:
+        return [fingerprint(dataset) for dataset in self.datasets]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest_of(self.fingerprints, self.cumulative_sizes)
+
+
+class SharedDataset:
+    """One reader at a time: a user's dataset may hold an open file or a tokenizer."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._lock = dataset, threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        with self._lock:
+            return self._dataset[index]
+
+
+def fingerprint(dataset: Any) -> str:
+    """The dataset's own `fingerprint`, or else a hash of evenly spaced samples."""
+    if isinstance(getattr(dataset, "fingerprint", None), str):
+        return str(dataset.fingerprint)
+    digest = hashlib.blake2b(digest_size=16)
+    with seeded(0):  # so that random augmentation is no change of data
+        for index in np.linspace(0, len(dataset) - 1, _FINGERPRINT_SAMPLES).astype(int):
+            sample = dataset[int(index)]
+            for leaf in tree_leaves(dict(sample) if isinstance(sample, Mapping) else sample):
+                digest.update(_content(leaf))
+    return digest.hexdigest()
+
+
+def _content(leaf: Any) -> bytes:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype != object:
+        return leaf.tobytes()
+    is_plain = isinstance(leaf, str | bytes | int | float)
+    return repr(leaf if is_plain else type(leaf).__name__).encode()

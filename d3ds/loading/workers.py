@@ -1,0 +1,101 @@
+"""Reading and collating micro-batches, here or ahead of time in a thread or in other processes."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, default_collate
+
+from d3ds.randomness import seeded
+
+Request = tuple[int, list[int]]
+"""A seed, and the ids of a micro-batch."""
+
+
+@dataclass(frozen=True)
+class Collator:
+    """Turns a request into a micro-batch.
+
+    Random draws depend on the request alone: not on the process, nor on what it read before.
+    """
+
+    dataset: Any
+    collate_fn: Callable[[list[Any]], Any] | None
+
+    def __getitem__(self, request: Request) -> Any:
+        seed, ids = request
+        with seeded(seed):
+            return self.read(ids)
+
+    __call__ = __getitem__
+
+    def read(self, ids: list[int]) -> Any:
+        return (self.collate_fn or default_collate)([self.dataset[index] for index in ids])
+
+
+def read_ahead(
+    collator: Collator, requests: Iterator[Request], depth: int, device: torch.device
+) -> Iterator[Any]:
+    """The micro-batches in order, from a thread that keeps `depth` ready, pinned if for a GPU.
+
+    Threads share the random generators, so the collator and its dataset must not draw from them.
+    """
+
+    def read(ids: list[int]) -> Any:
+        batch = collator.read(ids)
+        if device.type != "cuda":
+            return batch
+        with torch.cuda.device(device):  # a new thread would open a context on the first GPU
+            return tree_map_only(torch.Tensor, torch.Tensor.pin_memory, batch)
+
+    thread = ThreadPoolExecutor(1, "d3ds-read-ahead")
+    try:
+        submitted = (thread.submit(read, ids) for _, ids in requests)
+        waiting = deque(islice(submitted, depth))
+        while waiting:
+            waiting.extend(islice(submitted, 1))
+            yield waiting.popleft().result()
+    finally:
+        thread.shutdown(wait=False, cancel_futures=True)
+
+
+class Workers:
+    """A DataLoader's processes, which serve one run of requests at a time."""
+
+    def __init__(self, collator: Any, count: int, prefetch_factor: int, pin_memory: bool) -> None:
+        self._requests = _Requests()
+        self._loader = DataLoader(
+            collator,
+            batch_size=None,
+            sampler=self._requests,
+            collate_fn=_as_it_is,
+            num_workers=count,
+            prefetch_factor=prefetch_factor,
+            pin_memory=pin_memory,
+            persistent_workers=True,
+            generator=torch.Generator(),  # else each run would draw from training's generator
+        )
+        # They fork now: before this process starts a thread, or opens one of the dataset's files.
+        list(self.map([]))
+
+    def map(self, requests: Iterable[Request]) -> Iterator[Any]:
+        self._requests.waiting = requests
+        return iter(self._loader)
+
+
+class _Requests:
+    """A sampler whose contents can be swapped while the processes live on."""
+
+    waiting: Iterable[Request] = ()
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self.waiting)
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch

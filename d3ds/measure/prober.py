@@ -1,0 +1,228 @@
+"""Passes through the model that training never notices."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from d3ds.backends.base import GradientAccess, LossFn
+from d3ds.backends.ownership import check_one_owner
+from d3ds.backends.ranks import from_all_ranks, sum_over_ranks
+from d3ds.errors import D3dsError
+from d3ds.loading.batches import Batch, Loader
+from d3ds.loading.losses import default_sample_loss
+from d3ds.measure.modes import ProbeModes
+from d3ds.measure.sketcher import Sketcher
+from d3ds.randomness import seeded
+from d3ds.stopwatch import Stopwatch
+from d3ds.window import Arrays, Measurement, Window
+
+FORWARD = 1 / 3
+"""The cost of a forward pass, in forward and backward passes."""
+
+Vector = list[torch.Tensor]
+"""This rank's part of a vector in parameter space: one flat tensor for each shard."""
+Tensors = dict[str, torch.Tensor]
+"""This rank's parts of some arrays, by name."""
+
+_ADAM_DAMPING = 0.01  # of the mean second moment, so that a rare token's weights do not dominate
+
+
+class Prober:
+    """Losses, gradients and sketches, at the current weights or a step away from them.
+
+    A measurement's `run` gets one. All ranks must make the same calls, and each gets its own part
+    of the result: the parts of a loss or of a sketch add up to the whole.
+    """
+
+    def __init__(
+        self,
+        loader: Loader,
+        loss_fn: LossFn,
+        sketch_dim: int,
+        seed: int,
+        sample_loss_fn: LossFn = default_sample_loss,
+        target: Loader | None = None,
+        stopwatch: Stopwatch | None = None,
+    ) -> None:
+        self.backend, self.target = loader.backend, target
+        self._loader, self._sample_loss_fn = loader, sample_loss_fn
+        self._sketch_dim, self._seed = sketch_dim, seed
+        self._stopwatch = stopwatch or Stopwatch()
+        self._modes = ProbeModes(self.backend, loss_fn)
+        self._origin: Vector | None = None
+        self._moved = False
+
+    def measure(self, measurements: Sequence[Measurement], window: Window) -> Arrays:
+        """Run them, and sum the ranks' parts in one all-reduce. Every rank gets the arrays."""
+        found: dict[str, Any] = {}
+        with self.session(window.seed), self._stopwatch("probe"):
+            for measurement in measurements:
+                found |= _checked(measurement, measurement.run(self, window))
+                self.restore_weights()
+            parts = {name: value for name, value in found.items() if torch.is_tensor(value)}
+            found |= self._summed(parts) if parts else {}
+        specs = {name: spec for each in measurements for name, spec in each.arrays.items()}
+        with np.errstate(over="ignore"):
+            return {name: np.asarray(value, specs[name].dtype) for name, value in found.items()}
+
+    @contextmanager
+    def session(self, seed: int) -> Iterator[None]:
+        """Inside, dropout is off. Afterwards, weights, modes and generators are as before."""
+        with seeded(seed), self._modes.without_dropout(), self.backend.probing():
+            try:
+                with torch.enable_grad():
+                    yield
+            finally:
+                # After an error the other ranks may be anywhere, so this part needs none of them.
+                self._restore_own_shards()
+                vars(self).pop("sqrt_preconditioner", None)
+            self.restore_weights()
+
+    def load(self, batches: Iterable[np.ndarray]) -> list[Batch]:
+        """This rank's micro-batches of each row of sample ids."""
+        return self._loader.load_all(list(batches))
+
+    def loss(self, batch: Batch) -> torch.Tensor:
+        """The batch's mean loss."""
+        shares = [part.share / self.backend.copies for part in batch.parts]
+        with torch.no_grad():
+            inputs = map(self._loader.on_device, batch.parts)
+            losses = self.backend.losses(self._modes.loss, inputs, len(shares)).double()
+        return (losses * losses.new_tensor(shares)).sum()
+
+    def sample_losses(self, batch: Batch) -> torch.Tensor:
+        """Each sample's loss, with zeros for those of other ranks."""
+        losses = torch.zeros(batch.size, dtype=torch.float64, device=self.backend.device)
+        with torch.no_grad():
+            for part in batch.parts:
+                own = self._sample_loss_fn(self.backend.model, self._loader.on_device(part))
+                if own.shape != (max(len(part.places), 1),):
+                    raise D3dsError(
+                        f"sample_loss_fn should return one loss for each sample, not {own.shape}"
+                    )
+                losses[part.places] = own[: len(part.places)].double() / self.backend.copies
+        return losses
+
+    def gradient(self, batch: Batch) -> Vector:
+        """The gradient of the batch's mean loss, as a copy in fp32."""
+        return [piece.float() / self.scale for piece in self.scaled_gradient(batch)]
+
+    def scaled_gradient(self, batch: Batch) -> Vector:
+        """The gradient times `scale`, in the engine's own buffers: valid until the next pass."""
+        self.gradients.clear_gradients()
+        weights = [part.share * self.backend.data_ranks for part in batch.parts]
+        self.gradients.backward(self._modes.loss, map(self._loader.on_device, batch.parts), weights)
+        return [shard.detach() for shard in self.gradients.gradients()]
+
+    def sketch(self, vector: Vector) -> torch.Tensor:
+        """[k] numbers, whose inner products are those of the vectors to within 1 / sqrt(k)."""
+        return self.sketcher.sketch(vector)
+
+    def total(self, parts: Iterable[torch.Tensor]) -> float:
+        """The sum of all ranks' scalars. It waits for the device, so call it seldom."""
+        return float(sum_over_ranks(float(sum(parts)), self.backend.device))
+
+    def move(self, direction: Iterable[torch.Tensor], distances: Iterable[float]) -> None:
+        """Set each shard to its original weights plus its distance times its direction."""
+        weights = self.gradients.weights()
+        if self._origin is None:
+            self._origin, self._moved = [shard.clone() for shard in weights], True
+        for shard, origin, way, far in zip(
+            weights, self._origin, direction, distances, strict=False
+        ):
+            torch.add(origin.float(), way.to(origin.device), alpha=far, out=shard)
+        self.gradients.publish_weights()
+
+    def displacement(self) -> Iterator[torch.Tensor]:
+        """The last move as it came out, which 16-bit weights round."""
+        assert self._origin is not None
+        for shard, origin in zip(self.gradients.weights(), self._origin, strict=True):
+            yield shard.float() - origin
+
+    def restore_weights(self) -> None:
+        """Undo any move, on all ranks. It also completes a session that an error cut short."""
+        self._restore_own_shards()
+        if self._moved:
+            self.gradients.publish_weights(as_before=True)
+            self._moved = False
+
+    def keep_weights_gathered(self) -> AbstractContextManager[None]:
+        """A promise that no weight moves inside, so that ZeRO-3 gathers them once."""
+        return self.backend.keep_weights_gathered()
+
+    @cached_property
+    def gradients(self) -> GradientAccess:
+        """The backend, once it is shown that the ranks' shards cover every weight once."""
+        if not isinstance(self.backend, GradientAccess):
+            raise D3dsError(self.backend.why_no_gradients)
+        check_one_owner(self.backend)
+        return self.backend
+
+    @cached_property
+    def sketcher(self) -> Sketcher:
+        return Sketcher(self.gradients.shards, self._sketch_dim, self._seed, self._stopwatch)
+
+    @property
+    def scale(self) -> float:
+        """The loss scale of probes, which keeps fp16 gradients from underflowing."""
+        return self.gradients.gradient_scale
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """Of the first trainable weight of any rank: a pipeline's stage may have none."""
+        own = [p.dtype for p in self.backend.module.parameters() if p.requires_grad][:1]
+        return next(dtypes[0] for dtypes in from_all_ranks(own) if dtypes)
+
+    @cached_property
+    def sqrt_preconditioner(self) -> Vector:
+        """sqrt(P) for Adam's P = (v + damping)^(-1/2), or 1 where there is no Adam state."""
+        moments = self.gradients.second_moments()
+        mean = self.mean(moment.sum(dtype=torch.float64) for moment in moments)
+        if not mean:
+            return [torch.ones(len(moment), device=moment.device) for moment in moments]
+        return [(moment.float() + _ADAM_DAMPING * mean).pow_(-0.25) for moment in moments]
+
+    def times_sqrt_preconditioner(self, vector: Vector) -> Vector:
+        """In place, since a probe's gradient is thrown away."""
+        for piece, root in zip(vector, self.sqrt_preconditioner, strict=True):
+            piece.mul_(root.to(piece.device))
+        return vector
+
+    def mean(self, sums: Iterable[torch.Tensor]) -> float:
+        """From a sum over each shard, the mean over all weights."""
+        return self.total(sums) / sum(self.gradients.sizes.values())
+
+    def _restore_own_shards(self) -> None:
+        """From the copy: subtracting the step again would round differently."""
+        if self._origin is not None:
+            for shard, original in zip(self.gradients.weights(), self._origin, strict=True):
+                shard.copy_(original)
+            self._origin = None
+
+    def _summed(self, parts: Tensors) -> Arrays:
+        device = self.backend.device
+        flat = torch.cat(
+            [part.detach().to(device, torch.float64).ravel() for part in parts.values()]
+        )
+        with self._stopwatch("all_reduce"):
+            total = sum_over_ranks(flat, device)
+        pieces = np.split(total, np.cumsum([part.numel() for part in parts.values()])[:-1])
+        return {name: p.reshape(parts[name].shape) for name, p in zip(parts, pieces, strict=True)}
+
+
+def stack(rows: Iterable[Tensors]) -> Tensors:
+    rows = list(rows)
+    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+
+
+def _checked(measurement: Measurement, found: Any) -> dict[str, Any]:
+    if not isinstance(found, dict) or found.keys() != measurement.arrays.keys():
+        raise D3dsError(
+            f"{type(measurement).__name__}.run should return a dict of the arrays that it lists: "
+            f"{', '.join(measurement.arrays)}"
+        )
+    return found

@@ -1,0 +1,1 @@
+"""Orders: which samples each step holds, before any policy sees them."""

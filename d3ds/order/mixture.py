@@ -1,0 +1,119 @@
+"""Sources mixed by weight, in exact arithmetic, so that any step can be found at once."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from math import floor
+
+import numpy as np
+
+from d3ds.order.shuffle import draw
+from d3ds_kernels.hashing import key_of
+
+
+@dataclass(frozen=True)
+class MixtureComponent:
+    """One source of a mixture, read as an endless run of shuffles."""
+
+    key: str
+    """Seeds its shuffles. The same data has the same key in every stage."""
+    first_id: int
+    size: int
+    weight: float
+    """Its share of the stage's own samples."""
+    earlier_weight: float = 0
+    """Its share of the samples that replay earlier stages."""
+    drawn: int = 0
+    """How far earlier stages have read it."""
+    kept: np.ndarray | None = None
+    """The `size` places of the source that a selection leaves."""
+
+    def ids(self, places: np.ndarray) -> np.ndarray:
+        return self.first_id + (places if self.kept is None else self.kept[places])
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Sources mixed by weight. Any run of steps has each one's share to within a few samples."""
+
+    components: Sequence[MixtureComponent]
+    batch_size: int
+    seed: int
+    replay: float = 0
+    blend_steps: int = 0
+    changes: Sequence[tuple[int, Sequence[float]]] = ()
+    """Later blocks of steps: each one's first step, and the components' weights from there on."""
+
+    @property
+    def epoch(self) -> int | None:
+        by_size = all(s.weight == s.size and not s.earlier_weight for s in self.components)
+        return (
+            sum(component.size for component in self.components)
+            if by_size and not self.changes
+            else None
+        )
+
+    def allowed(self) -> np.ndarray:
+        """The ids that a selection leaves."""
+        return np.concatenate([each.ids(np.arange(each.size)) for each in self.components])
+
+    def own_samples(self, steps: int) -> int:
+        """How many samples of the first `steps` steps do not replay earlier stages."""
+        return steps * self.batch_size - floor(self._earlier_steps(steps) * self.batch_size)
+
+    def counts(self, steps: int) -> list[int]:
+        """How many samples the first `steps` steps draw from each component."""
+        total = steps * self.batch_size
+        earlier = total - self.own_samples(steps)
+        block = bisect_right(self._blocks, steps, key=lambda entry: entry[0]) - 1
+        own_counts = self._own_counts(*self._blocks[block], steps)
+        earlier_counts = _apportion(earlier, [s.earlier_weight for s in self.components])
+        return [a + b for a, b in zip(own_counts, earlier_counts, strict=True)]
+
+    def batches(self, start: int, stop: int) -> np.ndarray:
+        counts = np.array([self.counts(step) for step in range(start, stop + 1)])
+        ids, steps = [], []
+        for component, count in zip(self.components, counts.T, strict=True):
+            draws = component.drawn + np.arange(count[0], count[-1])
+            key = key_of("stream", self.seed, component.key)
+            ids.append(component.ids(draw(draws, max(component.size, 1), key)))
+            steps.append(np.repeat(np.arange(stop - start), np.diff(count)))
+        by_step = np.argsort(np.concatenate(steps), kind="stable")
+        return np.concatenate(ids)[by_step].reshape(-1, self.batch_size)
+
+    @cached_property
+    def _blocks(self) -> list[tuple[int, Sequence[float], list[int]]]:
+        """Each block's first step and weights, and the components' own counts before it."""
+        blocks: list[tuple[int, Sequence[float], list[int]]]
+        blocks = [
+            (0, [component.weight for component in self.components], [0] * len(self.components))
+        ]
+        for step, weights in self.changes:
+            blocks.append((step, weights, self._own_counts(*blocks[-1], step)))
+        return blocks
+
+    def _own_counts(
+        self, first: int, weights: Sequence[float], before: list[int], steps: int
+    ) -> list[int]:
+        since = _apportion(self.own_samples(steps) - self.own_samples(first), weights)
+        return [a + b for a, b in zip(before, since, strict=True)]
+
+    def _earlier_steps(self, steps: int) -> Fraction:
+        """The integral of the earlier stages' share, which falls linearly from 1 to `replay`."""
+        if not any(component.earlier_weight for component in self.components):
+            return Fraction(0)
+        replay, blended = Fraction(str(self.replay)), min(steps, self.blend_steps)
+        ramp = blended - Fraction(blended**2, 2 * self.blend_steps) if blended else 0
+        return replay * steps + (1 - replay) * ramp
+
+
+def _apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """Split `total` by weight, in exact arithmetic, so that no count ever falls as it grows."""
+    if len(weights) == 1 or total == 0:
+        return [total] + [0] * (len(weights) - 1)
+    half = len(weights) // 2
+    left, right = Fraction(sum(weights[:half])), Fraction(sum(weights[half:]))
+    to_left = floor(total * left / (left + right) + Fraction(1, 2))
+    return _apportion(to_left, weights[:half]) + _apportion(total - to_left, weights[half:])

@@ -1,0 +1,85 @@
+"""Shuffles that keep no table: a keyed permutation gives the sample at any place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from d3ds_kernels.hashing import key_of
+
+_FEISTEL_ROUNDS = 8
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """Every sample once per epoch, in a new order each time. A batch may span two epochs."""
+
+    size: int
+    batch_size: int
+    seed: int
+
+    @property
+    def epoch(self) -> int:
+        return self.size
+
+    def batches(self, start: int, stop: int) -> np.ndarray:
+        draws = np.arange(start * self.batch_size, stop * self.batch_size)
+        return self.at(draws).reshape(-1, self.batch_size)
+
+    def allowed(self) -> np.ndarray:
+        return np.arange(self.size)
+
+    def at(self, draws: np.ndarray) -> np.ndarray:
+        return draw(draws, self.size, key_of("shuffle", self.seed))
+
+
+@dataclass(frozen=True)
+class UnmixedShuffle:
+    """A shuffle of batches that each hold one source only. The sources' ids follow one another."""
+
+    sizes: Sequence[int]
+    batch_size: int
+    seed: int
+    epoch = None  # what does not fill a batch waits for the source's next one
+
+    def batches(self, start: int, stop: int) -> np.ndarray:
+        per_round = np.array(self.sizes) // self.batch_size
+        first_slots, steps = np.cumsum([0, *per_round]), np.arange(start, stop)
+        slots = draw(steps, int(first_slots[-1]), key_of("batches", self.seed))
+        ids = np.empty((len(steps), self.batch_size), np.int64)
+        for part, size in enumerate(self.sizes):
+            own = (first_slots[part] <= slots) & (slots < first_slots[part + 1])
+            numbers = (
+                steps[own] // first_slots[-1] * per_round[part] + slots[own] - first_slots[part]
+            )
+            draws = numbers[:, None] * self.batch_size + np.arange(self.batch_size)
+            places = draw(draws.ravel(), size, key_of("part", self.seed, part))
+            ids[own] = sum(self.sizes[:part]) + places.reshape(draws.shape)
+        return ids
+
+
+def draw(draws: np.ndarray, size: int, key: int) -> np.ndarray:
+    """The items at these places of an endless run of shuffles of range(size)."""
+    epochs, places = np.divmod(draws, size)
+    for epoch in np.unique(epochs):
+        within = epochs == epoch
+        places[within] = permute(places[within], size, key_of(key, int(epoch)))
+    return places
+
+
+def permute(places: np.ndarray, size: int, key: int) -> np.ndarray:
+    """A keyed permutation of range(size): a Feistel network, applied until it lands inside."""
+    half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = [np.uint64(key_of(key, round_)) for round_ in range(_FEISTEL_ROUNDS)]
+    result = places.astype(np.uint64)
+    outside = np.ones(len(result), dtype=bool)
+    while outside.any():
+        left, right = result[outside] >> half, result[outside] & mask
+        for round_key in keys:
+            mixed = (right + round_key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ (mixed >> np.uint64(32)) & mask
+        result[outside] = left << half | right
+        outside = result >= size
+    return result.astype(np.int64)

@@ -1,0 +1,202 @@
+"""A `schedule:` section with its policies loaded: what it measures, costs and ignores."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import to_json
+
+from d3ds.config.schedule import ScheduleConfig
+from d3ds.config.section import describe_error
+from d3ds.errors import D3dsError
+from d3ds.policies import choosing
+from d3ds.policies.base import Policy, settings_of
+from d3ds.policies.registry import code_digest
+from d3ds.store.log import LINE_BYTES
+from d3ds.window import Measurement, RunInfo, WindowShape
+
+# Stores hash the settings in this order. Any others follow, sorted.
+_HASHED_ORDER = (
+    *("policy", "estimator", "solver", "window", "sketch_dim", "shadow", "step_size"),
+    *("precondition", "max_overhead", "probes", "probed_batches", "probe_share", "shrinkage"),
+    *("curvature_decay", "features", "group_size", "candidates", "decay", "oversample"),
+    "threshold",
+)
+_NOT_HASHED = ("replay_from", "keep_sketches")  # paths and retention cannot change a plan
+
+
+class ScheduleWarning(UserWarning):
+    """A schedule works, but likely not as it was meant to."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One policy of a schedule, with what it needs."""
+
+    name: str
+    policy: Policy
+
+    @cached_property
+    def needs(self) -> list[str | Measurement]:
+        needs = self.policy.needs
+        return [needs] if isinstance(needs, str) else list(needs)
+
+    @cached_property
+    def measurements(self) -> list[Measurement]:
+        """Those that take the model. Of two that give the same arrays, one is enough."""
+        wanted = [need for need in self.needs if need != "tokens"]
+        if not wanted:
+            return []
+        from d3ds.measure import resolve
+
+        return resolve(wanted, self.name)
+
+
+class Schedule:
+    """`where` is the prefix of the keys in messages."""
+
+    def __init__(self, settings: ScheduleConfig, where: str = "schedule.") -> None:
+        self.settings, self._where = settings, where
+        try:
+            policies, self._given = choosing.make_policies(
+                settings.policies, settings.model_extra or {}
+            )
+        except ValidationError as error:
+            raise D3dsError(where + describe_error(error)) from None
+        except ValueError as error:
+            raise D3dsError(f"{where.rstrip('.: ')}: {error}") from error
+        names = map(choosing.name_of, settings.policies)
+        self.steps = [Step(*pair) for pair in zip(names, policies, strict=True)]
+        self.window = settings.window or choosing.default_window(policies)
+        self.oversample = settings.oversample if policies[0].kind == "select" else 1
+        """Samples that are drawn for each that is trained on."""
+        self.follows = policies[0].follows
+        self.keeps_order = all(policy.keeps_order for policy in policies)
+        self.signature = self._signature()
+        """All in it that can change a plan, the code of a user's policies included."""
+
+    @property
+    def measurements(self) -> list[Measurement]:
+        return [measurement for step in self.steps for measurement in step.measurements]
+
+    @property
+    def reads_tokens(self) -> bool:
+        return any("tokens" in step.needs for step in self.steps)
+
+    @property
+    def reads_target(self) -> bool:
+        return any("target_gradient" in measurement.arrays for measurement in self.measurements)
+
+    def code(self) -> str | None:
+        """A hash of the code of a user's policies and measurements. None without any."""
+        own = [step for step in self.steps if not choosing.is_built_in(step.name)]
+        objects = [each for step in own for each in (step.policy, *step.needs)]
+        return code_digest(objects) if own else None
+
+    def describe(self) -> str:
+        return " then ".join(
+            step.name + (f" ({', '.join(details)})" if (details := step.policy.details()) else "")
+            for step in self.steps
+        )
+
+    def check(self, run: RunInfo) -> None:
+        for step in self.steps:
+            for part in (step.policy, *step.measurements):
+                try:
+                    part.check(run)
+                except D3dsError as error:
+                    raise D3dsError(f"{self._where.rstrip('.: ')}: {error}") from error
+
+    def uses(self) -> list[tuple[str, Any, str | None]]:
+        """Each key that is no default, its value, and why it has no effect; None if it has one."""
+        used = {"policy", "window"}
+        if not self.keeps_order:
+            used |= {"shadow"}
+        if self.oversample > 1:
+            used |= {"oversample"}
+        if self.measurements:
+            used |= {"max_overhead", "step_size"}
+        if any(spec.prunable for m in self.measurements for spec in m.arrays.values()):
+            used |= {"sketch_dim", "keep_sketches"}
+        for entry, step in zip(self.settings.policies, self.steps, strict=True):
+            if not choosing.is_built_in(entry):
+                used |= {"step_size", "sketch_dim", "keep_sketches"}  # it may read them itself
+            if entry is not step.policy:  # else it came with its settings
+                keys = settings_of(type(step.policy)).model_fields.keys()
+                used |= keys - step.policy.unused_settings()
+        reason = f"the policy {self.describe()} does not read it"
+        return [(k, value, None if k in used else reason) for k, value in self._changed().items()]
+
+    def default_warning(self) -> str | None:
+        if "policy" in self.settings.model_fields_set:
+            return None
+        return (
+            f"policy is not set, so it is {self.settings.policy}, which about doubles the time of "
+            "a step. Set it to that, to balance, or to shuffle."
+        )
+
+    def passes(self, batch_size: int, ranks: int = 1, steps: int | None = None) -> float:
+        """What measuring adds to a step, in forward and backward passes over a batch."""
+        shapes = self._shapes(batch_size, ranks, steps or self.window)
+        return sum(measurement.passes(shape) for measurement, shape in shapes)
+
+    def measured_share(self, batch_size: int) -> float:
+        """The share of the windows that `max_overhead` pays for.
+
+        It is counted for one rank, so that no change of world size changes the choice.
+        """
+        shapes, budget = self._shapes(batch_size, 1, self.window), self.settings.max_overhead
+        passes = sum(measurement.budgeted_passes(shape) for measurement, shape in shapes)
+        return 1.0 if budget is None or passes <= budget else budget / passes
+
+    def is_measured(self, window: int, batch_size: int) -> bool:
+        """A window is measured once those before it have saved up for it."""
+        share = self.measured_share(batch_size)
+        return math.floor((window + 1) * share) > math.floor(window * share)
+
+    def store_bytes(self, batch_size: int, windows: int, steps: int) -> int:
+        """For `windows` of up to `steps` steps. Compression does little for floats."""
+        drawn = batch_size * self.oversample
+        shape = WindowShape(steps, batch_size, drawn, self.settings.sketch_dim)
+        kept, pruned = LINE_BYTES + 8 * steps * (batch_size + 1), 0
+        for step in self.steps:
+            kept += 8 * steps * {"select": 2 * drawn, "group": batch_size}.get(step.policy.kind, 0)
+            kept += sum(spec.bytes(shape) for spec in step.policy.arrays.values())
+        for measurement, own in self._shapes(batch_size, 1, steps):
+            kept += sum(s.bytes(own) for s in measurement.arrays.values() if not s.prunable)
+            pruned += measurement.stored_bytes(own)
+        return windows * kept + min(windows, self.settings.keep_sketches or windows) * pruned
+
+    def _shapes(
+        self, batch_size: int, ranks: int, steps: int
+    ) -> list[tuple[Measurement, WindowShape]]:
+        shapes = []
+        for step in self.steps:
+            drawn = batch_size * (self.oversample if step.policy.kind == "select" else 1)
+            shape = WindowShape(steps, batch_size, drawn, self.settings.sketch_dim, ranks)
+            shapes += [(measurement, shape) for measurement in step.measurements]
+        return shapes
+
+    def _changed(self) -> dict[str, Any]:
+        """The settings that differ from their defaults."""
+        own = dict(self.settings) | {"window": self.window}
+        defaults = ScheduleConfig.model_fields.items()
+        return {key: own[key] for key, f in defaults if own[key] != f.default} | self._given
+
+    def _signature(self) -> str:
+        values = {key: value for key, value in self._changed().items() if key not in _NOT_HASHED}
+        if (code := self.code()) is not None:
+            values["policy"] = [code] + [
+                [type(step.policy).__name__, vars(step.policy)] for step in self.steps
+            ]
+        first = {key: values.pop(key) for key in _HASHED_ORDER if key in values}
+        return to_json(first | dict(sorted(values.items())), fallback=_plain).decode()
+
+
+def _plain(value: Any) -> Any:
+    """Any value as JSON. One that is known only by its address matches no stored plan."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return [type(value).__name__, vars(value)] if isinstance(value, Measurement) else repr(value)

@@ -1,0 +1,165 @@
+"""`d3ds.open_run`: a run's metrics, ledger and sketches as arrays. It imports no user's code."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from d3ds.config.section import unknown_key_hint
+from d3ds.errors import D3dsError
+from d3ds.run.timeline import read_timeline
+from d3ds.store.log import Commit, DamageError
+from d3ds.store.reader import STORE_NAME, Store, open_stages
+
+
+def open_run(path: str | os.PathLike[str]) -> "Run":
+    """Open a run's folder, or the `store` of `attach`. It may still be training.
+
+    Raises:
+        D3dsError: If it is no run. Reading raises it for anything that is damaged.
+    """
+    return Run(Path(path).expanduser())
+
+
+class Run:
+    """What a run has trained so far. Each part is read when it is first used, and then kept.
+
+    Row i of `ledger`, `ledger_sources` and `ledger_stages` is step i + 1.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.parent if path.name == STORE_NAME else path
+        self._stores = open_stages(path)
+        self._trained = {name: s.progress()["trained_steps"] for name, s in self._stores.items()}
+
+    def __repr__(self) -> str:
+        return f"<d3ds run {self.path}: {self.steps:,} steps>"
+
+    @property
+    def steps(self) -> int:
+        return sum(self._trained.values())
+
+    @property
+    def stages(self) -> list[str]:
+        """In training order. Empty for a run without stages."""
+        return [name for name in self._stores if name]
+
+    @cached_property
+    def metrics(self) -> dict[str, np.ndarray]:
+        """The numbers of `metrics.jsonl` by name, such as `loss` or `valid/web/loss`.
+
+        Each has a value for each logged step, and NaN where it was not measured. A run of your
+        own loop has none.
+        """
+        file = self.path / "metrics.jsonl"
+        lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []  # less a torn one
+        columns: dict[str, np.ndarray] = defaultdict(lambda: np.full(len(lines), np.nan))
+        for row, line in enumerate(lines):
+            try:
+                for name, value in _numbers(json.loads(line)):
+                    columns[name][row] = value
+            except (ValueError, AttributeError):
+                raise DamageError(f"{file}, line {row + 1} is damaged") from None
+        counts = {
+            key: columns[key].astype(np.int64) for key in ("step", "tokens") if key in columns
+        }
+        return {**columns, **counts}
+
+    @cached_property
+    def ledger(self) -> np.ndarray:
+        """[steps, batch size] the sample ids that each step trained on.
+
+        Each stage numbers its samples from 0. One with a smaller batch is padded with -1.
+        """
+        width = max((store.identity["batch_size"] for store in self._stores.values()), default=0)
+        ledger, step = np.full((self.steps, width), -1), 0
+        for name, store in self._stores.items():
+            for ids in store.batches(0, self._trained[name]):
+                ledger[step, : len(ids)], step = ids, step + 1
+        return ledger
+
+    @cached_property
+    def sources(self) -> list[str]:
+        """Their names. Empty where `attach` was given a single dataset."""
+        return list(dict.fromkeys(name for own in self._sources.values() for name, _ in own))
+
+    @cached_property
+    def ledger_sources(self) -> np.ndarray:
+        """Like `ledger`, with each sample's index in `sources`; -1 where it has none."""
+        found = np.full_like(self.ledger, -1)
+        for number, listed in enumerate(self._sources.values()):
+            own = (self.ledger_stages == number)[:, None] & (self.ledger >= 0)
+            indices = np.array([*(self.sources.index(name) for name, _ in listed), -1])
+            ends = np.cumsum([size for _, size in listed])
+            found[own] = indices[np.searchsorted(ends, self.ledger[own], side="right")]
+        return found
+
+    @cached_property
+    def ledger_stages(self) -> np.ndarray:
+        """[steps] each step's index in `stages`."""
+        return np.repeat(np.arange(len(self._trained)), list(self._trained.values()))
+
+    def windows(self, stage: str | None = None) -> list[range]:
+        """For each planned window of the stage, its steps in that stage, from 0."""
+        commits = self._commits(self._store(stage))
+        return [range(commit.first_step, commit.first_step + commit.steps) for commit in commits]
+
+    def array(self, name: str, window: int, stage: str | None = None) -> np.ndarray:
+        """One stored array of one window, without padding, checked against the commit log."""
+        store = self._store(stage)
+        return store.read(store.commit(window + len(store.log) if window < 0 else window), name)
+
+    def sketches(self, name: str = "gradient", stage: str | None = None) -> np.ndarray:
+        """[steps, k] the checked sketch of each trained batch of the stage, in training order.
+
+        A row is NaN where its window was not measured, or `keep_sketches` has removed it.
+        """
+        store, found = self._store(stage), None
+        steps = store.progress()["trained_steps"]
+        for commit in self._commits(store):
+            if name not in commit.chunks or store.is_pruned(name, commit.window):
+                continue
+            rows = store.read(commit, name)
+            if rows.ndim != 2 or len(rows) != commit.steps or f"{name}_again" in commit.chunks:
+                raise D3dsError(f"{name} has no one row for each batch; read it with array()")
+            if "shadow_order" in commit.chunks and {"grouping", "selection"} & commit.chunks.keys():
+                raise D3dsError(f"a shadow's {name} is of other batches; read it with array()")
+            if found is None:
+                found = np.full((max(store.planned_steps(), steps), rows.shape[1]), np.nan, "f4")
+            found[commit.first_step :][: commit.steps] = rows[store.read(commit, "order")]
+        if found is None:
+            raise D3dsError(f"{store.root} has no {name}: its policy did not measure that")
+        return found[:steps]
+
+    @cached_property
+    def _sources(self) -> dict[str, list[tuple[str, int]]]:
+        listed = read_timeline(self.path).stages
+        return {
+            name: (listed.get(name) or store.attributes).get("sources", [])
+            for name, store in self._stores.items()
+        }
+
+    def _store(self, stage: str | None) -> Store:
+        if stage is None and len(self._stores) == 1:
+            return next(iter(self._stores.values()))
+        if stage not in self._stores:
+            hint = unknown_key_hint(str(stage), self.stages) if self.stages else "it has no stages"
+            raise D3dsError(f"{self.path} has no stage {stage!r}; {hint}")
+        return self._stores[stage]
+
+    @staticmethod
+    def _commits(store: Store) -> Iterator[Commit]:
+        return map(store.commit, range(len(store.log)))
+
+
+def _numbers(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for key, value in record.items():
+        if isinstance(value, dict):
+            yield from _numbers(value, f"{prefix}{key}/")
+        elif isinstance(value, int | float):
+            yield prefix + key, value
