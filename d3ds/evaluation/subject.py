@@ -19,7 +19,7 @@ from d3ds.errors import D3dsError
 from d3ds.run import manifest
 from d3ds.store.arrays import read_json
 from d3ds.train.launcher import check_gpus
-from d3ds.train.model import blaming, build_model, load_architecture
+from d3ds.train.model import blaming, build_model, for_cpu, load_architecture
 from d3ds.train.start import Start
 
 
@@ -104,7 +104,7 @@ class Subject:
         longest = max(p.data.seq_len for p in self.config.phases) if self.config else 0
         architecture = load_architecture(model, self.tokenizer, longest)
         fresh = model.model_copy(update={"name": None, "activation_checkpointing": False})
-        network = build_model(fresh, architecture)
+        network = build_model(fresh, for_cpu(architecture))
         with redirect_stdout(sys.stderr):  # DeepSpeed prints as it is imported, and as it merges
             checkpoint.check(network)
             weights = checkpoint.weights()
