@@ -18,6 +18,8 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class LoraConfig(Section):
+    """Low-rank adapters, which are trained in place of the model's own weights."""
+
     rank: PositiveInt = 8
     """The rank of the adapters."""
     alpha: PositiveFloat = 16
@@ -29,6 +31,8 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
+    """Which model to train, where its first weights come from, and which of them train."""
+
     name: str | None = None
     """A hub name or a folder, to start from its weights."""
     architecture: str | None = None
@@ -54,6 +58,8 @@ class ModelConfig(Section):
 
 
 class TrainConfig(Section):
+    """The length of a run or a stage, its optimizer, and how often it is saved and measured."""
+
     steps: PositiveInt | None = None
     """Optimizer steps. Give this or `epochs`."""
     epochs: PositiveFloat | None = None
