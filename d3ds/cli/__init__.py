@@ -44,7 +44,7 @@ class _Commands(click.Group):
             with redirect_stdout(stdout):
                 return super().invoke(ctx)
         except click.ClickException as error:
-            error.message = printable(error.message)
+            error.message = printable(error.message)  # type: ignore[misc]
             raise
 
 
