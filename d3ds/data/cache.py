@@ -102,7 +102,7 @@ class Cache:
         def build(prefix: Path) -> None:
             nonlocal is_built_here
             before, is_built_here = _stamps(files), True
-            prepare([shard], prefix, tokenizer, options)
+            prepare([shard], prefix, tokenizer, options, places=True)
             if _stamps(files) != before:
                 member(prefix, ".idx").unlink()
                 raise D3dsError(f"{shard.origin} changed while it was being read")

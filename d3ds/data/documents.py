@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import numpy as np
+
 from d3ds.console import log
 from d3ds.data.chat import ChatFormat
 from d3ds.data.conversations import shape_of
@@ -30,6 +32,17 @@ MAX_DOMAINS = 1000
 _WARNINGS = 10
 
 
+class Place(NamedTuple):
+    """Where a record begins: the file's number in its shard, and then as in `Origin`."""
+
+    file: int
+    line: int
+    item: int
+
+
+PLACE = np.dtype([("file", "<u4"), ("line", "<u8"), ("item", "<u4")])
+
+
 class Document(NamedTuple):
     """One text or conversation, ready for the tokenizer."""
 
@@ -37,6 +50,7 @@ class Document(NamedTuple):
     text: str
     spans: list[Span] | None
     """The characters to train on, in a conversation. None for plain text."""
+    place: Place
     score: float | None = None
 
 
@@ -61,9 +75,9 @@ class DocumentReader:
 
     def read(self, shard: Shard) -> Iterator[Document]:
         found, skipped_before = False, self.skipped
-        for path in shard.files:
+        for file, path in enumerate(shard.files):
             with _open(path) as raw:
-                for document in self._read_file(path, raw):
+                for document in self._read_file(file, path, raw):
                     found = True
                     yield document
         if not found:
@@ -71,13 +85,15 @@ class DocumentReader:
                 raise D3dsError(f"{shard.origin}: all {broken:,} records are broken")
             raise EmptyShard(f"{shard.origin}: it is empty, with no text")
 
-    def _read_file(self, path: Path, raw: IO[bytes]) -> Iterator[Document]:
+    def _read_file(self, file: int, path: Path, raw: IO[bytes]) -> Iterator[Document]:
         also = [self._score_field] if self._score_field else []
         reader, done = Reader(path, raw, self._options, also), 0
         self._is_chat = None
+        place = Place(file, 0, 0)
         for count, (number, record) in enumerate(reader):
+            place = Place(file, number, place.item + 1 if number == place.line else 1)
             try:
-                document = self._document(record)
+                document = self._document(record, place)
             except BrokenRecord as error:
                 self._skip(f"{reader.place(number)}: {error}")
                 continue
@@ -100,7 +116,7 @@ class DocumentReader:
                 done = raw.tell()
         self._advance(path.stat().st_size - done)
 
-    def _document(self, record: Record | BrokenRecord) -> Document:
+    def _document(self, record: Record | BrokenRecord, place: Place) -> Document:
         if isinstance(record, BrokenRecord):
             raise record
         is_chat = self._is_chat
@@ -115,7 +131,7 @@ class DocumentReader:
         if self._options.domain_field:
             self._domains.add(domain := domain_of(record, self._options.domain_field))
         self._is_chat = is_chat
-        return Document(domain, text, spans)
+        return Document(domain, text, spans, place)
 
     def _starts_conversations(self, record: Record) -> bool:
         shape = None if self._options.text_field else shape_of(record)

@@ -12,6 +12,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -36,8 +37,18 @@ _BATCH_CHARS = 2**19
 _BATCH_DOCUMENTS = 2**11
 
 
-def prepare(shards: list[Shard], prefix: Path, tokenizer: Tokenizer, options: ReadOptions) -> None:
-    """Write the shards' documents to `prefix`, in order within each source."""
+def prepare(
+    shards: list[Shard],
+    prefix: Path,
+    tokenizer: Tokenizer,
+    options: ReadOptions,
+    *,
+    places: bool = False,
+) -> None:
+    """Write the shards' documents to `prefix`, in order within each source.
+
+    With `places`, which takes one shard of files, also keep where each document was read.
+    """
     label = f"tokenising {shards[0].origin}" + (
         f" and {len(shards) - 1} more" if shards[1:] else ""
     )
@@ -67,7 +78,7 @@ def prepare(shards: list[Shard], prefix: Path, tokenizer: Tokenizer, options: Re
                     origins.setdefault(batch.masks is not None, shard.origin)
                     if len(origins) > 1:
                         raise mixed_kinds(text=origins[False], conversations=origins[True])
-                    writer.add(batch)
+                    writer.add(batch if places else replace(batch, places=None))
             except EmptyShard as error:
                 empty.append(error)
         if not origins:
@@ -171,9 +182,10 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
 
 def _encode(batch: list[Document], reader: DocumentReader, tokenizer: Tokenizer) -> Encoded:
     domains, texts = [d.domain for d in batch], [d.text for d in batch]
+    places = [d.place for d in batch]
     if batch[0].spans is None:
-        return Encoded(domains, reader.encode_texts(texts), None)
-    return Encoded(domains, *tokenizer.encode_marked(texts, [d.spans or [] for d in batch]))
+        return Encoded(domains, reader.encode_texts(texts), None, places)
+    return Encoded(domains, *tokenizer.encode_marked(texts, [d.spans or [] for d in batch]), places)
 
 
 def _copied(file: TokenFile, tokenizer: Tokenizer) -> Iterator[Encoded]:

@@ -21,6 +21,8 @@ from d3ds.errors import D3dsError
 VERSION = 2
 SUFFIXES = (".bin", ".mask", ".manifest", ".idx")
 """The index comes last, because a prefix without one does not count as written."""
+PLACES = ".places"
+"""Only in the cache: each document's place in the files that it was read from."""
 
 _BLOCK_BYTES = 2**16
 _SURVEY_BLOCKS = 2**12

@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from d3ds.data.digest import digest_of
+from d3ds.data.documents import PLACE, Place
 from d3ds.data.megatron import write_index
 from d3ds.data.records import RULES
-from d3ds.data.token_file import SUFFIXES, Domain, Manifest, member, survey, surveyed_files
+from d3ds.data.token_file import PLACES, SUFFIXES, Domain, Manifest, member, survey, surveyed_files
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 from d3ds.files import lock, partial_name, publish, sync, writing_to
@@ -27,6 +28,7 @@ class Encoded:
     domains: list[str | None]
     ids: list[np.ndarray]
     masks: list[np.ndarray] | None
+    places: list[Place] | None = None
 
 
 class _Spill:
@@ -38,7 +40,8 @@ class _Spill:
         self._hashes = {suffix: hashlib.sha256() for suffix in (".bin", ".mask", _LENGTHS)}
 
     def append(self, suffix: str, values: np.ndarray) -> None:
-        self._hashes[suffix].update(values.data)
+        if suffix in self._hashes:
+            self._hashes[suffix].update(values.data)
         with member(self.prefix, suffix).open("ab") as file:
             file.write(values.data)
 
@@ -53,11 +56,11 @@ class TokenWriter:
         self._folder, self._tokenizer = folder, tokenizer
         self._dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<i4")
         self._spills: dict[str | None, _Spill] = {}
-        self._masked = False
+        self._masked = self._placed = False
         self.prefix = folder / "all"
 
     def add(self, batch: Encoded) -> None:
-        self._masked = batch.masks is not None
+        self._masked, self._placed = batch.masks is not None, batch.places is not None
         rows_of: dict[str | None, list[int]] = {}
         for row, domain in enumerate(batch.domains):
             rows_of.setdefault(domain, []).append(row)
@@ -72,6 +75,8 @@ class TokenWriter:
             spill.append(_LENGTHS, np.array([len(batch.ids[row]) for row in rows], "<i4"))
             if batch.masks is not None:
                 spill.append(".mask", np.concatenate([batch.masks[row] for row in rows]))
+            if batch.places is not None:
+                spill.append(PLACES, np.array([batch.places[row] for row in rows], PLACE))
             spill.documents += len(rows)
             spill.tokens += len(ids)
             spill.highest_id = max(spill.highest_id, int(ids.max(initial=0)))
@@ -90,6 +95,8 @@ class TokenWriter:
         self._join(_LENGTHS)
         if self._masked:
             self._join(".mask")
+        if self._placed:
+            self._join(PLACES)
         count = sum(spill.documents for spill in self._spills.values())
         write_index(member(self.prefix, ".idx"), self._dtype, count, self._lengths)
         first, *others = self._domains()
@@ -140,7 +147,7 @@ def writing_tokens(prefix: Path, tokenizer: Tokenizer) -> Iterator[TokenWriter]:
     with writing_to(prefix), _scratch_folder(partial_name(prefix)) as folder:
         writer = TokenWriter(folder, tokenizer)
         yield writer
-        written = [suffix for suffix in SUFFIXES if member(writer.prefix, suffix).exists()]
+        written = [s for s in (PLACES, *SUFFIXES) if member(writer.prefix, s).exists()]
         for suffix in written:
             sync(member(writer.prefix, suffix))
         for suffix in reversed(SUFFIXES):
