@@ -215,7 +215,9 @@ def _skip_repeated_layers(network: Any, layer_types: list[str]) -> set[torch.Ten
         m for m in network.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth
     )
     outputs: list[Any] = []
-    seen, idle, used = set(), set(), set()
+    seen = set()
+    idle: set[torch.Tensor] = set()
+    used: set[torch.Tensor] = set()
     for number, layer in enumerate(next(stacks, ())):
         shapes = tuple((name, p.shape) for name, p in layer.named_parameters())
         flags = tuple(v for m in layer.modules() for v in vars(m).values() if isinstance(v, bool))

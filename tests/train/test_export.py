@@ -256,6 +256,6 @@ def test_batches_are_read_ahead_and_no_micro_batch_waits_for_the_host(ranks, tmp
     assert many == few
     assert sum(name.startswith("d3ds-read-ahead") for name in threads) >= 8 * 4
     changes = ["train.micro_batch_size=1", f"output={tmp_path / 'plain'}"]
-    target = "d3ds.scheduler.batches.read_ahead"
+    target = "d3ds.loading.batches.read_ahead"
     ranks[1].run(patched_training, target, without_a_thread, config, *changes)
     assert_identical(tmp_path / "run", tmp_path / "plain")
