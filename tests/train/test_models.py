@@ -13,11 +13,12 @@ from d3ds.config.train import ModelConfig, TrainConfig
 from d3ds.data.samples import Collate, Sample
 from d3ds.data.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
+from d3ds.experimental.dynamic_loss import DynamicLoss, dynamic_weights
 from d3ds.loading.batches import MicroBatch
 from d3ds.train.job import Job
 from d3ds.train.loss import language_loss
 from d3ds.train.model import build_model, collate_for, load_architecture
-from d3ds.train.objectives import DynamicLoss, Objective, dynamic_weights
+from d3ds.train.objectives import Objective
 from d3ds.train.rehearsal import rehearse
 from tests.support.runs import LLAMA, cli, write_chats, write_config
 
