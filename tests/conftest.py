@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,16 +13,45 @@ gc.set_threshold(100_000)  # saves a third of the time of imports
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
-_SECOND_LANE = ("tests/scheduler/", "tests/integrations/")
-_SECOND_LANE += tuple(f"tests/train/test_{name}" for name in ("training", "resume", "methods"))
+# These share the launches of 3 and 4 ranks. The last two leave idle threads behind on them.
+_ON_ONE_WORKER = (
+    "tests/scheduler/",
+    *(f"tests/train/test_{name}" for name in ("training", "resume", "methods")),
+    "tests/backends/",
+    "tests/integrations/",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--fast",
+        action="store_true",
+        help="only tests that start no ranks, browser or other Python, and need no model hub",
+    )
+
+
+def _is_heavy(item):
+    return bool({"ranks", "browser"} & set(item.fixturenames) or item.get_closest_marker("slow"))
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Two lanes of like length. The second has the tests that share the larger launches."""
-    items.sort(key=lambda item: "/integrations/" in item.nodeid)  # they leave idle threads behind
+def pytest_collection_modifyitems(config, items):
+    """Whichever worker is free takes the next file, heavy ones first, so that both end together."""
+    if config.getoption("fast"):
+        config.hook.pytest_deselected(items=[item for item in items if _is_heavy(item)])
+        items[:] = [item for item in items if not _is_heavy(item)]
+    heavy_files = {item.path for item in items if _is_heavy(item)}
+    places = {}
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(str(item.nodeid.startswith(_SECOND_LANE))))
+        shared = [n for n, start in enumerate(_ON_ONE_WORKER) if item.nodeid.startswith(start)]
+        if item.path not in heavy_files:
+            places[item], group = (2, 0), item.path.stem
+        elif shared:
+            places[item], group = (0, shared[0]), "shared-ranks"
+        else:
+            places[item], group = (1, 0), item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=places.get)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,6 +60,21 @@ def _private_token_cache(tmp_path_factory):
     cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser()
     os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def pytest_configure(config):
+    if config.getoption("fast"):
+        # As on a machine without the hub, where the tests that need it skip.
+        os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(Path(__file__).parent / "no-hub"))
+        sys.addaudithook(_skip_at_another_python)
+
+
+def _skip_at_another_python(event, details):
+    """No fixture tells of these tests, and each new process spends seconds on imports."""
+    if event == "subprocess.Popen" and "PYTEST_CURRENT_TEST" in os.environ:
+        program = Path(os.fsdecode(details[0]))
+        if program.parent == Path(sys.executable).parent or program.name in ("sh", "bash"):
+            pytest.skip(f"--fast: it starts {program.name}")
 
 
 @pytest.fixture(scope="session")

@@ -34,32 +34,11 @@ def test_the_benchmarks_on_ranks(ranks, name):
     assert all(np.isfinite(figure["samples"]).all() for figure in figures)
 
 
-def measure_fidelity(ranks, shared_data, **keywords):
-    """The cosines of `hutchinson` and `secant`, window by window, and the hash's error."""
-    data = f"data.train={shared_data}/pretrain/*.train.jsonl"
-    options = Options(overrides=(data,), estimators=("hutchinson", "secant"))
-    found = by_name(ranks[1].first(fidelity.run, options, **keywords))
-    return (
-        found["hutchinson: cosine with the exact look-ahead"]["samples"],
-        found["secant: cosine with the exact look-ahead"]["samples"],
-        found["the block hash: error of inner products over a dense Gaussian's"]["mean"],
-    )
-
-
 @pytest.mark.slow
 def test_fidelity_meets_its_targets(ranks, shared_data):
-    hutchinson, secant, hash_error = measure_fidelity(ranks, shared_data)
-    assert np.mean(hutchinson) >= 0.65
-    assert np.mean(secant) >= 0.85
-    assert hash_error < 1.1
-
-
-def test_the_estimators_follow_the_look_ahead_on_one_model(ranks, shared_data):
-    """The targets are for a mean of 5 models. One model varies more, also from CPU to CPU.
-
-    Each of the 5 clears these bounds. Unpooled curvature, at about 0.3, would not.
-    """
-    hutchinson, secant, hash_error = measure_fidelity(ranks, shared_data, seeds=1)
-    assert np.median(hutchinson) >= 0.55
-    assert np.median(secant) >= 0.75
-    assert hash_error < 1.1
+    data = f"data.train={shared_data}/pretrain/*.train.jsonl"
+    options = Options(overrides=(data,), estimators=("hutchinson", "secant"))
+    found = by_name(ranks[1].first(fidelity.run, options))
+    assert found["hutchinson: cosine with the exact look-ahead"]["mean"] >= 0.65
+    assert found["secant: cosine with the exact look-ahead"]["mean"] >= 0.85
+    assert found["the block hash: error of inner products over a dense Gaussian's"]["mean"] < 1.1
