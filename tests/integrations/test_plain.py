@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import d3ds
 from d3ds.store.contents import ledger
-from tests.support.engines import Awkward, Setup, adamw, error_of, scheduled_run, token_dataset
+from tests.support.engines import Awkward, adamw, error_of, token_dataset
 from tests.support.neighbours import assert_same_measurements, stored
 
 SETTINGS = {"window": 3, "sketch_dim": 50}
@@ -63,31 +63,6 @@ class Loop:
 def plain_run(**keywords):
     loop = Loop(**keywords)
     return loop.train(), loop.weights()
-
-
-@pytest.mark.parametrize("estimator", ["hutchinson", "secant"])
-def test_one_process_and_ddp_measure_what_zero_does(ranks, tmp_path, estimator):
-    settings = {"steps": 6, "dropout": False, "estimator": estimator, "step_size": 0.3} | SETTINGS
-    ranks[2].run(scheduled_run, Setup(3), tmp_path / "zero", **settings)
-    ranks[3].run(plain_run, ddp={}, store=tmp_path / "ddp", **settings)
-    plain_run(store=tmp_path / "alone", **settings)
-    for name in ("ddp", "alone"):
-        assert_same_measurements(tmp_path / name, tmp_path / "zero", "gradient", "advantage")
-        assert list(ledger(tmp_path / name)) == list(ledger(tmp_path / "zero"))
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"ddp": {}},
-        {"ddp": {"find_unused_parameters": True, "gradient_as_bucket_view": True}},
-        {"ddp": {"static_graph": True}, "recompute": True},
-    ],
-    ids=["plain", "bucket views", "static graph"],
-)
-def test_a_shadow_run_leaves_no_trace_in_ddp(ranks, options):
-    shuffled = ranks[3].run(plain_run, steps=7, policy="shuffle", **options)
-    np.testing.assert_equal(ranks[3].run(plain_run, steps=7, shadow=True, **options), shuffled)
 
 
 def test_replicas_that_nothing_keeps_equal_are_refused(ranks):

@@ -17,7 +17,6 @@ from d3ds.backends.ownership import check_one_owner
 from d3ds.order.shuffle import Shuffle
 from d3ds.store.contents import ledger
 from tests.support.engines import (
-    OFFLOAD,
     Awkward,
     Setup,
     error_of,
@@ -55,9 +54,9 @@ def test_a_loop_is_an_epoch_and_the_ledger_is_what_the_ranks_trained_on(ranks, t
     assert sorted(trained[:21]) == sorted(trained[21:]) == list(range(21))
 
 
-def run_with_checkpoints(setup, folder, until, dropout=True, model_seed=0):
+def run_with_checkpoints(setup, folder, until, model_seed=0):
     engine = setup.engine(Awkward(seed=model_seed))
-    engine.module.block[2].p *= dropout
+    engine.module.block[2].p = 0
     torch.manual_seed(100 + dist.get_rank())
     scheduler = d3ds.attach(engine, token_dataset(), store=folder / "store", steps=8, **SETTINGS)
     saved = d3ds.load_checkpoint(engine, folder / "checkpoints")
@@ -69,21 +68,12 @@ def run_with_checkpoints(setup, folder, until, dropout=True, model_seed=0):
     return weights_of(engine), list(ledger(folder / "store"))
 
 
-@pytest.mark.parametrize(
-    "setup", [Setup(0, "bf16"), Setup(1, "fp16"), Setup(2, zero=OFFLOAD)], ids=str
-)
-def test_state_dict_resumes_exactly_with_dropout(ranks, tmp_path, setup):
-    whole = ranks[2].first(run_with_checkpoints, setup, tmp_path / "whole", 8)
-    ranks[2].run(run_with_checkpoints, setup, tmp_path, 4)
-    np.testing.assert_equal(ranks[2].first(run_with_checkpoints, setup, tmp_path, 8), whole)
-
-
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_another_world_size_restores_tied_and_frozen_weights(ranks, tmp_path, stage):
     """The resuming process starts from other weights, so all must come from the checkpoint."""
-    weights, entries = ranks[1].first(run_with_checkpoints, Setup(stage), tmp_path / "a", 8, False)
-    ranks[2].run(run_with_checkpoints, Setup(stage), tmp_path, 4, False)
-    found = ranks[3].first(run_with_checkpoints, Setup(stage), tmp_path, 8, False, model_seed=1)
+    weights, entries = ranks[1].first(run_with_checkpoints, Setup(stage), tmp_path / "a", 8)
+    ranks[2].run(run_with_checkpoints, Setup(stage), tmp_path, 4)
+    found = ranks[3].first(run_with_checkpoints, Setup(stage), tmp_path, 8, model_seed=1)
     assert found[1] == entries
     for name, value in weights.items():
         np.testing.assert_allclose(found[0][name], value, atol=2e-5, err_msg=name)

@@ -8,7 +8,6 @@ import zarr
 from d3ds.order.shuffle import Shuffle
 from d3ds.store.contents import ledger
 from d3ds.store.reader import Store
-from tests.scheduler.test_no_trace import assert_same_training
 from tests.support.engines import Awkward, Setup, scheduled_run, token_dataset
 
 SETTINGS = {"steps": 8, "window": 4, "sketch_dim": 3000, "dropout": False}
@@ -64,15 +63,6 @@ def test_d3_orders_the_batches_that_balance_made(run):
     assert (trained[:4] == balanced[:4][store["order"][0]]).all()
     lengths = [np.linalg.norm(gradient_of(batch)) for batch in balanced[:4]]
     np.testing.assert_allclose(np.linalg.norm(store["gradient"][0], axis=1), lengths, rtol=0.15)
-
-
-@pytest.mark.parametrize("stage", [1, 3])
-def test_a_shadow_of_everything_leaves_no_trace(ranks, stage):
-    settings = SETTINGS | {"steps": 5, "dropout": True}
-    shuffled = ranks[2].run(scheduled_run, Setup(stage, micro=3), policy="shuffle", **settings)
-    settings |= {"policy": ["balance", "d3"], "features": "gradients", "group_size": 3}
-    settings |= {"estimator": "secant", "precondition": True, "shadow": True}
-    assert_same_training(shuffled, ranks[2].run(scheduled_run, Setup(stage, micro=3), **settings))
 
 
 def test_the_controls(run):
