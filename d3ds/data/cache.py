@@ -107,7 +107,7 @@ class Cache:
                 member(prefix, ".idx").unlink()
                 raise D3dsError(f"{shard.origin} changed while it was being read")
 
-        file = self.once(self._entry(shard, tokenizer, options), self._open, build)
+        file = self.once(self._entry(shard, tokenizer, options), self.reopen, build)
         return _standing_for(shard, file, repeat_warnings=not is_built_here)
 
     def cached_tokens(
@@ -116,7 +116,7 @@ class Cache:
         """As `tokens`, but None where that would have to tokenise."""
         if not shard.files:
             return self.tokens(shard, tokenizer, options)
-        file = self._open(self._folder / self._entry(shard, tokenizer, options))
+        file = self.reopen(self._folder / self._entry(shard, tokenizer, options))
         return None if file is None else _standing_for(shard, file, repeat_warnings=True)
 
     def _entry(self, shard: Shard, tokenizer: Tokenizer, options: ReadOptions) -> str:
@@ -129,7 +129,8 @@ class Cache:
         files = list(shard.files)
         return str(files and self._remembered("content", files, lambda: _digest_of_files(files)))
 
-    def _open(self, prefix: Path) -> TokenFile | None:
+    def reopen(self, prefix: Path) -> TokenFile | None:
+        """None if the token file is gone or damaged."""
         if not member(prefix, ".idx").exists():
             return None
         try:

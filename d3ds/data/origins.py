@@ -137,13 +137,13 @@ class _Documents:
 
     def __init__(self, segment: Segment, tokenizer: Callable[[], Tokenizer]) -> None:
         self._segment, self._tokenizer = segment, tokenizer
-        self._index, self._shard = segment.file.index, segment.shard
+        self._file, self._shard = segment.file, segment.shard
         self._first, self._numbers = segment.domain.first_document, range(segment.domain.documents)
 
     def start(self, number: int) -> int:
         """Among the segment's tokens. Another tool's document may be of several sequences."""
-        sequence = int(self._index.documents[self._first + number])
-        return self._index.first_token(sequence) - self._segment.domain.first_token
+        sequence = int(self._file.index.documents[self._first + number])
+        return self._file.index.first_token(sequence) - self._segment.domain.first_token
 
     def holding_token(self, token: int) -> int:
         return bisect_right(self._numbers, token, key=self.start) - 1
@@ -164,7 +164,7 @@ class _Documents:
 
     @cached_property
     def _places(self) -> MappedArray:
-        path, count = self._segment.file.tokens.path.with_suffix(PLACES), len(self._index.lengths)
+        path, count = self._file.tokens.path.with_suffix(PLACES), len(self._file.index.lengths)
 
         def is_whole() -> bool:
             return path.exists() and path.stat().st_size == count * PLACE.itemsize

@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -58,6 +59,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: ArrayLike) -> str: ...
+
+    def spelling(self) -> dict[str, Any] | None:
+        """As JSON, all that `decoder_of` needs to decode as this tokenizer does."""
+        return None
 
     @abstractmethod
     def for_transformers(self) -> Any:
@@ -192,6 +197,10 @@ class TransformersTokenizer(Tokenizer):
     def decode(self, ids: ArrayLike) -> str:
         return self._backend.decode(np.ravel(ids).tolist(), skip_special_tokens=False)
 
+    def spelling(self) -> dict[str, Any]:
+        tokens = [self._backend.id_to_token(number) for number in range(self.vocab_size)]
+        return {"tokens": tokens, "decoder": json.loads(self._backend.to_str())["decoder"]}
+
     def for_transformers(self) -> Any:
         return self._loaded
 
@@ -211,6 +220,19 @@ def _overlap(encoding: Any, spans: list[Span]) -> np.ndarray:
         first = bisect_right(tokens, start, key=lambda token: offsets(token)[1])
         mask[first : bisect_left(tokens, end, key=lambda token: offsets(token)[0])] = True
     return mask
+
+
+def decoder_of(spelling: dict[str, Any] | None) -> Callable[[np.ndarray], str]:
+    """A tokenizer's `decode`, without the seconds that it takes to import transformers."""
+    if spelling is None:
+        return ByteTokenizer().decode
+    import tokenizers
+
+    model = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
+    rules = json.dumps({"model": model, "decoder": spelling["decoder"]})
+    decoder, tokens = tokenizers.Tokenizer.from_str(rules).decoder, spelling["tokens"]
+    join = " ".join if decoder is None else decoder.decode
+    return lambda ids: join([tokens[n] for n in ids.tolist() if n < len(tokens) and tokens[n]])
 
 
 def load_tokenizer(name: str) -> Tokenizer:

@@ -4,16 +4,19 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from d3ds.config.section import unknown_key_hint
 from d3ds.errors import D3dsError
 from d3ds.run.timeline import read_timeline
 from d3ds.store.log import Commit, DamageError
+from d3ds.store.losses import LossLog
 from d3ds.store.reader import STORE_NAME, Store, open_stages
 
 
@@ -54,10 +57,12 @@ class Run:
         """The numbers of `metrics.jsonl` by name, such as `loss` or `valid/web/loss`.
 
         Each has a value for each logged step, and NaN where it was not measured. A run of your
-        own loop has none.
+        own loop has `step`, `loss` and `grad_norm` if it recorded them, and else none.
         """
         file = self.path / "metrics.jsonl"
-        lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []  # less a torn one
+        if not file.exists():
+            return self._recorded_metrics()
+        lines = file.read_bytes().split(b"\n")[:-1]  # less a torn one
         columns: dict[str, np.ndarray] = defaultdict(lambda: np.full(len(lines), np.nan))
         for row, line in enumerate(lines):
             try:
@@ -82,6 +87,18 @@ class Run:
             for ids in store.batches(0, self._trained[name]):
                 ledger[step, : len(ids)], step = ids, step + 1
         return ledger
+
+    @cached_property
+    def sample_losses(self) -> np.ndarray:
+        """Like `ledger`, with each sample's mean loss in that step; NaN where none is recorded."""
+        losses, first = np.full(self.ledger.shape, np.nan, np.float32), 0
+        for name, store in self._stores.items():
+            log = LossLog(store.root)
+            for step in range(self._trained[name]):
+                if (records := log.samples(step)) is not None:
+                    losses[first + step, : len(records)] = records["loss"]
+            first += self._trained[name]
+        return losses
 
     @cached_property
     def sources(self) -> list[str]:
@@ -144,6 +161,13 @@ class Run:
             for name, store in self._stores.items()
         }
 
+    def _recorded_metrics(self) -> dict[str, np.ndarray]:
+        series = [LossLog(s.root).series(self._trained[name]) for name, s in self._stores.items()]
+        loss, grad_norm = np.concatenate([np.empty((2, 0)), *series], axis=1)
+        if np.isnan(loss).all():
+            return {}
+        return {"step": np.arange(1, self.steps + 1), "loss": loss, "grad_norm": grad_norm}
+
     def _store(self, stage: str | None) -> Store:
         if stage is None and len(self._stores) == 1:
             return next(iter(self._stores.values()))
@@ -155,6 +179,24 @@ class Run:
     @staticmethod
     def _commits(store: Store) -> Iterator[Commit]:
         return map(store.commit, range(len(store.log)))
+
+
+class _Logged(msgspec.Struct, gc=False):
+    """The part of a line of metrics that every d3ds has written."""
+
+    step: int
+    loss: float
+
+
+def logged_losses(run: Path, steps: int) -> np.ndarray:
+    """The loss of the first `steps` from `metrics.jsonl`, quickly. NaN where it has none."""
+    losses, decode = np.full(steps, np.nan), msgspec.json.Decoder(_Logged).decode
+    with suppress(FileNotFoundError), (run / "metrics.jsonl").open("rb") as file:
+        for text in file:
+            with suppress(ValueError):
+                if 0 < (line := decode(text)).step <= steps:
+                    losses[line.step - 1] = line.loss
+    return losses
 
 
 def _numbers(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:

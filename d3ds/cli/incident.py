@@ -1,0 +1,67 @@
+"""`d3ds show` and `d3ds spikes`."""
+
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from d3ds.console import counted, log, one_line
+
+_MOST_SPIKES_TOLD = 20
+_run_argument = click.argument("run", type=click.Path(path_type=Path))
+
+
+@click.command()
+@_run_argument
+@click.option("--step", required=True, type=click.IntRange(min=1), help="Counted from 1.")
+def show(run: Path, step: int) -> None:
+    """Print each sample of a step of RUN, with its loss, text and documents.
+
+    Into a pipe or a file, each is one line of JSON.
+    """
+    from d3ds.incident.history import samples_of_step
+
+    _print(samples_of_step(run, step))
+
+
+@click.command()
+@_run_argument
+def spikes(run: Path) -> None:
+    """Find the spikes of RUN, and print the documents behind them, worst first.
+
+    Into a pipe or a file, each is one line of JSON, and that file is a valid data.exclude.
+    """
+    from d3ds.incident.diagnosis import diagnose, ranked_documents
+
+    found = diagnose(run)
+    for note in found.notes:
+        log.warning("%s", note)
+    log.info("%s in %s", counted(len(found.spikes), "spike"), counted(found.steps, "step"))
+    highest = sorted(found.spikes, key=lambda spike: -spike.peak.deviations)
+    for spike in sorted(highest[:_MOST_SPIKES_TOLD], key=lambda spike: spike.step):
+        log.info("%s", spike.describe())
+    if rest := highest[_MOST_SPIKES_TOLD:]:
+        log.info("and %s", counted(len(rest), "lower one"))
+    _print(ranked_documents(found.spikes))
+
+
+def _print(entries: Iterable[dict[str, Any]]) -> None:
+    for entry in entries:
+        click.echo(_for_people(entry) if sys.stdout.isatty() else json.dumps(entry))
+
+
+def _for_people(entry: dict[str, Any]) -> str:
+    """A line of figures, the documents, and the text. Only the first line starts at the margin."""
+    keys = ("step", "sample", "source", "index", "loss", "score")
+    known = {key: entry[key] for key in keys if entry.get(key) is not None}
+    figures = (f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in known.items())
+    lines = [one_line("  ".join(figures))]
+    for document in [entry] if "file" in entry else entry.get("documents", []):
+        item = f", item {document['item']}" if "item" in document else ""
+        lines.append(f"  {one_line(document['file'])}:{document['line']}{item}")
+    if entry["text"] is not None:
+        lines += [f"  | {line}" for line in entry["text"].split("\n")]
+    return "\n".join(lines) + "\n"

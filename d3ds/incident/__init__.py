@@ -1,0 +1,1 @@
+"""Looking into a run: what each step trained on, its spikes, and the documents behind them."""

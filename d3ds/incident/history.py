@@ -1,0 +1,74 @@
+"""What each step of a run trained on, and with what loss."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from d3ds.errors import D3dsError
+from d3ds.incident.samples import Samples
+from d3ds.run.timeline import read_timeline
+from d3ds.store.losses import LossLog
+from d3ds.store.reader import STORE_NAME, Store, open_stages
+
+
+class StageHistory:
+    """The steps that one stage has trained, numbered from 0 within it."""
+
+    def __init__(self, run: Path, name: str, store: Store, earlier: list["StageHistory"]) -> None:
+        self.run, self.name, self.store, self._earlier = run, name, store, earlier
+        self.first_step: int = sum(stage.steps for stage in earlier)
+        self.steps = store.progress()["trained_steps"]
+        self.losses = LossLog(store.root)
+
+    @cached_property
+    def samples(self) -> Samples | None:
+        earlier = [stage.name for stage in self._earlier]
+        return Samples.of_stage(self.run, self.name, self.store, earlier)
+
+    @cached_property
+    def sources(self) -> list[tuple[str, int]]:
+        """Each one's name and number of samples. Empty where `attach` had a single dataset."""
+        listed = read_timeline(self.run).stages.get(self.name) or self.store.attributes
+        return list(listed.get("sources", []))
+
+    def source_of(self, ids: np.ndarray) -> np.ndarray:
+        """Indices in `sources`."""
+        return np.searchsorted(np.cumsum([size for _, size in self.sources]), ids, side="right")
+
+    def identify(self, sample: int) -> dict[str, Any]:
+        """A sample's id and source. In someone else's loop, also its index in that dataset."""
+        which = int(self.source_of(np.array(sample)))
+        fields = {"sample": sample, "source": self.sources[which][0] if self.sources else None}
+        if self.samples is None:
+            fields["index"] = sample - sum(size for _, size in self.sources[:which])
+        return fields
+
+
+def read_history(path: Path) -> list[StageHistory]:
+    """Of a run or a store, in training order. It may still be training."""
+    run, stages = path.parent if path.name == STORE_NAME else path, list[StageHistory]()
+    for name, store in open_stages(path).items():
+        stages.append(StageHistory(run, name, store, stages.copy()))
+    return stages
+
+
+def samples_of_step(path: Path, step: int) -> Iterator[dict[str, Any]]:
+    """What `d3ds show` prints. `step` is from 1, in the whole run."""
+    stages = read_history(path)
+    stage = next((s for s in stages if 0 < step - s.first_step <= s.steps), None)
+    if stage is None:
+        trained = sum(stage.steps for stage in stages)
+        has = f"steps 1 to {trained}" if trained else "no step yet"
+        raise D3dsError(f"--step {step}: {path} has trained {has}")
+    own, samples = step - stage.first_step - 1, stage.samples
+    [ids], records = stage.store.batches(own, own + 1), stage.losses.samples(own)
+    for place, sample in enumerate(ids.tolist()):
+        loss = np.nan if records is None else records["loss"][place]
+        yield stage.identify(sample) | {
+            "loss": float(str(loss)) if np.isfinite(loss) else None,  # the digits of a float32
+            "text": samples.decode(samples.tokens(sample)) if samples else None,
+            "documents": [p.origin.as_json() for p in samples.pieces(sample)] if samples else [],
+        }

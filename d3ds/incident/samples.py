@@ -1,0 +1,170 @@
+"""A stage's samples, opened again from what its store records of them.
+
+The record names the token files, and how to spell tokens. So reading a sample needs neither
+transformers nor the user's files, which may have been cleaned since.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from d3ds.config.data import DataConfig
+from d3ds.config.loading import load_config
+from d3ds.console import no_warnings
+from d3ds.data.cache import Cache
+from d3ds.data.origins import Origins, Piece
+from d3ds.data.parts import ChatPart, Concatenation, Part, Segment, TextPart
+from d3ds.data.records import ReadOptions
+from d3ds.data.sources import Shard
+from d3ds.data.token_file import PLACES, Domain, TokenFile, member
+from d3ds.data.tokenizer import Tokenizer, decoder_of, load_tokenizer
+from d3ds.errors import D3dsError
+from d3ds.files import check_version, write_atomically, writing_to
+from d3ds.store.arrays import read_json
+from d3ds.store.reader import LOG, Store
+
+FORMAT_VERSION = 1
+SOURCES = "sources.json"
+_ANY_VOCABULARY = 2**31  # training has checked the ids
+
+
+def record_sources(
+    root: Path, parts: Sequence[Part], data: DataConfig, tokenizer: Tokenizer
+) -> None:
+    """Into the stage's store. `parts` are in the order of their samples' ids."""
+    with writing_to(root):
+        write_atomically(root / LOG / SOURCES, json.dumps(_describe(parts, data, tokenizer)))
+
+
+def _describe(parts: Sequence[Part], data: DataConfig, tokenizer: Tokenizer) -> dict[str, Any]:
+    def segment(file: TokenFile, domain: Domain, shard: Shard, options: ReadOptions) -> Any:
+        return {
+            "tokens": str(file.tokens.path.with_suffix("")),
+            "domain": domain.model_dump(),
+            "origin": str(shard.origin.absolute()),
+            "files": [str(path.absolute()) for path in shard.files],
+            "options": asdict(options),
+        }
+
+    return {
+        "format_version": FORMAT_VERSION,
+        "seq_len": data.seq_len,
+        "cache": data.cache and str(data.cache.absolute()),
+        "sources": [
+            {
+                "name": part.name,
+                "samples": len(part),
+                "conversations": part.segments[0].file.mask is not None,
+                "packed": part.packed,
+                "segments": [segment(*each) for each in part.segments],
+            }
+            for part in parts
+        ],
+        "tokenizer": tokenizer.name,
+        "spelling": tokenizer.spelling(),
+    }
+
+
+class Samples:
+    """The text and the documents of a stage's samples, by id. Files are opened when first read."""
+
+    def __init__(self, record: dict[str, Any]) -> None:
+        self._record, self.seq_len = record, int(record["seq_len"])
+        self._ids = Concatenation(source["samples"] for source in record["sources"])
+        self._tokenizer = cache(partial(load_tokenizer, record["tokenizer"]))
+        self._opened: dict[int, tuple[Part, Origins]] = {}
+
+    @classmethod
+    def of_stage(cls, run: Path, stage: str, store: Store, earlier: list[str]) -> "Samples | None":
+        """None for the store of someone else's loop, whose dataset d3ds cannot open."""
+        if (path := store.root / LOG / SOURCES).exists():
+            record = read_json(path)
+            check_version(path, record, FORMAT_VERSION)
+            return cls(record)
+        if (run / "run.json").is_file() and (run / "config.yaml").is_file():
+            with no_warnings():  # training has given them
+                return cls(_from_config(run, stage, store, earlier))
+        return None
+
+    def tokens(self, sample: int) -> np.ndarray:
+        which, place = self._ids.locate(sample)
+        return self._open(which)[0][place].input_ids
+
+    def pieces(self, sample: int) -> list[Piece]:
+        which, place = self._ids.locate(sample)
+        return self._open(which)[1].in_sample(place)
+
+    @cached_property
+    def decode(self) -> Callable[[np.ndarray], str]:
+        return decoder_of(self._record["spelling"])
+
+    def _open(self, which: int) -> tuple[Part, Origins]:
+        if which not in self._opened:
+            source, folder = self._record["sources"][which], self._record["cache"]
+            cache = Cache(folder and Path(folder), source["segments"][0]["options"]["rules"])
+            segments = [
+                _LazyFile(own, cache, self._tokenizer).segment for own in source["segments"]
+            ]
+            part: Part
+            if source["conversations"]:
+                part = ChatPart(source["name"], segments, self.seq_len, source["packed"], cache)
+            else:
+                part = TextPart(source["name"], segments, self.seq_len, _ANY_VOCABULARY)
+            self._opened[which] = part, Origins(part, self._tokenizer)
+        return self._opened[which]
+
+
+class _LazyFile:
+    """Stands for a `TokenFile` until it is read. A source may have thousands; a step needs few."""
+
+    def __init__(
+        self, recorded: dict[str, Any], cache: Cache, tokenizer: Callable[[], Tokenizer]
+    ) -> None:
+        self._prefix, self._cache, self._tokenizer = Path(recorded["tokens"]), cache, tokenizer
+        shard = Shard("", Path(recorded["origin"]), tuple(map(Path, recorded["files"])))
+        domain, options = Domain(**recorded["domain"]), ReadOptions(**recorded["options"])
+        self.segment = Segment(cast(TokenFile, self), domain, shard, options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    @cached_property
+    def _file(self) -> TokenFile:
+        _, domain, shard, options = self.segment
+        has_places = not shard.files or member(self._prefix, PLACES).exists()
+        file = self._cache.reopen(self._prefix) if has_places else None
+        advice = "The run's samples cannot be read without it; bring it back"
+        if file is None:
+            if missing := [path for path in shard.files if not path.exists()]:
+                raise D3dsError(f"{missing[0]} is gone, and so are its cached tokens. {advice}")
+            with no_warnings():
+                file = self._cache.tokens(shard, self._tokenizer(), options)
+        if domain not in file.domains:
+            raise D3dsError(f"{shard.origin} has changed since the run trained on it. {advice}")
+        return replace(file, origin=str(shard.origin))
+
+
+def _from_config(run: Path, stage: str, store: Store, earlier: list[str]) -> dict[str, Any]:
+    """For a stage that the first release trained, which kept no record."""
+    from d3ds.data.corpus import Corpus, open_parts
+    from d3ds.order.build import keys_of
+
+    config = load_config(run / "config.yaml")
+    tokenizer = load_tokenizer(config.data.tokenizer or config.model.name or "bytes")
+    phases = {phase.name: phase for phase in config.phases}
+    data, rules = phases[stage].data, read_json(run / "run.json").get("rules", 1)
+    replays = phases[stage].replay or phases[stage].blend_steps
+    parts: dict[str, Part] = {}
+    for name in [stage, *earlier] if replays else [stage]:
+        cut = phases[name].data.model_copy(update=data.model_dump(include={"seq_len", "packing"}))
+        own = open_parts(cut.train, cut, tokenizer, vocab_size=_ANY_VOCABULARY, rules=rules)
+        for key, part in zip(keys_of(part.fingerprint for part in own), own, strict=True):
+            parts.setdefault(key, part)
+    if Corpus(list(parts.values())).fingerprint != store.identity["data"]:
+        raise D3dsError(f"{run}: data.train has changed since it was trained on; bring it back")
+    return _describe(list(parts.values()), data, tokenizer)

@@ -1,0 +1,101 @@
+"""Keeps the losses of someone else's loop in its store, for `d3ds show` and `d3ds spikes`."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from d3ds.backends.base import Backend, patched
+from d3ds.backends.ranks import rank, sum_over_ranks
+from d3ds.errors import D3dsError
+from d3ds.loading.batches import MicroBatch
+from d3ds.loading.sample_losses import StepLosses, sample_records, token_losses_behind
+from d3ds.store.losses import LossLog
+
+
+class Recorder:
+    """Collects the losses of a step's micro-batches, and writes those of all ranks."""
+
+    def __init__(self, backend: Backend, store: Path | None) -> None:
+        self._backend, self._log = backend, None if store is None else LossLog(store)
+        self._parts: list[MicroBatch] = []
+        self._losses = StepLosses(0)
+
+    def begin(self, step: int, parts: list[MicroBatch]) -> None:
+        """With this rank's micro-batches of a step, which is numbered from 0."""
+        self._step, self._parts = step, parts
+        self._losses = StepLosses(self._backend.batch_size)
+
+    def add(
+        self, loss: torch.Tensor, terms: torch.Tensor | None = None, weight: float | None = None
+    ) -> None:
+        """The next micro-batch's loss. `weight` on it is by default its share of the batch."""
+        if self._log is None:
+            raise D3dsError("record_loss: there is no store to record in; give attach a `store`")
+        if len(self._losses) >= len(self._parts):
+            raise D3dsError("record_loss: call it once for each micro-batch, inside the loop")
+        part = self._parts[len(self._losses)]
+        if loss.numel() > 1:
+            if len(part.places) and loss.shape != (len(part.places),):
+                raise D3dsError(
+                    f"record_loss: this micro-batch has {len(part.places)} samples, and the loss "
+                    f"has the shape {tuple(loss.shape)}. Give one number, or one for each sample"
+                )
+            loss, terms = loss.mean(), loss.float()
+        elif terms is None:
+            terms = token_losses_behind(loss)
+        if terms is None and weight is None and len(part.places) == 1:
+            terms = loss.float()
+        self._losses.add(part, loss * (part.share if weight is None else weight), terms)
+
+    def write(self, grad_norm: Any = None) -> None:
+        """Nothing happens until every micro-batch of the step has been added."""
+        backend = self._backend
+        if self._log is None or not self._parts or len(self._losses) < len(self._parts):
+            return
+        loss, sums = self._losses.sums()
+        totals = sum_over_ranks(np.append(sums.sum(axis=1), loss), backend.device) / backend.copies
+        if grad_norm is None and hasattr(backend.model, "get_global_grad_norm"):
+            grad_norm = backend.model.get_global_grad_norm()
+        if hasattr(grad_norm, "full_tensor"):  # of FSDP, and a collective
+            grad_norm = grad_norm.full_tensor()
+        if rank() == 0:
+            records = sample_records(totals[:-1].reshape(-1, 1, 2))
+            norm = math.nan if grad_norm is None else float(grad_norm)
+            self._log.write(self._step, totals[-1], norm, records)
+        self._parts = []
+
+    def sync(self) -> None:
+        if self._log is not None and rank() == 0:
+            self._log.sync()
+
+    @contextmanager
+    def watching(self, accelerator: Any, model: torch.nn.Module) -> Iterator[None]:
+        """Around Trainer's `training_step`: add the loss that it passes backward."""
+        fused: list[torch.Tensor] = []
+        backward, added = accelerator.backward, len(self._losses)
+
+        def keep_fused(module: Any, inputs: Any, output: Any) -> None:
+            """TRL's head builds no logits, and returns each token's log-probability."""
+            if torch.is_grad_enabled() and getattr(output, "label_mask", None) is not None:
+                losses = -output.log_probs.detach().float()
+                fused.append(losses.masked_fill(output.label_mask == 0, torch.nan))
+
+        def add_and_backward(loss: torch.Tensor, **keywords: Any) -> Any:
+            if len(self._losses) == added < len(self._parts):  # a subclass may make more passes
+                # Trainer has scaled it, so that the mean over ranks of each one's sum is the loss.
+                self.add(loss, fused[0] if fused else None, 1 / self._backend.data_ranks)
+            return backward(loss, **keywords)
+
+        if self._log is None:
+            yield
+            return
+        with (
+            model.register_forward_hook(keep_fused),
+            patched(accelerator, backward=add_and_backward),
+        ):
+            yield
