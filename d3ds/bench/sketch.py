@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
-import numpy as np
 import torch
 
 from d3ds.backends.shards import ParamShard
@@ -15,6 +15,7 @@ from d3ds_kernels import reference
 from d3ds_kernels.hashing import key_of
 
 _DIM = 3500
+_LARGEST_ERROR = 1e-4
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _PIECES = 200  # about as many parameters as a 1B model has
 
@@ -26,7 +27,10 @@ def run(options: Options) -> list[Figure]:
     try:
         size, rounds = (10**5, 2) if options.quick else (10**8, 15)
         values = torch.randn(size, device=device)
-        figures = [figure("largest error against the reference", _check(device), "< 1e-4")]
+        error = _check(device)
+        if not error < _LARGEST_ERROR:
+            raise D3dsError(f"the kernel's sketch differs from the reference by {error:.3g}")
+        figures = [figure("largest error against the reference", error, "< 1e-4")]
         for name, dtype in _DTYPES.items():
             figures += _against_torch(name, values.to(dtype), values, rounds)
         figures += _against_libraries(values[: size // 1000 if device.type == "cpu" else size])
@@ -36,11 +40,18 @@ def run(options: Options) -> list[Figure]:
         torch.set_num_threads(threads)
 
 
-def _sketching(values: torch.Tensor, pieces: int = _PIECES) -> Callable[[], torch.Tensor]:
-    """One call, for the sketches of the values and of their squares."""
+def _sketching(
+    values: torch.Tensor, pieces: int = _PIECES, unaligned: int = 0
+) -> Callable[[], torch.Tensor]:
+    """One call, for the sketches of the values and of their squares.
+
+    The first `unaligned` shards begin at odd indices, as when a size does not divide by the ranks.
+    """
     parts = values.split(-(-len(values) // (pieces * 64)) * 64)
+    starts = [2 * n + 1 if n < unaligned else 0 for n in range(len(parts))]
     shards = [
-        ParamShard(str(n), torch.nn.Parameter(), 0, len(part)) for n, part in enumerate(parts)
+        ParamShard(str(n), torch.nn.Parameter(), start, start + len(part))
+        for n, (start, part) in enumerate(zip(starts, parts, strict=True))
     ]
     work = partial(Sketcher(shards, _DIM, seed=0).sketch_with_square, parts)
     if not torch.equal(work(), work()):
@@ -49,6 +60,7 @@ def _sketching(values: torch.Tensor, pieces: int = _PIECES) -> Callable[[], torc
 
 
 def _check(device: torch.device) -> float:
+    """The largest error on an aligned and an unaligned shard of each type."""
     errors = []
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         for start, size in [(0, 16_384), (2**33 + 5, 9_999)]:
@@ -63,7 +75,9 @@ def _check(device: torch.device) -> float:
             errors.append(abs(sketcher.sketch_with_square([values]).cpu().numpy() - wanted).max())
             signs = [reference.sign(key_of(0, "w"), start + at) for at in range(size)]
             errors.append(sketcher.signs(0, [device])[0].tolist() != signs)
-    return float(max(errors))
+            if sketcher.triton_failure is not None:  # the CPU's kernel would pass in its place
+                raise D3dsError(f"the Triton kernel cannot run here: {sketcher.triton_failure}")
+    return float(torch.tensor(errors, dtype=torch.float64).max())  # which keeps a NaN
 
 
 def _against_torch(
@@ -120,11 +134,37 @@ def _against_libraries(values: torch.Tensor) -> list[Figure]:
 
 
 def _whole_shard(size: int, device: torch.device) -> list[Figure]:
+    """A rank's bf16 gradient, as a share of the bandwidth that reading it once could reach."""
     values = torch.ones(size, dtype=torch.bfloat16, device=device)
     with peak_bytes(values.is_cuda) as peak:
-        seconds = in_turns({"ours": _sketching(values)}, 5)["ours"]
-        return [
-            figure(f"{size:,} elements in bf16: seconds", seconds),
-            figure(f"{size:,} elements in bf16: GB read per second", values.nbytes / 1e9 / seconds),
-            figure(f"{size:,} elements in bf16: MB of extra memory", np.float64(peak() / 1e6)),
-        ]
+        works = {"aligned": _sketching(values)}
+        memory = figure(f"{size:,} elements in bf16: MB of extra memory", peak() / 1e6)
+    works["one unaligned shard"] = _sketching(values, unaligned=1)
+    works["all shards unaligned"] = _sketching(values, unaligned=_PIECES)
+    # On a GPU the host prepares one call while the last one runs, as it does in a probe.
+    calls = 20 if values.is_cuda else 1
+    works["sum()"] = values.view(torch.float32).sum
+    turns = in_turns({name: partial(_repeat, work, calls) for name, work in works.items()}, 5)
+    speeds = {name: values.nbytes * calls / seconds / 1e9 for name, seconds in turns.items()}
+    bandwidth, origin = speeds.pop("sum()"), "measured by sum()"
+    if (rated := _rated_bandwidth(device)) is not None:
+        bandwidth, origin = rated, "rated"
+    figures = [memory, figure(f"memory bandwidth, {origin}: GB per second", bandwidth)]
+    for name, speed in speeds.items():
+        where, target = f"{size:,} elements in bf16, {name}", ">= 0.7" if values.is_cuda else ""
+        figures.append(figure(f"{where}: GB read per second", speed))
+        figures.append(figure(f"{where}: share of memory bandwidth", speed / bandwidth, target))
+    return figures
+
+
+def _repeat(work: Callable[[], object], calls: int) -> None:
+    for _ in range(calls):
+        work()
+
+
+def _rated_bandwidth(device: torch.device) -> Any:
+    """In GB a second, where torch knows a GPU's memory clock (in kHz, two transfers a tick)."""
+    gpu: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    if not hasattr(gpu, "memory_clock_rate"):
+        return None
+    return 2 * gpu.memory_clock_rate * 1e3 * gpu.memory_bus_width / 8 / 1e9

@@ -3,6 +3,9 @@
 Scattering blocks into buckets would need atomic additions, whose order varies from run to run.
 So blocks are listed once by their first bucket (8 bytes for 64 elements), and each program gathers
 the blocks of one bucket and sums them in registers, always in the same order.
+
+Whole blocks are read in aligned vectors of 16 bytes, whatever their addresses. The partial blocks
+at the ends of a run have a list and a launch of their own, so that they slow nothing else.
 """
 
 from collections.abc import Sequence
@@ -16,21 +19,24 @@ from numba import njit
 from d3ds_kernels.hashing import BLOCK, below, splitmix
 from d3ds_kernels.layout import Layout
 
-ROWS = 64  # blocks that a program reads at a time
+ROWS = 64  # whole blocks of a 16-bit type that a program reads at a time
+_PARTIAL_ROWS = 4  # the same for partial blocks, of which a bucket has few
 _PROGRAMS = 8192  # enough to keep every multiprocessor busy to the end
 _BLOCK_BITS = 40  # an entry of the list is a run's number, and below it a block's
-_VECTOR = 8  # elements in one 16-byte load of a 16-bit type
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 class TritonSketch:
+    """Sketches tensors of one layout on one device, without making the host wait."""
+
     def __init__(self, layout: Layout, dim: int, device: torch.device) -> None:
-        keys, starts, lengths = layout.keys, layout.starts, layout.lengths
+        keys, starts, stops = layout.keys, layout.starts, layout.starts + layout.lengths
         self._layout, self._device = layout, device
-        self._whole_vectors = not ((starts | lengths) % _VECTOR).any()
-        entries, bounds = _blocks_by_bucket(keys, starts, lengths, dim)
-        tables = (entries, bounds, keys.view(np.int64), starts, starts + lengths)
-        self._tables = [torch.from_numpy(table).to(device) for table in tables]
+        self._runs = self._on_device(keys.view(np.int64), starts, stops)
+        self._lists = {
+            partial: self._on_device(*_blocks_by_bucket(keys, starts, stops, dim, partial))
+            for partial in (False, True)
+        }
         # Lane j of the blocks that begin at bucket b belongs to bucket b + j.
         buckets, lanes = torch.arange(dim, device=device), torch.arange(BLOCK, device=device)
         self._sources = (buckets[:, None] - lanes) % dim
@@ -43,24 +49,32 @@ class TritonSketch:
         if pointers != self._pointers:  # flat buffers stay put, so this is rare
             # Where element 0 of each run's parameter would be.
             origins = self._layout.addresses(pieces) - self._layout.starts * dtype.itemsize
-            self._pointers, self._origins = pointers, torch.from_numpy(origins).to(self._device)
-            self._is_aligned = self._whole_vectors and not (origins % 16).any()
-        splits = min(-(-_PROGRAMS // dim), -(-len(self._tables[0]) // (dim * ROWS)))
-        sums = torch.empty(
-            (1 + squares, splits, dim, BLOCK), dtype=torch.float32, device=self._device
-        )
-        with torch.cuda.device_of(sums):  # Triton launches on the current device
-            sum_blocks[(dim, splits)](
-                sums,
-                self._origins,
-                *self._tables,
-                TYPE=_TYPES[dtype],
-                SQUARES=squares,
-                ALIGNED=self._is_aligned,
-                ROWS=ROWS,
-            )
-        by_lane = sums.sum(dim=1, dtype=torch.float64)
+            unaligned = np.cumsum(np.append(0, origins % 16 != 0))
+            self._pointers, self._places = pointers, self._on_device(origins, unaligned)
+        by_lane = torch.zeros((1 + squares, dim, BLOCK), dtype=torch.float64, device=self._device)
+        for partial, (entries, bounds) in self._lists.items():
+            if len(entries) == 0:
+                continue
+            rows = _PARTIAL_ROWS if partial else ROWS * 2 // dtype.itemsize
+            splits = min(-(-_PROGRAMS // dim), -(-len(entries) // (dim * rows)))
+            sums = by_lane.new_empty((1 + squares, splits, dim, BLOCK), dtype=torch.float32)
+            with torch.cuda.device_of(sums):  # Triton launches on the current device
+                sum_blocks[(dim, splits)](
+                    sums,
+                    *self._places,
+                    entries,
+                    bounds,
+                    *self._runs,
+                    TYPE=_TYPES[dtype],
+                    SQUARES=squares,
+                    PARTIAL=partial,
+                    ROWS=rows,
+                )
+            by_lane += sums.sum(dim=1, dtype=torch.float64)
         return by_lane.gather(1, self._sources.expand_as(by_lane)).sum(dim=2)
+
+    def _on_device(self, *tables: np.ndarray) -> list[torch.Tensor]:
+        return [torch.from_numpy(table).to(self._device) for table in tables]
 
 
 def random_signs(key: int, start: int, count: int, device: torch.device) -> torch.Tensor:
@@ -75,22 +89,33 @@ def random_signs(key: int, start: int, count: int, device: torch.device) -> torc
 
 @njit(cache=True, nogil=True)
 def _blocks_by_bucket(
-    keys: np.ndarray, starts: np.ndarray, lengths: np.ndarray, dim: int
+    keys: np.ndarray, starts: np.ndarray, stops: np.ndarray, dim: int, partial: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A counting sort. Bucket b has the entries from bounds[b] to bounds[b + 1]."""
-    firsts, ends = starts // BLOCK, (starts + lengths + BLOCK - 1) // BLOCK
+    """A counting sort of the whole or the partial blocks, by their first bucket.
+
+    Bucket b has the entries from bounds[b] to bounds[b + 1].
+    """
     bounds = np.zeros(dim + 1, np.int64)
-    for piece, key in enumerate(keys):
-        for block in range(firsts[piece], ends[piece]):
+    for run, key in enumerate(keys):
+        for block in _blocks_of(starts[run], stops[run], partial):
             bounds[1 + np.int64(below(splitmix(key, 2 * block + 1), dim))] += 1
     bounds = np.cumsum(bounds)
     entries, free = np.empty(bounds[-1], np.int64), bounds.copy()
-    for piece, key in enumerate(keys):
-        for block in range(firsts[piece], ends[piece]):
+    for run, key in enumerate(keys):
+        for block in _blocks_of(starts[run], stops[run], partial):
             bucket = below(splitmix(key, 2 * block + 1), dim)
-            entries[free[bucket]] = piece << _BLOCK_BITS | block
+            entries[free[bucket]] = run << _BLOCK_BITS | block
             free[bucket] += 1
     return entries, bounds
+
+
+@njit(cache=True, nogil=True)
+def _blocks_of(start: int, stop: int, partial: bool) -> np.ndarray:
+    """The blocks that elements `start` to `stop` fill, or those that they fill in part."""
+    if not partial:
+        return np.arange((start + BLOCK - 1) // BLOCK, stop // BLOCK)
+    ends = np.unique(np.array([start, stop - 1]) // BLOCK)
+    return ends[(ends * BLOCK < start) | ((ends + 1) * BLOCK > stop)]
 
 
 @triton.jit
@@ -106,9 +131,42 @@ def _is_negative(key: tl.tensor, block: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _shifted(lower: tl.tensor, upper: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """The 64 bits that begin `bits` into `lower`. A single shift by 64 would be undefined."""
+    return (lower >> bits) | ((upper << 1) << (63 - bits))
+
+
+@triton.jit
+def _load_whole_blocks(
+    address: tl.tensor, wanted: tl.tensor, any_unaligned: tl.tensor, TYPE: tl.constexpr
+) -> tl.tensor:
+    """[blocks, 64]: the elements at each address.
+
+    Each 16 bytes of an unaligned block lie across two aligned vectors, and are shifted together
+    in registers. Every vector that is read holds a part of the block, so it is in a mapped page.
+    """
+    lead = (address & 15).to(tl.uint32)
+    aligned = tl.multiple_of((address & -16).to(tl.pointer_type(tl.uint64)), 16)
+    vector, half = tl.arange(0, TYPE.primitive_bitwidth // 2), tl.arange(0, 2)
+    halves = aligned[:, None, None] + (2 * vector[None, :, None] + half[None, None, :])
+    a, b = tl.split(tl.load(halves, wanted[:, None, None], other=0))
+    if any_unaligned:
+        c, d = tl.split(tl.load(halves + 2, (wanted & (lead > 0))[:, None, None], other=0))
+        skips_a, bits = (lead >= 8)[:, None], (lead % 8 * 8).to(tl.uint64)[:, None]
+        x, y, z = tl.where(skips_a, b, a), tl.where(skips_a, c, b), tl.where(skips_a, d, c)
+        a, b = _shifted(x, y, bits), _shifted(y, z, bits)
+    words = tl.join(a, b)
+    words = tl.join(words.to(tl.uint32), (words >> 32).to(tl.uint32))
+    if TYPE.primitive_bitwidth == 16:
+        words = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
+    return tl.reshape(words, (address.shape[0], 64)).to(TYPE, bitcast=True)
+
+
+@triton.jit
 def sum_blocks(
     sums: tl.tensor,
     origins: tl.tensor,
+    unaligned: tl.tensor,
     entries: tl.tensor,
     bounds: tl.tensor,
     keys: tl.tensor,
@@ -116,30 +174,37 @@ def sum_blocks(
     stops: tl.tensor,
     TYPE: tl.constexpr,
     SQUARES: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    PARTIAL: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    """Program (b, s) adds up, lane by lane, share s of the blocks that begin at bucket b.
+
+    `unaligned[r]` counts the runs before run r whose blocks are not aligned in memory.
+    """
     bucket, split = tl.program_id(0), tl.program_id(1)
     dim, splits = tl.num_programs(0), tl.num_programs(1)
     lane = tl.arange(0, 64)
     linear, square = tl.zeros((ROWS, 64), tl.float32), tl.zeros((ROWS, 64), tl.float32)
-    at, end = tl.load(bounds + bucket) + split * ROWS, tl.load(bounds + bucket + 1)
-    while at < end:
+    first = tl.load(bounds + bucket)
+    at, count = split * ROWS, (tl.load(bounds + bucket + 1) - first).to(tl.int32)
+    while at < count:
         row = at + tl.arange(0, ROWS)
-        entry = tl.load(entries + row, row < end, other=0)
-        piece, block = entry >> 40, entry & 0xFFFFFFFFFF
-        origin = tl.load(origins + piece).to(tl.pointer_type(TYPE))
-        start = tl.load(starts + piece) - 64 * block
-        stop = tl.load(stops + piece, row < end, other=0) - 64 * block
-        first = tl.maximum(start, 0).to(tl.int32)
-        last = tl.minimum(tl.maximum(stop, 0), 64).to(tl.int32)
-        if ALIGNED:  # lets the compiler use 16-byte loads
-            origin = tl.multiple_of(origin, 16)
-            first, last = first // 8 * 8, last // 8 * 8
-        inside = (lane[None, :] >= first[:, None]) & (lane[None, :] < last[:, None])
-        values = tl.load((origin + 64 * block)[:, None] + lane[None, :], inside, other=0)
-        values = values.to(tl.float32)
-        signed = tl.where(_is_negative(tl.load(keys + piece), block), -values, values)
+        entry = tl.load(entries + first + tl.minimum(row, count - 1))
+        run, block = (entry >> 40).to(tl.uint32), entry & 0xFFFFFFFFFF
+        address = tl.load(origins + run) + block * (8 * TYPE.primitive_bitwidth)
+        if PARTIAL:
+            index = 64 * block[:, None] + lane[None, :]
+            inside = (row < count)[:, None] & (index >= tl.load(starts + run)[:, None])
+            inside &= index < tl.load(stops + run)[:, None]
+            pointers = address.to(tl.pointer_type(TYPE))[:, None] + lane[None, :]
+            values = tl.load(pointers, inside, other=0).to(tl.float32)
+        else:
+            # A bucket lists its blocks by run, so the first and the last row bound all their runs.
+            first_run = tl.load(entries + first + at) >> 40
+            last_run = tl.load(entries + first + tl.minimum(at + ROWS, count) - 1) >> 40
+            any_unaligned = tl.load(unaligned + last_run + 1) > tl.load(unaligned + first_run)
+            values = _load_whole_blocks(address, row < count, any_unaligned, TYPE).to(tl.float32)
+        signed = tl.where(_is_negative(tl.load(keys + run), block), -values, values)
         linear += signed
         if SQUARES:
             square += signed * values

@@ -1,6 +1,10 @@
 """Run by test_triton.py, in processes of their own: Triton picks its interpreter on import."""
 
+import re
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -43,28 +47,70 @@ def interpret():
         assert triton_sketch.random_signs(key, start, count, CPU).tolist() == wanted
 
 
-def compiled(kernel, types, constants, capability):
-    signature = {name: types.get(name, "*i64") for name in kernel.arg_names}
-    signature |= dict.fromkeys(constants, "constexpr")
-    source = triton.compiler.ASTSource(kernel, signature, constants)
-    return triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm
+def interpret_each_alignment():
+    """Beside an aligned shard, and between NaNs that a read too far would bring in."""
+    keys, starts, lengths = np.array([3, 4], np.uint64), np.array([0, 59]), np.array([4500, 200])
+    layout = Layout(keys, starts, lengths, np.arange(2), np.zeros(2, int))
+    for dtype in (torch.float32, torch.bfloat16):
+        aligned, values = (torch.randn(length).to(dtype) for length in lengths)
+        kernel, found = triton_sketch.TritonSketch(layout, 1, CPU), []
+        for lead in range(16 // dtype.itemsize):
+            memory = torch.full((300,), torch.nan, dtype=dtype)
+            found.append(kernel([aligned, memory[lead : lead + 200].copy_(values)], False)[0])
+        wanted = reference.sketch(aligned.double(), 3, 0, 1) + reference.sketch(values, 4, 59, 1)
+        np.testing.assert_allclose(found[0], wanted, atol=1e-3)
+        assert all(torch.equal(sketch, found[0]) for sketch in found)
+
+
+class CompilingDriver:
+    """Stands in for a GPU, so that Triton's own JIT compiles what the host code launches."""
+
+    def __init__(self, capability):
+        self.get_current_device = lambda: capability  # the JIT keeps a cache for each device
+        self.get_current_stream = lambda device: 0
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+
+
+def registers_and_spills(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
 
 
 def compile_for_gpus():
-    rows = {"ROWS": triton_sketch.ROWS}
-    for capability in (80, 90):
-        for dtype, aligned in [("fp32", True), ("bf16", True), ("fp16", False)]:
-            constants = {"TYPE": triton.language.dtype(dtype), "SQUARES": True, "ALIGNED": aligned}
-            asm = compiled(
-                triton_sketch.sum_blocks, {"sums": "*fp32"}, constants | rows, capability
-            )
-            assert asm["cubin"]
-            assert "atom." not in asm["ptx"]  # whose order would vary
-            assert ("ld.global.v4.b32" in asm["ptx"]) == aligned
-        types = {"signs": "*i8"} | dict.fromkeys(["key_high", "key_low", "first_block"], "i64")
-        assert compiled(triton_sketch.write_signs, types, rows, capability)["cubin"]
+    """One shard is aligned and one is not, as when a size is no multiple of 8."""
+    kernels = []
+
+    def compile_only(function, grid):
+        return lambda *args, **kwargs: kernels.append(
+            (kwargs, function.warmup(*args, grid=grid, **kwargs))
+        )
+
+    triton.runtime.KernelInterface.__getitem__ = compile_only
+    keys, starts, lengths = np.array([3, 4], np.uint64), np.array([0, 5]), np.array([4096, 999])
+    layout = Layout(keys, starts, lengths, np.arange(2), np.zeros(2, int))
+    for capability, dtype in [(80, torch.float16), (90, torch.bfloat16), (90, torch.float32)]:
+        triton.runtime.driver.set_active(CompilingDriver(capability))
+        kernels.clear()
+        pieces = [torch.zeros(length, dtype=dtype) for length in lengths]
+        triton_sketch.TritonSketch(layout, 70, CPU)(pieces, squares=True)
+        triton_sketch.random_signs(1, 5, 100, CPU)
+        assert len(kernels) == 3
+        for constants, kernel in kernels:
+            registers, spilled = registers_and_spills(kernel)
+            print(f"sm_{capability} {kernel.name} {constants}: {registers=}, {spilled=}")
+            assert spilled == 0
+            assert registers <= 168  # three programs fit a multiprocessor
+            assert "atom." not in kernel.asm["ptx"]  # whose order would vary
+        loads = re.findall(r"ld\.global\.(\S+)", kernels[0][1].asm["ptx"])
+        assert loads.count("v2.b64") == 8  # 4 vectors for each thread, and those that follow them
+        assert "b16" not in loads
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    {"interpret": interpret, "compile": compile_for_gpus}[sys.argv[1]]()
+    checks = {"interpret": [interpret, interpret_each_alignment], "compile": [compile_for_gpus]}
+    for check in checks[sys.argv[1]]:
+        check()
