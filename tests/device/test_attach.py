@@ -100,7 +100,7 @@ def with_compiler(function, *arguments, **keywords):
             result = function(*arguments, **keywords)
     finally:
         gpu.has_compiler = False
-    assert gpu.launches and not any("Triton" in message for message in messages), messages
+    assert gpu.launches and not any("Triton" in line for line in messages), (result, messages)
     return result
 
 

@@ -40,8 +40,11 @@ def is_in_d3ds(place):
 class Stream:
     """`seen` has, for each stream, how many of its writes this one is ordered after."""
 
-    def __init__(self, gpu, *_, **__):
-        self.gpu, self.seen = gpu, Counter()
+    gpu = None
+    """The one that is installed."""
+
+    def __init__(self, *_, **__):
+        self.seen = Counter()
 
     def wait_stream(self, other):
         self.seen |= other.seen
@@ -52,7 +55,7 @@ class Stream:
         self.gpu.finished |= self.seen
 
     def record_event(self, event=None):
-        event = event or Event(self.gpu)
+        event = event or Event()
         event.record(self)
         return event
 
@@ -86,7 +89,7 @@ class SimulatedGpu:
         self.has_compiler = False
         """Without one, launching a Triton kernel fails."""
         self.launches = 0
-        self.default_stream, self.finished, self._written = Stream(self), Counter(), Counter()
+        self.default_stream, self.finished, self._written = Stream(), Counter(), Counter()
         self._selected, self._placement, self._on_nccl = _Selected(), Placement(self), set()
 
     @property
@@ -118,7 +121,7 @@ class SimulatedGpu:
     @contextmanager
     def installed(self):
         replacements = [(torch.cuda, self._cuda()), (torch.accelerator, self._accelerator())]
-        replacements += [(dist, self._distributed())]
+        replacements += [(dist, self._distributed()), (Stream, {"gpu": self})]
         replacements += [(torch.Tensor, {"record_stream": lambda *_: None})]
         start, backward = threading.Thread.start, torch.autograd._engine_run_backward
         with ExitStack() as stack:
@@ -223,8 +226,8 @@ class SimulatedGpu:
             "device_of": lambda tensor: self._selecting("index", tensor.device.index),
             "stream": partial(self._selecting, "stream"),
             "current_stream": lambda *_: self.stream,
-            "Stream": partial(Stream, self),
-            "Event": partial(Event, self),
+            "Stream": Stream,
+            "Event": Event,
             "synchronize": synchronize,
             "get_rng_state": get_rng_state,
             "set_rng_state": set_rng_state,

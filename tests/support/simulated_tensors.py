@@ -54,20 +54,23 @@ class Placement(TorchFunctionMode):
     def __init__(self, gpu):
         super().__init__()
         self.gpu = gpu
+        self._place_of_loss = HOST
 
     def place_of(self, tensor):
-        """Only the autograd engine makes unlabelled tensors on the device."""
+        """What the autograd engine makes has no label yet, and is where the loss is."""
         storage = storage_of(tensor)
         if storage is None:
             return HOST
         if not hasattr(storage, "place") and torch._C._current_graph_task_id() >= 0:
-            storage.place = self.gpu.device
+            storage.place = self._place_of_loss
         return getattr(storage, "place", HOST)
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
         if name == "__get__":
             return self._attribute(func, args[0])
+        if name in ("backward", "grad"):
+            self._place_of_loss = self.place_of(tree_leaves(args)[0])
         if name in _NO_KERNEL or func.__class__.__name__ in ("OpOverload", "OpOverloadPacket"):
             return func(*args, **kwargs)
         if name in ("to", "cpu", "cuda", "type_as"):
