@@ -10,7 +10,8 @@ import zarr
 from torch import nn
 
 import d3ds
-from d3ds.config.schedule import EstimatorName, PolicyName
+from d3ds.config.schedule import EstimatorName
+from d3ds.policies.registry import BUILT_IN
 from tests.support.engines import (
     FP32_SUMS,
     OFFLOAD,
@@ -26,7 +27,7 @@ from tests.support.simulated_gpu import SimulatedGpu, gpu_of_this_rank, is_in_d3
 
 SETTINGS = {"steps": 6, "window": 3, "sketch_dim": 50}
 SCHEDULES = [
-    *({"policy": name} for name in get_args(PolicyName) if name not in ("d3", "replay")),
+    *({"policy": name} for name in BUILT_IN if name not in ("d3", "replay")),
     *({"estimator": name} for name in get_args(EstimatorName)),
     {"policy": ["balance", "d3"], "features": "gradients", "group_size": 3, "precondition": True},
 ]
