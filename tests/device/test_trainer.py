@@ -4,6 +4,7 @@ import json
 from collections import Counter
 
 import pytest
+import torch
 
 from tests.device.test_attach import with_compiler
 from tests.support.runs import (
@@ -42,9 +43,22 @@ def whole(simulated, tmp_path_factory):
     return trained(simulated, tmp_path_factory.mktemp("whole"))
 
 
+def cut_short(config, steps, how=None):
+    """Train until the first pass after that many steps, and there call `how` or raise."""
+
+    def interrupt(module, inputs):
+        if getattr(module, "global_steps", None) == steps:
+            if how is not None:
+                how()
+            raise InterruptedError
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(interrupt):
+        return train_on_rank(config)
+
+
 def test_a_run_that_died_resumes_bit_for_bit(simulated, whole, tmp_path):
     config = write_config(tmp_path, train=TRAIN)
-    assert "InterruptedError" in simulated.first(train_on_rank, config, crash_at=38)
+    assert "InterruptedError" in simulated.first(cut_short, config, 4)
     assert "after step 3" in simulated.first(train_on_rank, config)
     assert_identical(tmp_path / "run", whole)
 

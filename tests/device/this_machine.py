@@ -15,6 +15,7 @@ import zarr
 
 from d3ds.train.launcher import gpu_count, launch_command
 from tests.device.test_attach import plain_run
+from tests.device.test_trainer import cut_short
 from tests.scheduler.test_no_trace import assert_same_training
 from tests.support.engines import Setup, logged_messages, scheduled_run
 from tests.support.ranks import Ranks
@@ -82,15 +83,8 @@ def test_probes_leave_no_trace(machine, stage):
         assert_same_training(shuffled, machine.run(exactly, scheduled_run, setup, **settings))
 
 
-def killed_after(config, steps):
-    """SIGKILL, at the first pass after that many steps."""
-
-    def kill(module, inputs):
-        if getattr(module, "global_steps", None) == steps:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    torch.nn.modules.module.register_module_forward_pre_hook(kill)
-    train_on_rank(config)
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 @STAGES
@@ -99,7 +93,7 @@ def test_a_kill_and_a_resume_change_nothing(machine, tmp_path, stage):
     run, whole = tmp_path / "run", tmp_path / "whole"
     machine.run(exactly, train_on_rank, config, f"output={whole}")
     with pytest.raises((EOFError, ConnectionError)):
-        machine.run(exactly, killed_after, config, 4)
+        machine.run(exactly, cut_short, config, 4, kill)
     machine.stop()
     assert len(metrics_of(run)) == 4
     assert "after step 3" in machine.first(exactly, train_on_rank, config)
