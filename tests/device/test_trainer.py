@@ -10,14 +10,14 @@ from tests.device.test_attach import with_compiler
 from tests.support.runs import (
     LLAMA,
     assert_equal_to_rounding,
-    assert_identical,
     cli,
     metrics_of,
+    samples_of,
     summary_of,
     train_on_rank,
     write_config,
 )
-from tests.support.simulated_gpu import gpu_of_this_rank, is_in_d3ds
+from tests.support.simulated_gpu import gpu_of_this_rank
 
 TRAIN = {"steps": 6, "checkpoint_every": 3, "eval_every": 3}
 
@@ -56,11 +56,17 @@ def cut_short(config, steps, how=None):
         return train_on_rank(config)
 
 
+def assert_same_run(run, other):
+    assert (samples_of(run), metrics_of(run)) == (samples_of(other), metrics_of(other))
+    weights = "model/model.safetensors"
+    assert (run / weights).read_bytes() == (other / weights).read_bytes()
+
+
 def test_a_run_that_died_resumes_bit_for_bit(simulated, whole, tmp_path):
     config = write_config(tmp_path, train=TRAIN)
     assert "InterruptedError" in simulated.first(cut_short, config, 4)
     assert "after step 3" in simulated.first(train_on_rank, config)
-    assert_identical(tmp_path / "run", whole)
+    assert_same_run(tmp_path / "run", whole)
 
 
 def test_probes_leave_the_devices_generator_alone(simulated, tmp_path):
@@ -87,11 +93,14 @@ def reads_of_run(config):
     gpu = gpu_of_this_rank()
     gpu.reads.clear()
     train_on_rank(config)
-    return Counter(filter(is_in_d3ds, gpu.reads)), Counter(gpu.reads)
+    return Counter(gpu.reads)
 
 
 def test_the_host_reads_of_a_step_do_not_grow_with_the_model(simulated, tmp_path):
-    """A run's end reads each weight, so a step's reads are the difference between two runs."""
+    """A run's end reads each weight, so a step's reads are the difference between two runs.
+
+    Those of DeepSpeed and transformers count too.
+    """
     added = []
     for layers in (1, 3):
         model = LLAMA | {"settings": LLAMA["settings"] | {"num_hidden_layers": layers}}
@@ -100,6 +109,5 @@ def test_the_host_reads_of_a_step_do_not_grow_with_the_model(simulated, tmp_path
             train, folder = {"steps": steps, "checkpoint_every": 9}, tmp_path / f"{layers}-{steps}"
             config = write_config(folder, model=model, train=train, schedule={"window": 2})
             reads.append(simulated.first(reads_of_run, config))
-        added.append(reads[1][0] - reads[0][0])
-        print(added[-1], reads[1][1] - reads[0][1])
+        added.append(reads[1] - reads[0])
     assert added[0] == added[1] and added[0]

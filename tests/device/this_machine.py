@@ -15,12 +15,11 @@ import zarr
 
 from d3ds.train.launcher import gpu_count, launch_command
 from tests.device.test_attach import plain_run
-from tests.device.test_trainer import cut_short
+from tests.device.test_trainer import assert_same_run, cut_short
 from tests.scheduler.test_no_trace import assert_same_training
 from tests.support.engines import Setup, logged_messages, scheduled_run
 from tests.support.ranks import Ranks
 from tests.support.runs import (
-    assert_identical,
     cli,
     metrics_of,
     summary_of,
@@ -97,7 +96,7 @@ def test_a_kill_and_a_resume_change_nothing(machine, tmp_path, stage):
     machine.stop()
     assert len(metrics_of(run)) == 4
     assert "after step 3" in machine.first(exactly, train_on_rank, config)
-    assert_identical(run, whole)
+    assert_same_run(run, whole)
     report = cli("eval", run, "--task", f"perplexity={tmp_path}/data/*.valid.jsonl")
     loss = json.loads(report)["perplexity"]["loss"]
     assert loss == pytest.approx(summary_of(run)["valid_loss"], rel=1e-2)
