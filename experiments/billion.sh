@@ -14,6 +14,7 @@ cat >"$folder/deepspeed.json" <<'JSON'
     "stage3_max_reuse_distance": 1e8
   },
   "bf16": {"enabled": true, "bf16_master_weights_and_grads": true, "bf16_optimizer_states": true},
+  "zero_allow_untested_optimizer": true,
   "optimizer": {"type": "SGD", "params": {"lr": "auto"}}
 }
 JSON
