@@ -16,7 +16,6 @@ import zarr
 from d3ds.train.launcher import gpu_count, launch_command
 from tests.device.test_attach import plain_run
 from tests.device.test_trainer import assert_same_run, cut_short
-from tests.scheduler.test_no_trace import assert_same_training
 from tests.support.engines import Setup, logged_messages, scheduled_run
 from tests.support.ranks import Ranks
 from tests.support.runs import (
@@ -79,7 +78,7 @@ def test_probes_leave_no_trace(machine, stage):
     shuffled = machine.run(exactly, scheduled_run, setup, policy="shuffle", **SETTINGS)
     for estimator in ("hutchinson", "secant", "commutator"):
         settings = SETTINGS | {"shadow": True, "estimator": estimator}
-        assert_same_training(shuffled, machine.run(exactly, scheduled_run, setup, **settings))
+        np.testing.assert_equal(shuffled, machine.run(exactly, scheduled_run, setup, **settings))
 
 
 def kill():
