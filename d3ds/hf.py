@@ -32,14 +32,8 @@ __all__ = ["ScheduleMixin", "ScheduledTrainer"]
 
 _STATE_NAME = "d3ds_scheduler.json"
 _ATTACH_KEYWORDS = (
-    "store",
-    "seed",
-    "mix",
-    "order",
-    "tokens_fn",
-    "sample_loss_fn",
-    "target",
-    "data_group",
+    *("store", "seed", "mix", "order", "layout", "lengths"),
+    *("tokens_fn", "sample_loss_fn", "target", "data_group"),
 )
 _TRAIN_DATASET = 3  # its place among Trainer's arguments
 
@@ -49,8 +43,9 @@ class ScheduleMixin:
 
     Args:
         schedule: Any key of the config's `schedule:` section, and `attach`'s `store`, `seed`,
-            `mix`, `order`, `tokens_fn`, `sample_loss_fn`, `target` and `data_group`. The store is
-            by default in `output_dir`. `train_dataset` may be a dict of datasets by name.
+            `mix`, `order`, `layout`, `lengths`, `tokens_fn`, `sample_loss_fn`, `target` and
+            `data_group`. The store is by default in `output_dir`. `train_dataset` may be a dict of
+            datasets by name.
     """
 
     def __init__(self, *args: Any, schedule: Mapping[str, Any] | None = None, **kwargs: Any):
@@ -157,6 +152,7 @@ class _Feed:
     def __iter__(self) -> Iterator[Any]:
         if self._batches is None:  # only now is the model wrapped, and its checkpoint loaded
             self.scheduler = self._attach()
+            _ = self.scheduler.loss_weights  # not needed: Trainer counts the step's targets itself
             if self.saved is not None:
                 self.scheduler.load_state_dict(self.saved)
             self._batches = self.scheduler.__iter__()
@@ -177,6 +173,15 @@ class _Feed:
             "seed": args.seed if args.data_seed is None else args.data_seed,
         }
         loss = _ProbeLoss(trainer)
+        if self._keywords.get("layout") not in (None, "fixed"):
+            if not (
+                loss.counts_targets and (args.average_tokens_across_devices or args.world_size == 1)
+            ):
+                raise D3dsError(
+                    "schedule: layout needs Trainer to average over the step's tokens: set "
+                    "average_tokens_across_devices, and use a model that takes num_items_in_batch"
+                )
+            defaults["lengths"] = _lengths_of(trainer.train_dataset)
         return attach(
             trainer.model_wrapped,
             dataset,
@@ -197,6 +202,9 @@ class _ProbeLoss:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._step = trainer, -1
+        self.counts_targets = (
+            trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
+        )
 
     def __call__(self, model: Any, batch: Any) -> torch.Tensor:
         if self._step != self._trainer.state.global_step:
@@ -214,11 +222,27 @@ class _ProbeLoss:
     def _items(self, batch: Any) -> torch.Tensor | None:
         """The targets, where Trainer averages over them. Else it averages over micro-batches."""
         trainer = self._trainer
-        counts = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
-        if not (counts and isinstance(batch, Mapping) and torch.is_tensor(batch.get("labels"))):
+        has_labels = isinstance(batch, Mapping) and torch.is_tensor(batch.get("labels"))
+        if not (self.counts_targets and has_labels):
             return None
         labels = batch["labels"][..., 1:] if trainer._loss_shifts_labels else batch["labels"]
         return batch.get("shift_labels", labels).ne(IGNORED).sum()
+
+
+def _lengths_of(dataset: Any) -> Any:
+    """Of a Hugging Face dataset: from Arrow's offsets, without reading a token."""
+    if isinstance(dataset, Sources):
+        return dict(zip(dataset.names, map(_lengths_of, dataset.datasets), strict=True))
+    is_arrow = hasattr(dataset, "with_format") and is_map_style(dataset)
+    if (
+        not is_arrow
+        or "input_ids" not in dataset.column_names
+        or dataset.format["type"] == "custom"
+    ):
+        return None
+    import pyarrow.compute
+
+    return pyarrow.compute.list_value_length(dataset.with_format("arrow")["input_ids"]).to_numpy()
 
 
 def _stand_in(trainer: Any) -> Any:

@@ -80,6 +80,9 @@ class Backend(ABC):
         """Whether no gradient is half accumulated, as far as can be told."""
         return True
 
+    def set_passes(self, passes: int | None) -> None:  # noqa: B027
+        """Tell an engine that counts micro-batches how many the next step has. None: as usual."""
+
     def why_not_measured(self, measurement: Measurement) -> str:
         """Empty where it can be."""
         if measurement.needs_gradients and self.why_no_gradients:

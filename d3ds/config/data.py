@@ -59,6 +59,8 @@ class DataConfig(Section):
     """Tokens per sample."""
     packing: bool = False
     """Fill each sample with several conversations, which do not attend to each other."""
+    separate_documents: bool = False
+    """Plain text: no token attends across the end of a document, or is predicted across it."""
     unmixed_batches: bool = False
     """Fill each batch from one source. Not with weights or stages."""
     skip_broken: bool = False

@@ -76,7 +76,9 @@ class DeepSpeedFile:
         if section in _LOGGERS and name != "enabled":  # a job may be called "2024"
             return expand_home(value) if name == "output_path" and "\0" not in str(value) else value
         if isinstance(value, list):
-            typed: Any = [self._typed(inner, f"{key}[{index}]") for index, inner in enumerate(value)]
+            typed: Any = [
+                self._typed(inner, f"{key}[{index}]") for index, inner in enumerate(value)
+            ]
         else:
             typed = unquoted(value)
         if typed is None or typed == "auto":

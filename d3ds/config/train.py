@@ -14,6 +14,7 @@ from pydantic import (
 
 from d3ds.config.section import Section
 
+LayoutName = Literal["auto", "unpadded", "grouped", "fixed"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -68,6 +69,10 @@ class TrainConfig(Section):
     """Sequences per optimizer step, over all ranks."""
     micro_batch_size: PositiveInt | None = None
     """Sequences per pass on one rank. Default: the most that divides the batch, up to 8."""
+    micro_batch_tokens: PositiveInt | None = None
+    """The most token positions in one pass on one rank. A step then takes the passes it needs."""
+    layout: LayoutName | None = None
+    """How a step's samples are shared among ranks and passes. Default: `auto`."""
     lr: PositiveFloat = 3e-4
     """The peak learning rate."""
     lr_schedule: Literal["cosine", "wsd", "constant"] = "cosine"

@@ -13,7 +13,7 @@ from d3ds.data.digest import digest_of
 from d3ds.data.parts import ChatPart, Concatenation, Part, Segment, Stats, TextPart
 from d3ds.data.prepare import mixed_kinds
 from d3ds.data.records import RULES, EmptyShard, ReadOptions
-from d3ds.data.samples import Sample
+from d3ds.data.samples import Sample, across
 from d3ds.data.sources import find_shards
 from d3ds.data.token_file import TokenFile, warn_of_notes
 from d3ds.data.tokenizer import Tokenizer
@@ -40,6 +40,9 @@ class Corpus:
     def locate(self, index: int) -> tuple[Part, int]:
         which, place = self._samples.locate(index)
         return self.parts[which], place
+
+    def lengths(self, ids: np.ndarray) -> np.ndarray:
+        return across([part.lengths for part in self.parts], self._samples.ends, ids)
 
     def part_of(self, index: int) -> int:
         return self._samples.locate(index)[0]
@@ -131,7 +134,7 @@ def _part(
         part = ChatPart(name, segments, settings.seq_len, settings.packing, cache)
         problem = f"none of its {part.stats.dropped:,} conversations has an answer within"
     else:
-        part = TextPart(name, segments, settings.seq_len, vocab_size)
+        part = TextPart(name, segments, settings.seq_len, vocab_size, settings.separate_documents)
         problem = f"its {part.stats.tokens:,} tokens are too few for one sample of"
     if len(part) == 0:
         raise D3dsError(

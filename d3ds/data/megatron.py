@@ -5,6 +5,7 @@ first sequence of each document followed by the number of sequences (int64).
 """
 
 import struct
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,15 @@ class Index:
         if sequence < len(self.lengths):
             return int(self.offsets[sequence]) // self.dtype.itemsize
         return self.first_token(sequence - 1) + int(self.lengths[sequence - 1]) if sequence else 0
+
+    def documents_within(self, start: int, stop: int) -> np.ndarray:
+        """The first token of each document that begins between these two tokens."""
+        offsets, documents, size = self.offsets[:], self.documents[:], self.dtype.itemsize
+        # Not searchsorted, which would copy the unaligned arrays whole.
+        first, end = (
+            bisect_left(documents, bisect_left(offsets, at * size)) for at in (start, stop)
+        )
+        return offsets[documents[first:end]] // size
 
 
 def read_index(path: Path) -> Index:

@@ -15,7 +15,7 @@ from d3ds.data.cache import Cache
 from d3ds.data.digest import digest_of
 from d3ds.data.packing import SampleTable, load_table, write_table
 from d3ds.data.records import ReadOptions
-from d3ds.data.samples import IGNORED, Sample
+from d3ds.data.samples import IGNORED, Sample, across
 from d3ds.data.sources import Shard
 from d3ds.data.token_file import Domain, TokenFile
 
@@ -53,7 +53,7 @@ class Concatenation:
 
     def __init__(self, lengths: Iterable[int]) -> None:
         self._starts = list(accumulate(lengths, initial=0))
-        self.total = self._starts[-1]
+        self.ends, self.total = self._starts[1:], self._starts[-1]
 
     def locate(self, index: int) -> tuple[int, int]:
         """Which sequence, and where in it."""
@@ -78,13 +78,20 @@ class Part(ABC):
     stats: Stats
     segments: list[Segment]
     packed: bool = False
-    """Whether its samples rely on the model to keep conversations apart."""
+    """Whether its samples rely on the model to keep conversations or documents apart."""
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def __getitem__(self, index: int) -> Sample: ...
+
+    @abstractmethod
+    def lengths(self, ids: np.ndarray) -> np.ndarray:
+        """[n, 2] from the index alone: each sample's tokens, and the size of its attention.
+
+        That is the sum of the squared lengths of the stretches that attend to themselves.
+        """
 
     @abstractmethod
     def per_sample(self, by_document: list[np.ndarray]) -> np.ndarray:
@@ -94,8 +101,15 @@ class Part(ABC):
 class TextPart(Part):
     """Sample i is tokens [i * seq_len, (i + 1) * seq_len) of all documents in a row."""
 
-    def __init__(self, name: str, segments: list[Segment], seq_len: int, vocab_size: int) -> None:
-        self.name = name
+    def __init__(
+        self,
+        name: str,
+        segments: list[Segment],
+        seq_len: int,
+        vocab_size: int,
+        separate: bool = False,
+    ) -> None:
+        self.name, self.packed = name, separate
         self.segments, self._seq_len, self._vocab_size = segments, seq_len, vocab_size
         domains = [segment.domain for segment in segments]
         self._stream = Concatenation(domain.tokens for domain in domains)
@@ -125,7 +139,32 @@ class TextPart(Part):
                 file.check_ids(int(piece.min()), int(piece.max()), self._vocab_size)
             ids[filled : filled + count] = piece
             filled += count
-        return Sample(ids, ids.copy())
+        if not self.packed:
+            return Sample(ids, ids.copy())
+        bounds = self._document_bounds(start)
+        positions = np.arange(self._seq_len) - np.repeat(bounds[:-1], np.diff(bounds))
+        return Sample(ids, np.where(positions == 0, IGNORED, ids), positions)
+
+    def lengths(self, ids: np.ndarray) -> np.ndarray:
+        sizes = np.tile([self._seq_len, self._seq_len**2], (len(ids), 1))
+        for row, index in enumerate(ids.tolist() if self.packed else ()):
+            sizes[row, 1] = (np.diff(self._document_bounds(index * self._seq_len)) ** 2).sum()
+        return sizes
+
+    def _document_bounds(self, start: int) -> np.ndarray:
+        """Where documents begin in the sample that begins at token `start`; and its two ends."""
+        bounds, filled = [0], 0
+        while filled < self._seq_len:
+            which, place = self._stream.locate(start + filled)
+            file, domain, *_ = self.segments[which]
+            count, first = (
+                min(self._seq_len - filled, domain.tokens - place),
+                domain.first_token + place,
+            )
+            bounds += (file.index.documents_within(first, first + count) - first + filled).tolist()
+            filled += count
+            bounds.append(filled)
+        return np.unique(bounds)
 
     def per_sample(self, by_document: list[np.ndarray]) -> np.ndarray:
         lengths = np.concatenate(
@@ -193,6 +232,22 @@ class ChatPart(Part):
         return np.array(
             [values[table[n]].mean() for table, values in pairs for n in range(len(table))]
         )
+
+    def lengths(self, ids: np.ndarray) -> np.ndarray:
+        measures = [
+            partial(self._lengths_in, *pair)
+            for pair in zip(self.segments, self._tables, strict=True)
+        ]
+        return across(measures, self._samples.ends, ids)
+
+    def _lengths_in(self, segment: Segment, table: SampleTable, places: np.ndarray) -> np.ndarray:
+        firsts = table.bounds[:][places]
+        counts = table.bounds[:][places + 1] - firsts
+        starts = np.cumsum(counts) - counts
+        members = table.members[:][np.repeat(firsts - starts, counts) + np.arange(counts.sum())]
+        whole = segment.file.index.lengths[:][segment.domain.first_document + members]
+        cut = np.minimum(whole, self._seq_len).astype(np.int64)
+        return np.add.reduceat(np.column_stack([cut, cut**2]), starts)
 
     def _conversation(self, segment: Segment, number: int) -> Sample:
         file, domain, *_ = segment

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +51,17 @@ def collate(samples: list[Sample], pad_id: int) -> dict[str, torch.Tensor]:
             batch["position_ids"][row, :length] = sample.position_ids
             batch["position_ids"][row, length:] = np.arange(shape[1] - length)
     return {key: torch.from_numpy(values) for key, values in batch.items()}
+
+
+def across(
+    measures: Sequence[Callable[[np.ndarray], np.ndarray]], ends: Sequence[int], ids: np.ndarray
+) -> np.ndarray:
+    """Two numbers for each sample of datasets that are laid end to end, from each one's measure."""
+    which, found = np.searchsorted(ends, ids, side="right"), np.empty((len(ids), 2), np.int64)
+    for number in np.unique(which).tolist():
+        own = which == number
+        found[own] = measures[number](ids[own] - (ends[number - 1] if number else 0))
+    return found
 
 
 def count_targets(batch: dict[str, torch.Tensor]) -> int:

@@ -1,4 +1,4 @@
-"""DoReMi: a proxy model moves weight to the domains where it lags furthest behind a reference."""
+"""DoReMi: a proxy model moves weight to the sources where it lags furthest behind a reference."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,39 +44,40 @@ def run(config: RunConfig, stop: StopRequest, output: str) -> None:
 class DoReMi(Objective):
     """A step trains on the weights that the step before left, so accumulation changes nothing."""
 
-    def __init__(self, reference: torch.nn.Module, domains: int) -> None:
+    def __init__(self, reference: torch.nn.Module, sources: int) -> None:
         self._reference = reference.eval().requires_grad_(False)
         self.state = {
-            "weights": [1 / domains] * domains,
-            "excess": [0.0] * domains,
-            "sum": [0.0] * domains,
+            "weights": [1 / sources] * sources,
+            "excess": [0.0] * sources,
+            "sum": [0.0] * sources,
         }
 
     def loss(
         self, engine: Any, stage: Stage, step: int, parts: Sequence[MicroBatch], index: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
         size = len(stage.corpus.parts)
-        domains = [[stage.corpus.part_of(sample) for sample in part.ids] for part in parts]
+        sources = [np.array([stage.corpus.part_of(n) for n in p.ids], np.int64) for p in parts]
+        part, own_sources = parts[index], sources[index]
         if index == 0:
-            counts = torch.cat([(p.inputs["labels"][:, 1:] != IGNORED).sum(dim=1) for p in parts])
-            own = np.bincount(np.concatenate(domains), counts.cpu().numpy(), size)
-            self._targets, self._excess = sum_over_ranks(own, engine.device), np.zeros(size)
-        losses, _ = token_losses(engine, parts[index].inputs)
-        with torch.no_grad():
-            lag = losses - token_losses(self._reference.to(engine.device), parts[index].inputs)[0]
-            self._excess += np.bincount(
-                domains[index], lag.clamp(min=0).sum(dim=1).cpu().numpy(), size
+            counts = torch.cat(
+                [p.sum_by_sample(p.inputs["labels"][:, 1:] != IGNORED) for p in parts]
             )
+            own = np.bincount(np.concatenate(sources), counts.cpu().numpy(), size).astype(float)
+            self._targets, self._excess = sum_over_ranks(own, engine.device), np.zeros(size)
+        losses, _ = token_losses(engine, part.inputs)
+        with torch.no_grad():
+            lag = losses - token_losses(self._reference.to(engine.device), part.inputs)[0]
+            excess = part.sum_by_sample(lag.clamp(min=0)).cpu().numpy()
+            self._excess += np.bincount(own_sources, excess, size)
         per_token = np.array(self.state["weights"]) / np.maximum(self._targets, 1)
-        sums = losses.sum(dim=1) * len(parts) * world_size()
+        sums = part.sum_by_sample(losses) * len(parts) * world_size()
         if index == len(parts) - 1:
             self.update(sum_over_ranks(self._excess, engine.device), self._targets)
-        return sums @ torch.from_numpy(per_token[domains[index]]).to(
-            sums
-        ), sums.sum() / self._targets.sum()
+        weighted = sums @ torch.from_numpy(per_token[own_sources]).to(sums)
+        return weighted, sums.sum() / self._targets.sum()
 
     def update(self, excess_sums: np.ndarray, targets: np.ndarray) -> None:
-        """A domain that the batch lacks keeps its last excess loss."""
+        """A source that the batch lacks keeps its last excess loss."""
         excess = np.where(targets > 0, excess_sums / np.maximum(targets, 1), self.state["excess"])
         raised = self.state["weights"] * np.exp(_STEP_SIZE * (excess - excess.max()))
         weights = (1 - _SMOOTHING) * raised / raised.sum() + _SMOOTHING / len(raised)

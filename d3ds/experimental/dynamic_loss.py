@@ -35,7 +35,7 @@ class DynamicLoss(Objective):
         if len(parts) == 1:
             self._weigh(engine, settings, parts, [(losses.detach(), counted)])
         passes = len(parts) * world_size()
-        sums, balancing = losses.sum(dim=1) * passes, router_loss(engine, output)
+        sums, balancing = part.sum_by_sample(losses) * passes, router_loss(engine, output)
         weighted = sums @ self._per_token[index] + balancing * (part.share * passes)
         return weighted, sums.sum() / self._targets
 
@@ -47,7 +47,10 @@ class DynamicLoss(Objective):
         measured: list[tuple[torch.Tensor, torch.Tensor]],
     ) -> None:
         """Find the weight on each sample's tokens, for all of the step's micro-batches at once."""
-        own = torch.cat([torch.stack([t.float().sum(dim=1) for t in pair]) for pair in measured], 1)
+        by_part = zip(parts, measured, strict=True)
+        own = torch.cat(
+            [torch.stack([p.sum_by_sample(t.float()) for t in pair]) for p, pair in by_part], 1
+        )
         places = np.concatenate([part.places for part in parts])
         totals = np.zeros((2, settings.batch_size))
         totals[:, places] = own.cpu().numpy()

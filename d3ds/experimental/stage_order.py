@@ -12,12 +12,11 @@ from d3ds.backends.ranks import on_rank_zero
 from d3ds.config.schedule import EstimatorName
 from d3ds.console import log
 from d3ds.data.corpus import Corpus
-from d3ds.data.samples import count_targets
-from d3ds.loading.batches import Loader
 from d3ds.measure.prober import Prober
 from d3ds.policies.d3 import D3
 from d3ds.policies.solvers import solve
 from d3ds.train.job import Job
+from d3ds.train.layout import loader_for
 from d3ds.window import Window
 from d3ds_kernels.hashing import key_of
 
@@ -50,7 +49,7 @@ def stage_advantage(
     ]
     corpus = Corpus([part for stage in alone for part in stage.corpus.parts])
     policy, settings, seed = _d3(job, estimator), job.config.schedule, job.config.train.seed
-    loader = Loader(backend_for(engine), corpus, job.collate, count_targets)
+    loader = loader_for(backend_for(engine), job, corpus)
     step_size = settings.step_size or job.config.train.lr
     window = Window(_ragged(batches), step_size=step_size, seed=key_of(seed, round_))
     measured = Prober(loader, loss_fn, settings.sketch_dim, seed).measure(policy.needs, window)

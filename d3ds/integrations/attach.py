@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,20 @@ from d3ds.backends.base import Backend, LossFn
 from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import from_all_ranks, on_rank_zero, rank
 from d3ds.config.schedule import ScheduleConfig
+from d3ds.config.train import LayoutName
 from d3ds.errors import D3dsError
+from d3ds.integrations.laying_out import choose_layout, count_labels, pad_collate
 from d3ds.integrations.ordering import Ordering
 from d3ds.integrations.scheduler import Scheduler
 from d3ds.loading.batches import Loader
-from d3ds.loading.datasets import SharedDataset, Sources, fingerprint, has_sources, is_map_style
+from d3ds.loading.datasets import (
+    SharedDataset,
+    Sources,
+    fingerprint,
+    has_sources,
+    is_map_style,
+    sizes_of,
+)
 from d3ds.loading.losses import default_loss, default_sample_loss
 from d3ds.loading.workers import Collator, Workers
 from d3ds.measure.prober import Prober
@@ -50,6 +58,9 @@ def attach(
     batch_size: int | None = None,
     micro_batch_size: int | None = None,
     data_group: Any = None,
+    layout: LayoutName | None = None,
+    micro_batch_tokens: int | None = None,
+    lengths: Any = None,
     num_workers: int = 0,
     prefetch_factor: int = 2,
     pin_memory: bool = False,
@@ -85,6 +96,11 @@ def attach(
         micro_batch_size: Without DeepSpeed: samples per pass. Default: a rank's whole share.
         data_group: For a torch module under model parallelism: the process group among which a
             batch is divided.
+        layout: `auto` shares each step's samples among ranks and passes by their cost, with no
+            padding where the model allows. Multiply each loss by `scheduler.loss_weight`.
+        micro_batch_tokens: With a layout: the most token positions in one pass on one rank.
+        lengths: For a layout: each sample's tokens, as an array or a function of sample ids.
+            Default: the dataset's `lengths`; without that, every rank reads every sample.
         num_workers: Processes that read and collate ahead, as in a DataLoader.
         prefetch_factor: Micro-batches that each of them holds ready.
         pin_memory: Whether their micro-batches come in pinned memory.
@@ -97,6 +113,7 @@ def attach(
     plans = Schedule(ScheduleConfig.parse(schedule, where="attach: "), where="attach: ")
     _check_whole("steps", 1 if steps is None else steps, least=1)
     _check_whole("seed", seed)
+    _check_whole("micro_batch_tokens", 1 if micro_batch_tokens is None else micro_batch_tokens, 1)
     _check_whole("num_workers", num_workers, least=0)
     _check_whole("prefetch_factor", prefetch_factor, least=1)
     backend = backend_for(engine, optimizer, batch_size, micro_batch_size, data_group)
@@ -104,6 +121,9 @@ def attach(
         raise D3dsError("attach: a pipeline is probed with its own loss; leave out loss_fn")
     dataset = Sources(dataset) if has_sources(dataset) else dataset
     _check_schedule(plans, backend, steps, dataset, target)
+    laid_out = choose_layout(backend, layout, micro_batch_tokens, sample_loss_fn is not None)
+    if laid_out is not None and laid_out.mode != "fixed":
+        collate_fn, count_fn = collate_fn or pad_collate, count_fn or count_labels
 
     per_step = backend.batch_size * plans.oversample
     identity = {
@@ -127,7 +147,7 @@ def attach(
         drawing = ordering.drawing(per_step, seed)
         drawn, epoch = own_order or ordering.ordered(drawing, steps), ordering.size()
         if num_workers:
-            collator = Collator(dataset, collate_fn)
+            collator = Collator(dataset, collate_fn, laid_out)
             workers = Workers(collator, num_workers, prefetch_factor, pin_memory)
         identity |= {"samples": len(dataset), "data": fingerprint(dataset)}
         identity |= on_rank_zero(lambda: ordering.identity(drawing, steps))
@@ -139,14 +159,15 @@ def attach(
         raise D3dsError("attach needs the same whole dataset and settings on every rank")
 
     stopwatch, shared = Stopwatch(), SharedDataset(dataset)
-    loader = Loader(backend, shared, collate_fn, count_fn, workers, seed)
+    sizes = laid_out and shared.locked(sizes_of(dataset, lengths, tokens_fn))
+    loader = Loader(backend, shared, collate_fn, count_fn, workers, seed, laid_out, sizes)
     prober = Prober(
         loader,
         loss_fn or default_loss,
         plans.settings.sketch_dim,
         seed,
         sample_loss_fn or default_sample_loss,
-        None if target is None else replace(loader, dataset=target, workers=None),
+        None if target is None else loader.of(target),
         stopwatch,
     )
     if any(measurement.needs_gradients for measurement in plans.measurements):

@@ -1,6 +1,7 @@
 """The iterator that a training loop reads: the planner's batches, as this rank's micro-batches."""
 
 import sys
+import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
@@ -13,13 +14,19 @@ from d3ds.backends.ranks import from_all_ranks, rank, world_size
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
 from d3ds.loading.batches import Loader, MicroBatch
+from d3ds.loading.layout import Work
 from d3ds.measure.prober import Prober
 from d3ds.order.iterable import IterableSource
 from d3ds.plan.planner import Planner
 from d3ds.plan.position import Position, digest
+from d3ds.plan.schedule import ScheduleWarning
 from d3ds.store.writer import check_identity
 
 STATE_VERSION = 1
+_UNWEIGHTED = (
+    "d3ds: with a layout, micro-batches differ in size. Multiply each one's loss by "
+    "scheduler.loss_weight, or the gradient is not the batch's."
+)
 
 
 class Scheduler:
@@ -41,6 +48,9 @@ class Scheduler:
         self._backend = loader.backend
         self._steps, self._epoch, self._iterable = steps, epoch, iterable
         self._forget_loaded()
+        layout = loader.layout
+        self._passes_vary = layout is not None and layout.micro_batch_tokens is not None
+        self._are_weights_unread = layout is not None and layout.mode != "fixed"
 
     @property
     def step(self) -> int:
@@ -50,6 +60,7 @@ class Scheduler:
     @property
     def micro_batches(self) -> list[MicroBatch]:
         """This rank's of the current step. Each has its `inputs`, and its samples' `ids`."""
+        self._are_weights_unread = False
         return list(self._micro_batches)
 
     @property
@@ -60,8 +71,17 @@ class Scheduler:
     @property
     def loss_weights(self) -> list[float]:
         """The same for each micro-batch of the current step."""
+        self._are_weights_unread = False
         passes = len(self._micro_batches) * self._backend.data_ranks
         return [part.share * passes for part in self._micro_batches]
+
+    @property
+    def work(self) -> Work:
+        """With a layout: the current step's tokens, padding and waiting, over all ranks."""
+        if self._loader.layout is None:
+            raise D3dsError("scheduler.work needs a layout; 'fixed' changes nothing else")
+        window = self._planner.position.window
+        return self._loader.work(window.samples[self._loaded_step - window.first_step])
 
     @property
     def figures(self) -> dict[str, float]:
@@ -72,6 +92,8 @@ class Scheduler:
         """How many micro-batches the next `for` loop yields."""
         if self._iterable is not None and self._steps is None:
             raise TypeError("a scheduler of an iterable dataset has no length without `steps`")
+        if self._passes_vary:
+            raise TypeError("with micro_batch_tokens, the number of micro-batches is not known")
         backend = self._backend
         per_step = backend.batch_size // (backend.micro_batch_size * backend.data_ranks)
         return max(self._stop() - self.step, 0) * per_step - self._handed_out % per_step
@@ -81,6 +103,11 @@ class Scheduler:
             raise D3dsError(
                 "a pipeline takes a whole step at once. Write: "
                 "for batches in scheduler.by_step(): engine.train_batch(iter(batches))"
+            )
+        if self._passes_vary and not self._backend.counts_skipped_steps:
+            raise D3dsError(
+                "with micro_batch_tokens, steps differ in their number of micro-batches. "
+                "Write: for batches in scheduler.by_step()"
             )
         with closing(self._each_step()) as steps:
             for _ in steps:
@@ -120,7 +147,7 @@ class Scheduler:
 
     def _forget_loaded(self) -> None:
         self._micro_batches: list[MicroBatch] = []
-        self._handed_out = 0
+        self._handed_out = self._loaded_step = 0
         self._later_steps: Iterator[list[MicroBatch]] = iter(())
         self._steps_taken_before: int | None = None  # set once a step's last part is handed out
 
@@ -164,6 +191,11 @@ class Scheduler:
             rates = [(float(g.get("lr") or 0), float(g.get("weight_decay", 0))) for g in groups]
             self._steps_taken_before = None
             self._planner.count_step(rates, *self._content())
+            if self._passes_vary:
+                self._backend.set_passes(None)
+            if self._are_weights_unread:
+                self._are_weights_unread = False
+                warnings.warn(_UNWEIGHTED, ScheduleWarning, stacklevel=2)
 
     def _stop(self) -> int:
         """`steps`, or else the step that completes the current epoch."""
@@ -183,6 +215,9 @@ class Scheduler:
                 return False
             self._later_steps = self._loader.load_each(batches, self._planner.position.step)
         self._micro_batches, self._handed_out = loaded or next(self._later_steps), 0
+        self._loaded_step = self._planner.position.step
+        if self._passes_vary:
+            self._backend.set_passes(len(self._micro_batches))
         return True
 
     def _upcoming(self, stop: int) -> np.ndarray:

@@ -2,8 +2,8 @@
 
 import hashlib
 import threading
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from d3ds.data.digest import digest_of
+from d3ds.data.samples import across
+from d3ds.data.targets import TokensFn
 from d3ds.errors import D3dsError
 from d3ds.randomness import seeded
+
+Sizes = Callable[[np.ndarray], np.ndarray]
+"""From sample ids to [n, 2]: each one's tokens, and the sum of its documents' squared tokens."""
 
 _FINGERPRINT_SAMPLES = 32
 
@@ -65,6 +70,51 @@ class SharedDataset:
     def __getitem__(self, index: int) -> Any:
         with self._lock:
             return self._dataset[index]
+
+    def locked(self, sizes: Sizes) -> Sizes:
+        """For a function that may read the dataset too."""
+
+        def alone(ids: np.ndarray) -> np.ndarray:
+            with self._lock:
+                return sizes(ids)
+
+        return alone
+
+
+def sizes_of(dataset: Any, lengths: Any = None, tokens_fn: TokensFn | None = None) -> Sizes:
+    """`lengths` is an array, a dict of them by source, or a function of sample ids.
+
+    It defaults to the dataset's own `lengths`. Without any, samples are read to be measured.
+    """
+    lengths = getattr(dataset, "lengths", None) if lengths is None else lengths
+    if isinstance(dataset, Sources) and isinstance(lengths, Mapping | None):
+        named = zip(dataset.names, dataset.datasets, strict=True)
+        by_source = [sizes_of(own, (lengths or {}).get(name), tokens_fn) for name, own in named]
+        return partial(across, by_source, dataset.cumulative_sizes)
+    if lengths is not None and not callable(lengths):
+        if len(lengths) != len(dataset):
+            raise D3dsError(f"lengths has {len(lengths)} values for {len(dataset)} samples")
+        lengths = np.asarray(lengths).__getitem__
+
+    def sizes(ids: np.ndarray) -> np.ndarray:
+        if lengths is None:
+            with seeded(0):  # every rank must find the same
+                samples = (dataset[index] for index in ids.tolist())
+                found = np.array([length_of(tokens_fn(s) if tokens_fn else s) for s in samples])
+        else:
+            found = np.asarray(lengths(ids), np.int64)
+        return found if found.ndim == 2 else np.column_stack([found, found**2])
+
+    return sizes
+
+
+def length_of(sample: Any) -> int:
+    if isinstance(sample, Mapping):
+        sample = sample.get("input_ids", sample.get("tokens"))
+    tokens = getattr(sample, "input_ids", sample)
+    if not hasattr(tokens, "__len__"):
+        raise D3dsError("a layout needs each sample's length: give it input_ids, or pass lengths")
+    return len(tokens)
 
 
 def fingerprint(dataset: Any) -> str:

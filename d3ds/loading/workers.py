@@ -5,16 +5,24 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, default_collate
 
+from d3ds.loading.datasets import length_of
+from d3ds.loading.layout import Layout
+from d3ds.loading.unpadded import unpad
 from d3ds.randomness import seeded
 
-Request = tuple[int, list[int]]
-"""A seed, and the ids of a micro-batch."""
+
+class Request(NamedTuple):
+    """A micro-batch to read."""
+
+    seed: int
+    ids: list[int]
+    is_unpadded: bool
 
 
 @dataclass(frozen=True)
@@ -26,16 +34,20 @@ class Collator:
 
     dataset: Any
     collate_fn: Callable[[list[Any]], Any] | None
+    layout: Layout | None = None
 
     def __getitem__(self, request: Request) -> Any:
-        seed, ids = request
-        with seeded(seed):
-            return self.read(ids)
+        with seeded(request.seed):
+            return self.read(request)
 
     __call__ = __getitem__
 
-    def read(self, ids: list[int]) -> Any:
-        return (self.collate_fn or default_collate)([self.dataset[index] for index in ids])
+    def read(self, request: Request) -> Any:
+        samples = [self.dataset[index] for index in request.ids]
+        batch = (self.collate_fn or default_collate)(samples)
+        if not (request.is_unpadded and self.layout):
+            return batch
+        return unpad(batch, list(map(length_of, samples)), self.layout.flash_attention)
 
 
 def read_ahead(
@@ -46,8 +58,8 @@ def read_ahead(
     Threads share the random generators, so the collator and its dataset must not draw from them.
     """
 
-    def read(ids: list[int]) -> Any:
-        batch = collator.read(ids)
+    def read(request: Request) -> Any:
+        batch = collator.read(request)
         if device.type != "cuda":
             return batch
         with torch.cuda.device(device):  # a new thread would open a context on the first GPU
@@ -55,7 +67,7 @@ def read_ahead(
 
     thread = ThreadPoolExecutor(1, "d3ds-read-ahead")
     try:
-        submitted = (thread.submit(read, ids) for _, ids in requests)
+        submitted = (thread.submit(read, request) for request in requests)
         waiting = deque(islice(submitted, depth))
         while waiting:
             waiting.extend(islice(submitted, 1))

@@ -13,7 +13,7 @@ from d3ds.backends.ownership import check_one_owner
 from d3ds.backends.ranks import from_all_ranks, sum_over_ranks
 from d3ds.errors import D3dsError
 from d3ds.loading.batches import Batch, Loader
-from d3ds.loading.losses import default_sample_loss
+from d3ds.loading.losses import default_sample_loss, token_losses
 from d3ds.measure.modes import ProbeModes
 from d3ds.measure.sketcher import Sketcher
 from d3ds.randomness import seeded
@@ -99,8 +99,13 @@ class Prober:
         losses = torch.zeros(batch.size, dtype=torch.float64, device=self.backend.device)
         with torch.no_grad():
             for part in batch.parts:
-                own = self._sample_loss_fn(self.backend.model, self._loader.on_device(part))
-                if own.shape != (max(len(part.places), 1),):
+                inputs = self._loader.on_device(part)
+                if part.lengths is not None:
+                    sums, counts = map(part.sum_by_sample, token_losses(self.backend.model, inputs))
+                    own = sums / counts.clamp(min=1)
+                else:
+                    own = self._sample_loss_fn(self.backend.model, inputs)
+                if len(part.places) and own.shape != part.places.shape:
                     raise D3dsError(
                         f"sample_loss_fn should return one loss for each sample, not {own.shape}"
                     )

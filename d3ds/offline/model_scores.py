@@ -11,15 +11,14 @@ from d3ds.backends.ranks import on_all_ranks, on_rank_zero, rank, world_size
 from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.data.corpus import Corpus
-from d3ds.data.samples import count_targets
 from d3ds.errors import D3dsError
-from d3ds.loading.batches import Loader
 from d3ds.measure.gradients import GroupGradients
 from d3ds.measure.losses import SampleLosses
 from d3ds.measure.prober import Prober
 from d3ds.offline.pool import chosen_ids, pool_of, target_of, write_scores
 from d3ds.train.engine import build_engine, language_loss
 from d3ds.train.job import Job
+from d3ds.train.layout import loader_for
 from d3ds.train.stopping import StopRequest
 from d3ds.window import Measurement, Window
 
@@ -35,7 +34,7 @@ def run(config: RunConfig, stop: StopRequest, method: str, output: str, limit: i
     backend = backend_for(engine)
 
     def measured(dataset: Corpus, ids: np.ndarray, what: Measurement) -> Iterator[np.ndarray]:
-        loader = Loader(backend, dataset, job.collate, count_targets)
+        loader = loader_for(backend, job, dataset)
         prober = Prober(loader, language_loss, config.schedule.sketch_dim, seed)
         for start in range(0, len(ids), _CHUNK):
             window = Window(ids[None, start : start + _CHUNK], seed=seed)

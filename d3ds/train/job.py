@@ -26,7 +26,7 @@ from d3ds.run.manifest import checkpoints_in
 from d3ds.store.reader import find_root, open_stages
 from d3ds.train import deepspeed_json
 from d3ds.train.model import build_model, collate_for, load_architecture, model_fingerprint
-from d3ds.train.rehearsal import check_model
+from d3ds.train.rehearsal import check_layout, check_model
 from d3ds.train.rules import old_rules_warning, rules_for
 from d3ds.train.stages import Stage, plan_stage
 from d3ds.train.start import Start
@@ -155,6 +155,7 @@ class Job:
             optimizer=lookup(self.deepspeed, "optimizer.type"),
         )
         stage.schedule.check(run)
+        check_layout(stage.config, self.skeleton, self.architecture)
         if stage.scores and (missing := np.isnan(stage.scores()[stage.allowed()]).sum()):
             raise D3dsError(f"order.score: {missing:,} of the samples to train on have no score")
         if schedule.follows is not None:
@@ -187,6 +188,7 @@ class Job:
         return {
             "data.seq_len": phase.data.seq_len,
             "data.packing": phase.data.packing,
+            "data.separate_documents": phase.data.separate_documents or None,
             "data.unmixed_batches": phase.data.unmixed_batches,
             "data.train": digest_of([part.fingerprint for part in parts]),
             "the weights of data.train": digest_of([part.weight for part in parts]),

@@ -15,12 +15,14 @@ from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.data.samples import count_targets
 from d3ds.loading.batches import MicroBatch
+from d3ds.loading.layout import Work
 from d3ds.report.page import REPORT, refresh_report
 from d3ds.store.writer import list_stages, record_left_out
 from d3ds.train.engine import build_engine, keep_partitioning
 from d3ds.train.export import export_model
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
+from d3ds.train.layout import layout_name
 from d3ds.train.loss import language_loss
 from d3ds.train.metrics import Metrics
 from d3ds.train.objectives import Objective
@@ -111,6 +113,7 @@ class _Run:
                     step = scheduler.step + 1
                     rate = self._set_rate(stage, step)
                     tally = self._take_step(stage, step, scheduler.micro_batches, objective)
+                    state.work = tuple(scheduler.work.plus(Work(*state.work)))
                     waited = scheduler.figures["seconds"]
                     line, stops = metrics.record(stage, tally, rate, waited, self._stop.requested)
                     show(step, line)
@@ -153,6 +156,8 @@ class _Run:
                 steps=stage.steps,
                 seed=settings.seed,
                 order=stage.order,
+                layout=layout_name(self._job, settings),
+                micro_batch_tokens=settings.micro_batch_tokens,
                 collate_fn=self._job.collate,
                 loss_fn=self._probe_loss,
                 count_fn=count_targets,

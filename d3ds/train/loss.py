@@ -15,14 +15,14 @@ def language_loss(engine: Any, batch: dict[str, Any]) -> torch.Tensor:
 def run_model(engine: Any, batch: dict[str, Any]) -> Any:
     """The model's output. `engine` may also be the bare model."""
     if ROUTER_MASK not in batch:
-        return engine(**batch, use_cache=False)
+        return engine(**batch | {"use_cache": False})
     # A router's loss skips padding only by the attention mask. But given a mask, the decoder would
     # let packed conversations see each other. So the model gets one, and its decoder does not.
     inputs = dict(batch)
     inputs["attention_mask"] = inputs.pop(ROUTER_MASK)
     decoder = getattr(engine, "module", engine).get_decoder()
     with decoder.register_forward_pre_hook(_drop_mask, with_kwargs=True):
-        return engine(**inputs, use_cache=False)
+        return engine(**inputs | {"use_cache": False})
 
 
 def router_loss(engine: Any, output: Any) -> torch.Tensor | float:

@@ -9,6 +9,7 @@ import numpy as np
 from d3ds.backends.deepspeed.loggers import write_figures
 from d3ds.backends.ranks import rank, sum_over_ranks, world_size
 from d3ds.errors import D3dsError
+from d3ds.loading.layout import Work
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
 from d3ds.train.progress import monitored
@@ -75,6 +76,7 @@ class Metrics:
             "tokens": state.tokens,
             "train_seconds": round(state.train_seconds, 3),
             "schedule_seconds": round(state.schedule_seconds, 3),
+            **(Work(*state.work).ratios() if state.work else {}),
             "valid_loss": None,
             **(self._valid or self._validate(last.train.eval_samples)),
             **({"stages": state.stages} if self._job.config.stages else {}),

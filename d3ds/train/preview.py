@@ -10,9 +10,11 @@ from d3ds.console import counted, table
 from d3ds.data.parts import Part, TextPart
 from d3ds.data.samples import IGNORED, Sample
 from d3ds.data.tokenizer import Tokenizer
+from d3ds.loading.layout import Layout
 from d3ds.order.base import count_windows
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
+from d3ds.train.layout import predicted_layout, predicted_work
 from d3ds.train.model import uses_flash_attention
 from d3ds.train.stages import Stage
 from d3ds.train.validation import validation_ids, validation_sources
@@ -63,6 +65,7 @@ def _describe(job: Job, stage: Stage) -> list[str]:
         f"batch: {counted(train.batch_size, 'sequence')} = {counted(job.ranks, 'rank')} x "
         f"{train.micro_batch_size} per micro-batch x {counted(passes, 'accumulation step')}, "
         f"of up to {stage.config.data.seq_len} tokens",
+        _layout(job, stage),
         f"steps: {stage.steps:,}, in {counted(windows, 'window')} of up to {schedule.window}",
         _sources(stage),
         f"validation samples: {valid or 'none'}",
@@ -72,6 +75,23 @@ def _describe(job: Job, stage: Stage) -> list[str]:
         f"example from {first_part.name}, with the trained tokens in [[ ]]:",
         _example(first_part[first_place], job.tokenizer),
     ]
+
+
+def _layout(job: Job, stage: Stage) -> str:
+    layout, reason = predicted_layout(job, stage)
+
+    def described(layout: Layout) -> str:
+        return "padding {padding:.2f}, waiting {waiting:.2f}".format(
+            **predicted_work(job, stage, layout).ratios()
+        )
+
+    text = f"layout: {layout.mode}" + (f", since {reason}" if reason else "")
+    if layout.micro_batch_tokens:
+        text += f", in passes of up to {layout.micro_batch_tokens:,} positions"
+    text += f"; expected {described(layout)} times the least"
+    if layout.mode != "fixed":
+        text += f" (fixed: {described(Layout('fixed', layout.width))})"
+    return text
 
 
 def _first_drawn(stage: Stage) -> int:

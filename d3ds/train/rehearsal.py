@@ -13,11 +13,12 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from d3ds.config.run import RunConfig
+from d3ds.config.run import RunConfig, StageConfig
 from d3ds.config.train import ModelConfig
 from d3ds.data.samples import Collate, Sample
 from d3ds.errors import D3dsError
 from d3ds.files import read_users_json
+from d3ds.loading.unpadded import language_model_in, why_padding_is_needed
 from d3ds.train.loss import language_loss, run_model
 from d3ds.train.model import blaming, build_model, for_cpu, uses_flash_attention
 
@@ -39,8 +40,22 @@ def check_model(config: RunConfig, architecture: Any, skeleton: Any, collate: Co
     if config.model.name is not None:
         _check_saved_shapes(config.model, architecture)
     seq_len = max(phase.data.seq_len for phase in config.phases)
-    packing = any(phase.data.packing for phase in config.phases)
+    packing = any(phase.data.packing or phase.data.separate_documents for phase in config.phases)
     rehearse(config.model, architecture, collate, seq_len, packing=packing)
+
+
+def check_layout(stage: StageConfig, skeleton: Any, architecture: Any) -> None:
+    layout, bound = stage.train.layout, stage.train.micro_batch_tokens
+    if bound is not None and layout == "fixed":
+        raise D3dsError("train.micro_batch_tokens needs a train.layout other than 'fixed'")
+    if bound is not None and bound < stage.data.seq_len:
+        raise D3dsError(
+            f"train.micro_batch_tokens: {bound} cannot hold one sample of data.seq_len = "
+            f"{stage.data.seq_len}; raise it"
+        )
+    network, attention = language_model_in(skeleton), architecture._attn_implementation
+    if layout == "unpadded" and (reason := why_padding_is_needed(network, attention)):
+        raise D3dsError(f"train.layout: 'unpadded' cannot work, since {reason}. Choose 'auto'.")
 
 
 def _check_flash_attention(name: str, config: RunConfig, skeleton: Any) -> None:
@@ -96,7 +111,7 @@ def rehearse(
         if packing and not _keeps_conversations_apart(network, collate, ids):
             raise D3dsError(
                 f"data.packing: a {kind} model would attend from one packed conversation to the "
-                "next, or carry its state over; turn packing off"
+                "next, or carry its state over; turn packing and separate_documents off"
             )
 
 

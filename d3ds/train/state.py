@@ -12,7 +12,7 @@ from d3ds.integrations.scheduler import Scheduler
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
 @dataclass
@@ -28,6 +28,8 @@ class State:
     train_seconds: float = 0
     schedule_seconds: float = 0
     """The part of those in which training waited for a plan."""
+    work: tuple[Any, ...] = ()
+    """The fields of a `Work`, summed over the steps."""
     metrics_bytes: int = 0
     objective: dict[str, Any] = field(default_factory=dict)
 
@@ -45,7 +47,7 @@ class Checkpoints:
         if saved is None:
             return State()
         check_version(self._folder.checkpoints, saved, STATE_VERSION)
-        state = State(**saved)
+        state = State(**saved | {"format_version": STATE_VERSION})
         self._check_stages(state)
         self._saved_step = self._engine.global_steps
         log.info("resuming %s after step %d", self._folder.path, self._saved_step)

@@ -53,10 +53,11 @@ class Tally:
     def _add_samples(self, logits: torch.Tensor, part: MicroBatch) -> None:
         labels = part.inputs["labels"][:, 1:]
         losses = [  # row by row, as the logits of a whole micro-batch are large
-            torch.nn.functional.cross_entropy(row[:-1].float(), targets, reduction="sum")
+            torch.nn.functional.cross_entropy(row[:-1].float(), targets, reduction="none")
             for row, targets in zip(logits, labels, strict=True)
         ]
-        self._samples.append(torch.stack([torch.stack(losses), (labels != IGNORED).sum(dim=1)], 1))
+        pair = (torch.stack(losses), labels != IGNORED)
+        self._samples.append(torch.stack([part.sum_by_sample(each) for each in pair], 1))
         self._sample_ids += part.ids.tolist()
 
     def source_losses(self, sums: np.ndarray) -> dict[str, float]:

@@ -9,9 +9,9 @@ import torch
 from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import sum_over_ranks
 from d3ds.data.corpus import Part
-from d3ds.data.samples import IGNORED
 from d3ds.loading.batches import Loader
 from d3ds.train.job import Job
+from d3ds.train.layout import loader_for
 from d3ds.train.loss import router_loss, run_model
 
 
@@ -38,9 +38,10 @@ def validate(engine: Any, job: Job, limit: int | None) -> dict[str, Any]:
     if not named:
         return {}
     backend = backend_for(engine)
+    loaders = [loader_for(backend, job, part) for _, part in named.values()]
     engine.eval()
     with torch.no_grad(), backend.probing():
-        local = [_totals(Loader(backend, part, job.collate), limit) for _, part in named.values()]
+        local = [_totals(loader, limit) for loader in loaders]
     engine.train()
     totals = dict(zip(named, sum_over_ranks(local, backend.device), strict=True))
 
@@ -70,9 +71,9 @@ def _totals(loader: Loader, limit: int | None) -> tuple[float, float]:
             output = run_model(model, part.inputs)
             if part.count:  # else it is a stand-in
                 means.append(output.loss - router_loss(model, output))
-                counts.append((part.inputs["labels"][:, 1:] != IGNORED).sum())
+                counts.append(part.count)
             del output  # its logits are large
     if not means:
         return 0.0, 0.0
-    pairs = list(zip(torch.stack(means).tolist(), torch.stack(counts).tolist(), strict=True))
+    pairs = list(zip(torch.stack(means).tolist(), counts, strict=True))
     return sum(mean * count for mean, count in pairs), float(sum(count for _, count in pairs))

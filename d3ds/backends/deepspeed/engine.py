@@ -14,6 +14,8 @@ from d3ds.backends.deepspeed.split import locate
 from d3ds.backends.ranks import from_all_ranks
 from d3ds.backends.shards import ParamShard, Twins, place_in, whole_sizes
 
+_USUAL_PASSES = "_d3ds_usual_passes"  # on the engine, which several backends may share
+
 
 class EngineLoop(Backend):
     """Any DeepSpeed engine: its batch sizes, its steps and its loggers."""
@@ -34,8 +36,16 @@ class EngineLoop(Backend):
     @property
     def batch_size(self) -> int:
         # Under AutoTP, `train_batch_size()` counts each tensor-parallel rank's copy of a batch.
-        passes = self.engine.gradient_accumulation_steps() * self.data_ranks
-        return int(self.micro_batch_size * passes)
+        passes = vars(self.engine).get(_USUAL_PASSES) or self.engine.gradient_accumulation_steps()
+        return int(self.micro_batch_size * passes * self.data_ranks)
+
+    def set_passes(self, passes: int | None) -> None:
+        engine = self.engine
+        usual = vars(engine).pop(_USUAL_PASSES, engine.gradient_accumulation_steps())
+        if passes is not None:
+            vars(engine)[_USUAL_PASSES] = usual
+        engine._config.gradient_accumulation_steps = passes or usual
+        engine.micro_steps = 0  # the engine finds a step's end by dividing this count
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:

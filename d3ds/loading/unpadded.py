@@ -1,0 +1,178 @@
+"""Running a micro-batch of a transformers model as one row, with no padding.
+
+FlashAttention takes the bounds of the samples. With SDPA, a mask over the whole row would make
+attention cost the square of the row, so each sample's part of the row is computed by itself.
+"""
+
+import inspect
+import re
+from collections.abc import Mapping
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from d3ds.backends.base import Backend
+from d3ds.backends.ranks import from_all_ranks
+from d3ds.console import log
+from d3ds.data.samples import IGNORED
+from d3ds.randomness import seeded
+
+SAMPLE_LENGTHS = "sample_lengths"
+"""The field that `unpad` adds for the loader. The model does not get it."""
+_ATTENTION = "d3ds_sdpa"
+_VERDICT = "_d3ds_why_padded"
+_MIXES_TOKENS = re.compile(r"Conv[1-3]d|Conv$|Mamba|Recurrent|RNN|Rwkv|Delta|LinearAtt|Lightning")
+
+
+def unpad(batch: Any, lengths: list[int], flash_attention: bool) -> Any:
+    """A collated batch of samples with these lengths, as one row. It adds `SAMPLE_LENGTHS`."""
+    rows, width = batch["input_ids"].shape
+    if rows != len(lengths):  # its collator has joined them already
+        return batch
+    fields = dict(batch)
+    is_token = fields.pop("attention_mask", None)
+    if is_token is None:
+        is_token = torch.arange(width) < torch.tensor(lengths)[:, None]
+    is_token = is_token.bool()
+    fields.setdefault("position_ids", is_token.cumsum(dim=1) - 1)
+    for key, value in fields.items():
+        if torch.is_tensor(value) and value.shape[:2] == (rows, width):
+            fields[key] = value[is_token][None]
+    own_lengths = is_token.sum(dim=1).numpy()
+    firsts = np.cumsum(own_lengths) - own_lengths
+    starts = np.union1d(firsts, np.flatnonzero(fields["position_ids"][0].numpy() == 0))
+    if "labels" in fields:  # or a sample's last token would have to predict the next sample
+        fields["labels"][0, firsts] = IGNORED
+    bounds = np.append(starts, own_lengths.sum())
+    if flash_attention:
+        fields["cu_seq_lens_q"] = fields["cu_seq_lens_k"] = torch.from_numpy(bounds).int()
+        fields["max_length_q"] = fields["max_length_k"] = int(np.diff(bounds).max())
+    else:
+        fields["segment_lengths"] = tuple(np.diff(bounds).tolist())
+    return fields | {"use_cache": False, SAMPLE_LENGTHS: tuple(own_lengths.tolist())}
+
+
+def language_model_in(module: torch.nn.Module) -> Any:
+    """The transformers model that `module` is or wraps, or None."""
+    return next((m for m in module.modules() if hasattr(m, "set_attn_implementation")), None)
+
+
+def why_padding_is_needed(network: Any, attention: str | None = None) -> str | None:
+    """As far as the model's classes tell. It needs no weights."""
+    if network is None or not network.can_generate() or network.config.is_encoder_decoder:
+        return "the model is no causal language model of transformers"
+    attention = attention or network.config._attn_implementation
+    if attention not in ("sdpa", _ATTENTION) and "flash" not in attention:
+        return f"its attention is '{attention}', and not SDPA or FlashAttention"
+    takes_positions = "position_ids" in inspect.signature(type(network).forward).parameters
+    if not (network._supports_attention_backend and takes_positions):
+        return "it cannot be told where a sample ends"
+    kinds = {kind.__name__ for module in network.modules() for kind in type(module).__mro__}
+    for kind in sorted(filter(_MIXES_TOKENS.search, kinds)):
+        return f"its {kind} would carry one sample over into the next"
+    return None
+
+
+def prepare_model(backend: Backend) -> str | None:
+    """Make the model take unpadded rows. If that fails, say why. Every rank calls this."""
+    network = language_model_in(backend.module)
+    if network is None:
+        return why_padding_is_needed(network)
+    if _VERDICT not in vars(network):
+        reason = vars(network)[_VERDICT] = why_padding_is_needed(network) or _try(backend, network)
+        if reason:
+            log.info("samples cannot share a row, since %s", reason)
+    return vars(network)[_VERDICT]
+
+
+def _try(backend: Backend, network: Any) -> str | None:
+    before = network.config._attn_implementation
+    if "flash" not in before:
+        network.config._attn_implementation = _registered()
+    if all(from_all_ranks(_keeps_samples_apart(backend, network, "flash" in before))):
+        return None
+    network.config._attn_implementation = before
+    return "a trial showed that its samples would not stay apart"
+
+
+def _keeps_samples_apart(backend: Backend, network: Any, flash_attention: bool) -> bool:
+    """A sample's logits must not move at all with the one before it, and be as they are alone."""
+    size = min(network.config.get_text_config().vocab_size, 64)
+
+    def logits_after(first: int, length: int) -> torch.Tensor:
+        ids = torch.stack([torch.arange(6) + first, torch.arange(6) + 9]) % (size - 1) + 1
+        batch = unpad({"input_ids": ids}, [length, 6], flash_attention)
+        del batch[SAMPLE_LENGTHS]
+        inputs = {k: v.to(backend.device) if torch.is_tensor(v) else v for k, v in batch.items()}
+        return backend.model(**inputs).logits[0, length:].float()
+
+    modes = {module: module.training for module in backend.module.modules()}
+    backend.module.eval()
+    try:
+        with seeded(0), backend.probing(), torch.no_grad():
+            one, other, moved = logits_after(0, 5), logits_after(3, 5), logits_after(0, 2)
+    except (TypeError, ValueError, AttributeError):  # it does not take these arguments
+        return False
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    rounding = 0.05 if next(network.parameters()).element_size() < 4 else 1e-3
+    return bool((one == other).all() & ((one - moved).norm() <= rounding * one.norm()))
+
+
+@cache
+def _registered() -> str:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(_ATTENTION, partial(_attention, AttentionInterface()["sdpa"]))
+    AttentionMaskInterface.register(_ATTENTION, partial(_mask, AttentionMaskInterface()["sdpa"]))
+    return _ATTENTION
+
+
+class _RowMask:
+    """A row's mask, of which only the blocks that are asked for are built, once for all layers."""
+
+    def __init__(self, build: Any, recipe: Mapping[str, Any]) -> None:
+        self._build, self._recipe = build, recipe
+        self._blocks: dict[tuple[int, int] | None, torch.Tensor] = {}
+
+    def whole(self) -> torch.Tensor:
+        if None not in self._blocks:
+            self._blocks[None] = self._build(**self._recipe)
+        return self._blocks[None]
+
+    def block(self, start: int, length: int) -> torch.Tensor | None:
+        """None where it is plainly causal, which lets SDPA take its fastest kernel."""
+        recipe = self._recipe
+        if not recipe.get("use_vmap") and length <= (recipe.get("local_size") or length):
+            return None
+        if (start, length) not in self._blocks:
+            place = {"q_offset": start, "kv_offset": start, "q_length": length, "kv_length": length}
+            self._blocks[start, length] = self._build(**{**recipe, **place})
+        return self._blocks[start, length]
+
+
+def _mask(build: Any, **recipe: Any) -> Any:
+    is_one_row = recipe["batch_size"] == 1 and recipe["q_length"] == recipe["kv_length"]
+    if is_one_row and recipe.get("attention_mask") is None and not recipe["allow_is_causal_skip"]:
+        return _RowMask(build, recipe)
+    return build(**recipe)
+
+
+def _attention(
+    sdpa: Any, module: Any, query: Any, key: Any, value: Any, mask: Any, **keywords: Any
+) -> tuple[torch.Tensor, None]:
+    """transformers' SDPA, on each of `segment_lengths` by itself. Tensors are [1, heads, L, d]."""
+    lengths = keywords.pop("segment_lengths", None)
+    if not isinstance(mask, _RowMask):
+        return sdpa(module, query, key, value, mask, **keywords)
+    if lengths is None or keywords.get("position_bias") is not None:
+        return sdpa(module, query, key, value, mask.whole(), **keywords)
+    outputs, start = [], 0
+    for pieces in zip(*(each.split(lengths, dim=2) for each in (query, key, value)), strict=True):
+        length = pieces[0].shape[2]
+        outputs.append(sdpa(module, *pieces, mask.block(start, length), **keywords)[0])
+        start += length
+    return torch.cat(outputs, dim=1), None

@@ -1,0 +1,63 @@
+"""The layout that a job's steps get, and what `d3ds check` predicts of it."""
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from d3ds.backends.base import Backend
+from d3ds.config.train import LayoutName, TrainConfig
+from d3ds.data.parts import TextPart
+from d3ds.data.samples import count_targets
+from d3ds.integrations.laying_out import choose_layout, width_of
+from d3ds.loading.batches import Loader
+from d3ds.loading.layout import Layout, Work
+from d3ds.loading.unpadded import language_model_in, why_padding_is_needed
+from d3ds.train.job import Job
+from d3ds.train.stages import Stage
+
+_PREDICTED_SAMPLES = 100_000
+_PREDICTED_STEPS = 200
+
+
+def layout_name(job: Job, train: TrainConfig) -> LayoutName:
+    """`train.layout`, with `auto` made `fixed` where no other would be both equal and faster."""
+    if train.layout not in (None, "auto"):
+        return train.layout
+    if job.collate.router_loss:  # it depends on which samples share a pass
+        return "fixed" if train.micro_batch_tokens is None else "grouped"
+    is_released = train.layout is None and job.rules == 1  # it goes on bit for bit
+    parts = (part for stage in job.listed for part in stage.corpus.parts)
+    is_even = all(isinstance(part, TextPart) and not part.packed for part in parts)
+    return "fixed" if (is_released or is_even) and train.micro_batch_tokens is None else "auto"
+
+
+def loader_for(backend: Backend, job: Job, dataset: Any) -> Loader:
+    """For passes beside training, over samples of any stage. Every rank calls this."""
+    phases = job.phases.values()
+    train = min((phase.train for phase in phases), key=lambda t: t.micro_batch_tokens or np.inf)
+    longest = max(phase.data.seq_len for phase in phases)
+    bound = train.micro_batch_tokens and max(train.micro_batch_tokens, longest)
+    layout = choose_layout(backend, layout_name(job, train), bound, has_own_sample_loss=False)
+    return Loader(backend, dataset, job.collate, count_targets, layout=layout)
+
+
+def predicted_layout(job: Job, stage: Stage) -> tuple[Layout, str | None]:
+    """And why its samples are padded, if the model's classes say that they must be."""
+    train, reason = stage.config.train, None
+    name = layout_name(job, train)
+    if name in ("auto", "unpadded"):
+        attention = job.architecture._attn_implementation
+        reason = why_padding_is_needed(language_model_in(job.skeleton), attention)
+    mode = name if name != "auto" else "grouped" if reason else "unpadded"
+    return Layout(mode, width_of(job.architecture), train.micro_batch_tokens), reason
+
+
+def predicted_work(job: Job, stage: Stage, layout: Layout) -> Work:
+    """Of the stage's first steps, as they are drawn."""
+    train = stage.config.train
+    assert train.micro_batch_size is not None
+    steps = min(stage.steps, _PREDICTED_STEPS, _PREDICTED_SAMPLES // train.batch_size + 1)
+    batches = map(stage.corpus.lengths, stage.drawing.batches(0, steps)[:, : train.batch_size])
+    works = (layout.work(b, layout.arrange(b, job.ranks, train.micro_batch_size)) for b in batches)
+    return reduce(Work.plus, works)

@@ -1,0 +1,90 @@
+"""Sharing samples among ranks and passes, so that the ranks of a pass finish together.
+
+Both functions take the samples from the dearest to the cheapest, and give each one's bin. Bin b is
+rank `b % ranks` in pass `b // ranks`. With at least as many samples as bins, none stays empty.
+"""
+
+import numpy as np
+from numba import njit
+
+
+@njit(cache=True, nogil=True)
+def fill_unpadded(
+    costs: np.ndarray, tokens: np.ndarray, ranks: int, passes: int, most_tokens: int
+) -> np.ndarray:
+    """Where a bin costs the sum of its samples. It adds passes if `most_tokens` needs them.
+
+    Each sample goes to the lightest rank (longest processing time first). A pass lasts at least as
+    long as its dearest sample, so each is filled up to that, or to an even share of what is left.
+    """
+    bins = np.full(len(costs), -1)
+    left, cost_left, tokens_left, turn = len(costs), costs.sum(), tokens.sum(), 0
+    while left:
+        later_bins = max(passes - turn - 1, 0) * ranks
+        loads, held = np.zeros(ranks), np.zeros(ranks, np.int64)
+        level, lightest = cost_left / (later_bins + ranks), 0
+        for sample in range(len(costs)):
+            if bins[sample] >= 0:
+                continue
+            rank, cost = lightest, costs[sample]
+            if loads[rank] == 0:
+                level = max(level, cost)
+            else:
+                can_wait = later_bins > 0 and tokens_left <= later_bins * most_tokens
+                if left <= later_bins or (can_wait and loads[rank] + cost > level):
+                    continue
+                if held[rank] + tokens[sample] > most_tokens:
+                    rank = _lightest_with_room(loads, held, most_tokens - tokens[sample])
+                    if rank < 0:
+                        continue
+            bins[sample] = turn * ranks + rank
+            loads[rank] += cost
+            held[rank] += tokens[sample]
+            left, cost_left, tokens_left = left - 1, cost_left - cost, tokens_left - tokens[sample]
+            lightest = loads.argmin()
+        turn += 1
+    return bins
+
+
+@njit(cache=True, nogil=True)
+def _lightest_with_room(loads: np.ndarray, held: np.ndarray, most_held: int) -> int:
+    best = -1
+    for rank in range(len(loads)):
+        if held[rank] <= most_held and (best < 0 or loads[rank] < loads[best]):
+            best = rank
+    return best
+
+
+@njit(cache=True, nogil=True)
+def fill_padded(
+    costs: np.ndarray, tokens: np.ndarray, ranks: int, passes: int, most_tokens: int
+) -> np.ndarray:
+    """Where a bin's samples are padded to its longest. Neighbours by length then share a bin.
+
+    Bisection finds the least cost of a bin with which the samples fit.
+    """
+    needed = _cut(costs, tokens, np.inf, most_tokens, 0)[-1] + 1
+    count = max(passes, -(-needed // ranks)) * ranks
+    low, high = 0.0, costs[0] * len(costs)
+    for _ in range(30):
+        middle = (low + high) / 2
+        if _cut(costs, tokens, middle, most_tokens, 0)[-1] < count:
+            high = middle
+        else:
+            low = middle
+    return _cut(costs, tokens, high, most_tokens, count)
+
+
+@njit(cache=True, nogil=True)
+def _cut(
+    costs: np.ndarray, tokens: np.ndarray, most_cost: float, most_tokens: int, count: int
+) -> np.ndarray:
+    """Runs of samples within both bounds. The last stand alone, if `count` bins need them."""
+    bins, first = np.zeros(len(costs), np.int64), 0
+    for sample in range(1, len(costs)):
+        size, current = sample - first + 1, bins[sample - 1]
+        is_full = size * costs[first] > most_cost or size * tokens[first] > most_tokens
+        if is_full or len(costs) - sample < count - current:
+            first, current = sample, current + 1
+        bins[sample] = current
+    return bins
