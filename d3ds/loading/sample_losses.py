@@ -24,14 +24,14 @@ def token_losses_behind(loss: torch.Tensor) -> torch.Tensor | None:
         if not nodes:
             break
         node = nodes.popleft()
-        if node.name() == "NllLossBackward0":
-            if getattr(node._raw_saved_self, "unpack_hook", None) or node._saved_self.ndim != 2:
+        if node.name() in ("NllLossBackward0", "NllLoss2DBackward0"):
+            if getattr(node._raw_saved_self, "unpack_hook", None) or node._saved_self.ndim < 2:
                 break
             ignored = node._saved_ignore_index - 2**64 * (node._saved_ignore_index >= 2**63)
             is_ignored = node._saved_target == ignored
             targets = node._saved_target.masked_fill(is_ignored, 0)
-            picked = node._saved_self.detach().gather(1, targets[:, None])
-            return picked.ravel().float().neg().masked_fill(is_ignored, torch.nan)
+            picked = node._saved_self.detach().gather(1, targets[:, None]).squeeze(1)
+            return picked.float().neg().masked_fill(is_ignored, torch.nan).ravel()
         nodes.extend(earlier for earlier, _ in node.next_functions if earlier is not None)
     return None
 
