@@ -21,11 +21,13 @@ def run_here(name: str, options: Options) -> list[Figure]:
 def run(name: str, options: Options, ranks: int | None) -> list[Figure]:
     from d3ds.train.launcher import choose_ranks, gpu_count
 
-    if name not in ("step", "memory", "fidelity"):
+    if name not in ("step", "layout", "memory", "fidelity"):
         return run_here(name, options)
     ranks = choose_ranks(ranks or gpu_count() or 2)
-    sizes = {"step": [ranks], "memory": sorted({max(ranks // 2, 1), ranks}), "fidelity": [1]}
-    return [entry for size in sizes[name] for entry in _run_on_ranks(name, options, size)]
+    sizes = {"memory": sorted({max(ranks // 2, 1), ranks}), "fidelity": [1]}
+    return [
+        entry for size in sizes.get(name, [ranks]) for entry in _run_on_ranks(name, options, size)
+    ]
 
 
 def _run_on_ranks(name: str, options: Options, ranks: int) -> list[Figure]:

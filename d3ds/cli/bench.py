@@ -16,6 +16,7 @@ BENCHMARKS = (
     "report",
     "prepare",
     "step",
+    "layout",
     "memory",
     "scale",
     "fidelity",
@@ -31,10 +32,14 @@ BENCHMARKS = (
     help="Also write the figures here.",
 )
 @click.option(
-    "--ranks", type=click.IntRange(min=1), help="For step and memory.  [default: one per GPU, or 2]"
+    "--ranks",
+    type=click.IntRange(min=1),
+    help="For step, layout and memory.  [default: one per GPU, or 2]",
 )
 @click.option(
-    "--config", metavar="FILE", help="For step, memory and fidelity: this run's model and data."
+    "--config",
+    metavar="FILE",
+    help="For step, layout, memory and fidelity: this run's model and data.",
 )
 @click.option(
     "--set",

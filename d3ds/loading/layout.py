@@ -67,7 +67,7 @@ class Layout:
         if self.is_in_turn(sizes):
             return in_turn(len(sizes), ranks, micro_batch_size)
         is_unpadded = self.mode == "unpadded"
-        costs = self._costs(tokens, sizes[:, 1] if is_unpadded else tokens**2)
+        costs = self.costs(tokens, sizes[:, 1] if is_unpadded else tokens**2)
         order = np.argsort(-costs, kind="stable")
         fill = fill_unpadded if is_unpadded else fill_padded
         given = (costs[order], tokens[order], ranks)
@@ -100,11 +100,9 @@ class Layout:
             longest = np.zeros(counts.size, np.int64)
             np.maximum.at(longest, bins, tokens)
             positions, squares = longest[bins], longest[bins] ** 2
-        costs = np.bincount(bins, self._costs(positions, squares), counts.size).reshape(
-            counts.shape
-        )
+        costs = np.bincount(bins, self.costs(positions, squares), counts.size).reshape(counts.shape)
         slowest = float(costs.max(axis=1).sum() * counts.shape[1])
         return Work(int(tokens.sum()), int(positions.sum()), float(costs.sum()), slowest)
 
-    def _costs(self, tokens: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    def costs(self, tokens: np.ndarray, squares: np.ndarray) -> np.ndarray:
         return 6.0 * self.width * np.maximum(tokens, 1) + squares

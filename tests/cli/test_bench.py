@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from d3ds.bench import fidelity
+from d3ds.bench import fidelity, layout
 from d3ds.bench.figures import Options
 from d3ds.bench.suite import run_here
+from d3ds.bench.workload import llama, workload
 from tests.support.runs import cli
 
 
@@ -32,6 +33,28 @@ def test_the_benchmarks_on_ranks(ranks, name):
     figures = ranks[2].first(run_here, name, Options(quick=True, estimators=("secant",)))
     assert "secant" in figures[1]["name"]
     assert all(np.isfinite(figure["samples"]).all() for figure in figures)
+
+
+def test_the_layouts_benchmark(ranks):
+    figures = by_name(ranks[2].first(run_here, "layout", Options(quick=True)))
+    assert figures["2 ranks: largest relative difference from fixed's loss"]["p90"] < 1e-4
+    assert figures["2 ranks: speed over TRL's packing"]["median"] > 0
+
+
+def test_the_layout_is_near_the_least_on_real_conversations(ranks, shared_data):
+    data = (f"data.train={shared_data}/sft/*", "data.seq_len=2048", "train.batch_size=8")
+    figures = ranks[1].first(counted_layouts, Options(overrides=data))
+    for size in (8, 64):
+        title = f"{size} ranks, counted: {{}}'s padding and waiting over the least"
+        assert (
+            figures[title.format("auto")]["mean"] <= 1.05 < figures[title.format("fixed")]["mean"]
+        )
+
+
+def counted_layouts(options):
+    built_in = {"model": llama(16, 1, 16), "data": {}, "train": {}}
+    with workload(options, built_in) as load:
+        return by_name(layout._counted(load, options))
 
 
 @pytest.mark.slow
