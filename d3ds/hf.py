@@ -92,6 +92,19 @@ class ScheduleMixin:
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader  # the scheduler's state has the position; nothing is skipped through
 
+    def training_step(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        scheduler = self._d3ds.scheduler
+        if scheduler is None:
+            return super().training_step(model, *args, **kwargs)  # type: ignore[misc]
+        with scheduler._recorder.watching(self.accelerator, model):
+            return super().training_step(model, *args, **kwargs)  # type: ignore[misc]
+
+    def _maybe_log_save_evaluate(self, loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> Any:
+        """Trainer comes here after each optimizer step, before any checkpoint."""
+        if self._d3ds.scheduler is not None:
+            self._d3ds.scheduler.record_step(grad_norm)
+        return super()._maybe_log_save_evaluate(loss, grad_norm, *args, **kwargs)  # type: ignore[misc]
+
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         scheduler = self._d3ds.scheduler
         if scheduler is not None and "loss" in logs:

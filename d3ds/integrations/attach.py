@@ -16,6 +16,7 @@ from d3ds.config.train import LayoutName
 from d3ds.errors import D3dsError
 from d3ds.integrations.laying_out import choose_layout, count_labels, pad_collate
 from d3ds.integrations.ordering import Ordering
+from d3ds.integrations.recording import Recorder
 from d3ds.integrations.scheduler import Scheduler
 from d3ds.loading.batches import Loader
 from d3ds.loading.datasets import (
@@ -184,11 +185,12 @@ def attach(
             )
         return prober.measure(list(measurements), window)
 
+    root = None if store is None else Path(store).expanduser()
     planner = Planner(
         drawn,
         plans,
         identity,
-        store=None if store is None else Path(store).expanduser(),
+        store=root,
         sources=sources,
         tokens=tokens,
         measure=measure,
@@ -200,7 +202,7 @@ def attach(
     planner.open()
     for warning in filter(None, [*unused, plans.default_warning()] if rank() == 0 else ()):
         warnings.warn(f"d3ds: {warning}", ScheduleWarning, stacklevel=2)
-    return Scheduler(planner, loader, prober, steps, epoch, iterable)
+    return Scheduler(planner, loader, prober, steps, epoch, iterable, Recorder(backend, root))
 
 
 def _check_whole(name: str, value: Any, least: int | None = None) -> None:

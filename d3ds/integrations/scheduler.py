@@ -7,12 +7,14 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
+import torch
 
 from d3ds import randomness
 from d3ds.backends.ownership import weights_checksum
 from d3ds.backends.ranks import from_all_ranks, rank, world_size
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
+from d3ds.integrations.recording import Recorder
 from d3ds.loading.batches import Loader, MicroBatch
 from d3ds.loading.layout import Work
 from d3ds.measure.prober import Prober
@@ -43,7 +45,9 @@ class Scheduler:
         steps: int | None,
         epoch: int | None,
         iterable: IterableSource | None,
+        recorder: Recorder,
     ) -> None:
+        self._recorder = recorder
         self._planner, self._loader, self._prober = planner, loader, prober
         self._backend = loader.backend
         self._steps, self._epoch, self._iterable = steps, epoch, iterable
@@ -120,12 +124,28 @@ class Scheduler:
             for _ in steps:
                 yield self._hand_out(len(self._micro_batches))
 
+    def record_loss(self, loss: torch.Tensor) -> None:
+        """Keep a micro-batch's loss for `d3ds show` and `d3ds spikes`. Call it before backward.
+
+        `loss` is its unscaled mean, or a vector with each sample's. From a mean that torch's
+        `cross_entropy` computed, the samples' losses are found with no further pass.
+        """
+        self._recorder.add(loss)
+
+    def record_step(self, grad_norm: torch.Tensor | float | None = None) -> None:
+        """Write the step's losses to the store. Call it on all ranks, after the optimizer's step.
+
+        It does nothing before the step's last micro-batch. A ZeRO engine gives its own `grad_norm`.
+        """
+        self._recorder.write(grad_norm)
+
     def state_dict(self) -> dict[str, Any]:
         """The position and every rank's random state. Call it on all ranks, between steps."""
         self._count_step(assume_taken=not self._backend.counts_skipped_steps)
         if self._is_mid_step or self._steps_taken_before is not None:
             raise D3dsError("call state_dict() after an optimizer step, not in the middle of one")
         self._prober.restore_weights()
+        self._recorder.sync()
         return {
             "format_version": STATE_VERSION,
             "identity": dict(self._planner.identity),
@@ -218,6 +238,7 @@ class Scheduler:
         self._loaded_step = self._planner.position.step
         if self._passes_vary:
             self._backend.set_passes(len(self._micro_batches))
+        self._recorder.begin(self._planner.position.step, self._micro_batches)
         return True
 
     def _upcoming(self, stop: int) -> np.ndarray:
