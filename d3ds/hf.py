@@ -54,7 +54,7 @@ class ScheduleMixin:
         settings = Schedule(ScheduleConfig.parse(given, where="schedule: "), where="schedule: ")
         self._d3ds = _Feed(settings.oversample, given | keywords)
         is_positional = len(args) > _TRAIN_DATASET
-        dataset = args[_TRAIN_DATASET] if is_positional else kwargs.get("train_dataset")
+        dataset: Any = args[_TRAIN_DATASET] if is_positional else kwargs.get("train_dataset")
         self._d3ds_sources = dict(dataset) if has_sources(dataset) else {}
         if has_sources(dataset):  # the trainer sets itself up on the first
             first = Sources(self._d3ds_sources).datasets[0]
@@ -140,7 +140,7 @@ class _Feed:
         self._trainer, self._collate_fn, self.dataset = trainer, loader.collate_fn, loader.dataset
         if type(self.dataset).__name__ == "IterableDatasetShard":
             self.dataset = self.dataset.dataset
-        self._order = self._keywords.get("order")
+        self._order: Any = self._keywords.get("order")
         if isinstance(self._order, Mapping):
             # Of the dataset that still has all its columns.
             ordering = Ordering(trainer.train_dataset, None, self._order, None, "schedule: ")
@@ -181,7 +181,7 @@ class _Feed:
         }
         if workers["num_workers"] and not is_map_style(dataset):
             dataset, workers = DataLoader(dataset, None, collate_fn=copy.copy, **workers), {}
-        defaults = {
+        defaults: dict[str, Any] = {
             "store": Path(args.output_dir) / STORE_NAME,
             "seed": args.seed if args.data_seed is None else args.data_seed,
         }

@@ -41,8 +41,8 @@ def run(options: Options) -> list[Figure]:
             "train": {"batch_size": _PER_RANK * world_size(), "micro_batch_size": _PER_RANK},
         }
         # The first two must train alike. The third has transformers' own attention.
-        loads = [stack.enter_context(workload(options, built_in)) for _ in range(3)]
-        return _timed(*loads, options) + _counted(loads[0], options)
+        fixed, auto, other = (stack.enter_context(workload(options, built_in)) for _ in range(3))
+        return _timed(fixed, auto, other, options) + _counted(auto, options)
 
 
 def _timed(fixed: Workload, auto: Workload, other: Workload, options: Options) -> list[Figure]:
@@ -119,9 +119,8 @@ def _packed(load: Workload, samples: list[Sample], splits_attention: bool) -> We
     for index in range(rank(), len(packs) - len(packs) % world_size(), world_size()):
         pack = packs[index]
         positions = np.concatenate([np.arange(length) for length in pack["seq_lengths"]])
-        batch = load.job.collate(
-            [Sample(*map(np.array, (pack["input_ids"], pack["labels"])), positions)]
-        )
+        sample = Sample(np.array(pack["input_ids"]), np.array(pack["labels"]), positions)
+        batch = load.job.collate([sample])
         if splits_attention:
             batch = unpad(batch, [len(positions)], flash_attention=False)
             del batch[SAMPLE_LENGTHS]
@@ -132,7 +131,7 @@ def _packed(load: Workload, samples: list[Sample], splits_attention: bool) -> We
 def _counted(load: Workload, options: Options) -> list[Figure]:
     """At a 7B model's width. The least is an even share, or else the dearest sample's cost."""
     corpus, figures = load.stage.corpus, []
-    unpadded, fixed = (Layout(mode, _WIDTH_OF_7B) for mode in ("unpadded", "fixed"))  # type: ignore[arg-type]
+    unpadded, fixed = (Layout(mode, _WIDTH_OF_7B) for mode in ("unpadded", "fixed"))
     for ranks in (8, 64):
         totals: dict[str, float] = defaultdict(float)
         for ids in Shuffle(len(corpus), ranks * _PER_RANK, 0).batches(

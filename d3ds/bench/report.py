@@ -71,12 +71,12 @@ def _write_store(root: Path, windows: int) -> None:
     writer = StoreWriter(root, {"window": _LENGTH, "sketch_dim": 1, "batch_size": _BATCH}, None)
     writer.reserve(windows)
     first = Commit(0, 0, _LENGTH, "", {}, [], None, {"probe": 50.0, "sketch": 5.0, "solve": 0.5})
-    writer.append(first, arrays)
+    writer.append(first, arrays, {})
     writer.record_trained(windows * _LENGTH)
     writer.close()
     with writer.log.path.open("ab") as log:
         for window in range(1, windows):
             log.write(line_of(replace(first, window=window, first_step=window * _LENGTH)))
-    for array in map(writer.array, arrays):
+    for chunk in list(root.glob("*/c.0.*")):
         for window in range(1, windows):
-            array.chunk(window).symlink_to(array.chunk(0).name)
+            chunk.with_name(chunk.name.replace("c.0", f"c.{window}")).symlink_to(chunk.name)

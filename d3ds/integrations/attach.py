@@ -160,7 +160,7 @@ def attach(
         raise D3dsError("attach needs the same whole dataset and settings on every rank")
 
     stopwatch, shared = Stopwatch(), SharedDataset(dataset)
-    sizes = laid_out and shared.locked(sizes_of(dataset, lengths, tokens_fn))
+    sizes = shared.locked(sizes_of(dataset, lengths, tokens_fn)) if laid_out else None
     loader = Loader(backend, shared, collate_fn, count_fn, workers, seed, laid_out, sizes)
     prober = Prober(
         loader,

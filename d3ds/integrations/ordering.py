@@ -33,7 +33,7 @@ class Ordering:
     ) -> None:
         self._dataset, self._tokens_fn, self._where = dataset, tokens_fn, where
         self._names = dataset.names if isinstance(dataset, Sources) else ["data"]
-        self._parts = dataset.datasets if isinstance(dataset, Sources) else [dataset]
+        self._parts: list[Any] = dataset.datasets if isinstance(dataset, Sources) else [dataset]
         values = dict(order) if isinstance(order, Mapping) else {} if order is None else order
         self._given: dict[str, Any] = {}
         for key in ("score", "subset") if isinstance(values, dict) else ():

@@ -134,7 +134,7 @@ class Loader:
             unpad = self.layout.mode == "unpadded" and not self.layout.is_in_turn(sizes)
         passes = self._passes(ids, sizes)
         stand_in = np.arange(len(passes[0][0]) if self.backend.needs_even_parts else 1)
-        stand_in = stand_in if sizes is None else sizes[:, 0].argmin(keepdims=True)
+        stand_in = stand_in if sizes is None else sizes[:, 0].argmin(axis=0, keepdims=True)
         return [
             (parts[own], parts[own] if len(parts[own]) else stand_in, unpad) for parts in passes
         ]

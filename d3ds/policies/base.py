@@ -87,7 +87,7 @@ class _Settings(Section):
 
 
 @cache
-def settings_of(kind: type[Policy]) -> type[Section]:
+def settings_of(kind: Any) -> type[Section]:
     """The schema of a policy's settings."""
     fields: dict[str, Any] = {}
     if kind.__init__ is Policy.__init__:

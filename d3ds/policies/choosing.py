@@ -48,7 +48,8 @@ def make_policies(
     chosen: Sequence[Any], values: Mapping[str, Any]
 ) -> tuple[list[Policy], dict[str, Any]]:
     """The policies, each with its own keys of `values`, and the values that are no defaults."""
-    policies, settings, unclaimed = [], {}, dict(values)
+    settings: dict[str, Any] = {}
+    policies, unclaimed = [], dict(values)
     for entry in chosen:
         if isinstance(entry, Policy):
             policies.append(entry)
@@ -84,7 +85,7 @@ def _is_ours(policy: Policy) -> bool:
 
 
 @cache
-def known_keys(*own: type[Policy]) -> type[Section]:
+def known_keys(*own: Any) -> type[Section]:
     """Any built-in's key is allowed, and draws a warning if no chosen policy has it."""
     fields: dict[str, Any] = dict.fromkeys(ScheduleConfig.model_fields, (Any, None))
     for kind in own:

@@ -41,7 +41,7 @@ def fill_unpadded(
             loads[rank] += cost
             held[rank] += tokens[sample]
             left, cost_left, tokens_left = left - 1, cost_left - cost, tokens_left - tokens[sample]
-            lightest = loads.argmin()
+            lightest = int(loads.argmin())
         turn += 1
     return bins
 
