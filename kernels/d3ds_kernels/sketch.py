@@ -20,6 +20,8 @@ _AHEAD = 8192  # bytes; the stores to random buckets mislead some processors' ow
 
 
 class CpuSketch:
+    """Sketches host tensors of one layout, in one pass on one core."""
+
     def __init__(self, layout: Layout, dim: int) -> None:
         self._layout, self._dim = layout, dim
 

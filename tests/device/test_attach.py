@@ -10,8 +10,11 @@ import zarr
 from torch import nn
 
 import d3ds
+from d3ds.backends.shards import ParamShard
 from d3ds.config.schedule import EstimatorName
+from d3ds.measure.sketcher import Sketcher
 from d3ds.policies.registry import BUILT_IN
+from d3ds.randomness import seeded
 from tests.support.engines import (
     FP32_SUMS,
     OFFLOAD,
@@ -140,6 +143,31 @@ def test_d3_on_each_kind_of_engine(compare, setup):
 
 def test_zero3_with_the_triton_kernel(compare):
     compare(Setup(3, micro=3), with_compiler, steps=3, sketch_dim=5)
+
+
+def sketch_while_another_device_is_current():
+    device, weights = gpu_of_this_rank().device, nn.Parameter()
+    with torch.cuda.device(1 - device.index):
+        sketcher = Sketcher([ParamShard("w", weights, 3, 200)], dim=2, seed=0)
+        return sketcher.sketch(sketcher.signs(0, [device])).tolist()
+
+
+def test_the_kernels_launch_on_their_tensors_device(simulated):
+    found = simulated.run(with_compiler, sketch_while_another_device_is_current)
+    assert found == simulated.run(sketch_while_another_device_is_current)  # by the CPU's kernels
+
+
+def test_random_state_follows_an_accelerator_that_is_not_cuda(monkeypatch):
+    generator = torch.Generator().manual_seed(1)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("xpu"))
+    monkeypatch.setattr(torch.xpu, "is_available", lambda: True)
+    monkeypatch.setattr(torch.xpu, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.xpu, "get_rng_state", generator.get_state)
+    monkeypatch.setattr(torch.xpu, "set_rng_state", generator.set_state)
+    monkeypatch.setattr(torch.xpu, "manual_seed", generator.manual_seed)
+    with seeded(2):
+        assert generator.initial_seed() == 2
+    assert generator.initial_seed() == 1
 
 
 def test_ddp_on_two_ranks(ranks, simulated, tmp_path):

@@ -137,6 +137,8 @@ class _Partitioned(EngineBackend):
 
 
 class _Zero12(_Partitioned):
+    """Stages 1 and 2 under DeepSpeed's usual ZeRO optimizer, with or without offloading."""
+
     def __init__(self, engine: Any) -> None:
         super().__init__(engine, _flatten(engine.optimizer.bit16_groups))
         self._find_shards(self.wrapper.bit16_groups_flat, self.wrapper.bit16_groups)
