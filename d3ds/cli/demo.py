@@ -19,8 +19,8 @@ def demo(output: Path) -> None:
     """Train a tiny model with D3 on 2 CPU ranks, on built-in text. Needs no download."""
     from glob import escape
 
-    from d3ds.data.cache import default_folder
     from d3ds.data.demo_text import write_demo_text
+    from d3ds.data.tokens.cache import default_folder
 
     text = default_folder() / "demo-text"
     write_demo_text(text)

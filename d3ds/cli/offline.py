@@ -72,8 +72,8 @@ def select(
     launch = _Launch(config, ranks, (*overrides, *_WITHOUT_OWN_FILES))
 
     from d3ds.config.order import OrderConfig
-    from d3ds.data.cache import Cache
     from d3ds.data.scores import scores_for, write_per_sample
+    from d3ds.data.tokens.cache import Cache
     from d3ds.offline import select as choosing
     from d3ds.offline.pool import pool_of
 

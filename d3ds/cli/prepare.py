@@ -27,11 +27,11 @@ def prepare(
     INPUT is a file, folder or glob: JSON lines, JSON arrays, CSV or text (plain or compressed),
     Parquet, or token files to merge. PREFIX then works in data.train. Prints the counts as JSON.
     """
-    from d3ds.data import prepare as preparing
     from d3ds.data.records import ReadOptions
     from d3ds.data.sources import find_shards
-    from d3ds.data.token_file import open_token_file, warn_of_notes
     from d3ds.data.tokenizer import load_tokenizer
+    from d3ds.data.tokens import prepare as preparing
+    from d3ds.data.tokens.token_file import open_token_file, warn_of_notes
 
     prefix = Path(os.path.expanduser(output))  # noqa: PTH111, which raises for an unknown user
     if output.endswith("/") or prefix.name in ("", ".."):

@@ -1,1 +1,1 @@
-"""From files to samples, and from steps to sample ids. Private."""
+"""From files to samples. Private."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from d3ds.console import log
 from d3ds.data.readers import RECORD_SUFFIXES, suffix_of
 from d3ds.data.readers.streams import COMPRESSED_SUFFIXES
-from d3ds.data.token_file import SUFFIXES
+from d3ds.data.tokens.token_file import SUFFIXES
 from d3ds.files import PARTIAL
 
 DESCRIPTION = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|_success", re.I)

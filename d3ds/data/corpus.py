@@ -7,16 +7,16 @@ import numpy as np
 
 from d3ds.config.data import DataConfig, SourceConfig
 from d3ds.console import log
-from d3ds.data.cache import Cache
-from d3ds.data.cache_workers import Request, open_shards
 from d3ds.data.digest import digest_of
 from d3ds.data.parts import ChatPart, Concatenation, Part, Segment, Stats, TextPart
-from d3ds.data.prepare import mixed_kinds
 from d3ds.data.records import RULES, EmptyShard, ReadOptions
 from d3ds.data.samples import Sample, across
 from d3ds.data.sources import find_shards
-from d3ds.data.token_file import TokenFile, warn_of_notes
 from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.tokens.cache import Cache
+from d3ds.data.tokens.cache_workers import Request, open_shards
+from d3ds.data.tokens.prepare import mixed_kinds
+from d3ds.data.tokens.token_file import TokenFile, warn_of_notes
 from d3ds.errors import D3dsError
 
 __all__ = ["Corpus", "Part", "Stats", "open_parts"]

@@ -9,8 +9,10 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from d3ds.console import log
-from d3ds.data.chat import ChatFormat
-from d3ds.data.conversations import shape_of
+from d3ds.data.chat.conversations import shape_of
+from d3ds.data.chat.render import ChatFormat
+from d3ds.data.chat.rules_v1 import ChatFormatV1
+from d3ds.data.chat.template import Span
 from d3ds.data.readers import Reader
 from d3ds.data.records import (
     BrokenRecord,
@@ -22,9 +24,7 @@ from d3ds.data.records import (
     score_of,
     text_of,
 )
-from d3ds.data.rules_v1 import ChatFormatV1
-from d3ds.data.sources import Shard
-from d3ds.data.template import Span
+from d3ds.data.sources import InputFiles
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 
@@ -73,7 +73,7 @@ class DocumentReader:
         """What the user should be warned of, and for how many conversations each holds."""
         self.encode_texts = tokenizer.encode_wrapped if options.rules == 1 else tokenizer.encode
 
-    def read(self, shard: Shard) -> Iterator[Document]:
+    def read(self, shard: InputFiles) -> Iterator[Document]:
         found, skipped_before = False, self.skipped
         for file, path in enumerate(shard.files):
             with _open(path) as raw:

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from d3ds.data.documents import PLACE, DocumentReader, Place
-from d3ds.data.mapped import MappedArray
 from d3ds.data.packing import NEIGHBOURHOOD
 from d3ds.data.parts import ChatPart, Concatenation, Part, Segment
-from d3ds.data.token_file import PLACES, member
 from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.tokens.mapped import MappedArray
+from d3ds.data.tokens.token_file import PLACES, member
 from d3ds.errors import D3dsError
 from d3ds.files import lock, write_atomically, writing_to
 

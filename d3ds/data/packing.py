@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from d3ds.data.cache import load_json
-from d3ds.data.mapped import MappedArray
-from d3ds.data.token_file import Domain, TokenFile, member
+from d3ds.data.tokens.cache import load_json
+from d3ds.data.tokens.mapped import MappedArray
+from d3ds.data.tokens.token_file import Domain, TokenFile, member
 from d3ds.files import sync, write_atomically
 
 NEIGHBOURHOOD = 4096

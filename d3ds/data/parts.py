@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from d3ds.data.cache import Cache
 from d3ds.data.digest import digest_of
 from d3ds.data.packing import SampleTable, load_table, write_table
 from d3ds.data.records import ReadOptions
 from d3ds.data.samples import IGNORED, Sample, across
-from d3ds.data.sources import Shard
-from d3ds.data.token_file import Domain, TokenFile
+from d3ds.data.sources import InputFiles
+from d3ds.data.tokens.cache import Cache
+from d3ds.data.tokens.token_file import Domain, TokenFile
 
 
 class Segment(NamedTuple):
@@ -25,7 +25,7 @@ class Segment(NamedTuple):
 
     file: TokenFile
     domain: Domain
-    shard: Shard
+    shard: InputFiles
     options: ReadOptions
     """With `shard`: how to read its records again."""
 

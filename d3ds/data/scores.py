@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from d3ds.config.order import OrderConfig
-from d3ds.data.cache import Cache
 from d3ds.data.corpus import Corpus
 from d3ds.data.digest import digest_of
 from d3ds.data.documents import DocumentReader
 from d3ds.data.parts import Part, Segment
 from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.tokens.cache import Cache
 from d3ds.errors import D3dsError
 from d3ds.files import check_version, write_atomically, writing_to
 

@@ -11,13 +11,13 @@ from d3ds.console import log
 from d3ds.data.clutter import DESCRIPTION, is_leftover, is_visible, some_of, without_clutter
 from d3ds.data.readers import RECORD_SUFFIXES, suffix_of
 from d3ds.data.records import RULES
-from d3ds.data.token_file import SUFFIXES, member
+from d3ds.data.tokens.token_file import SUFFIXES, member
 from d3ds.errors import D3dsError
 from d3ds.files import PARTIAL
 
 
 @dataclass(frozen=True)
-class Shard:
+class InputFiles:
     """What is tokenised as one: a file, all plain text of a folder, or a token file's prefix."""
 
     name: str
@@ -30,7 +30,7 @@ class Shard:
         return sum(path.stat().st_size for path in self.files)
 
 
-def find_shards(pattern: str, rules: int = RULES) -> list[Shard]:
+def find_shards(pattern: str, rules: int = RULES) -> list[InputFiles]:
     """In an order that depends only on the names of the files."""
     files_of = {
         match: _files_under(match, rules) if match.is_dir() else [match]
@@ -168,25 +168,25 @@ def _token_prefix(path: Path) -> Path | None:
     return prefix if path.suffix in SUFFIXES and member(prefix, ".bin").is_file() else None
 
 
-def _shard(path: Path) -> Shard:
+def _shard(path: Path) -> InputFiles:
     prefix = _token_prefix(path)
     if prefix is None and not path.is_file():
         raise D3dsError(f"{path}: this is not a regular file")
-    return Shard(_name_of(path), prefix or path, () if prefix else (path,))
+    return InputFiles(_name_of(path), prefix or path, () if prefix else (path,))
 
 
 def _name_of(path: Path) -> str:
     return path.name.lstrip(".").partition(".")[0] or "data"
 
 
-def _in_folder(folder: Path, shards: list[Shard], rules: int) -> list[Shard]:
+def _in_folder(folder: Path, shards: list[InputFiles], rules: int) -> list[InputFiles]:
     """Join the folder's plain-text files into one shard, which comes last."""
     if rules == 1 and not all(map(_is_plain_text, shards)):
         shards = [shard for shard in shards if not DESCRIPTION.fullmatch(shard.origin.name)]
     texts = tuple(shard.origin for shard in shards if _is_plain_text(shard))
     others = [shard for shard in shards if not _is_plain_text(shard)]
-    return [*others, Shard(_name_of(folder.resolve()), folder, texts)] if texts else others
+    return [*others, InputFiles(_name_of(folder.resolve()), folder, texts)] if texts else others
 
 
-def _is_plain_text(shard: Shard) -> bool:
+def _is_plain_text(shard: InputFiles) -> bool:
     return bool(shard.files) and suffix_of(shard.files[0]) not in RECORD_SUFFIXES

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from d3ds.data.chat.template import ChatTemplate, Span
 from d3ds.data.digest import digest_of
 from d3ds.data.records import BrokenRecord
-from d3ds.data.template import ChatTemplate, Span
 from d3ds.errors import D3dsError
 
-DEFAULT_TEMPLATE = Path(__file__).with_name("default_template.jinja")
+DEFAULT_TEMPLATE = Path(__file__).parent / "chat" / "default_template.jinja"
 
 
 class Tokenizer(ABC):

@@ -7,7 +7,7 @@ from typing import Any
 from d3ds.console import log
 from d3ds.data.digest import digest_of, sampled_hash
 from d3ds.data.sources import find_shards
-from d3ds.data.token_file import member
+from d3ds.data.tokens.token_file import member
 from d3ds.evaluation.items import read_items
 from d3ds.evaluation.perplexity import score_perplexity
 from d3ds.evaluation.request import PERPLEXITY, Scoring

@@ -16,13 +16,13 @@ import numpy as np
 from d3ds.config.data import DataConfig
 from d3ds.config.loading import load_config
 from d3ds.console import no_warnings
-from d3ds.data.cache import Cache
 from d3ds.data.origins import Origins, Piece
 from d3ds.data.parts import ChatPart, Concatenation, Part, Segment, TextPart
 from d3ds.data.records import ReadOptions
-from d3ds.data.sources import Shard
-from d3ds.data.token_file import PLACES, Domain, TokenFile, member
+from d3ds.data.sources import InputFiles
 from d3ds.data.tokenizer import Tokenizer, decoder_of, load_tokenizer
+from d3ds.data.tokens.cache import Cache
+from d3ds.data.tokens.token_file import PLACES, Domain, TokenFile, member
 from d3ds.errors import D3dsError
 from d3ds.files import check_version, write_atomically, writing_to
 from d3ds.store.arrays import read_json
@@ -42,7 +42,7 @@ def record_sources(
 
 
 def _describe(parts: Sequence[Part], data: DataConfig, tokenizer: Tokenizer) -> dict[str, Any]:
-    def segment(file: TokenFile, domain: Domain, shard: Shard, options: ReadOptions) -> Any:
+    def segment(file: TokenFile, domain: Domain, shard: InputFiles, options: ReadOptions) -> Any:
         return {
             "tokens": str(file.tokens.path.with_suffix("")),
             "domain": domain.model_dump(),
@@ -126,7 +126,7 @@ class _LazyFile:
         self, recorded: dict[str, Any], cache: Cache, tokenizer: Callable[[], Tokenizer]
     ) -> None:
         self._prefix, self._cache, self._tokenizer = Path(recorded["tokens"]), cache, tokenizer
-        shard = Shard("", Path(recorded["origin"]), tuple(map(Path, recorded["files"])))
+        shard = InputFiles("", Path(recorded["origin"]), tuple(map(Path, recorded["files"])))
         domain, options = Domain(**recorded["domain"]), ReadOptions(**recorded["options"])
         self.segment = Segment(cast(TokenFile, self), domain, shard, options)
 

@@ -13,8 +13,8 @@ import numpy as np
 from d3ds.config.loading import load_config
 from d3ds.data.corpus import Corpus
 from d3ds.data.samples import IGNORED, Sample
-from d3ds.data.token_file import SUFFIXES, member
-from d3ds.data.token_writer import Encoded, TokenWriter, writing_tokens
+from d3ds.data.tokens.token_file import SUFFIXES, member
+from d3ds.data.tokens.token_writer import Encoded, TokenWriter, writing_tokens
 from d3ds.errors import D3dsError
 from d3ds.files import partial_name, publish, sync, writing_to
 from d3ds.store.reader import Store, open_stages

@@ -12,10 +12,10 @@ import numpy as np
 
 from d3ds.config.order import MixConfig
 from d3ds.config.run import StageConfig
-from d3ds.data.cache import Cache
 from d3ds.data.corpus import Corpus, Part
 from d3ds.data.scores import read_per_sample, scores_for
 from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.tokens.cache import Cache
 from d3ds.errors import D3dsError
 from d3ds.order import build
 from d3ds.order.base import Order

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from d3ds.data.chat import ChatFormat
-from d3ds.data.conversations import conversation_of
+from d3ds.data.chat.conversations import conversation_of
+from d3ds.data.chat.render import ChatFormat
 from d3ds.data.records import BrokenRecord
 from d3ds.data.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from d3ds.data import cache
 from d3ds.data.corpus import Corpus
-from d3ds.data.mapped import MAX_OPEN_FILES
+from d3ds.data.tokens import cache
+from d3ds.data.tokens.mapped import MAX_OPEN_FILES
 from d3ds.errors import D3dsError
 
 TEXT = [{"text": "one two three"}, {"text": "four five"}]
@@ -62,7 +62,9 @@ def test_samples_are_the_documents_of_all_shards_in_a_row(write, parts, shards, 
 def test_real_text_gets_the_ids_of_transformers(shared_data, parts, gpt2, monkeypatch):
     from transformers import AutoTokenizer
 
-    monkeypatch.setattr("d3ds.data.prepare._BATCH_CHARS", 10000)  # many at once, kept in order
+    monkeypatch.setattr(
+        "d3ds.data.tokens.prepare._BATCH_CHARS", 10000
+    )  # many at once, kept in order
     path = shared_data / "pretrain" / "code.valid.jsonl"
     texts = [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
     rows = AutoTokenizer.from_pretrained(gpt2.name)(texts).input_ids

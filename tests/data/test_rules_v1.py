@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from d3ds.data.prepare import prepare
 from d3ds.data.records import ReadOptions
 from d3ds.data.sources import find_shards
 from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.tokens.prepare import prepare
 from d3ds.errors import D3dsError
 from tests.support.chats import STOCK, generated, source, with_bos, with_template
 

@@ -10,7 +10,7 @@ import pytest
 
 from d3ds import files
 from d3ds.console import log
-from d3ds.data import cache, cache_workers
+from d3ds.data.tokens import cache, cache_workers
 from d3ds.errors import D3dsError
 from tests.data.test_corpus import python, stream
 

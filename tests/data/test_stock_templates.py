@@ -12,7 +12,7 @@ import pytest
 from transformers.utils import chat_template_utils
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from d3ds.data.chat import ChatFormat
+from d3ds.data.chat.render import ChatFormat
 from d3ds.data.tokenizer import load_tokenizer
 from tests.support.chats import (
     ANSWER,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from d3ds.config.loading import load_config
-from d3ds.data.token_file import open_token_file
+from d3ds.data.tokens.token_file import open_token_file
 from d3ds.errors import D3dsError
 from d3ds.train.job import Job
 from tests.support.neighbours import run_example

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import IO
 
 from d3ds.console import counted
-from d3ds.data.conversations import OPTIONAL_FIELDS, SHAPES
+from d3ds.data.chat.conversations import OPTIONAL_FIELDS, SHAPES
 from d3ds.data.readers.quoting import find_quoting
 from d3ds.data.readers.streams import BrokenFile, Doubt, Found, bounded_lines
 from d3ds.data.records import (

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from d3ds.data.flags import RECORD_FLAGS, rejecting_flag, turn_weight
+from d3ds.data.chat.flags import RECORD_FLAGS, rejecting_flag, turn_weight
+from d3ds.data.chat.unread import content_fields
 from d3ds.data.records import BrokenRecord, Record, kind_of, unpacked, with_plain_names
-from d3ds.data.unread import content_fields
 
 Message = dict[str, Any]
 Weigh = Callable[[Record], Any]

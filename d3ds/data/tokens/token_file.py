@@ -12,10 +12,10 @@ import numpy as np
 from pydantic import BaseModel
 
 from d3ds.console import counted, log
-from d3ds.data.mapped import MappedArray
-from d3ds.data.megatron import Index, read_index
 from d3ds.data.records import EmptyShard
 from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.tokens.mapped import MappedArray
+from d3ds.data.tokens.megatron import Index, read_index
 from d3ds.errors import D3dsError
 
 VERSION = 2

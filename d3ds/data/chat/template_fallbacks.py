@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from d3ds.data.conversations import Conversation, Message
+from d3ds.data.chat.conversations import Conversation, Message
 
 MARK = "d3dsMark"
 """The word in a probe, a made-up conversation, that shows whether a template writes a part."""

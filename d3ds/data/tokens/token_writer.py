@@ -11,10 +11,18 @@ import numpy as np
 
 from d3ds.data.digest import digest_of
 from d3ds.data.documents import PLACE, Place
-from d3ds.data.megatron import write_index
 from d3ds.data.records import RULES
-from d3ds.data.token_file import PLACES, SUFFIXES, Domain, Manifest, member, survey, surveyed_files
 from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.tokens.megatron import write_index
+from d3ds.data.tokens.token_file import (
+    PLACES,
+    SUFFIXES,
+    Domain,
+    Manifest,
+    member,
+    survey,
+    surveyed_files,
+)
 from d3ds.errors import D3dsError
 from d3ds.files import lock, partial_name, publish, sync, writing_to
 

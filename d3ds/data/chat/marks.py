@@ -10,8 +10,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from d3ds.data.conversations import Conversation, Message
-from d3ds.data.folding import KEPT_THINK_END
+from d3ds.data.chat.conversations import Conversation, Message
+from d3ds.data.chat.template_fallbacks import KEPT_THINK_END
 
 Kind = Literal["content", "reasoning", "think block", "call", "tool"]
 

@@ -15,12 +15,12 @@ import numpy as np
 
 from d3ds.console import log
 from d3ds.data.digest import digest_of
-from d3ds.data.prepare import ORIGIN, prepare
 from d3ds.data.readers import suffix_of
 from d3ds.data.records import RULES, EmptyShard, ReadOptions
-from d3ds.data.sources import Shard
-from d3ds.data.token_file import Survey, TokenFile, member, open_token_file, survey
+from d3ds.data.sources import InputFiles
 from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.tokens.prepare import ORIGIN, prepare
+from d3ds.data.tokens.token_file import Survey, TokenFile, member, open_token_file, survey
 from d3ds.errors import D3dsError
 from d3ds.files import Lock, lock, write_atomically, writing_to
 
@@ -91,7 +91,7 @@ class Cache:
                 failure.write_text(json.dumps(str(error)))
             raise
 
-    def tokens(self, shard: Shard, tokenizer: Tokenizer, options: ReadOptions) -> TokenFile:
+    def tokens(self, shard: InputFiles, tokenizer: Tokenizer, options: ReadOptions) -> TokenFile:
         """A token file as it is, or else the shard's tokens, found by the content of its files."""
         if not shard.files:
             file = open_token_file(shard.origin, self._survey)
@@ -111,7 +111,7 @@ class Cache:
         return _standing_for(shard, file, repeat_warnings=not is_built_here)
 
     def cached_tokens(
-        self, shard: Shard, tokenizer: Tokenizer, options: ReadOptions
+        self, shard: InputFiles, tokenizer: Tokenizer, options: ReadOptions
     ) -> TokenFile | None:
         """As `tokens`, but None where that would have to tokenise."""
         if not shard.files:
@@ -119,13 +119,13 @@ class Cache:
         file = self.reopen(self._folder / self._entry(shard, tokenizer, options))
         return None if file is None else _standing_for(shard, file, repeat_warnings=True)
 
-    def _entry(self, shard: Shard, tokenizer: Tokenizer, options: ReadOptions) -> str:
+    def _entry(self, shard: InputFiles, tokenizer: Tokenizer, options: ReadOptions) -> str:
         settings = asdict(options)
         if options.rules == 1:  # version 1 named its entries before there was a choice
             del settings["rules"]
         return f"tokens/{digest_of(self.content_of(shard), tokenizer.fingerprint, settings)}"
 
-    def content_of(self, shard: Shard) -> str:
+    def content_of(self, shard: InputFiles) -> str:
         files = list(shard.files)
         return str(files and self._remembered("content", files, lambda: _digest_of_files(files)))
 
@@ -155,7 +155,7 @@ class Cache:
         )
 
 
-def _standing_for(shard: Shard, file: TokenFile, *, repeat_warnings: bool) -> TokenFile:
+def _standing_for(shard: InputFiles, file: TokenFile, *, repeat_warnings: bool) -> TokenFile:
     """Another rank, or an earlier run, may have been the only one to see the warnings."""
     if repeat_warnings and file.manifest:
         for warning in file.manifest.warnings:

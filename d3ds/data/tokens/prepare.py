@@ -19,13 +19,13 @@ import numpy as np
 
 from d3ds.console import log
 from d3ds.data.documents import Document, DocumentReader
-from d3ds.data.progress import showing_progress
 from d3ds.data.readers.streams import COMPRESSED_SUFFIXES
 from d3ds.data.records import EmptyShard, ReadOptions
-from d3ds.data.sources import Shard
-from d3ds.data.token_file import TokenFile, open_token_file
-from d3ds.data.token_writer import Encoded, writing_tokens
+from d3ds.data.sources import InputFiles
 from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.tokens.progress import showing_progress
+from d3ds.data.tokens.token_file import TokenFile, open_token_file
+from d3ds.data.tokens.token_writer import Encoded, writing_tokens
 from d3ds.errors import D3dsError
 
 ORIGIN = "<input>"
@@ -38,7 +38,7 @@ _BATCH_DOCUMENTS = 2**11
 
 
 def prepare(
-    shards: list[Shard],
+    shards: list[InputFiles],
     prefix: Path,
     tokenizer: Tokenizer,
     options: ReadOptions,
@@ -136,7 +136,7 @@ def _recording_warnings() -> Iterator[list[str]]:
         log.setLevel(own_level)
 
 
-def _without_origin(warning: str, shard: Shard) -> str:
+def _without_origin(warning: str, shard: InputFiles) -> str:
     """The same content may be found in the cache under another path."""
     text = warning.replace(str(shard.origin), ORIGIN) if shard.origin.name else warning
     return text.encode(errors="backslashreplace").decode()
@@ -154,7 +154,7 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _encoded(reader: DocumentReader, shard: Shard, tokenizer: Tokenizer) -> Iterator[Encoded]:
+def _encoded(reader: DocumentReader, shard: InputFiles, tokenizer: Tokenizer) -> Iterator[Encoded]:
     threads = min(usable_cores(), _MOST_THREADS)  # the tokenizer spreads each batch over all cores
     pending: deque[Future[Encoded]] = deque()
     with ThreadPoolExecutor(threads) as pool:

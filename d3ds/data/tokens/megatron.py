@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from d3ds.data.mapped import MappedArray
+from d3ds.data.tokens.mapped import MappedArray
 from d3ds.errors import D3dsError
 
 VERSION = 1

@@ -4,11 +4,11 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from d3ds.data.conversations import Conversation
-from d3ds.data.folding import ANSWER, MARK, QUESTION, RESULT, calling, probe
-from d3ds.data.marks import Marked, Stretch
+from d3ds.data.chat.conversations import Conversation
+from d3ds.data.chat.marks import Marked, Stretch
+from d3ds.data.chat.template import ChatTemplate, Span, shared_length
+from d3ds.data.chat.template_fallbacks import ANSWER, MARK, QUESTION, RESULT, calling, probe
 from d3ds.data.records import BrokenRecord
-from d3ds.data.template import ChatTemplate, Span, shared_length
 
 
 class LeadIn(NamedTuple):

@@ -9,8 +9,16 @@ from functools import cache
 from os.path import commonprefix
 from typing import Any
 
-from d3ds.data.conversations import Conversation, Message
-from d3ds.data.folding import ANSWER, CALL, KEPT_THINK_END, MARK, QUESTION, RESULT, probe
+from d3ds.data.chat.conversations import Conversation, Message
+from d3ds.data.chat.template_fallbacks import (
+    ANSWER,
+    CALL,
+    KEPT_THINK_END,
+    MARK,
+    QUESTION,
+    RESULT,
+    probe,
+)
 from d3ds.data.records import BrokenRecord
 
 Span = tuple[int, int]

@@ -8,20 +8,28 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 
-from d3ds.data import folding
-from d3ds.data.conversations import Conversation, Message, parse_conversation
-from d3ds.data.folding import MARK, QUESTION, Fold
+from d3ds.data.chat import template_fallbacks
+from d3ds.data.chat.conversations import Conversation, Message, parse_conversation
+from d3ds.data.chat.template import TAG, Renderer, Span, shared_length
+from d3ds.data.chat.template_fallbacks import MARK, QUESTION, Fold
 from d3ds.data.records import BrokenRecord, Record, checked_text
-from d3ds.data.template import TAG, Renderer, Span, shared_length
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 
 _REASONING = Fold(
-    lambda chat: folding.REASONING.apply(folding.REASONING_BESIDE_CALLS.apply(chat)),
-    folding.REASONING.probe,
-    folding.REASONING.warning,
+    lambda chat: template_fallbacks.REASONING.apply(
+        template_fallbacks.REASONING_BESIDE_CALLS.apply(chat)
+    ),
+    template_fallbacks.REASONING.probe,
+    template_fallbacks.REASONING.warning,
 )
-_FOLDS = (_REASONING, folding.CALLS, folding.RESULTS, folding.TOOLS, folding.SYSTEM)
+_FOLDS = (
+    _REASONING,
+    template_fallbacks.CALLS,
+    template_fallbacks.RESULTS,
+    template_fallbacks.TOOLS,
+    template_fallbacks.SYSTEM,
+)
 
 
 class ChatFormatV1:
@@ -35,7 +43,9 @@ class ChatFormatV1:
         except BrokenRecord as error:
             raise D3dsError(f"tokenizer {tokenizer.name}: {error}") from None
         self._folds = [fold for fold in _FOLDS if self._needs(fold)]
-        self._fallback = [f for f in _FOLDS if f is not folding.SYSTEM or f in self._folds]
+        self._fallback = [
+            f for f in _FOLDS if f is not template_fallbacks.SYSTEM or f in self._folds
+        ]
 
     def format_record(self, record: Record, warnings: Counter[str]) -> tuple[str, list[Span]]:
         chat = parse_conversation(record, lambda turn: turn.get("weight"))

@@ -5,22 +5,22 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from d3ds.console import log
-from d3ds.data import folding
-from d3ds.data.answers import AnswerFinder, within_markers
-from d3ds.data.conversations import Conversation, conversation_of
-from d3ds.data.folding import MARK, QUESTION, Fold, calling, probe
-from d3ds.data.layouts import Layout, Roles, plain_roles, with_placeholders
-from d3ds.data.marks import Marked, Piece, Stretch
+from d3ds.data.chat import template_fallbacks
+from d3ds.data.chat.answers import AnswerFinder, within_markers
+from d3ds.data.chat.conversations import Conversation, conversation_of
+from d3ds.data.chat.layouts import Layout, Roles, plain_roles, with_placeholders
+from d3ds.data.chat.marks import Marked, Piece, Stretch
+from d3ds.data.chat.template import ChatTemplate, Span
+from d3ds.data.chat.template_fallbacks import MARK, QUESTION, Fold, calling, probe
 from d3ds.data.records import BrokenRecord, Record, checked_text
-from d3ds.data.template import ChatTemplate, Span
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 
 _TRIMMED_FROM_HISTORY = {
-    ("reasoning", False): folding.REASONING.probe,
-    ("reasoning", True): folding.REASONING_BESIDE_CALLS.probe,
-    ("think block", False): folding.THINK_BLOCKS.probe,
-    ("think block", True): folding.THINK_BLOCKS.probe,
+    ("reasoning", False): template_fallbacks.REASONING.probe,
+    ("reasoning", True): template_fallbacks.REASONING_BESIDE_CALLS.probe,
+    ("think block", False): template_fallbacks.THINK_BLOCKS.probe,
+    ("think block", True): template_fallbacks.THINK_BLOCKS.probe,
     ("content", True): probe(QUESTION, calling("y") | {"content": MARK}, tool="tool"),
 }
 """What templates may write in the last turn only, by its kind and whether the turn has calls."""
@@ -48,11 +48,20 @@ class ChatFormat:
             key for key, chat in _TRIMMED_FROM_HISTORY.items() if self._template.writes(chat)
         }
         needed: list[Fold] = []
-        for fold in folding.FOLDS:
+        for fold in template_fallbacks.FOLDS:
             if not self._template.writes(_folded(fold.probe, needed)[0]):
                 needed.append(fold)
-        as_text = [*needed, folding.TOOLS, folding.CALLS, folding.RESULTS]
-        self._attempts = [[], needed, [fold for fold in folding.FOLDS if fold in as_text]]
+        as_text = [
+            *needed,
+            template_fallbacks.TOOLS,
+            template_fallbacks.CALLS,
+            template_fallbacks.RESULTS,
+        ]
+        self._attempts = [
+            [],
+            needed,
+            [fold for fold in template_fallbacks.FOLDS if fold in as_text],
+        ]
 
     def format_record(self, record: Record, warnings: Counter[str]) -> tuple[str, list[Span]]:
         return self.format(conversation_of(record, warnings), warnings)

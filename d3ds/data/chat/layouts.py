@@ -8,8 +8,8 @@ real contents gives exactly the real text, the spans carry over.
 import re
 from itertools import accumulate, pairwise
 
-from d3ds.data.conversations import Conversation
-from d3ds.data.template import Span
+from d3ds.data.chat.conversations import Conversation
+from d3ds.data.chat.template import Span
 
 Roles = tuple[tuple[str, bool], ...]
 """The role of each turn, and whether it may be trained on."""

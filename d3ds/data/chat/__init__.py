@@ -1,0 +1,1 @@
+"""From conversations to the text of a chat template, and the part of it that is trained."""

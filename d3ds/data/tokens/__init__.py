@@ -1,0 +1,1 @@
+"""Token files: their formats, how they are written, and the cache that holds them."""
