@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 from d3ds.console import log
 from d3ds.errors import D3dsError
@@ -76,6 +76,10 @@ def writing_to(path: Path) -> Iterator[None]:
         raise
 
 
+@overload
+def lock(path: Path, *, wait: Literal[True]) -> Lock: ...
+@overload
+def lock(path: Path, *, wait: bool, at_once: bool = False) -> Lock | None: ...
 def lock(path: Path, *, wait: bool, at_once: bool = False) -> Lock | None:
     """Hold `path` until the result is closed or the process dies. None if it is taken.
 

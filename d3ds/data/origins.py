@@ -62,7 +62,7 @@ class Origins:
         """In the order of their tokens. `sample` is numbered within the part."""
         if isinstance(self._part, ChatPart):
             return list(self._conversations_in(self._part, sample))
-        seq_len, pieces, start = self._part._seq_len, [], 0
+        seq_len, pieces, start = self._part.seq_len, [], 0
         while start < seq_len:
             which, token = self._tokens.locate(sample * seq_len + start)
             documents = self._segments[which]
@@ -108,7 +108,7 @@ class Origins:
         which, place = part._samples.locate(sample)
         documents, start = self._segments[which], 0
         for number in part._tables[which][place]:
-            length = min(documents.start(number + 1) - documents.start(number), part._seq_len)
+            length = min(documents.start(number + 1) - documents.start(number), part.seq_len)
             yield Piece(sample, start, start + length, documents.origin(number))
             start += length
 
@@ -123,7 +123,7 @@ class Origins:
                 return []
             sample = part._samples._starts[which] + bisect_right(table.bounds[:], at[0]) - 1
             return [piece for piece in self.in_sample(sample) if piece.origin == origin]
-        seq_len, before = part._seq_len, self._tokens._starts[which]
+        seq_len, before = part.seq_len, self._tokens._starts[which]
         start, stop = before + documents.start(number), before + documents.start(number + 1)
         return [
             Piece(n, max(start - n * seq_len, 0), min(stop - n * seq_len, seq_len), origin)

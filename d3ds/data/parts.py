@@ -75,6 +75,7 @@ class Part(ABC):
     weight: float | None = None
     fingerprint: str
     """Of the tokens, their masks and how they are cut; not of paths, times or the name."""
+    seq_len: int
     stats: Stats
     segments: list[Segment]
     packed: bool = False
@@ -110,7 +111,7 @@ class TextPart(Part):
         separate: bool = False,
     ) -> None:
         self.name, self.packed = name, separate
-        self.segments, self._seq_len, self._vocab_size = segments, seq_len, vocab_size
+        self.segments, self.seq_len, self._vocab_size = segments, seq_len, vocab_size
         domains = [segment.domain for segment in segments]
         self._stream = Concatenation(domain.tokens for domain in domains)
         self.fingerprint = digest_of("text", seq_len, [domain.digest for domain in domains])
@@ -124,16 +125,16 @@ class TextPart(Part):
         )
 
     def __len__(self) -> int:
-        return self._stream.total // self._seq_len
+        return self._stream.total // self.seq_len
 
     def __getitem__(self, index: int) -> Sample:
-        start = _within(index, len(self)) * self._seq_len
-        ids = np.empty(self._seq_len, np.int64)
+        start = _within(index, len(self)) * self.seq_len
+        ids = np.empty(self.seq_len, np.int64)
         filled = 0
-        while filled < self._seq_len:
+        while filled < self.seq_len:
             which, place = self._stream.locate(start + filled)
             file, domain, *_ = self.segments[which]
-            count = min(self._seq_len - filled, domain.tokens - place)
+            count = min(self.seq_len - filled, domain.tokens - place)
             piece = file.tokens[domain.first_token + place : domain.first_token + place + count]
             if file.manifest is None:  # of another tool's large file, only a part has been seen
                 file.check_ids(int(piece.min()), int(piece.max()), self._vocab_size)
@@ -142,23 +143,23 @@ class TextPart(Part):
         if not self.packed:
             return Sample(ids, ids.copy())
         bounds = self._document_bounds(start)
-        positions = np.arange(self._seq_len) - np.repeat(bounds[:-1], np.diff(bounds))
+        positions = np.arange(self.seq_len) - np.repeat(bounds[:-1], np.diff(bounds))
         return Sample(ids, np.where(positions == 0, IGNORED, ids), positions)
 
     def lengths(self, ids: np.ndarray) -> np.ndarray:
-        sizes = np.tile([self._seq_len, self._seq_len**2], (len(ids), 1))
+        sizes = np.tile([self.seq_len, self.seq_len**2], (len(ids), 1))
         for row, index in enumerate(ids.tolist() if self.packed else ()):
-            sizes[row, 1] = (np.diff(self._document_bounds(index * self._seq_len)) ** 2).sum()
+            sizes[row, 1] = (np.diff(self._document_bounds(index * self.seq_len)) ** 2).sum()
         return sizes
 
     def _document_bounds(self, start: int) -> np.ndarray:
         """Where documents begin in the sample that begins at token `start`; and its two ends."""
         bounds, filled = [0], 0
-        while filled < self._seq_len:
+        while filled < self.seq_len:
             which, place = self._stream.locate(start + filled)
             file, domain, *_ = self.segments[which]
             count, first = (
-                min(self._seq_len - filled, domain.tokens - place),
+                min(self.seq_len - filled, domain.tokens - place),
                 domain.first_token + place,
             )
             bounds += (file.index.documents_within(first, first + count) - first + filled).tolist()
@@ -174,9 +175,9 @@ class TextPart(Part):
             ]
         ).astype(np.int64)
         values, ends = np.concatenate(by_document), np.cumsum(lengths)
-        cuts = np.arange(len(self) + 1) * self._seq_len
+        cuts = np.arange(len(self) + 1) * self.seq_len
         means = (
-            np.diff(np.interp(cuts, [0, *ends], [0, *np.cumsum(values * lengths)])) / self._seq_len
+            np.diff(np.interp(cuts, [0, *ends], [0, *np.cumsum(values * lengths)])) / self.seq_len
         )
         # A sample inside one document has its very value, so that ties stay ties.
         first, last = (np.searchsorted(ends, at, side="right") for at in (cuts[:-1], cuts[1:] - 1))
@@ -190,7 +191,7 @@ class ChatPart(Part):
         self, name: str, segments: list[Segment], seq_len: int, packing: bool, cache: Cache
     ) -> None:
         self.name, self.packed = name, packing
-        self.segments, self._seq_len = segments, seq_len
+        self.segments, self.seq_len = segments, seq_len
         self._tables = [self._table(segment, cache) for segment in segments]
         self._samples = Concatenation(map(len, self._tables))
         domains = [segment.domain for segment in segments]
@@ -207,9 +208,9 @@ class ChatPart(Part):
 
     def _table(self, segment: Segment, cache: Cache) -> SampleTable:
         file, domain, *_ = segment
-        key = digest_of(domain.digest, self._seq_len, self.packed)
+        key = digest_of(domain.digest, self.seq_len, self.packed)
         write = partial(
-            write_table, file=file, domain=domain, seq_len=self._seq_len, packing=self.packed
+            write_table, file=file, domain=domain, seq_len=self.seq_len, packing=self.packed
         )
         return cache.once(f"samples/{key}", load_table, write)
 
@@ -246,7 +247,7 @@ class ChatPart(Part):
         starts = np.cumsum(counts) - counts
         members = table.members[:][np.repeat(firsts - starts, counts) + np.arange(counts.sum())]
         whole = segment.file.index.lengths[:][segment.domain.first_document + members]
-        cut = np.minimum(whole, self._seq_len).astype(np.int64)
+        cut = np.minimum(whole, self.seq_len).astype(np.int64)
         return np.add.reduceat(np.column_stack([cut, cut**2]), starts)
 
     def _conversation(self, segment: Segment, number: int) -> Sample:
@@ -254,7 +255,7 @@ class ChatPart(Part):
         assert file.mask is not None
         document = domain.first_document + number
         start = file.index.first_token(document)
-        end = start + min(int(file.index.lengths[document]), self._seq_len)
+        end = start + min(int(file.index.lengths[document]), self.seq_len)
         ids = file.tokens[start:end].astype(np.int64)
         labels = np.where(file.mask[start:end], ids, IGNORED)
         labels[0] = IGNORED  # or the conversation packed before this one would have to predict it

@@ -20,7 +20,7 @@ class StageHistory:
     def __init__(self, run: Path, name: str, store: Store, earlier: list["StageHistory"]) -> None:
         self.run, self.name, self.store, self._earlier = run, name, store, earlier
         self.first_step: int = sum(stage.steps for stage in earlier)
-        self.steps = store.progress()["trained_steps"]
+        self.steps: int = store.progress()["trained_steps"]
         self.losses = LossLog(store.root)
 
     @cached_property

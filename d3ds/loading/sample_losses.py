@@ -92,7 +92,7 @@ def _starts(part: MicroBatch, terms: int) -> np.ndarray | None:
     if not samples or not terms:
         return None
     fields = part.inputs if isinstance(part.inputs, Mapping) else {}
-    ids = fields.get("input_ids")
+    ids: Any = fields.get("input_ids")
     rows, length = ids.shape if getattr(ids, "ndim", 0) == 2 else (samples, terms // samples)
     if terms == samples or (rows == samples and terms in (rows * length, rows * (length - 1))):
         return np.arange(samples) * (terms // samples)

@@ -95,7 +95,12 @@ class Planner:
     def open(self, position: Position | None = None) -> None:
         """Lock the store, and go on from `position`, whose past the store must hold."""
         position = position or self.position
-        self._on_leader(lambda: self._record and self._record.open(position.window))
+
+        def open_record() -> None:
+            if self._record:
+                self._record.open(position.window)
+
+        self._on_leader(open_record)
         self.position = position
 
     def close(self) -> None:

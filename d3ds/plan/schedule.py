@@ -103,7 +103,8 @@ class Schedule:
 
     def check(self, run: RunInfo) -> None:
         for step in self.steps:
-            for part in (step.policy, *step.measurements):
+            parts: list[Policy | Measurement] = [step.policy, *step.measurements]
+            for part in parts:
                 try:
                     part.check(run)
                 except D3dsError as error:

@@ -1,12 +1,12 @@
 """What a policy is, and what it returns."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar, Literal, get_origin, get_type_hints
+from typing import Any, ClassVar, Literal, cast, get_origin, get_type_hints
 
 import numpy as np
 from pydantic import ConfigDict, create_model
@@ -86,9 +86,13 @@ class _Settings(Section):
     model_config = ConfigDict(arbitrary_types_allowed=True, protected_namespaces=())
 
 
-@cache
-def settings_of(kind: Any) -> type[Section]:
+def settings_of(kind: type[Policy]) -> type[Section]:
     """The schema of a policy's settings."""
+    return _schema(cast(Hashable, kind))  # mypy mistakes the class's hash for its instances'
+
+
+@cache
+def _schema(kind: Any) -> type[Section]:
     fields: dict[str, Any] = {}
     if kind.__init__ is Policy.__init__:
         for name, hint in get_type_hints(kind, include_extras=True).items():

@@ -70,7 +70,7 @@ class Run:
                     columns[name][row] = value
             except (ValueError, AttributeError):
                 raise DamageError(f"{file}, line {row + 1} is damaged") from None
-        counts = {
+        counts: dict[str, np.ndarray] = {
             key: columns[key].astype(np.int64) for key in ("step", "tokens") if key in columns
         }
         return {**columns, **counts}

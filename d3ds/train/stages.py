@@ -127,9 +127,9 @@ def _mix(
                 f"stage '{config.name}' cannot replay '{stage.name}': {error}"
             ) from None
         # An earlier stage's parts are replayed in proportion to how much it trained on them.
-        for (key, part), drawn in zip(replayed.items(), stage.draws(), strict=False):
+        for (key, part), draws in zip(replayed.items(), stage.draws(), strict=False):
             parts.setdefault(key, part)
-            earlier_weights[key] += int(drawn)
+            earlier_weights[key] += int(draws)
     corpus, subset, drawn = Corpus(list(parts.values())), config.order.subset, _drawn_by(earlier)
     sources = [
         build.Source(

@@ -1,6 +1,6 @@
 """How far a run has come, and the checkpoints that keep it."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from d3ds.backends.deepspeed.checkpoints import load_checkpoint, save_checkpoint
@@ -47,7 +47,7 @@ class Checkpoints:
         if saved is None:
             return State()
         check_version(self._folder.checkpoints, saved, STATE_VERSION)
-        state = State(**saved | {"format_version": STATE_VERSION})
+        state = replace(State(**saved), format_version=STATE_VERSION)
         self._check_stages(state)
         self._saved_step = self._engine.global_steps
         log.info("resuming %s after step %d", self._folder.path, self._saved_step)
