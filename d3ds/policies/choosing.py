@@ -64,7 +64,8 @@ def make_policies(
         settings |= checked.model_dump(exclude_defaults=True)
         unclaimed = {key: value for key, value in unclaimed.items() if key not in own}
     _check_list(policies)
-    schema = known_keys(*(type(policy) for policy in policies if not _is_ours(policy)))
+    users_kinds: list[Any] = [type(policy) for policy in policies if not _is_ours(policy)]
+    schema = known_keys(*users_kinds)
     return policies, settings | schema.model_validate(unclaimed).model_dump(exclude_defaults=True)
 
 

@@ -52,7 +52,7 @@ def read_evaluations(run: Path) -> list[Evaluation]:
 
 def record_evaluation(run: Path, new: Evaluation) -> None:
     """In place of one of the same weights, task, data and settings."""
-    with writing_to(run), lock(run / f".{EVALUATIONS}.lock", wait=True):  # type: ignore[union-attr]
+    with writing_to(run), lock(run / f".{EVALUATIONS}.lock", wait=True):
         others = [e for e in read_evaluations(run) if (e.basis, e.step) != (new.basis, new.step)]
         _write(run, [*others, new])
 

@@ -4,14 +4,12 @@ A correction of the readers or of the masks changes tokens, and with them the or
 run keeps the rules that it began under, and `run.json` records them.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from logging import ERROR
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from d3ds.config.run import RunConfig
-from d3ds.console import log
+from d3ds.console import no_warnings
 from d3ds.data.parts import Part
 from d3ds.data.records import RULES
 from d3ds.errors import D3dsError
@@ -76,20 +74,10 @@ def old_rules_warning(key: str, used: list[Part], open_new: Callable[[], list[Pa
     if sum(path.stat().st_size for path in files) > _MOST_BYTES_TO_COMPARE:
         return f"{kept}. A new run may get others; they are too large to compare. {_ADVICE}"
     try:
-        with _no_warnings():  # they would be about data that this run does not use
+        with no_warnings():  # they would be about data that this run does not use
             new = {(part.name, part.fingerprint) for part in open_new()}
     except D3dsError as error:
         return f"{kept}. A new run would refuse them: {error}"
     differing = new ^ {(part.name, part.fingerprint) for part in used}
     names = ", ".join(sorted({repr(name) for name, _ in differing}))
     return f"{kept}. A new run would differ in {names}. {_ADVICE}" if differing else None
-
-
-@contextmanager
-def _no_warnings() -> Iterator[None]:
-    level = log.level
-    log.setLevel(ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)

@@ -156,7 +156,6 @@ def test_mistakes_in_the_file_are_named(tmp_path, source, name, words):
         ({"policy": Annotated(), "estimator": "adam"}, ["estimator"]),
         ({"policy": "shuffle", "order": {"score": "length"}}, ["order.score"]),
     ],
-    ids=str,
 )
 def test_a_setting_without_effect_draws_a_warning(settings, keys):
     with warnings.catch_warnings(record=True, action="always") as caught:
