@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from d3ds.backends.optimizers import Optimizers
 from d3ds.backends.ranks import world_size
-from d3ds.backends.shards import Group, ParamShard, place_in
+from d3ds.backends.shards import Group, ParamShard, local, place_in
 from d3ds.errors import D3dsError
 from d3ds.window import Measurement
 
@@ -68,8 +69,13 @@ class Backend(ABC):
 
     @property
     @abstractmethod
-    def optimizer(self) -> torch.optim.Optimizer:
+    def optimizer(self) -> torch.optim.Optimizer | Optimizers:
         """The optimizer inside any wrapper."""
+
+    @property
+    def optimizer_name(self) -> str:
+        optimizer = self.optimizer
+        return optimizer.name if isinstance(optimizer, Optimizers) else type(optimizer).__name__
 
     @property
     @abstractmethod
@@ -89,10 +95,14 @@ class Backend(ABC):
             return f"{self.why_no_gradients}. Policies that need no gradients do work."
         return ""
 
+    def dtype_of(self, parameter: torch.Tensor) -> torch.dtype:
+        """What the model computes with. FSDP's mixed precision casts the weights for each pass."""
+        return parameter.dtype
+
     def weights(self) -> list[torch.Tensor]:
         """This rank's pieces of the trainable weights, however they are sharded."""
         pieces = (getattr(p, "ds_tensor", p) for p in self.module.parameters() if p.requires_grad)
-        return [getattr(piece, "_local_tensor", piece).detach().reshape(-1) for piece in pieces]
+        return [local(piece).detach().reshape(-1) for piece in pieces]
 
     def probing(self) -> AbstractContextManager[None]:
         """Put back whatever the engine counts or keeps during passes made inside."""
@@ -155,13 +165,13 @@ class GradientAccess(Backend):
 
 
 def moment_of(
-    optimizer: torch.optim.Optimizer, master: torch.Tensor, offset: int, length: int
+    optimizer: torch.optim.Optimizer | Optimizers, master: torch.Tensor, offset: int, length: int
 ) -> torch.Tensor:
     """Part of the second moment that hangs on one of the optimizer's own tensors."""
     moment = optimizer.state.get(master, {}).get("exp_avg_sq")
     if moment is None:
-        return torch.zeros(1, device=master.device).expand(length)
-    return moment.reshape(-1)[offset : offset + length]
+        return torch.zeros(1, device=local(master).device).expand(length)
+    return local(moment).reshape(-1)[offset : offset + length]
 
 
 def check_contiguous(module: torch.nn.Module) -> None:

@@ -42,11 +42,14 @@ def backend_for(
         from d3ds.backends.megatron import MegatronBackend, MegatronLoop
 
         return _either(partial(MegatronBackend, *given_loop), partial(MegatronLoop, *given_loop))
-    from d3ds.backends.plain import TorchBackend, TorchLoop
+    from d3ds.backends.plain import TorchBackend, TorchLoop, fsdp_modules
 
-    return _either(
-        partial(TorchBackend, *given_loop, data_group), partial(TorchLoop, *given_loop, data_group)
-    )
+    without = partial(TorchLoop, *given_loop, data_group)
+    if fsdp_modules(engine):
+        from d3ds.backends.fsdp import FsdpBackend
+
+        return _either(partial(FsdpBackend, *given_loop, data_group), without)
+    return _either(partial(TorchBackend, *given_loop, data_group), without)
 
 
 def _either(with_gradients: Callable[[], Backend], without: Callable[[], Backend]) -> Backend:

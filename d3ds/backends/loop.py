@@ -1,11 +1,13 @@
 """What the backends share whose loop, and not an engine, steps the optimizer."""
 
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
 
 from d3ds.backends.base import Backend
+from d3ds.backends.optimizers import Optimizers
 from d3ds.errors import D3dsError
 
 
@@ -13,20 +15,20 @@ class LoopBackend(Backend):
     """It is told the batch sizes, and counts the steps by a hook."""
 
     def __init__(self, optimizer: Any, batch_size: int, micro_batch_size: int | None) -> None:
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise D3dsError(
-                f"attach: optimizer should be torch's, not a {type(optimizer).__name__}"
-            )
-        self._optimizer, self._batch_size = optimizer, batch_size
+        together = Optimizers(optimizer)
+        members = together.members
+        self._optimizer = together if len(members) > 1 else members[0]
+        self._batch_size = batch_size
         self._micro_batch_size = split_batch(
             batch_size, micro_batch_size, self.data_ranks, "attach"
         )
-        steps = self._steps = [0]  # the hook must not keep this backend alive
+        steps = self._steps = [0] * len(members)  # the hooks must not keep this backend alive
 
-        def count(*_: Any) -> None:
-            steps[0] += 1
+        def count(index: int, *_: Any) -> None:
+            steps[index] += 1
 
-        weakref.finalize(self, optimizer.register_step_post_hook(count).remove)
+        for index, member in enumerate(members):
+            weakref.finalize(self, member.register_step_post_hook(partial(count, index)).remove)
 
     @property
     def micro_batch_size(self) -> int:
@@ -37,12 +39,12 @@ class LoopBackend(Backend):
         return self._batch_size
 
     @property
-    def optimizer(self) -> torch.optim.Optimizer:
+    def optimizer(self) -> torch.optim.Optimizer | Optimizers:
         return self._optimizer
 
     @property
     def steps_taken(self) -> int:
-        return self._steps[0]
+        return max(self._steps)
 
 
 def split_batch(batch_size: int, micro_batch_size: int | None, ranks: int, where: str) -> int:

@@ -51,16 +51,15 @@ class TorchLoop(LoopBackend):
         self.data_group = data_group or self._own_data_group()
         super().__init__(optimizer, batch_size, micro_batch_size)
         # FSDP may keep its shards on the host, and compute elsewhere.
-        state = model._get_fsdp_state() if hasattr(model, "_get_fsdp_state") else None
-        device = getattr(state, "_device", None) or getattr(model, "compute_device", None)
+        devices = (group.device for group in fsdp_groups(model))
+        device = next(devices, None) or getattr(model, "compute_device", None)
         self.device = device or next(model.parameters()).device
 
     def _own_data_group(self) -> Group:
         for wrapper in self._wrappers:
             if dist.get_world_size(wrapper.process_group) != world_size():
                 return wrapper.process_group
-        sharded = (m._get_fsdp_state() for m in self.module.modules() if _is_fully_sharded(m))
-        groups = [group for state in sharded for group in state._fsdp_param_groups]
+        groups = fsdp_groups(self.module)
         data_ranks = max((group.mesh_info.mesh.size() for group in groups), default=1)
         if "DTensor" in self._kinds and data_ranks != world_size():
             raise D3dsError(
@@ -71,13 +70,42 @@ class TorchLoop(LoopBackend):
 
     @contextmanager
     def probing(self) -> Iterator[None]:
-        yield
-        for module in filter(_is_fully_sharded, self.module.modules()):
-            module.reshard()  # type: ignore[operator]  # the root waits for a backward pass
+        try:
+            yield
+        finally:
+            self._reshard()
+
+    def _reshard(self) -> None:
+        """Have FSDP2 drop its gathered weights, and stop waiting for a backward pass."""
+        for module in fsdp_modules(self.module):
+            if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
+                module.reset_iter_state()
+            module.reshard()
+
+    def _optimized(self) -> list[tuple[str, torch.nn.Parameter]]:
+        held = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
+        named = self.module.named_parameters()
+        if optimized := [(name, p) for name, p in named if p.requires_grad and id(p) in held]:
+            return optimized
+        raise D3dsError("attach: the optimizer holds none of the model's trainable parameters")
 
 
-def _is_fully_sharded(module: torch.nn.Module) -> bool:
-    return hasattr(module, "_get_fsdp_state")
+def fsdp_modules(model: torch.nn.Module) -> list[Any]:
+    """The modules that `fully_shard` was applied to."""
+    return [module for module in model.modules() if hasattr(module, "_get_fsdp_state")]
+
+
+def fsdp_groups(model: torch.nn.Module) -> list[Any]:
+    """FSDP2's groups of parameters. In older releases of torch, a module has at most one."""
+    states = dict.fromkeys(module._get_fsdp_state() for module in fsdp_modules(model))
+    by_state = (getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group] for s in states)
+    return [group for groups in by_state for group in groups if group is not None]
+
+
+def check_same_weights(held: list[ParamShard]) -> None:
+    """Where the ranks' copies differ, a probe would leave them with a blend."""
+    if len(set(from_all_ranks(bit_sum(shard.of(shard.parameter.data) for shard in held)))) > 1:
+        raise D3dsError("the ranks hold different weights; use DistributedDataParallel")
 
 
 class TorchBackend(TorchLoop, GradientAccess):
@@ -86,15 +114,7 @@ class TorchBackend(TorchLoop, GradientAccess):
     def __init__(self, model: Any, optimizer: Any, *sizes_and_group: Any) -> None:
         super().__init__(model, optimizer, *sizes_and_group)
         self._check()
-        model = self.module
-        optimized = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        self._held = [
-            ParamShard(name, parameter, 0, parameter.numel())
-            for name, parameter in model.named_parameters()
-            if parameter.requires_grad and id(parameter) in optimized
-        ]
-        if not self._held:
-            raise D3dsError("attach: the optimizer holds none of the model's trainable parameters")
+        self._held = [ParamShard(name, p, 0, p.numel()) for name, p in self._optimized()]
         if len({shard.parameter.device for shard in self._held}) > 1:
             raise unsupported("a model that is spread over several devices in one process")
         self.device, self.sizes = self._held[0].parameter.device, whole_sizes(self._held)
@@ -103,11 +123,13 @@ class TorchBackend(TorchLoop, GradientAccess):
         self._twins: dict[int, torch.nn.Parameter] = {}
 
     def _check(self) -> None:
-        if self._kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"}:
-            raise unsupported("FSDP or DTensor; ZeRO-3 shards as they do")
+        if "FullyShardedDataParallel" in self._kinds:
+            raise unsupported("FSDP1 (FullyShardedDataParallel); use fully_shard")
+        if "DTensor" in self._kinds:
+            raise unsupported("DTensor, except from fully_shard")
         if "DataParallel" in self._kinds:
             raise unsupported("torch.nn.DataParallel; start one process for each GPU")
-        if type(self.optimizer).__name__ == "ZeroRedundancyOptimizer":
+        if "ZeroRedundancyOptimizer" in self.optimizer_name:
             raise unsupported("torch's ZeroRedundancyOptimizer; ZeRO-1 shards as it does")
         if self.copies > 1:
             raise unsupported("data parallelism over a part of the ranks")
@@ -123,9 +145,7 @@ class TorchBackend(TorchLoop, GradientAccess):
 
     @contextmanager
     def probing(self) -> Iterator[None]:
-        own = bit_sum(shard.of(shard.parameter.data) for shard in self._held)
-        if len(set(from_all_ranks(own))) > 1:  # a probe would leave them with a blend
-            raise D3dsError("the ranks hold different weights; use DistributedDataParallel")
+        check_same_weights(self._held)
         wanted = {id(shard.parameter) for shard in self._held}
         slots = [
             (module._parameters, name, parameter)

@@ -14,9 +14,14 @@ Group = Any
 """A process group. None stands for all ranks."""
 
 
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's piece of a DTensor, or any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 @dataclass(frozen=True)
 class Cut:
-    """Tensor parallelism's part of a parameter, which is seen as a matrix of `rows` by `width`."""
+    """A rank's part of a split parameter, which is seen as a matrix of `rows` by `width`."""
 
     rows: int
     width: int
@@ -49,7 +54,7 @@ class ParamShard:
         return self.stop - self.start
 
     def of(self, held: torch.Tensor) -> torch.Tensor:
-        return held.reshape(-1)[self.start : self.stop]
+        return local(held).reshape(-1)[self.start : self.stop]
 
     def narrowed(self, start: int, stop: int) -> list["ParamShard"]:
         """What it has between those two indices: one shard, or none."""

@@ -92,7 +92,7 @@ def attach(
         sample_loss_fn: `sample_loss_fn(engine, batch)` is each sample's loss, for policies that
             need it. Default: a causal LM's, from its logits and the batch's `labels`.
         target: For policies that aim at one: a dataset of what the model should learn.
-        optimizer: Without DeepSpeed: the optimizer that the loop steps.
+        optimizer: Without DeepSpeed: the optimizer that the loop steps, or a list of them.
         batch_size: Without DeepSpeed: samples per optimizer step, over all ranks.
         micro_batch_size: Without DeepSpeed: samples per pass. Default: a rank's whole share.
         data_group: For a torch module under model parallelism: the process group among which a
@@ -225,9 +225,11 @@ def _check_schedule(
         steps=steps,
         is_iterable=not is_map_style(dataset),
         has_target=is_map_style(target) and len(target) > 0,
-        optimizer=type(backend.optimizer).__name__,
+        optimizer=backend.optimizer_name,
         has_16_bit_weights=any(
-            p.element_size() == 2 for p in backend.module.parameters() if p.requires_grad
+            backend.dtype_of(p).itemsize == 2
+            for p in backend.module.parameters()
+            if p.requires_grad
         ),
     )
     on_rank_zero(lambda: plans.check(run))

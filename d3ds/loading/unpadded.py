@@ -118,7 +118,7 @@ def _keeps_samples_apart(backend: Backend, network: Any, flash_attention: bool) 
     finally:
         for module, training in modes.items():
             module.training = training
-    rounding = 0.05 if next(network.parameters()).element_size() < 4 else 1e-3
+    rounding = 0.05 if backend.dtype_of(next(network.parameters())).itemsize < 4 else 1e-3
     return bool((one == other).all() & ((one - moved).norm() <= rounding * one.norm()))
 
 

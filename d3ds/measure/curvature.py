@@ -24,6 +24,7 @@ class Lookahead(Gradients):
     arrays = MappingProxyType(Gradients.arrays | {"loss_change": ArraySpec(("steps", "steps"))})
 
     def check(self, run: RunInfo) -> None:
+        super().check(run)
         if run.has_16_bit_weights:
             log.warning("with 16-bit weights, rounding hides most of a look-ahead step; use fp32")
 

@@ -5,6 +5,7 @@ from types import MappingProxyType
 
 import torch
 
+from d3ds.backends.optimizers import is_adam, is_muon
 from d3ds.errors import D3dsError
 from d3ds.loading.batches import Batch
 from d3ds.measure.prober import Prober, Tensors, Vector, stack
@@ -21,6 +22,13 @@ class Gradients(Measurement):
 
     precondition: bool = False
     arrays = MappingProxyType({"gradient": SKETCHES, "gradient_squared": SKETCHES})
+
+    def check(self, run: RunInfo) -> None:
+        if self.precondition and is_muon(run.optimizer or ""):
+            raise D3dsError(
+                f"precondition reads Adam's second moment, which {run.optimizer} does not keep "
+                "for every weight. Leave precondition out."
+            )
 
     def passes(self, shape: WindowShape) -> float:
         return shape.drawn / shape.batch_size
@@ -100,18 +108,17 @@ class SecondMoment(Measurement):
     arrays = MappingProxyType({"second_moment": SKETCH})
 
     def check(self, run: RunInfo) -> None:
-        name = (run.optimizer or "adam").lower()
-        if not ("adam" in name or "lamb" in name) or "adamax" in name or "8bit" in name:
+        if not is_adam(run.optimizer or "adam"):
             raise D3dsError(
-                f"the policy reads Adam's second moment, which {run.optimizer} does not keep. "
-                "In place of the estimator 'adam', use 'fisher'."
+                f"the policy reads Adam's second moment, which {run.optimizer} does not keep "
+                "for every weight. In place of the estimator 'adam', use 'fisher'."
             )
 
     def passes(self, shape: WindowShape) -> float:
         return 0
 
     def run(self, prober: Prober, window: Window) -> Tensors:
-        return {"second_moment": prober.sketcher.sketch(prober.gradients.second_moments())}
+        return {"second_moment": prober.sketcher.sketch(prober.second_moments())}
 
 
 def _preconditioned_sketch(prober: Prober, batch: Batch) -> torch.Tensor:

@@ -53,7 +53,7 @@ class Hutchinson(Measurement):
             choose(window.samples[row], size, key)
             for (row, _), key in zip(draws, keys, strict=True)
         ]
-        moment_root = prober.sketch([v.sqrt() for v in prober.gradients.second_moments()])
+        moment_root = prober.sketch([v.sqrt() for v in prober.second_moments()])
         _, steps = weight_steps(prober)
         devices = [weights.device for weights in prober.gradients.weights()]
         total: Vector = []

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from d3ds.backends.base import GradientAccess, LossFn
+from d3ds.backends.optimizers import is_partly_adam
 from d3ds.backends.ownership import check_one_owner
-from d3ds.backends.ranks import from_all_ranks, sum_over_ranks
+from d3ds.backends.ranks import from_all_ranks, rank, sum_over_ranks
+from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.loading.batches import Batch, Loader
 from d3ds.loading.losses import default_sample_loss, token_losses
@@ -54,7 +56,7 @@ class Prober:
         self._stopwatch = stopwatch or Stopwatch()
         self._modes = ProbeModes(self.backend, loss_fn)
         self._origin: Vector | None = None
-        self._moved = False
+        self._moved = self._has_warned = False
 
     def measure(self, measurements: Sequence[Measurement], window: Window) -> Arrays:
         """Run them, and sum the ranks' parts in one all-reduce. Every rank gets the arrays."""
@@ -145,8 +147,10 @@ class Prober:
     def displacement(self) -> Iterator[torch.Tensor]:
         """The last move as it came out, which 16-bit weights round."""
         assert self._origin is not None
-        for shard, origin in zip(self.gradients.weights(), self._origin, strict=True):
-            yield shard.float() - origin
+        access = self.gradients
+        for shard, moved, origin in zip(access.shards, access.weights(), self._origin, strict=True):
+            dtype = access.dtype_of(shard.parameter)
+            yield moved.to(dtype).float() - origin.to(dtype)
 
     def restore_weights(self) -> None:
         """Undo any move, on all ranks. It also completes a session that an error cut short."""
@@ -179,13 +183,28 @@ class Prober:
     @cached_property
     def dtype(self) -> torch.dtype:
         """Of the first trainable weight of any rank: a pipeline's stage may have none."""
-        own = [p.dtype for p in self.backend.module.parameters() if p.requires_grad][:1]
+        trainable = (p for p in self.backend.module.parameters() if p.requires_grad)
+        own = list(map(self.backend.dtype_of, trainable))[:1]
         return next(dtypes[0] for dtypes in from_all_ranks(own) if dtypes)
+
+    def second_moments(self) -> Vector:
+        """Adam's v. Zeros if only some weights have it: beside those, the rest would seem flat."""
+        moments, name = self.gradients.second_moments(), self.backend.optimizer_name
+        if not is_partly_adam(name, self.backend.optimizer.param_groups):
+            return moments
+        if rank() == 0 and not self._has_warned:
+            log.warning(
+                "under %s only some weights have Adam's second moment, "
+                "so the policy does without it and reads plain gradients",
+                name,
+            )
+        self._has_warned = True
+        return [moment.new_zeros(1).expand(len(moment)) for moment in moments]
 
     @cached_property
     def sqrt_preconditioner(self) -> Vector:
         """sqrt(P) for Adam's P = (v + damping)^(-1/2), or 1 where there is no Adam state."""
-        moments = self.gradients.second_moments()
+        moments = self.second_moments()
         mean = self.mean(moment.sum(dtype=torch.float64) for moment in moments)
         if not mean:
             return [torch.ones(len(moment), device=moment.device) for moment in moments]

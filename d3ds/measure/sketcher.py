@@ -52,8 +52,9 @@ class Sketcher:
         ]
 
     def _signs_of(self, shard: ParamShard, key: int, device: torch.device) -> torch.Tensor:
-        cut = shard.cut
-        start, count = (shard.start, len(shard)) if cut is None else (0, cut.rows * cut.width)
+        starts, _ = shard.runs()
+        cut = shard.cut if len(starts) > 1 else None  # then all are drawn, and its own picked
+        start, count = (int(starts[0]), len(shard)) if cut is None else (0, cut.rows * cut.width)
         signs = self._try_triton(device, lambda gpu: gpu.random_signs(key, start, count, device))
         if signs is None:
             signs = cpu_kernels.random_signs(key, start, count).to(device)

@@ -7,6 +7,7 @@ Its variants name fewer, to save time. The sketches are always checked.
 from dataclasses import dataclass
 
 from tests.backends.deepspeed_engines import Split, Zero
+from tests.backends.fsdp_engine import Fsdp
 from tests.backends.megatron_engine import Megatron
 from tests.backends.torch_engines import Ddp, Engine, OneProcess
 from tests.support.engines import OFFLOAD, SETUPS, Setup
@@ -48,6 +49,13 @@ CASES = [
     Case(3, Ddp(), (TRACE, "secant")),
     Case(3, Ddp({"find_unused_parameters": True, "gradient_as_bucket_view": True}), (TRACE,)),
     Case(3, Ddp({"static_graph": True}, recompute=True), (TRACE,)),
+    Case(2, Fsdp()),
+    Case(2, Fsdp(precision="bf16"), (TRACE,)),
+    Case(2, Fsdp(variant="late sync"), (TRACE, FAILED_PROBE)),
+    Case(2, Fsdp(variant="offload"), (TRACE,)),
+    Case(2, Fsdp(variant="whole norm"), (TRACE, "secant")),
+    Case(2, Fsdp("llama", variant="columns"), (TRACE, "secant")),
+    Case(4, Fsdp("pipeline", replicas=2), (TRACE, RESUME, *ESTIMATORS)),
     *(Case(2, Zero(setup), _zero_checks(setup)) for setup in SETUPS),
     *(Case(1, Zero(Setup(stage, micro=2)), ()) for stage in range(4)),
     *(Case(3, Zero(Setup(stage, micro=2)), ()) for stage in range(3)),

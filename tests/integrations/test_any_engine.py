@@ -8,6 +8,7 @@ import torch.distributed as dist
 import d3ds
 from tests.support.engines import Setup, error_of
 from tests.support.loops import VOCABULARY, mean_loss, numbered, sample_losses
+from tests.support.neighbours import isolated
 
 
 def network():
@@ -21,17 +22,21 @@ def built(kind):
     from torch.distributed import fsdp, optim, tensor
 
     model, mesh = network(), dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
-    if kind == "ZeRO++":
-        engine = Setup(3, batch=4, micro=2, zero={"zero_hpz_partition_size": 2}).engine(model)
+    if kind == "DeepSpeed":
+        engine = Setup(3, batch=4, micro=2, more={"data_efficiency": {"enabled": True}}).engine(
+            model
+        )
         return engine, {}
     keywords = {"batch_size": 4}
-    if kind == "FSDP2":
-        for module in (*model, model):
-            fsdp.fully_shard(module, mesh=mesh)
-    elif kind == "tensor parallel":
+    if kind == "FSDP1":
+        model = fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+    elif kind.endswith("tensor parallel"):
+        grid = dist.init_device_mesh("cpu", (1, mesh.size()), mesh_dim_names=("data", "tensor"))
         plan = {"1": tensor.parallel.ColwiseParallel(), "2": tensor.parallel.RowwiseParallel()}
-        tensor.parallel.parallelize_module(model, mesh, plan)
-        keywords["data_group"] = dist.new_subgroups(1)[0]
+        tensor.parallel.parallelize_module(model, grid["tensor"], plan)
+        keywords["data_group"] = grid.get_group("data")
+        if kind.startswith("FSDP2"):
+            fsdp.fully_shard(model, mesh=grid["data"])
     else:
         model = torch.nn.parallel.DistributedDataParallel(model)
     if kind == "ZeroRedundancyOptimizer":
@@ -46,6 +51,7 @@ def attach(model, keywords, **settings):
     return d3ds.attach(model, numbered(48), steps=6, window=3, **losses, **keywords, **settings)
 
 
+@isolated
 def train(kind, store):
     """Returns the numbers of this rank's samples, and why D3 is refused."""
     model, keywords = built(kind)
@@ -65,17 +71,18 @@ def train(kind, store):
 @pytest.mark.parametrize(
     ("kind", "refusal"),
     [
-        ("FSDP2", "FSDP"),
+        ("FSDP1", "FSDP1"),
+        ("FSDP2, tensor parallel", "FSDP2 with tensor"),
         ("tensor parallel", "DTensor"),
         ("ZeroRedundancyOptimizer", "ZeroRedundancyOptimizer"),
-        ("ZeRO++", "ZeRO++"),
+        ("DeepSpeed", "own data scheduling"),
     ],
 )
 def test_selection_and_balance_work_with_a_store_and_a_ledger(ranks, tmp_path, kind, refusal):
     (first, error), (second, _) = ranks[2].run(train, kind, tmp_path / "store")
     ranks[2].run(train, "DDP", tmp_path / "reference")
     run, reference = (d3ds.open_run(tmp_path / name) for name in ("store", "reference"))
-    trained = first if kind == "tensor parallel" else np.concatenate([first, second], 1).tolist()
+    trained = first if "tensor" in kind else np.concatenate([first, second], 1).tolist()
     assert run.ledger.tolist() == trained
     np.testing.assert_allclose(
         run.array("sample_loss", 0), reference.array("sample_loss", 0), rtol=1e-5
@@ -85,6 +92,7 @@ def test_selection_and_balance_work_with_a_store_and_a_ledger(ranks, tmp_path, k
     assert "Policies that need no gradients do work" in error
 
 
+@isolated
 def without_a_data_group():
     model, keywords = built("tensor parallel")
     return error_of(attach, model, keywords | {"data_group": None}, policy="shuffle")

@@ -47,6 +47,10 @@ def own_globals():
         # Each group has a thread that polls. Hundreds of them would take both cores.
         for group in [group for group in _world.pg_map if group not in earlier]:
             torch.distributed.destroy_process_group(group)
+        if "torch.distributed.tensor" in sys.modules:
+            from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+            _clear_sharding_prop_cache()  # it would hand those groups to the next equal mesh
         gc.collect()
 
 
