@@ -13,6 +13,8 @@ gc.set_threshold(100_000)  # saves a third of the time of imports
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
+_LAUNCHES = {size: Ranks(size) for size in (1, 2, 3, 4)}
+
 # These share the launches of 3 and 4 ranks. The last two leave idle threads behind on them.
 _ON_ONE_WORKER = (
     "tests/scheduler/",
@@ -88,10 +90,16 @@ def shared_data():
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks[n]` is a launch of n ranks, started when it is first used."""
-    launches = {size: Ranks(size) for size in (1, 2, 3, 4)}
-    yield launches
-    for launch in launches.values():
+    yield _LAUNCHES
+    for launch in _LAUNCHES.values():
         launch.stop()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_crowded_launches():
+    yield
+    for launch in _LAUNCHES.values():
+        launch.stop_if_crowded()
 
 
 @pytest.fixture(scope="module")

@@ -40,8 +40,10 @@ def check_model(config: RunConfig, architecture: Any, skeleton: Any, collate: Co
     if config.model.name is not None:
         _check_saved_shapes(config.model, architecture)
     seq_len = max(phase.data.seq_len for phase in config.phases)
-    packing = any(phase.data.packing or phase.data.separate_documents for phase in config.phases)
-    rehearse(config.model, architecture, collate, seq_len, packing=packing)
+    packing = any(phase.data.packing for phase in config.phases)
+    separate = any(phase.data.separate_documents for phase in config.phases)
+    key = "packing" if packing else "separate_documents"
+    rehearse(config.model, architecture, collate, seq_len, packing=packing or separate, key=key)
 
 
 def check_layout(stage: StageConfig, skeleton: Any, architecture: Any) -> None:
@@ -95,9 +97,15 @@ def _shapes(network: Any) -> dict[str, tuple[int, ...]]:
 
 
 def rehearse(
-    model: ModelConfig, architecture: Any, collate: Collate, seq_len: int, *, packing: bool
+    model: ModelConfig,
+    architecture: Any,
+    collate: Collate,
+    seq_len: int,
+    *,
+    packing: bool,
+    key: str = "packing",
 ) -> None:
-    """One training pass. With `packing`, also the test that conversations stay apart."""
+    """One training pass. With `packing`, asked for by `key`, it tests that texts stay apart."""
     kind = architecture.model_type
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
@@ -110,8 +118,8 @@ def rehearse(
                 language_loss(network, collate([Sample(ids, ids)])).backward()
         if packing and not _keeps_conversations_apart(network, collate, ids):
             raise D3dsError(
-                f"data.packing: a {kind} model would attend from one packed conversation to the "
-                "next, or carry its state over; turn packing and separate_documents off"
+                f"data.{key}: a {kind} model would attend from one text of a sample to the "
+                f"next, or carry its state over; turn {key} off"
             )
 
 

@@ -110,7 +110,7 @@ def test_changed_settings_never_reuse_a_result(compared):
     [
         (["--policies", "shuffle"], "two or more"),
         (["--policies", "shuffle,balanse"], "did you mean 'balance'"),
-        (["--policies", "shuffle,d3+balance"], "a policy list is a selector, then"),
+        (["--policies", "shuffle,d3+balance"], "list policies as"),
         (["--policies", "shuffle,d3:windw=3"], "d3:windw=3: schedule.windw: unknown key"),
         (["--policies", "shuffle,d3:adam"], "POLICY:key=value"),
         (["--policies", "shuffle,d3:train.steps=3"], "all entries share train.steps"),

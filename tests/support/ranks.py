@@ -13,8 +13,11 @@ import traceback
 from multiprocessing.connection import Client, Listener, wait
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).resolve().parents[2]
 TIMEOUT = 240
+MOST_THREADS = 120
 
 
 def deepspeed_command(size, *arguments):
@@ -58,6 +61,13 @@ class Ranks:
 
     def first(self, function, *arguments, **keywords):
         return self.run(function, *arguments, **keywords)[0]
+
+    def stop_if_crowded(self):
+        """A process group that an engine leaves behind keeps a thread that polls, for good."""
+        if self._launcher is not None:
+            started = psutil.Process(self._launcher.pid).children(recursive=True)
+            if max((process.num_threads() for process in started), default=0) > MOST_THREADS:
+                self.stop()
 
     def stop(self):
         if self._launcher is not None:

@@ -167,8 +167,8 @@ def test_scores_that_the_records_have(tmp_path):
         (["mix.weights={letters: 1, digit: 1}"], "no source 'digit'; did you mean 'digits'"),
         (["mix.weights={letters: 1}"], "'digits' has no weight"),
         (["mix.weights={letters: -1}"], "mix.weights.letters: should be greater"),
-        (["schedule.policy=greats"], "data.target: the policy 'greats' needs"),
-        (["schedule.policy=[d3, greats]"], "a policy list is"),
+        (["schedule.policy=greats"], "needs a target set: data.target"),
+        (["schedule.policy=[d3, greats]"], "list policies as"),
     ],
 )
 def test_mistakes(tmp_path, overrides, message):
