@@ -47,6 +47,9 @@ class Corpus:
     def part_of(self, index: int) -> int:
         return self._samples.locate(index)[0]
 
+    def parts_of(self, ids: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._samples.ends, ids, side="right")
+
     def by_part(self, per_sample: np.ndarray) -> list[np.ndarray]:
         return np.split(per_sample, np.cumsum([len(part) for part in self.parts])[:-1])
 

@@ -13,6 +13,7 @@ from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import from_all_ranks, on_rank_zero, rank
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.config.train import LayoutName
+from d3ds.data.corpus import Corpus
 from d3ds.errors import D3dsError
 from d3ds.integrations.laying_out import choose_layout, count_labels, pad_collate
 from d3ds.integrations.ordering import Ordering
@@ -202,7 +203,9 @@ def attach(
     planner.open()
     for warning in filter(None, [*unused, plans.default_warning()] if rank() == 0 else ()):
         warnings.warn(f"d3ds: {warning}", ScheduleWarning, stacklevel=2)
-    return Scheduler(planner, loader, prober, steps, epoch, iterable, Recorder(backend, root))
+    seq_len = dataset.parts[0].seq_len if isinstance(dataset, Corpus) else None
+    recorder = Recorder(backend, root, seq_len)
+    return Scheduler(planner, loader, prober, steps, epoch, iterable, recorder)
 
 
 def _check_whole(name: str, value: Any, least: int | None = None) -> None:

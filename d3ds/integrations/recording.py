@@ -1,10 +1,10 @@
-"""Keeps the losses of someone else's loop in its store, for `d3ds show` and `d3ds spikes`."""
+"""Keeps the losses of a training loop in its store, for `d3ds show` and `d3ds spikes`."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +17,25 @@ from d3ds.loading.sample_losses import StepLosses, sample_records, token_losses_
 from d3ds.store.losses import LossLog
 
 
-class Recorder:
-    """Collects the losses of a step's micro-batches, and writes those of all ranks."""
+class RecordedStep(NamedTuple):
+    """A step over all ranks. The arrays are in the ledger's order, and NaN stands for unknown."""
 
-    def __init__(self, backend: Backend, store: Path | None) -> None:
+    loss: float
+    grad_norm: float
+    ids: np.ndarray
+    losses: np.ndarray
+    targets: np.ndarray
+    """The number of terms in each sample's loss."""
+
+
+class Recorder:
+    """Collects the losses of a step's micro-batches, and writes those of all ranks.
+
+    `seq_len` is for d3ds's own samples: see `StepLosses`.
+    """
+
+    def __init__(self, backend: Backend, store: Path | None, seq_len: int | None = None) -> None:
+        self._seq_len = seq_len
         self._backend, self._log = backend, None if store is None else LossLog(store)
         self._parts: list[MicroBatch] = []
         self._losses = StepLosses(0)
@@ -28,7 +43,7 @@ class Recorder:
     def begin(self, step: int, parts: list[MicroBatch]) -> None:
         """With this rank's micro-batches of a step, which is numbered from 0."""
         self._step, self._parts = step, parts
-        self._losses = StepLosses(self._backend.batch_size)
+        self._losses = StepLosses(self._backend.batch_size, self._seq_len)
 
     def add(
         self, loss: torch.Tensor, terms: torch.Tensor | None = None, weight: float | None = None
@@ -52,22 +67,27 @@ class Recorder:
             terms = loss.float()
         self._losses.add(part, loss * (part.share if weight is None else weight), terms)
 
-    def write(self, grad_norm: Any = None) -> None:
+    def write(self, grad_norm: Any = None) -> RecordedStep | None:
         """Nothing happens until every micro-batch of the step has been added."""
         backend = self._backend
         if self._log is None or not self._parts or len(self._losses) < len(self._parts):
-            return
-        loss, sums = self._losses.sums()
-        totals = sum_over_ranks(np.append(sums.sum(axis=1), loss), backend.device) / backend.copies
+            return None
+        (loss, sums), ids = self._losses.sums(), np.zeros(backend.batch_size)
+        for part in self._parts:
+            ids[part.places] = part.ids
+        totals = sum_over_ranks(np.concatenate([[loss], ids, sums.ravel()]), backend.device)
+        [loss], ids, cells = np.split(totals / backend.copies, [1, 1 + len(ids)])
+        records = sample_records(cells.reshape(sums.shape))
         if grad_norm is None and hasattr(backend.model, "get_global_grad_norm"):
             grad_norm = backend.model.get_global_grad_norm()
         if hasattr(grad_norm, "full_tensor"):  # of FSDP, and a collective
             grad_norm = grad_norm.full_tensor()
+        norm = math.nan if grad_norm is None else float(grad_norm)
         if rank() == 0:
-            records = sample_records(totals[:-1].reshape(-1, 1, 2))
-            norm = math.nan if grad_norm is None else float(grad_norm)
-            self._log.write(self._step, totals[-1], norm, records)
+            self._log.write(self._step, loss, norm, records)
         self._parts = []
+        losses, targets = records["loss"].astype(float), records["targets"].astype(np.int64)
+        return RecordedStep(float(loss), norm, ids.astype(np.int64), losses, targets)
 
     def sync(self) -> None:
         if self._log is not None and rank() == 0:

@@ -14,7 +14,7 @@ from d3ds.backends.ownership import weights_checksum
 from d3ds.backends.ranks import from_all_ranks, rank, world_size
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
-from d3ds.integrations.recording import Recorder
+from d3ds.integrations.recording import RecordedStep, Recorder
 from d3ds.loading.batches import Loader, MicroBatch
 from d3ds.loading.layout import Work
 from d3ds.measure.prober import Prober
@@ -132,12 +132,14 @@ class Scheduler:
         """
         self._recorder.add(loss)
 
-    def record_step(self, grad_norm: torch.Tensor | float | None = None) -> None:
+    def record_step(self, grad_norm: torch.Tensor | float | None = None) -> RecordedStep | None:
         """Write the step's losses to the store. Call it on all ranks, after the optimizer's step.
 
         It does nothing before the step's last micro-batch. A ZeRO engine gives its own `grad_norm`.
+        Every rank gets back the step's `loss` and `grad_norm`, and the `ids`, `losses` and
+        `targets` of its samples.
         """
-        self._recorder.write(grad_norm)
+        return self._recorder.write(grad_norm)
 
     def state_dict(self) -> dict[str, Any]:
         """The position and every rank's random state. Call it on all ranks, between steps."""

@@ -1,6 +1,5 @@
 """Each sample's loss, taken from the training pass itself."""
 
-from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from d3ds.loading.batches import MicroBatch
 from d3ds.store.losses import SAMPLE, SLICES, pack_slices
 
-_MOST_NODES = 32  # a loss is a few operations from its cross-entropy
+_MOST_OPERATIONS = 16  # between a loss and its cross-entropy
 
 
 def token_losses_behind(loss: torch.Tensor) -> torch.Tensor | None:
@@ -19,20 +18,26 @@ def token_losses_behind(loss: torch.Tensor) -> torch.Tensor | None:
     Autograd holds the log-probabilities until the backward pass, so this is one gather, and the
     pass stays as it was. None for a fused or compiled loss, and where a hook has moved the tensors.
     """
-    nodes: deque[Any] = deque([loss.grad_fn] if loss.grad_fn else [])
-    for _ in range(_MOST_NODES):
-        if not nodes:
-            break
-        node = nodes.popleft()
-        if node.name() in ("NllLossBackward0", "NllLoss2DBackward0"):
-            if getattr(node._raw_saved_self, "unpack_hook", None) or node._saved_self.ndim < 2:
-                break
-            ignored = node._saved_ignore_index - 2**64 * (node._saved_ignore_index >= 2**63)
-            is_ignored = node._saved_target == ignored
-            targets = node._saved_target.masked_fill(is_ignored, 0)
-            picked = node._saved_self.detach().gather(1, targets[:, None]).squeeze(1)
-            return picked.float().neg().masked_fill(is_ignored, torch.nan).ravel()
-        nodes.extend(earlier for earlier, _ in node.next_functions if earlier is not None)
+    node = _nearest_cross_entropy(loss)
+    if node is None or getattr(node._raw_saved_self, "unpack_hook", None):
+        return None
+    log_probabilities, targets = node._saved_self.detach(), node._saved_target
+    if log_probabilities.ndim < 2:
+        return None
+    ignored = node._saved_ignore_index - 2**64 * (node._saved_ignore_index >= 2**63)
+    is_ignored = targets == ignored
+    picked = log_probabilities.gather(1, targets.masked_fill(is_ignored, 0)[:, None]).squeeze(1)
+    return picked.float().neg().masked_fill(is_ignored, torch.nan).ravel()
+
+
+def _nearest_cross_entropy(loss: torch.Tensor) -> Any:
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    for _ in range(_MOST_OPERATIONS):
+        for node in nodes:
+            if node.name() in ("NllLossBackward0", "NllLoss2DBackward0"):
+                return node
+        earlier = (each for node in nodes for each, _ in node.next_functions if each is not None)
+        nodes = list(dict.fromkeys(earlier))
     return None
 
 
@@ -44,6 +49,7 @@ class StepLosses:
 
     def __init__(self, batch_size: int, seq_len: int | None = None) -> None:
         self._batch_size, self._seq_len = batch_size, seq_len
+        self._slices = SLICES if seq_len else 1
         self._parts: list[MicroBatch] = []
         self._values: list[torch.Tensor] = []  # each pass's loss, and then its terms
 
@@ -57,8 +63,8 @@ class StepLosses:
         self._values.append(loss if terms is None else torch.cat([loss, terms.detach().ravel()]))
 
     def sums(self) -> tuple[float, np.ndarray]:
-        """This rank's loss; and [samples, SLICES, 2], its sums of terms and how many they are."""
-        sums, loss = np.zeros((self._batch_size, SLICES, 2)), 0.0
+        """This rank's loss; and [samples, slices, 2], its sums of terms and how many they are."""
+        sums, loss = np.zeros((self._batch_size, self._slices, 2)), 0.0
         ends = np.cumsum([len(values) for values in self._values])
         on_host = np.split(torch.cat(self._values).cpu().numpy(), ends[:-1])
         for part, values in zip(self._parts, on_host, strict=True):
@@ -67,13 +73,13 @@ class StepLosses:
                 continue
             counted = np.flatnonzero(~np.isnan(terms))
             samples = np.searchsorted(starts, counted, side="right") - 1
-            cells = samples * SLICES
+            cells = samples * self._slices
             if self._seq_len:  # a term is of the token after its own
                 slices = (counted - starts[samples] + 1) * SLICES // self._seq_len
                 cells += np.minimum(slices, SLICES - 1)
             for column, weights in enumerate([terms[counted], None]):
-                added = np.bincount(cells, weights, len(starts) * SLICES)
-                sums[part.places, :, column] = added.reshape(-1, SLICES)
+                added = np.bincount(cells, weights, len(starts) * self._slices)
+                sums[part.places, :, column] = added.reshape(-1, self._slices)
         return loss, sums
 
 
@@ -91,6 +97,9 @@ def _starts(part: MicroBatch, terms: int) -> np.ndarray | None:
     samples = len(part.places)
     if not samples or not terms:
         return None
+    if part.lengths is not None and terms != samples:  # in one row, and each may be packed
+        fits = sum(part.lengths) - terms in (0, 1)
+        return np.cumsum([0, *part.lengths[: samples - 1]]) if fits else None
     fields = part.inputs if isinstance(part.inputs, Mapping) else {}
     ids: Any = fields.get("input_ids")
     rows, length = ids.shape if getattr(ids, "ndim", 0) == 2 else (samples, terms // samples)

@@ -14,7 +14,8 @@ from d3ds.backends.ranks import on_all_ranks, on_rank_zero, sum_over_ranks, worl
 from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.data.samples import count_targets
-from d3ds.loading.batches import MicroBatch
+from d3ds.incident.samples import record_sources
+from d3ds.integrations.recording import RecordedStep
 from d3ds.loading.layout import Work
 from d3ds.report.page import REPORT, refresh_report
 from d3ds.store.writer import list_stages, record_left_out
@@ -31,7 +32,7 @@ from d3ds.train.rates import learning_rate
 from d3ds.train.stages import Stage
 from d3ds.train.state import Checkpoints
 from d3ds.train.stopping import Stopped, StopRequest
-from d3ds.train.tally import Tally
+from d3ds.train.tally import Tally, unreported_norm
 
 _PROBE_PASSES_PER_STOP_CHECK = 16
 
@@ -108,14 +109,18 @@ class _Run:
         objective.state = state.objective or objective.state
         with stage_progress(stage, scheduler.step) as show, closing(scheduler.by_step()) as steps:
             try:
+                if engine.global_steps == 0:
+                    metrics.validate_at_start(stage)
                 metrics.start_clock(scheduler.figures["seconds"])
                 for _ in steps:
                     step = scheduler.step + 1
                     rate = self._set_rate(stage, step)
-                    tally = self._take_step(stage, step, scheduler.micro_batches, objective)
+                    tally, recorded = self._take_step(stage, step, scheduler, objective)
                     state.work = tuple(scheduler.work.plus(Work(*state.work)))
                     waited = scheduler.figures["seconds"]
-                    line, stops = metrics.record(stage, tally, rate, waited, self._stop.requested)
+                    line, stops = metrics.record(
+                        stage, tally, recorded, rate, waited, self._stop.requested
+                    )
                     show(step, line)
                     if step == stage.steps or engine.global_steps % settings.checkpoint_every == 0:
                         self._checkpoints.save(state, scheduler)
@@ -128,17 +133,21 @@ class _Run:
                 raise
 
     def _take_step(
-        self, stage: Stage, step: int, parts: list[MicroBatch], objective: Objective
-    ) -> Tally:
-        engine, tally = self._engine, self._metrics.new_tally(stage)
-        for index, part in enumerate(parts):
-            with tally.watching(engine.module, part):
-                weighted, loss = objective.loss(engine, stage, step, parts, index)
+        self, stage: Stage, step: int, scheduler: d3ds.Scheduler, objective: Objective
+    ) -> tuple[Tally, RecordedStep]:
+        engine, parts, tally, norm = self._engine, scheduler.micro_batches, Tally(), None
+        for index, (part, weight) in enumerate(zip(parts, scheduler.loss_weights, strict=True)):
+            weighted, loss = objective.loss(engine, stage, step, parts, index)
+            scheduler.record_loss(loss / (weight or 1))  # a stand-in has no weight
             engine.backward(weighted)
+            if index == len(parts) - 1:
+                norm = unreported_norm(engine)
             engine.step()
             tally.add(loss, part)
         self._state.objective = objective.state
-        return tally
+        recorded = scheduler.record_step(norm)
+        assert recorded is not None
+        return tally, recorded
 
     def _attach(self, stage: Stage) -> d3ds.Scheduler:
         settings, store = stage.config.train, self._folder.store
@@ -166,6 +175,8 @@ class _Run:
             )
         if stage.config.order.subset is not None:
             on_rank_zero(lambda: record_left_out(store / stage.name, stage.is_left_out()))
+        sources = stage.corpus.parts, stage.config.data, self._job.tokenizer
+        on_rank_zero(lambda: record_sources(store / stage.name, *sources))
         first_step = self._engine.global_steps - self._state.stages[stage.name]
         on_rank_zero(lambda: self._folder.log_stage(stage, first_step))
         if self._state.scheduler is not None:

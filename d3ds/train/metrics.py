@@ -4,21 +4,20 @@ import math
 import time
 from typing import Any
 
-import numpy as np
-
 from d3ds.backends.deepspeed.loggers import write_figures
 from d3ds.backends.ranks import rank, sum_over_ranks, world_size
 from d3ds.errors import D3dsError
+from d3ds.integrations.recording import RecordedStep
 from d3ds.loading.layout import Work
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
-from d3ds.train.progress import monitored
+from d3ds.train.progress import log_validation, monitored
 from d3ds.train.stages import Stage
 from d3ds.train.state import State
-from d3ds.train.tally import Tally
+from d3ds.train.tally import Tally, source_losses
 from d3ds.train.validation import validate
 
-_STEPS_PER_READING = 10  # of the clock, and of the loss by source
+_STEPS_PER_READING = 10  # of the clock
 
 
 class Metrics:
@@ -27,24 +26,32 @@ class Metrics:
     def __init__(self, engine: Any, job: Job, folder: RunFolder, state: State) -> None:
         self._engine, self._job, self._folder, self._state = engine, job, folder, state
         self._valid: dict[str, Any] | None = None  # of the current weights, if measured
+        self._initial: dict[str, Any] = {}
         self._started = self._waited = 0.0
 
     def start_clock(self, seconds_waited: float) -> None:
         """Before a step is planned and loaded. `seconds_waited` is the scheduler's total so far."""
         self._started, self._waited = time.perf_counter(), seconds_waited
 
-    def new_tally(self, stage: Stage) -> Tally:
-        return Tally(stage.corpus, (self._engine.global_steps + 1) % _STEPS_PER_READING == 0)
+    def validate_at_start(self, stage: Stage) -> None:
+        """Step 1's line takes the result as `initial`, so that the metrics keep a line a step."""
+        self._initial = validate(self._engine, self._job, stage.config.train.eval_samples)
+        log_validation("before step 1", self._initial)
 
     def record(
-        self, stage: Stage, tally: Tally, rate: float, seconds_waited: float, wants_stop: bool
+        self,
+        stage: Stage,
+        tally: Tally,
+        recorded: RecordedStep,
+        rate: float,
+        seconds_waited: float,
+        wants_stop: bool,
     ) -> tuple[dict[str, Any], bool]:
         """The step's metrics, and whether any rank wants to stop: both share one collective."""
         engine, state = self._engine, self._state
-        *sums, (stops, _) = sum_over_ranks([*tally.sums(), (wants_stop, 0)], engine.device)
+        loss, tokens, stops = sum_over_ranks([*tally.sums(), wants_stop], engine.device)
         # Only now has a GPU finished the step.
         seconds, waited = time.perf_counter() - self._started, seconds_waited - self._waited
-        loss, tokens = sums[0]
         loss /= world_size() * engine.gradient_accumulation_steps()
         self._require_finite("loss", loss)
         state.stages[stage.name] += 1
@@ -53,10 +60,14 @@ class Metrics:
         state.schedule_seconds += waited
 
         line = {"step": engine.global_steps, "loss": loss, "lr": rate, "tokens": state.tokens}
+        if not math.isnan(recorded.grad_norm):
+            line["grad_norm"] = recorded.grad_norm
         if stage.name:
             line["stage"] = stage.name
-        if by_source := tally.source_losses(np.array(sums)):
+        if by_source := source_losses(stage.corpus, recorded):
             line["train"] = by_source
+        if line["step"] == 1 and self._initial:
+            line["initial"] = self._initial
         settings, is_last = stage.config.train, state.stages[stage.name] == stage.steps
         is_due = settings.eval_every and engine.global_steps % settings.eval_every == 0
         self._valid = self._validate(settings.eval_samples) if is_due or is_last else None

@@ -35,17 +35,22 @@ def stage_progress(stage: Stage, done: int) -> Iterator[Callable[[int, dict[str,
         bar.update(task, completed=step, description=figures)
         if not has_bar and (step % stage.config.train.log_every == 0 or step == stage.steps):
             log.info("%s %d/%d  %s", label, step, stage.steps, figures)
-        if "valid" in metrics:
-            sources = ", ".join(f"{n} {v['loss']:.3f}" for n, v in metrics["valid"].items())
-            log.info("%s %d  valid loss %.4f (%s)", label, step, metrics["valid_loss"], sources)
+        log_validation(f"{label} {step}", metrics)
 
     with bar:
         yield show
 
 
+def log_validation(when: str, metrics: dict[str, Any]) -> None:
+    if "valid" in metrics:
+        sources = ", ".join(f"{n} {v['loss']:.3f}" for n, v in metrics["valid"].items())
+        log.info("%s  valid loss %.4f (%s)", when, metrics["valid_loss"], sources)
+
+
 def monitored(metrics: dict[str, Any], tokens_per_second: float) -> dict[str, float]:
     """DeepSpeed's own `train_loss` is that of rank 0 alone."""
     figures = {"Train/loss": metrics["loss"], "Train/tokens_per_second": tokens_per_second}
+    figures |= {"Train/grad_norm": metrics["grad_norm"]} if "grad_norm" in metrics else {}
     figures |= {f"Train/loss/{name}": loss for name, loss in metrics.get("train", {}).items()}
     figures |= {f"Valid/loss/{name}": v["loss"] for name, v in metrics.get("valid", {}).items()}
     return figures | ({"Valid/loss": metrics["valid_loss"]} if "valid" in metrics else {})

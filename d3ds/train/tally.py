@@ -1,68 +1,48 @@
-"""Adding up one step's loss and tokens, and on request its loss by source."""
+"""Adding up one step's loss and tokens, its gradient norm, and its loss by source."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import torch
 
 from d3ds.data.corpus import Corpus
-from d3ds.data.samples import IGNORED
+from d3ds.integrations.recording import RecordedStep
 from d3ds.loading.batches import MicroBatch
 
 
 class Tally:
     """One step's losses on this rank. They stay on the device, so no micro-batch waits for one."""
 
-    def __init__(self, corpus: Corpus, by_source: bool) -> None:
-        self._corpus = corpus
-        self._by_source = by_source and len(corpus.parts) > 1
+    def __init__(self) -> None:
         self._losses: list[torch.Tensor] = []
         self._targets = 0
-        self._samples: list[torch.Tensor] = []  # each one's summed loss, and its targets
-        self._sample_ids: list[int] = []
 
     def add(self, loss: torch.Tensor, part: MicroBatch) -> None:
         self._losses.append(loss.detach())
         self._targets += part.count
 
-    def sums(self) -> np.ndarray:
-        """Rows of (loss, targets): the step's, and then the sums over each source's tokens."""
-        sums = np.zeros((1 + len(self._corpus.parts) if self._by_source else 1, 2))
-        sums[0] = sum(torch.stack(self._losses).tolist()), self._targets
-        if self._by_source:
-            rows = [1 + self._corpus.part_of(index) for index in self._sample_ids]
-            np.add.at(sums, rows, torch.cat(self._samples).cpu().numpy())
-        return sums
+    def sums(self) -> tuple[float, int]:
+        """Of the losses, and of the targets."""
+        return sum(torch.stack(self._losses).tolist()), self._targets
 
-    @contextmanager
-    def watching(self, model: torch.nn.Module, part: MicroBatch) -> Iterator[None]:
-        """Takes the logits of training's own pass, so it needs no other."""
 
-        def read(module: Any, inputs: Any, output: Any) -> None:
-            if torch.is_grad_enabled():  # an objective may look at other micro-batches first
-                self._add_samples(output.logits.detach(), part)
+def unreported_norm(engine: Any) -> torch.Tensor | None:
+    """Before a step: the gradient norm in fp32 without ZeRO, the one that DeepSpeed discards."""
+    if engine.optimizer is not engine.basic_optimizer or engine.torch_autocast_z0_gradscaler:
+        return None
+    gradients = [p.grad for p in engine.module.parameters() if p.grad is not None]
+    return torch.nn.utils.get_total_norm(gradients)
 
-        if not self._by_source:
-            yield
-            return
-        with model.register_forward_hook(read):
-            yield
 
-    def _add_samples(self, logits: torch.Tensor, part: MicroBatch) -> None:
-        labels = part.inputs["labels"][:, 1:]
-        losses = [  # row by row, as the logits of a whole micro-batch are large
-            torch.nn.functional.cross_entropy(row[:-1].float(), targets, reduction="none")
-            for row, targets in zip(logits, labels, strict=True)
-        ]
-        pair = (torch.stack(losses), labels != IGNORED)
-        self._samples.append(torch.stack([part.sum_by_sample(each) for each in pair], 1))
-        self._sample_ids += part.ids.tolist()
-
-    def source_losses(self, sums: np.ndarray) -> dict[str, float]:
-        """From the `sums` of all ranks. A source that the step did not draw has none."""
-        by_name: dict[str, Any] = {}
-        for part, row in zip(self._corpus.parts, sums[1:], strict=False):
-            by_name[part.name] = by_name.get(part.name, 0) + row
-        return {name: loss / targets for name, (loss, targets) in by_name.items() if targets}
+def source_losses(corpus: Corpus, step: RecordedStep) -> dict[str, float]:
+    """The mean over each source's tokens. A source that the step did not draw has none."""
+    if len(corpus.parts) == 1:
+        return {}
+    parts = corpus.parts_of(step.ids)
+    sums = np.bincount(parts, np.where(step.targets > 0, step.losses, 0) * step.targets)
+    targets = np.bincount(parts, step.targets)
+    by_name: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for number in np.flatnonzero(targets):
+        by_name[corpus.parts[number].name] += sums[number], targets[number]
+    return {name: float(loss / count) for name, (loss, count) in by_name.items()}

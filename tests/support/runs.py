@@ -9,6 +9,7 @@ import yaml
 from click.testing import CliRunner
 from safetensors.numpy import load_file
 
+from d3ds import open_run
 from d3ds.cli import d3ds
 from d3ds.config.loading import load_config
 from d3ds.errors import D3dsError
@@ -74,6 +75,7 @@ def train_on_rank(config, *overrides, stop_at=None, crash_at=None):
     """What `d3ds.train` does on a rank. Returns its log, which ends with the error if one came.
 
     The run is asked to stop, or dies, at that call of the model, counting probes and validation.
+    The count begins with the first call that takes a gradient or follows a step.
     """
     import torch
 
@@ -83,7 +85,8 @@ def train_on_rank(config, *overrides, stop_at=None, crash_at=None):
     stop, calls = StopRequest(), []
 
     def count(module, inputs):
-        if type(module).__name__ == "DeepSpeedEngine":
+        is_engine = type(module).__name__ == "DeepSpeedEngine"
+        if is_engine and (calls or module.global_steps or torch.is_grad_enabled()):
             calls.append(None)
             stop.requested |= len(calls) == stop_at
             if len(calls) == crash_at:
@@ -117,6 +120,7 @@ def weights_of(run):
 def assert_identical(run, other):
     assert list(ledger(run)) == list(ledger(other))
     assert metrics_of(run) == metrics_of(other)
+    np.testing.assert_equal(open_run(run).sample_losses, open_run(other).sample_losses)
     np.testing.assert_equal(weights_of(run), weights_of(other))
 
 
@@ -124,6 +128,7 @@ def assert_equal_to_rounding(run, other):
     assert samples_of(run) == samples_of(other)
     losses, other_losses = ([line["loss"] for line in metrics_of(r)] for r in (run, other))
     np.testing.assert_allclose(losses, other_losses, rtol=1e-5)
+    np.testing.assert_allclose(*(open_run(r).sample_losses for r in (run, other)), rtol=1e-3)
     for name, weights in weights_of(run).items():
         np.testing.assert_allclose(weights, weights_of(other)[name], atol=2e-4, err_msg=name)
 
