@@ -73,8 +73,12 @@ class TrainConfig(Section):
     """The most token positions in one pass on one rank. A step then takes the passes it needs."""
     layout: LayoutName | None = None
     """How a step's samples are shared among ranks and passes. Default: `auto`."""
+    optimizer: Literal["adamw", "muon"] | None = None
+    """`muon` leaves embeddings, head and vectors to AdamW. Default: the JSON's type, or `adamw`."""
     lr: PositiveFloat = 3e-4
     """The peak learning rate."""
+    muon_lr: PositiveFloat = 0.02
+    """The peak learning rate of the matrices that Muon trains. It follows the same schedule."""
     lr_schedule: Literal["cosine", "wsd", "constant"] = "cosine"
     """What follows the warm-up. `wsd` stays level, then falls linearly."""
     warmup_steps: NonNegativeInt | None = None
@@ -84,11 +88,11 @@ class TrainConfig(Section):
     min_lr_ratio: float = Field(default=0.1, ge=0, le=1)
     """The final learning rate, as a share of the peak."""
     weight_decay: NonNegativeFloat = 0.1
-    """AdamW's decay, on matrices only."""
+    """Decoupled weight decay, on matrices only."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """AdamW's betas."""
     clip: NonNegativeFloat = 1.0
-    """The largest gradient norm. 0 turns clipping off."""
+    """The largest gradient norm. 0 turns clipping off, and is the default with Muon."""
     reweight: Literal["linupper", "quadratic", "extremes"] | None = None
     """Dynamic Loss: after the warm-up, weight a batch's samples by their loss."""
     reweight_temperature: PositiveFloat = 0.4
@@ -116,4 +120,12 @@ class TrainConfig(Section):
 
 
 # One optimizer and one model serve every stage, so a stage cannot change these.
-WHOLE_RUN_KEYS = ("weight_decay", "betas", "clip", "precision", "seed", "keep_checkpoints")
+WHOLE_RUN_KEYS = (
+    "optimizer",
+    "weight_decay",
+    "betas",
+    "clip",
+    "precision",
+    "seed",
+    "keep_checkpoints",
+)

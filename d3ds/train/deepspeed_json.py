@@ -23,6 +23,8 @@ _SHARED_KEYS = {
     "optimizer.params.weight_decay": "weight_decay",
 }
 """Settings that both files can give."""
+_RATES_UNDER_MUON = {"lr": "optimizer.params.adam_lr", "muon_lr": "optimizer.params.muon_lr"}
+"""In DeepSpeed's JSON, `lr` stands for either of these that is missing."""
 _ONLY_IN_TORCH = ("amsgrad", "maximize", "foreach", "fused", "capturable", "differentiable")
 _ACCUMULATION = "gradient_accumulation_steps"
 _LARGEST_DEFAULT_MICRO_BATCH = 8
@@ -54,6 +56,7 @@ def reconcile(config: RunConfig, settings: dict[str, Any], ranks: int) -> RunCon
     """The config with the JSON's numbers taken in, and every batch size resolved."""
     if config.stages and "scheduler" in settings:
         raise D3dsError(f"{config.deepspeed}: scheduler: each stage has its own; remove this one")
+    _check_hpz(config, settings, ranks)
     fixed = _fixed_by(settings)
     if begun := begun_precision(config):
         fixed["precision"] = ("the precision of this run's checkpoints", begun)
@@ -62,9 +65,32 @@ def reconcile(config: RunConfig, settings: dict[str, Any], ranks: int) -> RunCon
         stage.model_copy(update={"train": _resolve(config, index, fixed, passes, ranks)})
         for index, stage in enumerate(config.phases)
     ]
+    _check_optimizer(config, settings, stages[0].train)
     if config.stages:  # the top level must not contradict the stages
         return config.model_copy(update={"stages": stages, "train": stages[0].train})
     return config.model_copy(update={"train": stages[0].train})
+
+
+def _check_hpz(config: RunConfig, settings: dict[str, Any], ranks: int) -> None:
+    key = "zero_optimization.zero_hpz_partition_size"
+    if isinstance(size := lookup(settings, key), int) and 1 < size < ranks and ranks % size:
+        raise D3dsError(f"{config.deepspeed}: {key}: {size} does not divide {ranks} ranks")
+
+
+def _check_optimizer(config: RunConfig, settings: dict[str, Any], train: TrainConfig) -> None:
+    in_json = _fixed(settings, "optimizer.type")
+    if train.optimizer and in_json and train.optimizer != str(in_json).lower():
+        raise D3dsError(
+            f"train.optimizer is {train.optimizer}, but {config.deepspeed} sets optimizer.type to "
+            f"{in_json}. Leave out one of them."
+        )
+    scheduler = lookup(settings, "scheduler.type")
+    has_two_rates = train.optimizer == "muon" and train.muon_lr != train.lr
+    if has_two_rates and scheduler not in (None, "WarmupCosineLR"):
+        raise D3dsError(
+            f"{config.deepspeed}: scheduler: {scheduler} would give Muon the rate of AdamW. "
+            "Remove it, and use train.lr_schedule."
+        )
 
 
 def _resolve(
@@ -82,6 +108,8 @@ def _resolve(
                 f"{where}.{key} is {given[key]}, but {config.deepspeed} sets {json_key} to "
                 f'{value}. Make them agree, or write "auto" there.'
             )
+    if given.get("optimizer") == "muon":  # ZeRO clips Muon's update, whose norm is far above 1
+        given.setdefault("clip", 0.0)
     train = TrainConfig.parse(given, where=f"{config.deepspeed}: ")
     batch, micro = train.batch_size, train.micro_batch_size
     if passes is not None:
@@ -111,6 +139,11 @@ def _fixed(settings: dict[str, Any], key: str) -> Any:
 def _fixed_by(settings: dict[str, Any]) -> dict[str, tuple[str, Any]]:
     """For each `train` key that the JSON decides: the JSON's key, and the value."""
     fixed = {key: (name, _fixed(settings, name)) for name, key in _SHARED_KEYS.items()}
+    if str(lookup(settings, "optimizer.type")).lower() == "muon":
+        fixed |= {"optimizer": ("optimizer.type", "muon"), "muon_lr": fixed["lr"]}
+    for key, name in _RATES_UNDER_MUON.items():
+        if _fixed(settings, name) is not None:
+            fixed[key] = (name, _fixed(settings, name))
     for precision in ("fp16", "bf16"):
         if _fixed(settings, f"{precision}.enabled"):
             fixed["precision"] = (f"{precision}.enabled", precision)
@@ -147,13 +180,22 @@ def complete(
             settings[logger] = {"job_name": logger} | settings[logger] | {"output_path": str(logs)}
 
     optimizer = settings.setdefault("optimizer", {})
+    if train.optimizer == "muon":
+        optimizer["type"] = "Muon"
     optimizer.setdefault("type", "AdamW")
     options = optimizer.setdefault("params", {})
     options |= {"lr": train.lr, "weight_decay": train.weight_decay}
-    if str(optimizer.get("type")).lower() in ("adam", "adamw"):
+    # DeepSpeed's own Adam must be compiled, which pays off only where it is offloaded.
+    is_offloaded = lookup(zero, "offload_optimizer.device") == "cpu"
+    if train.optimizer == "muon":
+        options |= {"adam_lr": train.lr, "muon_lr": train.muon_lr, "betas": list(train.betas)}
+        options.setdefault("torch_adam", not (is_offloaded and on_gpu))
+        if zero.get("stage") == 3 and _fixed(zero, "reduce_scatter") is None:
+            zero["reduce_scatter"] = False  # DeepSpeed refuses Muon with it
+        # It serves NVMe offload only, and DeepSpeed does not restore that buffer on a resume.
+        zero.pop("save_muon_momentum_buffer_in_memory", None)
+    elif str(optimizer.get("type")).lower() in ("adam", "adamw"):
         options["betas"] = list(train.betas)
-        # DeepSpeed's own Adam must be compiled, which pays off only where it is offloaded.
-        is_offloaded = lookup(zero, "offload_optimizer.device") == "cpu"
         _choose_adam(options, on_gpu, prefer_torch="optimizer" not in given and not is_offloaded)
 
     automatic = {

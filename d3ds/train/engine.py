@@ -1,13 +1,14 @@
 """Building the DeepSpeed engine for a job."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 
+from d3ds.backends.deepspeed import muon
 from d3ds.backends.deepspeed.checkpoints import start_from
 from d3ds.backends.deepspeed.engine import full_shape
 from d3ds.backends.deepspeed.state import load_whole_state_dict
@@ -17,6 +18,7 @@ from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.randomness import seed_all
+from d3ds.run.manifest import read_manifest
 from d3ds.train.job import Job
 from d3ds.train.loss import language_loss
 from d3ds.train.model import build_model
@@ -36,17 +38,36 @@ def build_engine(job: Job, resumes: bool = False) -> Any:
     seed_all(config.train.seed)
     with _partitioning(settings) if is_partitioned(job) else nullcontext():
         model = build_model(config.model, job.architecture, dtype=_DTYPES[precision])
-    keeps_optimizer = start is not None and start.keeps_optimizer(job.zero_stage, precision)
+    keeps_optimizer = not resumes and _keeps_optimizer(job, precision)
     if start is not None and not keeps_optimizer:
         log.info("%s gives the weights; the optimizer starts afresh", start.checkpoint)
         load_whole_state_dict(model, start.weights)
-    engine, *_ = deepspeed.initialize(
-        model=model, model_parameters=_parameter_groups(model), config=settings
-    )
+    with _for_muon(job, model) if config.train.optimizer == "muon" else nullcontext():
+        engine, *_ = deepspeed.initialize(
+            model=model, model_parameters=_parameter_groups(model), config=settings
+        )
     if start is not None and keeps_optimizer:
         start_from(engine, start.checkpoint)
     seed_all(key_of("dropout", config.train.seed, rank()))
     return engine
+
+
+def _keeps_optimizer(job: Job, precision: str) -> bool:
+    """Whether the optimizer's state in `model.checkpoint` fits this run."""
+    if job.start is None or not job.start.keeps_optimizer(job.zero_stage, precision):
+        return False
+    had_muon = read_manifest(job.start.checkpoint)["layout"].get("muon") is not None
+    return had_muon == (job.config.train.optimizer == "muon")
+
+
+def _for_muon(job: Job, model: torch.nn.Module) -> AbstractContextManager[None]:
+    if job.config.train.clip and job.zero_stage:
+        log.warning(
+            "train.clip: ZeRO clips Muon's orthogonalised update and not the gradient, "
+            "which can shrink every step many times over. Set it to 0."
+        )
+    muon.run_uncompiled()
+    return muon.embeddings_left_to_adam(model)
 
 
 def choose_precision(asked: str) -> str:

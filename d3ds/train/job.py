@@ -88,6 +88,11 @@ class Job:
     def zero_stage(self) -> int:
         return int(lookup(self.deepspeed, "zero_optimization.stage") or 0)
 
+    @property
+    def optimizer(self) -> str:
+        in_json = lookup(self.deepspeed, "optimizer.type")
+        return str(self.config.train.optimizer or in_json or "AdamW")
+
     def deepspeed_settings(self, precision: str, on_gpu: bool) -> dict[str, Any]:
         first = self.listed[0]
         return deepspeed_json.complete(
@@ -125,7 +130,7 @@ class Job:
             "model": model_fingerprint(self.config.model)
             + (self.start.fingerprint() if self.start else ""),
             "data.tokenizer": self.tokenizer.fingerprint,
-            "the optimizer": str(lookup(self.deepspeed, "optimizer.type") or "AdamW").lower(),
+            "the optimizer": self.optimizer.lower(),
             "the ZeRO stage": self.zero_stage,
             "the use of stages": bool(self.config.stages),
             **{f"train.{key}": getattr(train, key) for key in ("seed", "weight_decay", "clip")},
@@ -152,7 +157,7 @@ class Job:
             window=min(schedule.window, stage.steps),
             steps=stage.steps,
             has_target=self.target(stage.name) is not None,
-            optimizer=lookup(self.deepspeed, "optimizer.type"),
+            optimizer=self.optimizer,
         )
         stage.schedule.check(run)
         check_layout(stage.config, self.skeleton, self.architecture)

@@ -194,6 +194,8 @@ class _Run:
     def _set_rate(self, stage: Stage, step: int) -> float:
         groups = self._engine.optimizer.param_groups
         if self._engine.lr_scheduler is None:  # else the user's DeepSpeed JSON has one
+            train = stage.config.train
             for group in groups:
-                group["lr"] = learning_rate(stage.config.train, step, stage.steps)
-        return float(groups[0]["lr"])
+                factor = train.muon_lr / train.lr if group.get("use_muon") else 1
+                group["lr"] = factor * learning_rate(train, step, stage.steps)
+        return float(next((g for g in groups if not g.get("use_muon")), groups[0])["lr"])

@@ -54,6 +54,8 @@ def _of_stage(stage: StageConfig, schedule: Schedule) -> Iterator[Setting]:
     reason = f"train.lr_schedule is '{train.lr_schedule}'"
     yield from _if_set(train, "train.decay_steps", train.lr_schedule == "wsd", reason)
     yield from _if_set(train, "train.min_lr_ratio", train.lr_schedule != "constant", reason)
+    reason = "train.optimizer is not 'muon'"
+    yield from _if_set(train, "train.muon_lr", train.optimizer == "muon", reason)
     reason = "train.reweight is not set"
     yield from _if_set(train, "train.reweight_temperature", train.reweight is not None, reason)
 

@@ -66,7 +66,7 @@ def test_spellings(tmp_path, monkeypatch, written, meant):
 def test_an_engines_config_is_judged_as_deepspeed_reads_it():
     check_supported({"zero_optimization": {"zero_quantized_weights": "false"}})
     with pytest.raises(D3dsError, match=r"ZeRO\+\+"):
-        check_supported({"zero_optimization": {"zero_hpz_partition_size": "4"}})
+        check_supported({"zero_optimization": {"zero_quantized_weights": "true"}})
 
 
 @pytest.mark.parametrize(

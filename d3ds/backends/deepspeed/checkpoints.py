@@ -97,7 +97,8 @@ def start_from(engine: Any, checkpoint: Path) -> None:
 
 def check_layout(checkpoint: Path, saved: dict[str, Any], current: dict[str, Any]) -> None:
     """Refuse the changes that resharding does not cover."""
-    for key in ("zero_stage", "precision", "model_parallelism"):
+    saved = {"muon": current["muon"]} | saved  # d3ds 0.1.0 did not record it
+    for key in ("zero_stage", "precision", "model_parallelism", "muon"):
         if saved.get(key) != current[key]:
             raise D3dsError(
                 f"cannot resume from {checkpoint}: {key} has changed "

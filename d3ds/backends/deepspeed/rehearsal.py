@@ -47,7 +47,7 @@ def rehearse(config: Any) -> None:
 def _stepped_optimizer(config: Any) -> torch.optim.Optimizer:
     options = dict(config.optimizer_params or {})
     kind = _optimizer_class(config, options)
-    is_tested = kind in ZERO_SUPPORTED_OPTIMIZERS or config.zero_allow_untested_optimizer
+    is_tested = kind in (*ZERO_SUPPORTED_OPTIMIZERS, _muon) or config.zero_allow_untested_optimizer
     if config.zero_enabled and not is_tested:
         raise D3dsError(
             f"optimizer.type: under ZeRO, {config.optimizer_name} needs "
@@ -56,6 +56,8 @@ def _stepped_optimizer(config: Any) -> torch.optim.Optimizer:
     if "max_grad_norm" in options:
         raise D3dsError("optimizer.params.max_grad_norm: use gradient_clipping instead")
     _check_arguments("optimizer.params", kind, options)
+    if kind is _muon:
+        _muon(None, **options)
     if not kind.__module__.startswith("torch."):
         if kind is adam.FusedAdam and options.get("amsgrad"):
             raise D3dsError('optimizer.params.amsgrad: this needs AdamW with "torch_adam": true')
@@ -79,6 +81,8 @@ def _optimizer_class(config: Any, options: dict[str, Any]) -> Any:
             options.pop(key, None)
         if options.pop("torch_adam", False):
             return torch.optim.AdamW
+    if name == "muon":
+        return _muon
     if name in _COMPILED:
         return _COMPILED[name][_is_offloaded(config)]
     if name in _FROM_MUP:
@@ -86,6 +90,28 @@ def _optimizer_class(config: Any, options: dict[str, Any]) -> Any:
         return _FROM_MUP[name]
     choices = _subclasses_in(torch.optim, torch.optim.Optimizer)
     return _choose("optimizer.type", name, choices | dict.fromkeys(["Lamb", "Lion"]))
+
+
+def _muon(
+    parameters: Any,
+    lr: float = 0.02,
+    muon_lr: float = 0.02,
+    adam_lr: float = 3e-4,
+    momentum: float = 0.95,
+    weight_decay: float = 0.0,
+    betas: tuple[float, float] = (0.9, 0.95),
+    eps: float = 1e-10,
+    ns_method: str = "gram",
+    per_head_muon: bool = False,
+    torch_adam: bool = False,
+    adam_w_mode: bool = True,
+    foreach: bool | None = None,
+    fp32_optimizer_states: bool = True,
+) -> None:
+    """The settings that the engine reads for Muon. It would ignore any other in silence."""
+    _choose("optimizer.params.ns_method", ns_method, {"gram": True, "standard": True})
+    if not (isinstance(momentum, int | float) and 0 <= momentum < 1):
+        raise D3dsError(f"optimizer.params.momentum: should be from 0 to below 1, not {momentum}")
 
 
 def _step_scheduler(config: Any, optimizer: torch.optim.Optimizer) -> None:
@@ -121,6 +147,8 @@ def _check_combinations(config: Any) -> None:
             "prescale_gradients and gradient_predivide_factor do not work with ZeRO-2 or ZeRO-3, "
             "unless zero_optimization.reduce_scatter is false"
         )
+    if config.optimizer_name == "muon" and stage == 3 and zero.reduce_scatter:
+        raise D3dsError("zero_optimization.reduce_scatter: with Muon on ZeRO-3, it must be false")
     if config.optimizer_name == "lamb" and config.float16_config.loss_scale != 0:
         raise D3dsError("optimizer.type: Lamb needs a ZeRO stage above 0, and fp16.loss_scale 0")
     if config.log_level is not None:

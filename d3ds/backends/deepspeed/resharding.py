@@ -4,7 +4,8 @@ ZeRO cuts vectors into one equal partition for each rank: on stages 1 and 2 the 
 parameter group, and on stage 3 each parameter. So a rank's new partition is a stretch of a few
 neighbouring old ones. Each rank maps those files, assembles the state that it would have saved
 itself, and hands that to DeepSpeed's usual load. Nothing is written, and no rank reads more than
-its own share. Any optimizer will do whose state is scalars and one value for each weight.
+its own share. Any optimizer will do whose state is scalars and one value for each weight, and
+so will DeepSpeed's Muon.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ import torch
 from deepspeed.checkpoint.utils import torch_load_mmap
 
 from d3ds.backends.base import patched
+from d3ds.backends.deepspeed.muon import BY_MATRIX, momentum_layout
 from d3ds.backends.ranks import on_all_ranks, rank, world_size
 from d3ds.errors import D3dsError
 
@@ -144,10 +146,28 @@ def _stage12(engine: Any, saved: _Saved) -> dict[str, Any]:
     ]
     states = {}
     for group, state in base["state"].items():
+        if momentum_layout(engine) == BY_MATRIX and base["param_groups"][group]["use_muon"]:
+            momentum = _whole_momenta(engine.optimizer, saved, group, old_lengths[group])
+            states[group] = {"momentum_buffer": momentum}
+            continue
         keys = saved.vectors_in(state, old_lengths[group])
         states[group] = _scalars(state, keys) | {key: vector(group, key) for key in keys}
     masters = [vector(group, None) for group in range(len(old_lengths))]
     return dict(nearest, base_optimizer_state=base | {"state": states}, **{_MASTERS: masters})
+
+
+def _whole_momenta(wrapper: Any, saved: _Saved, group: int, old_length: int) -> torch.Tensor:
+    """Muon's momentum of each matrix that reaches into this rank's partition, end to end."""
+    origin = wrapper.bit16_groups_flat[group].storage_offset()
+    spans = [(p.storage_offset() - origin, p.numel()) for p in wrapper.bit16_groups[group]]
+    pieces = [torch.zeros(0)]
+    for matrix in wrapper.params_in_partition[group]:
+        start = matrix.storage_offset() - origin
+        old_rank = start // old_length
+        before = sum(n for at, n in spans if at < start and at + n > old_rank * old_length)
+        state = saved.optimizer(old_rank)["base_optimizer_state"]["state"][group]
+        pieces.append(state["momentum_buffer"][before : before + matrix.numel()])
+    return torch.cat(pieces)
 
 
 def _stage3(engine: Any, saved: _Saved) -> dict[str, Any]:

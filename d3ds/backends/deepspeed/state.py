@@ -10,6 +10,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.base_optimizer import place_restored_optimizer_step
 
+from d3ds.backends.deepspeed.muon import momentum_layout
 from d3ds.backends.ranks import on_rank_zero, rank, world_size
 from d3ds.backends.shapes import check_shapes
 from d3ds.errors import D3dsError
@@ -90,6 +91,7 @@ def layout_of(engine: Any) -> dict[str, Any]:
         "model_parallelism": _model_parallelism(engine),
         "zero_stage": stage,
         "precision": precision,
+        "muon": momentum_layout(engine),
         "round_robin_gradients": stage in (1, 2) and bool(engine.zero_round_robin_gradients()),
     }
 

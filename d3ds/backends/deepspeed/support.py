@@ -43,6 +43,4 @@ def check_engine(engine: Any) -> None:
     optimizer = engine.basic_optimizer
     if optimizer is None or isinstance(optimizer, DummyOptim):
         raise unsupported("an engine without an optimizer")
-    if "muon" in type(optimizer).__name__.lower():
-        raise unsupported("the Muon optimizer")
     check_contiguous(engine.module)

@@ -1,7 +1,7 @@
 """Where each ZeRO stage keeps this rank's piece of the weights, gradient and Adam state."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -14,7 +14,7 @@ from deepspeed.runtime.utils import all_gather_dp_groups
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
-from d3ds.backends.base import moment_of, unsupported
+from d3ds.backends.base import moment_of, patched, unsupported
 from d3ds.backends.deepspeed.engine import EngineBackend, EngineLoop, full_size
 from d3ds.backends.deepspeed.pipeline import PipelineGradients, PipelinePasses
 from d3ds.backends.deepspeed.split import data_group_of
@@ -145,6 +145,16 @@ class _Zero12(_Partitioned):
         self._offload_sets = _ZERO12_OFFLOAD_SETS if self.wrapper.cpu_offload else ()
         check_private_names(self.wrapper, "micro_step_id", *self._offload_sets)
 
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """These stages run Muon in the backward pass, where its update replaces the gradient."""
+        with ExitStack() as stack:
+            for parameter in self.module.parameters():
+                if getattr(parameter, "use_muon", False):
+                    stack.enter_context(patched(parameter, use_muon=False))
+            with super().probing():
+                yield
+
     def _gather_weights(self) -> None:
         wrapper = self.wrapper
         self._all_gather(wrapper.bit16_groups_flat, wrapper.parallel_partitioned_bit16_groups)
@@ -212,7 +222,7 @@ class _Zero3(EngineBackend):
 
     def publish_weights(self, as_before: bool = False) -> None:
         self._twins.update([(_piece(p).data, group) for p, group in self._shared], as_before)
-        # Drop every gathered copy, then gather again those that are meant to stay.
+        # Drop every gathered copy, and hpZ's too. Then gather again those that are meant to stay.
         self.wrapper.checkpoint_event_prologue()
         self.wrapper.checkpoint_event_epilogue()
         # The next pass gathers on a stream of its own, which does not wait for the new weights.
