@@ -205,6 +205,7 @@ class _Feed:
             optimizer=getattr(trainer.optimizer, "optimizer", trainer.optimizer),
             batch_size=trainer.get_total_train_batch_size(args),
             micro_batch_size=trainer._train_batch_size,
+            grad_scaler=trainer.accelerator.scaler,
             **workers,
             **defaults | self._keywords | {"order": self._order},
         )

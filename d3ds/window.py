@@ -89,8 +89,12 @@ class ArraySpec:
     dtype: str = "float32"
     prunable: bool = False
     """Whether `keep_sketches` deletes it from old windows."""
+    stored: bool = True
+    """False for a measurement's array that only the policy gets."""
 
     def bytes(self, shape: WindowShape) -> int:
+        if not self.stored:
+            return 0
         sizes = (size if isinstance(size, int) else getattr(shape, size) for size in self.shape)
         return math.prod(sizes) * np.dtype(self.dtype).itemsize
 
@@ -123,6 +127,8 @@ class Measurement:
     """What `run` returns."""
     needs_gradients = True
     """False if it runs forward passes only, which every engine allows."""
+    needs_watch = False
+    """Whether it reads what `watch` has seen, which it then turns on."""
 
     def run(self, prober: Any, window: Window) -> Mapping[str, Any]:
         """Measure the window. Every rank calls this, and training never notices.

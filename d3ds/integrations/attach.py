@@ -19,6 +19,7 @@ from d3ds.integrations.laying_out import choose_layout, count_labels, pad_collat
 from d3ds.integrations.ordering import Ordering
 from d3ds.integrations.recording import Recorder
 from d3ds.integrations.scheduler import Scheduler
+from d3ds.integrations.watching import Watching
 from d3ds.loading.batches import Loader
 from d3ds.loading.datasets import (
     SharedDataset,
@@ -60,6 +61,7 @@ def attach(
     batch_size: int | None = None,
     micro_batch_size: int | None = None,
     data_group: Any = None,
+    grad_scaler: Any = None,
     layout: LayoutName | None = None,
     micro_batch_tokens: int | None = None,
     lengths: Any = None,
@@ -75,7 +77,8 @@ def attach(
             torch module: bare, sharded, or in torch's or Megatron-Core's DistributedDataParallel.
         dataset: Any map-style or iterable dataset, or a dict of map-style ones by name: all of
             it, on every rank.
-        store: The Zarr folder for sketches, orders and the ledger. Only rank 0 touches it.
+        store: The Zarr folder for sketches, orders and the ledger. Only rank 0 touches it,
+            except that with `watch` each rank writes its own samples' sketches there.
         steps: The optimizer step at which iteration ends. Without it, a loop runs one epoch.
         seed: Seeds the shuffle, the sketches and the solver.
         mix: The config's `mix:` section, for a dict of datasets: `{"weights": {"web": 3, ...}}`.
@@ -98,6 +101,7 @@ def attach(
         micro_batch_size: Without DeepSpeed: samples per pass. Default: a rank's whole share.
         data_group: For a torch module under model parallelism: the process group among which a
             batch is divided.
+        grad_scaler: For `watch` without DeepSpeed: the `torch.amp.GradScaler` of the loop, if any.
         layout: `auto` shares each step's samples among ranks and passes by their cost, with no
             padding where the model allows. Multiply each loss by `scheduler.loss_weight`.
         micro_batch_tokens: With a layout: the most token positions in one pass on one rank.
@@ -187,6 +191,9 @@ def attach(
         return prober.measure(list(measurements), window)
 
     root = None if store is None else Path(store).expanduser()
+    watching = None
+    if plans.watches:
+        watching = Watching(engine, prober, plans, sources, root, seed, grad_scaler)
     planner = Planner(
         drawn,
         plans,
@@ -205,7 +212,7 @@ def attach(
         warnings.warn(f"d3ds: {warning}", ScheduleWarning, stacklevel=2)
     seq_len = dataset.parts[0].seq_len if isinstance(dataset, Corpus) else None
     recorder = Recorder(backend, root, seq_len)
-    return Scheduler(planner, loader, prober, steps, epoch, iterable, recorder)
+    return Scheduler(planner, loader, prober, steps, epoch, iterable, recorder, watching)
 
 
 def _check_whole(name: str, value: Any, least: int | None = None) -> None:

@@ -15,6 +15,7 @@ from d3ds.backends.ranks import from_all_ranks, rank, world_size
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
 from d3ds.integrations.recording import RecordedStep, Recorder
+from d3ds.integrations.watching import Watching
 from d3ds.loading.batches import Loader, MicroBatch
 from d3ds.loading.layout import Work
 from d3ds.measure.prober import Prober
@@ -46,8 +47,9 @@ class Scheduler:
         epoch: int | None,
         iterable: IterableSource | None,
         recorder: Recorder,
+        watching: Watching | None = None,
     ) -> None:
-        self._recorder = recorder
+        self._recorder, self._watching = recorder, watching
         self._planner, self._loader, self._prober = planner, loader, prober
         self._backend = loader.backend
         self._steps, self._epoch, self._iterable = steps, epoch, iterable
@@ -139,7 +141,10 @@ class Scheduler:
         Every rank gets back the step's `loss` and `grad_norm`, and the `ids`, `losses` and
         `targets` of its samples.
         """
-        return self._recorder.write(grad_norm)
+        recorded = self._recorder.write(grad_norm)
+        if self._is_step_taken:
+            self._finish_watching()
+        return recorded
 
     def state_dict(self) -> dict[str, Any]:
         """The position and every rank's random state. Call it on all ranks, between steps."""
@@ -147,12 +152,14 @@ class Scheduler:
         if self._is_mid_step or self._steps_taken_before is not None:
             raise D3dsError("call state_dict() after an optimizer step, not in the middle of one")
         self._prober.restore_weights()
+        self._finish_watching()
         self._recorder.sync()
         return {
             "format_version": STATE_VERSION,
             "identity": dict(self._planner.identity),
             "position": self._planner.position.to_plain(),
             "random": from_all_ranks(randomness.capture()),
+            **(self._watching.state() if self._watching else {}),
         } | ({} if self._iterable is None else {"stream": self._iterable.state()})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -164,6 +171,8 @@ class Scheduler:
         self._planner.open(Position.from_plain(state["position"]))
         self._planner.record_progress()
         self._forget_loaded()
+        if self._watching:
+            self._watching.restore(state)
         if len(state["random"]) == world_size():
             randomness.restore(state["random"][rank()])
 
@@ -180,14 +189,25 @@ class Scheduler:
         self._prober.restore_weights()
         planner.open()
         try:
+            if self._watching:
+                self._finish_watching()
+                self._watching.open(planner.position)
             planner.plan_ahead(stop)
             planner.record_progress()
             while planner.position.step < stop and (self._is_mid_step or self._load_step(stop)):
                 yield
                 self._count_step(assume_taken=True)
+                self._finish_watching()
         finally:
             self._count_step()
-            planner.close()
+            with closing(planner):
+                if self._watching:
+                    self._watching.close()
+
+    def _finish_watching(self) -> None:
+        """All ranks must come here, so a loop that is left leaves this to the next call."""
+        if self._watching and not self._is_mid_step:
+            self._watching.watcher.finish()
 
     @property
     def _is_mid_step(self) -> bool:
@@ -202,6 +222,8 @@ class Scheduler:
     def _hand_out(self, count: int) -> list[Any]:
         parts = self._micro_batches[self._handed_out :][:count]
         self._handed_out += len(parts)
+        if self._watching:
+            self._watching.watcher.hand_out(len(parts))
         if not self._is_mid_step:
             self._steps_taken_before = self._backend.steps_taken
         return [part.inputs for part in parts]
@@ -241,6 +263,9 @@ class Scheduler:
         if self._passes_vary:
             self._backend.set_passes(len(self._micro_batches))
         self._recorder.begin(self._planner.position.step, self._micro_batches)
+        if self._watching:
+            self._watching.follow(self._planner.position.window)
+            self._watching.watcher.begin(self._loaded_step, self._micro_batches)
         return True
 
     def _upcoming(self, stop: int) -> np.ndarray:

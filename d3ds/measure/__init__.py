@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from d3ds.config.section import unknown_key_hint
 from d3ds.errors import D3dsError
-from d3ds.measure import curvature, gradients, hutchinson, losses
+from d3ds.measure import curvature, gradients, hutchinson, losses, trained
 from d3ds.window import Measurement
 
 NAMED: dict[str, Callable[[], Measurement]] = {
@@ -20,6 +20,8 @@ NAMED: dict[str, Callable[[], Measurement]] = {
     "bend": curvature.Secant,
     "loss_change": curvature.Lookahead,
     "hessian_product": curvature.Commutator,
+    "source_gradient": trained.SourceGradients,
+    "trained_gradient": trained.TrainedGradients,
 }
 """What a policy can ask for by name. The name is that of an array that it then finds."""
 

@@ -57,6 +57,8 @@ class Prober:
         self._modes = ProbeModes(self.backend, loss_fn)
         self._origin: Vector | None = None
         self._moved = self._has_warned = False
+        self.watched: Any = None
+        """With `watch`: what it has seen of the last window, a `watch.recent.Recent`."""
 
     def measure(self, measurements: Sequence[Measurement], window: Window) -> Arrays:
         """Run them, and sum the ranks' parts in one all-reduce. Every rank gets the arrays."""
@@ -215,6 +217,16 @@ class Prober:
         for piece, root in zip(vector, self.sqrt_preconditioner, strict=True):
             piece.mul_(root.to(piece.device))
         return vector
+
+    def preconditioned(self, vector: Vector) -> Iterator[torch.Tensor]:
+        """P times the vector, in fp32. It makes one piece at a time, so it takes little memory."""
+        moments = self.second_moments()
+        mean = self.mean(moment.sum(dtype=torch.float32) for moment in moments)
+        for piece, moment in zip(vector, moments, strict=True):
+            if mean:
+                yield (moment.float() + _ADAM_DAMPING * mean).rsqrt_().to(piece.device).mul_(piece)
+            else:
+                yield piece.float()
 
     def mean(self, sums: Iterable[torch.Tensor]) -> float:
         """From a sum over each shard, the mean over all weights."""

@@ -56,6 +56,8 @@ class Draft:
         given = np.arange(steps) if plan.order is None else plan.order
         self.order = _permutation(f"{name}: order", given, (steps,))
         for key, value in (measured | plan.findings).items():
+            if key in specs and not specs[key].stored:
+                continue
             # An earlier policy of the list may have measured the same of other batches.
             stored_as = _checked_name(name, key)
             while stored_as in self.arrays:

@@ -24,7 +24,8 @@ _HASHED_ORDER = (
     *("curvature_decay", "features", "group_size", "candidates", "decay", "oversample"),
     "threshold",
 )
-_NOT_HASHED = ("replay_from", "keep_sketches")  # paths and retention cannot change a plan
+_NOT_HASHED = ("replay_from", "keep_sketches", "watch")  # they cannot change a plan
+_OF_WATCH = ("watch_dim", "watch_gb")
 
 
 class ScheduleWarning(UserWarning):
@@ -86,8 +87,16 @@ class Schedule:
         return any("tokens" in step.needs for step in self.steps)
 
     @property
+    def reads_watched(self) -> bool:
+        return any(measurement.needs_watch for measurement in self.measurements)
+
+    @property
+    def watches(self) -> bool:
+        return self.settings.watch or self.reads_watched
+
+    @property
     def reads_target(self) -> bool:
-        return any("target_gradient" in measurement.arrays for measurement in self.measurements)
+        return self.watches or any("target_gradient" in m.arrays for m in self.measurements)
 
     def code(self) -> str | None:
         """A hash of the code of a user's policies and measurements. None without any."""
@@ -112,7 +121,7 @@ class Schedule:
 
     def uses(self) -> list[tuple[str, Any, str | None]]:
         """Each key that is no default, its value, and why it has no effect; None if it has one."""
-        used = {"policy", "window"}
+        used = {"policy", "window", "watch", *(_OF_WATCH if self.watches else ())}
         if not self.keeps_order:
             used |= {"shadow"}
         if self.oversample > 1:
@@ -128,7 +137,9 @@ class Schedule:
                 keys = settings_of(type(step.policy)).model_fields.keys()
                 used |= keys - step.policy.unused_settings()
         reason = f"the policy {self.describe()} does not read it"
-        return [(k, value, None if k in used else reason) for k, value in self._changed().items()]
+        reasons = dict.fromkeys(_OF_WATCH, "watch is off")
+        changed = self._changed().items()
+        return [(k, value, None if k in used else reasons.get(k, reason)) for k, value in changed]
 
     def default_warning(self) -> str | None:
         if "policy" in self.settings.model_fields_set:
@@ -187,7 +198,8 @@ class Schedule:
         return {key: own[key] for key, f in defaults if own[key] != f.default} | self._given
 
     def _signature(self) -> str:
-        values = {key: value for key, value in self._changed().items() if key not in _NOT_HASHED}
+        left_out = _NOT_HASHED + (() if self.reads_watched else _OF_WATCH)
+        values = {key: value for key, value in self._changed().items() if key not in left_out}
         if (code := self.code()) is not None:
             values["policy"] = [code] + [
                 [type(step.policy).__name__, vars(step.policy)] for step in self.steps

@@ -15,6 +15,7 @@ import numpy as np
 from d3ds.config.section import unknown_key_hint
 from d3ds.errors import D3dsError
 from d3ds.run.timeline import read_timeline
+from d3ds.run.watched import Watched
 from d3ds.store.log import Commit, DamageError
 from d3ds.store.losses import LossLog
 from d3ds.store.reader import STORE_NAME, Store, open_stages
@@ -152,6 +153,12 @@ class Run:
         if found is None:
             raise D3dsError(f"{store.root} has no {name}: its policy did not measure that")
         return found[:steps]
+
+    def watched(self, stage: str | None = None) -> Watched:
+        """What `schedule.watch` saw in the stage: sketches, and what they tell of the sources."""
+        store = self._store(stage)
+        name = stage or next(iter(self._stores))
+        return Watched(store, self._trained[name], [source for source, _ in self._sources[name]])
 
     @cached_property
     def _sources(self) -> dict[str, list[tuple[str, int]]]:

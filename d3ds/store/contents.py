@@ -9,6 +9,7 @@ import numpy as np
 
 from d3ds.store.log import DamageError
 from d3ds.store.reader import LEFT_OUT, LOG, Store, open_stages
+from d3ds.store.sample_sketches import watch_damage
 
 
 def ledger(path: Path) -> Iterator[dict[str, Any]]:
@@ -81,6 +82,7 @@ def damage(store: Store) -> Iterator[str]:
                 store.read(commit, name)
             except DamageError as error:
                 yield str(error)
+    yield from watch_damage(store.root)
     if planned is not None and planned < progress["trained_steps"]:
         yield (
             f"window {len(store.log)}: {store.log.path} ends at step {planned}, "

@@ -30,6 +30,7 @@ from d3ds.train.rehearsal import check_layout, check_model
 from d3ds.train.rules import old_rules_warning, rules_for
 from d3ds.train.stages import Stage, plan_stage
 from d3ds.train.start import Start
+from d3ds.watch.projection import why_not_watched
 from d3ds.window import RunInfo
 
 LOGS = "logs"
@@ -160,6 +161,8 @@ class Job:
             optimizer=self.optimizer,
         )
         stage.schedule.check(run)
+        if schedule.watches and (reason := why_not_watched(self.skeleton)):
+            raise D3dsError(f"schedule.watch cannot work here: {reason}")
         check_layout(stage.config, self.skeleton, self.architecture)
         if stage.scores and (missing := np.isnan(stage.scores()[stage.allowed()]).sum()):
             raise D3dsError(f"order.score: {missing:,} of the samples to train on have no score")

@@ -69,7 +69,7 @@ class _Run:
         self._checkpoints = Checkpoints(self._engine, job, folder)
         self._state = self._checkpoints.load()
         self._metrics = Metrics(self._engine, job, folder, self._state)
-        self._probe_passes = 0
+        self._probe_passes, self._is_watching = 0, False
 
     def train(self) -> None:
         job, state = self._job, self._state
@@ -145,7 +145,9 @@ class _Run:
             engine.step()
             tally.add(loss, part)
         self._state.objective = objective.state
+        self._is_watching = True  # its short probe is never cut: a resume would not repeat it
         recorded = scheduler.record_step(norm)
+        self._is_watching = False
         assert recorded is not None
         return tally, recorded
 
@@ -186,7 +188,7 @@ class _Run:
     def _probe_loss(self, engine: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         """A probe can outlast the grace time of a pre-emption, so it can be cut short."""
         self._probe_passes += 1
-        is_due = self._probe_passes % _PROBE_PASSES_PER_STOP_CHECK == 0
+        is_due = self._probe_passes % _PROBE_PASSES_PER_STOP_CHECK == 0 and not self._is_watching
         if is_due and sum_over_ranks(float(self._stop.requested), engine.device):
             raise Stopped
         return language_loss(engine, batch)

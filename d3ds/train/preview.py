@@ -18,6 +18,7 @@ from d3ds.train.layout import predicted_layout, predicted_work
 from d3ds.train.model import uses_flash_attention
 from d3ds.train.stages import Stage
 from d3ds.train.validation import validation_ids, validation_sources
+from d3ds.watch.keeping import describe_watch
 
 _EXAMPLE_CHARACTERS = 1500
 _COLUMNS = ("documents", "tokens", "samples", "share", "epochs", "truncated", "dropped", "skipped")
@@ -72,6 +73,7 @@ def _describe(job: Job, stage: Stage) -> list[str]:
         f"schedule: {schedule.describe()}{method}; "
         f"expected cost {cost:.2f} times plain training, counting model passes",
         f"store: at most {schedule.store_bytes(train.batch_size, windows, longest) / 1e6:,.1f} MB",
+        *([_watched(job, stage)] if schedule.watches else []),
         f"example from {first_part.name}, with the trained tokens in [[ ]]:",
         _example(first_part[first_place], job.tokenizer),
     ]
@@ -92,6 +94,11 @@ def _layout(job: Job, stage: Stage) -> str:
     if layout.mode != "fixed":
         text += f" (fixed: {described(Layout('fixed', layout.width))})"
     return text
+
+
+def _watched(job: Job, stage: Stage) -> str:
+    sizes = stage.steps, stage.config.train.batch_size, len(stage.corpus.parts)
+    return describe_watch(job.skeleton, stage.config.schedule, *sizes)
 
 
 def _first_drawn(stage: Stage) -> int:

@@ -1,0 +1,88 @@
+"""The keyword `watch`: whether it can work on an engine, and its part in a scheduler's steps."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from d3ds.backends.base import Backend
+from d3ds.errors import D3dsError
+from d3ds.measure.prober import Prober
+from d3ds.plan.position import PlannedWindow, Position
+from d3ds.plan.schedule import Schedule
+from d3ds.watch.keeping import Keeper
+from d3ds.watch.projection import Projection, why_not_watched
+from d3ds.watch.recent import Recent
+from d3ds.watch.watcher import Watcher
+
+
+class Watching:
+    """A watcher, with the listeners that serve the store and the policy. All ranks make one."""
+
+    def __init__(
+        self,
+        engine: Any,
+        prober: Prober,
+        schedule: Schedule,
+        sources: Sequence[tuple[str, int]],
+        store: Path | None,
+        seed: int,
+        grad_scaler: Any,
+    ) -> None:
+        backend, settings = prober.backend, schedule.settings
+        if reason := _why_not(engine, backend):
+            raise D3dsError(f"watch cannot work here: {reason}")
+        projection = Projection(backend.module, settings.watch_dim, seed)
+        sizes = [size for _, size in sources] or [0]
+        self.watcher = Watcher(prober, projection, sizes, _loss_scale(backend, grad_scaler))
+        self._keeper = self._recent = None
+        if store is not None:
+            budget = settings.watch_gb * 1e9
+            self._keeper = Keeper(self.watcher, store, len(sizes), backend.batch_size, budget, seed)
+            self.watcher.listeners.append(self._keeper)
+        if schedule.reads_watched:
+            self._recent = prober.watched = Recent(len(sizes), projection.dim, store)
+            self.watcher.listeners.append(self._recent)
+
+    def open(self, position: Position) -> None:
+        """As a loop starts, with the store locked."""
+        self.follow(position.window)
+        if self._keeper:
+            self._keeper.open(position.step)
+
+    def follow(self, window: PlannedWindow) -> None:
+        if self._recent:
+            self._recent.follow(window.first_step, window.samples)
+
+    def close(self) -> None:
+        """As a loop ends, perhaps on this rank alone."""
+        self.watcher.pause()
+        if self._keeper:
+            self._keeper.save()
+
+    def state(self) -> dict[str, Any]:
+        """For a checkpoint, whose steps are then safe on the disk."""
+        if self._keeper:
+            self._keeper.sync()
+        return {"watched": self._recent.state()} if self._recent else {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.watcher.forget()
+        if self._recent and "watched" in state:
+            self._recent.restore(state["watched"])
+
+
+def _why_not(engine: Any, backend: Backend) -> str:
+    if backend.copies > 1 or backend.needs_whole_steps:
+        return "under tensor, sequence or pipeline parallelism, no rank sees a sample's whole pass"
+    if any(hasattr(m, "_orig_mod") or m._compiled_call_impl for m in engine.modules()):
+        return "the model is compiled, and torch.compile does not run its hooks"
+    return why_not_watched(backend.module)
+
+
+def _loss_scale(backend: Backend, grad_scaler: Any) -> Callable[[], Any]:
+    if hasattr(backend, "engine"):
+        from d3ds.backends.deepspeed.loss_scale import training_loss_scale
+
+        return partial(training_loss_scale, backend.engine)
+    return (lambda: None) if grad_scaler is None else grad_scaler.get_scale

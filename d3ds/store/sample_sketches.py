@@ -1,0 +1,118 @@
+"""Each watched sample's sketch, for as many of the latest steps as a budget of bytes holds.
+
+Every rank appends to files of its own, `samples/RANK/FIRST_STEP.bin`, and deletes its own old ones.
+So no sketch passes through rank 0, and no rank waits for another.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from d3ds.files import writing_to
+from d3ds.store.log import DamageError
+from d3ds.store.watched import WATCH, Records, WatchLog, is_whole
+
+_FILES_IN_BUDGET = 16  # for each rank; deleting one frees that part of the budget
+_RECORDS_PER_READ = 256
+
+
+def sample_dtype(dim: int) -> np.dtype:
+    """The sketch is `scale` times `values`."""
+    head = [("step", "<u8"), ("place", "<u4"), ("scale", "<f4")]
+    return np.dtype([*head, ("values", "<f2", (dim,)), ("crc", "<u4")])
+
+
+def steps_within(budget: float, batch_size: int, dim: int) -> int:
+    """How many steps' sketches fit in `budget` bytes."""
+    return int(budget // (batch_size * sample_dtype(dim).itemsize))
+
+
+class SampleWriter:
+    """One rank's. It also looks after the folders that a larger world has left behind."""
+
+    def __init__(self, root: Path, dim: int, kept_steps: int, rank: int, ranks: int) -> None:
+        self._folder, self._dtype = root / WATCH / "samples", sample_dtype(dim)
+        self._kept_steps, self._rank, self._ranks = kept_steps, rank, ranks
+        self._files: dict[Path, int] = {}  # the first step of each that may hold sketches
+        self._unsynced: set[Path] = set()
+
+    def open(self, step: int) -> None:
+        """Go on at `step`: drop what an earlier attempt wrote from there on."""
+        folders = (f for f in self._folder.glob("[0-9]*") if f.name.isdigit())
+        own = [folder for folder in folders if int(folder.name) % self._ranks == self._rank]
+        self._files = {path: int(path.stem) for folder in own for path in _files_in(folder)}
+        for path, first in list(self._files.items()):
+            if first >= step:
+                self._delete(path)
+            else:
+                Records(path, self._dtype).truncate(step)
+
+    def write(self, step: int, places: np.ndarray, sketches: np.ndarray) -> None:
+        if not self._kept_steps:
+            return
+        for path, first in list(self._files.items()):
+            if first <= step - self._kept_steps:
+                self._delete(path)
+        first = step - step % max(self._kept_steps // _FILES_IN_BUDGET, 1)
+        path = self._folder / str(self._rank) / f"{first}.bin"
+        if path not in self._files:
+            with writing_to(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            self._files[path] = first
+        records = np.zeros(len(places), self._dtype)
+        records["step"], records["place"] = step, places
+        records["scale"] = scales = np.abs(sketches).max(axis=1)
+        records["values"] = sketches / np.where(scales > 0, scales, 1)[:, None]
+        Records(path, self._dtype).append(records)
+        self._unsynced.add(path)
+
+    def sync(self) -> None:
+        while self._unsynced:
+            Records(self._unsynced.pop(), self._dtype).sync()
+
+    def _delete(self, path: Path) -> None:
+        with writing_to(path):
+            path.unlink(missing_ok=True)
+        del self._files[path]
+
+
+def read_samples(
+    root: Path, dim: int, steps: range
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Those of these steps that are kept, a few hundred at a time: steps, places and sketches."""
+    for folder in sorted((root / WATCH / "samples").glob("[0-9]*")):
+        for path in _files_in(folder):
+            if int(path.stem) >= steps.stop:
+                continue
+            file = Records(path, sample_dtype(dim))
+            mapped = file.mapped()
+            if not len(mapped) or mapped["step"][-1] < steps.start:
+                continue
+            for start in range(0, len(mapped), _RECORDS_PER_READ):
+                records = file.checked(mapped[start : start + _RECORDS_PER_READ])
+                own = records[(records["step"] >= steps.start) & (records["step"] < steps.stop)]
+                sketches = own["values"].astype(np.float32) * own["scale"][:, None]
+                yield own["step"].astype(np.int64), own["place"].astype(np.int64), sketches
+
+
+def watch_damage(root: Path) -> Iterator[str]:
+    """One message for each damaged file of all that `watch` has written."""
+    try:
+        log = WatchLog.find(root)
+    except DamageError as error:
+        yield str(error)
+        return
+    if log is not None:
+        paths = sorted(log.folder.glob("samples/*/*.bin"))
+        for file in (
+            log.norms,
+            log.sums,
+            *(Records(path, sample_dtype(log.dim)) for path in paths),
+        ):
+            if not is_whole(file.mapped()).all():
+                yield f"{file.path} is damaged"
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted((p for p in folder.glob("*.bin") if p.stem.isdigit()), key=lambda p: int(p.stem))

@@ -1,0 +1,196 @@
+"""Hooks that sketch each sample of a micro-batch, as it passes forward and backward."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from d3ds.loading.batches import MicroBatch
+from d3ds.watch.projection import Layer, Projection
+
+_JOINED = (
+    "the collator has joined samples in a row, and position_ids do not tell where each begins. "
+    "Let it give each a row, and set layout='auto' to join them; or use micro-batches of one sample"
+)
+
+
+class PassSketches:
+    """Adds up the sketches of one micro-batch, layer by layer. Nothing here waits for the device.
+
+    Args:
+        samples: How many it has. A stand-in has none.
+        tokens: The positions in it, padding included, if that is known.
+        lengths: Of its samples, where they share one row. Else each has a row.
+    """
+
+    def __init__(
+        self, samples: int, tokens: int | None = None, lengths: Sequence[int] | None = None
+    ) -> None:
+        self.samples, self._tokens = samples, tokens
+        self._chunks = _Chunks(lengths) if lengths and samples > 1 else None
+        self._sums: torch.Tensor | None = None
+        self.is_through = False
+        """Whether a backward pass has reached it."""
+        self.has_fp16_gradients = False
+        self.problem = ""
+        """Why it has no sketches all the same. No hook raises, since that would end the pass."""
+
+    @classmethod
+    def of(cls, part: MicroBatch) -> "PassSketches":
+        fields = part.inputs if isinstance(part.inputs, Mapping) else {}
+        shape, samples = tuple(getattr(fields.get("input_ids"), "shape", ())), len(part.places)
+        is_joined = len(shape) == 2 and samples > 1 and shape[0] != samples
+        lengths = part.lengths or (_lengths_in_row(fields, samples) if is_joined else None)
+        sketches = cls(samples, math.prod(shape) if shape else None, lengths)
+        sketches.problem = _JOINED if is_joined and not lengths else ""
+        return sketches
+
+    def add(self, layer: Layer, inputs: torch.Tensor, gradient: torch.Tensor) -> None:
+        """From a layer's folded inputs, and the gradient at its output."""
+        self.is_through = True
+        self.has_fp16_gradients |= gradient.dtype == torch.float16
+        if not self.samples or self.problem:
+            return
+        has_rows = self._chunks is None and inputs.ndim > 1 and len(inputs) == self.samples
+        is_flat = inputs.shape[:-1] in [(self._tokens,), (1, self._tokens)]
+        if not (self.samples == 1 or has_rows or is_flat):
+            shape = (*inputs.shape[:-1], layer.inputs.width)
+            self.problem = (
+                f"the input of {layer.name} has the shape {shape}, and no row for each of "
+                f"{self.samples} samples. Use micro-batches of one sample"
+            )
+            return
+        side = layer.inputs.side
+        outputs = layer.outputs(gradient.reshape(-1, layer.outputs.width))
+        if self._chunks is None:
+            outputs, inputs = (t.reshape(self.samples, -1, side) for t in (outputs, inputs))
+        else:
+            outputs, inputs = self._chunks.cut(outputs, inputs.reshape(-1, side))
+        if self._sums is None:
+            self._sums = torch.zeros(len(inputs), side, side, device=inputs.device)
+        self._sums.baddbmm_(outputs.float().mT, inputs.float())
+
+    def why_no_sketches(self) -> str:
+        """After its backward pass. Empty where it has them."""
+        if self.problem or self.is_through:
+            return self.problem
+        return (
+            "no backward pass of a micro-batch was seen. Pass each one through the attached model, "
+            "forward and backward, outside torch.compile"
+        )
+
+    def sketches(self) -> torch.Tensor:
+        """[samples, dim]"""
+        assert self._sums is not None
+        sums = self._sums.flatten(1)
+        return sums if self._chunks is None else self._chunks.by_sample(sums)
+
+
+class _Chunks:
+    """Cuts a row of samples into chunks of one length, so that one batched product serves all.
+
+    No chunk has tokens of two samples. At the samples' mean length, padding at most doubles them.
+    """
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        ends = np.cumsum(lengths)
+        size = max(-(-int(ends[-1]) // len(ends)), 1)
+        firsts = [np.arange(end - n, end, size) for n, end in zip(lengths, ends, strict=True)]
+        self._counts = [len(own) for own in firsts]
+        tokens = np.concatenate(firsts)[:, None] + np.arange(size)
+        is_padding = tokens >= np.repeat(ends, self._counts)[:, None]
+        self._tokens = torch.from_numpy(np.where(is_padding, tokens[:, :1], tokens).ravel())
+        self._is_padding = torch.from_numpy(is_padding[..., None])
+
+    def cut(self, outputs: torch.Tensor, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        self._tokens = self._tokens.to(inputs.device, non_blocking=True)
+        self._is_padding = self._is_padding.to(inputs.device, non_blocking=True)
+        shape = (*self._is_padding.shape[:2], -1)
+        outputs, inputs = (t.index_select(0, self._tokens).view(shape) for t in (outputs, inputs))
+        return outputs, inputs.masked_fill_(self._is_padding, 0)
+
+    def by_sample(self, sums: torch.Tensor) -> torch.Tensor:
+        return torch.stack([own.sum(0) for own in sums.split(self._counts)])
+
+
+def _lengths_in_row(fields: Mapping[str, Any], samples: int) -> list[int] | None:
+    """Of samples that a collator has joined, from where the positions start again."""
+    positions = fields.get("position_ids")
+    if positions is None or len(positions) != 1:
+        return None
+    starts = np.flatnonzero(positions.cpu().numpy() == 0)
+    is_clear = len(starts) == samples and starts[0] == 0
+    return np.diff(starts, append=positions.numel()).tolist() if is_clear else None
+
+
+class Hooks:
+    """While they are on, each backward pass adds to the `current` of its forward pass.
+
+    They only read, so the passes stay bit for bit the same. Under activation checkpointing, the
+    forward pass that counts is whichever has the graph that is differentiated.
+    """
+
+    def __init__(self, projection: Projection) -> None:
+        self._projection = projection
+        self._handles: ExitStack | None = None
+        self.current: PassSketches | None = None
+
+    def put_on(self) -> ExitStack:
+        """Closing the result takes them off, as `take_off` does."""
+        if self._handles is None:
+            self._handles = ExitStack()
+            self._handles.callback(setattr, self, "_handles", None)
+            for layer in self._projection.layers:
+                # First, since ZeRO-3's and FSDP's own hooks replace the output.
+                self._handles.enter_context(
+                    layer.module.register_forward_hook(
+                        partial(self._forward, layer), prepend=True, with_kwargs=True
+                    )
+                )
+        return self._handles
+
+    def take_off(self) -> None:
+        if self._handles is not None:
+            self._handles.close()
+
+    @property
+    def are_on(self) -> bool:
+        return self._handles is not None
+
+    def _forward(
+        self, layer: Layer, module: Any, arguments: Any, keywords: Any, output: torch.Tensor
+    ) -> None:
+        sketches = self.current
+        if torch.compiler.is_compiling():  # the step then has no sketches, which is reported
+            return
+        if sketches is None or not output.requires_grad:
+            return
+        inputs = (*arguments, *keywords.values())[0].detach()
+        with torch.autocast(inputs.device.type, enabled=False):
+            folded = layer.inputs(inputs)
+        # An operation in place on a view, such as ReLU(inplace=True), drops the view's hooks.
+        base = output._base
+        is_whole = base is not None and base.requires_grad and base.numel() == output.numel()
+        hooked: Any = base if is_whole else output
+        hooked.register_hook(partial(_backward, layer, sketches, [folded]))
+
+
+def _backward(
+    layer: Layer, sketches: PassSketches, held: list[torch.Tensor], gradient: torch.Tensor | None
+) -> None:
+    """The graph outlives its backward pass, so the folded inputs are let go here."""
+    if held and gradient is not None:
+        with torch.no_grad(), torch.autocast(gradient.device.type, enabled=False):
+            sketches.add(layer, held.pop(), gradient)
+
+
+def storages(inputs: Any) -> set[int]:
+    """Tells a micro-batch from others, also where a loop passes slices or some fields of it."""
+    leaves = tree_leaves(inputs, is_leaf=lambda x: isinstance(x, Mapping))
+    found = {id(leaf.untyped_storage()) for leaf in leaves if torch.is_tensor(leaf)}
+    return found.union(*(storages(list(x.values())) for x in leaves if isinstance(x, Mapping)))

@@ -1,0 +1,160 @@
+"""The random projection of a model's linear layers to one r x r matrix."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.nn import Module
+from torch.nn.functional import pad
+
+from d3ds.backends.shards import ParamShard
+
+_WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\.")
+_SIDES = (128, 64, 32)
+_SHARE_OF_FLOPS = 0.015  # that the outer products may add, where the size is left to d3ds
+
+
+class Fold:
+    """A CountSketch from `width` to `side` numbers: random signs, then index i goes to i mod side.
+
+    It costs one pass over its input for any `side`, and holds no matrix. The buckets are rotated at
+    random, or the few large activations of a transformer would meet in one bucket in every layer.
+    """
+
+    def __init__(self, key: str, width: int, side: int) -> None:
+        drawn = hashlib.shake_128(key.encode()).digest(4 + -(-width // 8))
+        bits = np.unpackbits(np.frombuffer(drawn[4:], np.uint8), count=width)
+        self.width, self.side = width, side
+        self._shift = int.from_bytes(drawn[:4], "little") % side
+        self._signs = torch.from_numpy(1 - 2 * bits.astype(np.float32))
+
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        """[..., width] to [..., side]. Sums could overflow fp16, so that gives fp32."""
+        dtype = torch.bfloat16 if values.dtype == torch.bfloat16 else torch.float32
+        self._signs = self._signs.to(values.device, dtype)
+        signed, rest = values * self._signs, self.width % self.side
+        if self.width < self.side:
+            return pad(signed, (0, self.side - rest)).roll(self._shift, -1)
+        folded = signed[..., : self.width - rest].unflatten(-1, (-1, self.side)).sum(-2)
+        if rest:
+            folded[..., :rest] += signed[..., -rest:]
+        return folded.roll(self._shift, -1)
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A watched layer, and the folds of its two sides."""
+
+    name: str
+    module: Module
+    inputs: Fold
+    outputs: Fold
+
+
+class Projection:
+    """It depends on the seed and on the layers' names and widths, and on no sharding.
+
+    Args:
+        dim: The numbers in a sketch, which is a square. Default: by the model's size.
+    """
+
+    def __init__(self, model: Module, dim: int | None, seed: int) -> None:
+        found = watched_layers(model)
+        self.side = math.isqrt(dim) if dim else _side_for(model, len(found))
+        self.dim = self.side**2
+        self.layers = []
+        for name, module in found.items():
+            inputs, outputs = (
+                Fold(f"watch\0{seed}\0{name}\0{end}", width, self.side)
+                for end, width in zip(("in", "out"), _widths(module), strict=True)
+            )
+            self.layers.append(Layer(name, module, inputs, outputs))
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the layers. With one seed and size, two projections that share it are the same."""
+        layers = [(layer.name, layer.inputs.width, layer.outputs.width) for layer in self.layers]
+        return hashlib.blake2b(repr(sorted(layers)).encode(), digest_size=16).hexdigest()
+
+    def of_shards(
+        self, shards: Sequence[ParamShard], vector: Iterable[torch.Tensor], device: torch.device
+    ) -> torch.Tensor:
+        """[dim] this rank's part of the sketch of a vector in parameter space."""
+        layers = {f"{layer.name}.weight": layer for layer in self.layers}
+        sketch = torch.zeros(self.side, self.side, device=device)
+        for shard, piece in zip(shards, vector, strict=True):
+            if (layer := layers.get(_WRAPPERS.sub("", shard.name))) is None:
+                continue
+            start, piece = _in_one_stretch(shard, piece.to(device, torch.float32))
+            if _is_conv1d(layer.module):  # its weight is [in, out]
+                sketch += _of_stretch(piece, start, layer.inputs, layer.outputs).T
+            else:
+                sketch += _of_stretch(piece, start, layer.outputs, layer.inputs)
+        return sketch.ravel()
+
+
+def watched_layers(model: Module) -> dict[str, Module]:
+    """The trainable linear layers, less the output head and the experts.
+
+    The head's gradient mostly says which words a sample has. An expert gets its tokens in an order
+    that tells nothing of their samples, and DeepSpeed's router never calls its layer.
+    """
+    tied = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+    heads = [m.get_output_embeddings() for m in model.modules() if hasattr(m, "can_generate")]
+    return {
+        _WRAPPERS.sub("", f"{name}.")[:-1]: module
+        for name, module in model.named_modules()
+        if (isinstance(module, torch.nn.Linear) or _is_conv1d(module))
+        and module.weight.requires_grad
+        and id(module.weight) not in tied
+        and module not in heads
+        and not re.search(r"experts\.|gate\.wg$", name)
+    }
+
+
+def why_not_watched(model: Module) -> str:
+    """Empty where it has a layer to watch."""
+    if watched_layers(model):
+        return ""
+    return "the model trains no torch.nn.Linear or Conv1D, besides its head and any experts"
+
+
+def _in_one_stretch(shard: ParamShard, piece: torch.Tensor) -> tuple[int, torch.Tensor]:
+    """Its first index in the whole parameter, and the piece with zeros where the shard has gaps."""
+    starts, lengths = shard.runs()
+    if len(starts) < 2:
+        return int(starts.sum()), piece
+    held_at = np.cumsum(lengths) - lengths
+    places = np.repeat(starts - starts[0] - held_at, lengths) + np.arange(len(piece))
+    stretch = piece.new_zeros(int(places[-1]) + 1)
+    return int(starts[0]), stretch.index_copy_(0, torch.from_numpy(places).to(piece.device), piece)
+
+
+def _of_stretch(piece: torch.Tensor, start: int, rows: Fold, columns: Fold) -> torch.Tensor:
+    """Of a matrix that is `piece` from the flat index `start` on, and 0 elsewhere."""
+    first_row, before = divmod(start, columns.width)
+    whole_rows = pad(piece, (before, -(before + len(piece)) % columns.width))
+    folded = columns(whole_rows.view(-1, columns.width))
+    return rows(pad(folded.T, (first_row, rows.width - first_row - len(folded)))).T
+
+
+def _side_for(model: Module, layers: int) -> int:
+    """A token costs 6 flops for each weight, and its outer product 2 r^2 in each layer."""
+    weights = sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters())
+    affordable = (r for r in _SIDES if 2 * r**2 * layers <= _SHARE_OF_FLOPS * 6 * weights)
+    return next(affordable, _SIDES[-1])
+
+
+def _is_conv1d(module: Module) -> bool:
+    """GPT-2's linear layer."""
+    return type(module).__name__ == "Conv1D"
+
+
+def _widths(module: Module) -> tuple[int, int]:
+    """Of its input and its output. The weight's shape would not do, since ZeRO-3 empties it."""
+    names = ("nx", "nf") if _is_conv1d(module) else ("in_features", "out_features")
+    return getattr(module, names[0]), getattr(module, names[1])
