@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -57,6 +58,22 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         publish(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def copy_once(path: Path, copy: Path) -> None:
+    """Copy a file, if there is one, unless an earlier attempt has done so."""
+    if path.exists() and not copy.exists():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, partial_name(copy))
+        sync(partial_name(copy))
+        publish(partial_name(copy), copy)
+
+
+def move(path: Path, to: Path) -> None:
+    """Rename a file or a folder, if there is one, into a folder that may be new."""
+    if path.exists():
+        to.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(to)
 
 
 @contextmanager

@@ -18,6 +18,8 @@ class StoredOrder:
         self._store = Store(find_root(path))
         # Sample ids must mean the same. The model, the seed and the window may differ.
         shared = {key: identity[key] for key in ("samples", "data", "batch_size")}
+        if any(size == shared["batch_size"] for _, size in self._store.batch_sizes()):
+            del shared["batch_size"]  # an amended run has had several
         check_identity(f"cannot replay {path}", self._store.identity, shared)
         self.steps = self._store.planned_steps()
         self.epoch = epoch

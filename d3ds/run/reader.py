@@ -80,9 +80,10 @@ class Run:
     def ledger(self) -> np.ndarray:
         """[steps, batch size] the sample ids that each step trained on.
 
-        Each stage numbers its samples from 0. One with a smaller batch is padded with -1.
+        Each stage numbers its samples from 0. A step with a smaller batch is padded with -1.
         """
-        width = max((store.identity["batch_size"] for store in self._stores.values()), default=0)
+        sizes = (size for store in self._stores.values() for _, size in store.batch_sizes())
+        width = max(sizes, default=0)
         ledger, step = np.full((self.steps, width), -1), 0
         for name, store in self._stores.items():
             for ids in store.batches(0, self._trained[name]):
@@ -124,8 +125,8 @@ class Run:
 
     def windows(self, stage: str | None = None) -> list[range]:
         """For each planned window of the stage, its steps in that stage, from 0."""
-        commits = self._commits(self._store(stage))
-        return [range(commit.first_step, commit.first_step + commit.steps) for commit in commits]
+        store = self._store(stage)
+        return list(map(store.steps_of, self._commits(store)))
 
     def array(self, name: str, window: int, stage: str | None = None) -> np.ndarray:
         """One stored array of one window, without padding, checked against the commit log."""
@@ -149,7 +150,8 @@ class Run:
                 raise D3dsError(f"a shadow's {name} is of other batches; read it with array()")
             if found is None:
                 found = np.full((max(store.planned_steps(), steps), rows.shape[1]), np.nan, "f4")
-            found[commit.first_step :][: commit.steps] = rows[store.read(commit, "order")]
+            own = store.steps_of(commit)
+            found[own.start : own.stop] = rows[store.read(commit, "order")][: len(own)]
         if found is None:
             raise D3dsError(f"{store.root} has no {name}: its policy did not measure that")
         return found[:steps]

@@ -18,10 +18,10 @@ TIMELINE = "timeline.jsonl"
 
 
 def append_event(run: Path, event: str, **fields: Any) -> None:
-    """A start begins a new line, in case a kill tore the last one."""
-    lead = ""
+    """A start or a rewind begins a new line, in case a kill tore the last one."""
+    lead = "\n" if event in ("start", "rewind") and (run / TIMELINE).exists() else ""
     if event == "start":
-        lead, fields = "\n" * (run / TIMELINE).exists(), {"format_version": FORMAT_VERSION} | fields
+        fields = {"format_version": FORMAT_VERSION} | fields
     with writing_to(run), (run / TIMELINE).open("a") as file:
         file.write(lead + json.dumps({"event": event, **fields}) + "\n")
 
@@ -43,8 +43,12 @@ def read_timeline(run: Path) -> Timeline:
         if line["event"] == "start":
             check_version(run / TIMELINE, line, FORMAT_VERSION)
             timeline.starts.append(line)
+        if line["event"] in ("start", "rewind"):
             while timeline.clock and timeline.clock[-1][0] > line["step"]:
                 timeline.clock.pop()
+        if line["event"] == "rewind":
+            stages = timeline.stages.items()
+            timeline.stages = {name: s for name, s in stages if s["first_step"] < line["step"]}
         elif line["event"] == "stage":
             timeline.stages[line["name"]] = line
         elif line["event"] == "clock":

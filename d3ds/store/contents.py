@@ -18,10 +18,12 @@ def ledger(path: Path) -> Iterator[dict[str, Any]]:
     for stage, store in open_stages(path).items():
         names = ["samples", "left_out"] if store.identity.get("oversample") else ["samples"]
         columns = (store.batches(0, store.progress()["trained_steps"], name) for name in names)
-        for row in zip(*columns, strict=True):
+        skipped = store.skipped()
+        for own_step, row in enumerate(zip(*columns, strict=True)):
             step += 1
             ids = {name: values.tolist() for name, values in zip(names, row, strict=True)}
-            yield {"step": step, **ids} | ({"stage": stage} if stage else {})
+            entry = {"step": step, **ids} | ({"stage": stage} if stage else {})
+            yield entry | ({"skipped": True} if own_step in skipped else {})
 
 
 def never_drawn(path: Path) -> Iterator[dict[str, Any]]:

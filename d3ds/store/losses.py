@@ -5,11 +5,13 @@
 """
 
 import os
+import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 
-from d3ds.files import sync, writing_to
+from d3ds.files import copy_once, sync, writing_to
 from d3ds.store.log import checksum
 from d3ds.store.reader import LOG
 
@@ -62,6 +64,19 @@ class LossLog:
             with writing_to(self._steps):
                 sync(self._samples)
                 sync(self._steps)
+
+    def copy_from(self, step: int, root: Path) -> None:
+        """Copy the steps from `step` on to another store. The earlier samples stay a hole."""
+        records, copy = _read(self._steps, STEP, step, sys.maxsize), LossLog(root)
+        if not records["samples"].any():
+            return
+        with self._samples.open("rb") as source, copy._samples.open("wb") as target:
+            target.seek(
+                source.seek(int(records["first"][records["samples"] > 0][0]) * SAMPLE.itemsize)
+            )
+            shutil.copyfileobj(source, target)
+        sync(copy._samples)
+        copy_once(self._steps, copy._steps)
 
     def series(self, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """The loss and the gradient norm of the first `steps`, unchecked. NaN where unknown."""

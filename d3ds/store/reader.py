@@ -1,7 +1,7 @@
 """Reading a store. Every read is checked against the commit log."""
 
 import json
-from bisect import bisect_right
+from bisect import bisect_left
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ STORE_NAME = "sketches.zarr"
 LOG = "log"
 LEFT_OUT = "left_out.npy"
 PROGRESS = "progress.json"
+SKIPPED = "skipped.json"
 
 # Version 1 does not record these two facts of an array.
 _PRUNABLE_IN_VERSION_1 = (
@@ -40,6 +41,11 @@ def read_attributes(root: Path) -> dict[str, Any]:
     attributes = metadata.get("attributes", {}) if isinstance(metadata, dict) else {}
     check_version(root, attributes, FORMAT_VERSION)
     return dict(attributes)
+
+
+def read_skips(root: Path) -> set[int]:
+    path = root / LOG / SKIPPED
+    return set(read_json(path)) if path.exists() else set()
 
 
 def seal(counters: dict[str, int]) -> bytes:
@@ -117,15 +123,34 @@ class Store:
         last = self.log.read(len(self.log) - 1)
         return last.first_step + last.steps
 
+    def batch_sizes(self) -> list[tuple[int, int]]:
+        """Each batch size after the step, from 0, at which it began. Only amendments add any."""
+        sizes = self.attributes.get("batch_sizes", [(0, self.identity["batch_size"])])
+        return [(step, size) for step, size in sizes]
+
+    def skipped(self) -> set[int]:
+        """The steps, from 0, that used up their batch and made no update."""
+        return read_skips(self.root)
+
+    def windows_before(self, step: int) -> int:
+        """How many windows begin before this step."""
+        return bisect_left(range(len(self.log)), step, key=lambda w: self.log.read(w).first_step)
+
+    def steps_of(self, commit: Commit) -> range:
+        """The steps that follow its plan. An amendment begins the next window early."""
+        end = commit.first_step + commit.steps
+        if "batch_sizes" in self.attributes and commit.window + 1 < len(self.log):
+            end = min(end, self.log.read(commit.window + 1).first_step)
+        return range(commit.first_step, end)
+
     def batches(self, start: int, stop: int, name: str = "samples") -> Iterator[np.ndarray]:
         """The sample ids of these steps, in training order; or their rows of another array."""
-        windows = range(len(self.log))
-        window = bisect_right(windows, start, key=lambda w: self.log.read(w).first_step) - 1
+        window = self.windows_before(start + 1) - 1
         while start < stop:
             commit = self.commit(max(window, 0))
-            samples = self.read(commit, name)
-            yield from samples[start - commit.first_step : stop - commit.first_step]
-            start, window = commit.first_step + commit.steps, window + 1
+            end = min(self.steps_of(commit).stop, stop)
+            yield from self.read(commit, name)[start - commit.first_step : end - commit.first_step]
+            start, window = end, window + 1
 
 
 def open_stages(path: Path) -> dict[str, Store]:

@@ -1,6 +1,7 @@
 """Writing a store, so that a kill at any moment leaves every committed window whole."""
 
 import io
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,10 +10,20 @@ from typing import Any
 import numpy as np
 
 from d3ds.errors import D3dsError
-from d3ds.files import PARTIAL, lock, write_atomically, writing_to
+from d3ds.files import PARTIAL, copy_once, lock, move, sync, write_atomically, writing_to
 from d3ds.store.arrays import METADATA, WindowArray, write_group
 from d3ds.store.log import Commit, DamageError, line_of
-from d3ds.store.reader import FORMAT_VERSION, LEFT_OUT, LOG, PROGRESS, Store, read_attributes, seal
+from d3ds.store.reader import (
+    FORMAT_VERSION,
+    LEFT_OUT,
+    LOG,
+    PROGRESS,
+    SKIPPED,
+    Store,
+    read_attributes,
+    read_skips,
+    seal,
+)
 from d3ds.window import Arrays, ArraySpec
 
 _IDENTITY_NAMES = {"samples": "the number of samples", "data": "the data", "model": "the model"}
@@ -22,8 +33,13 @@ def check_identity(refusal: str, stored: dict[str, Any], current: dict[str, Any]
     """Refuse to go on with `current` where `stored` was recorded."""
     for key, value in current.items():
         if stored.get(key) != value:
-            change = "" if isinstance(value, str) else f" (from {stored.get(key)} to {value})"
-            raise D3dsError(f"{refusal}: {_IDENTITY_NAMES.get(key, key)} has changed{change}")
+            raise D3dsError(f"{refusal}: {describe_change(key, stored.get(key), value)}")
+
+
+def describe_change(key: str, before: Any, now: Any) -> str:
+    is_hash = isinstance(before, str) or isinstance(now, str)
+    change = "" if is_hash else f" (from {before} to {now})"
+    return f"{_IDENTITY_NAMES.get(key, key)} has changed{change}"
 
 
 def list_stages(root: Path, stages: list[str]) -> None:
@@ -38,6 +54,42 @@ def record_left_out(root: Path, is_left_out: np.ndarray) -> None:
     np.save(content, np.packbits(is_left_out))
     with writing_to(root):
         write_atomically(root / LOG / LEFT_OUT, content.getvalue())
+
+
+def record_skip(root: Path, step: int) -> None:
+    with writing_to(root):
+        write_atomically(root / LOG / SKIPPED, json.dumps(sorted(read_skips(root) | {step})))
+
+
+def forget_skips(root: Path, trained: int) -> None:
+    """Those of the steps that will be trained again."""
+    skips = read_skips(root)
+    if any(step >= trained for step in skips):
+        with writing_to(root):
+            write_atomically(
+                root / LOG / SKIPPED, json.dumps(sorted(s for s in skips if s < trained))
+            )
+
+
+def restate(
+    root: Path,
+    identity: dict[str, Any],
+    sources: Sequence[tuple[str, int]],
+    batch_sizes: Sequence[tuple[int, int]],
+) -> None:
+    """Make the store say what its sample ids and batches are, after an amendment or its undoing."""
+    attributes = read_attributes(root)
+    if len(batch_sizes) == 1 and "batch_sizes" not in attributes:
+        return
+    restated = attributes | {
+        "format_version": FORMAT_VERSION,
+        "identity": attributes["identity"] | identity,
+        "sources": list(map(list, sources)),
+        "batch_sizes": list(map(list, batch_sizes)),
+    }
+    if restated != attributes:
+        with writing_to(root):
+            write_group(root, restated)
 
 
 class StoreWriter(Store):
@@ -104,6 +156,28 @@ class StoreWriter(Store):
         if steps != self._progress["trained_steps"]:
             with writing_to(self.root):
                 self._update_progress(trained_steps=steps)
+
+    def cut_back(self, steps: int, aside: Path) -> None:
+        """End the ledger after `steps` steps, and move the later windows to the folder `aside`.
+
+        After a kill, the same call finishes the work.
+        """
+        kept = self.windows_before(steps)
+        if kept < len(self.log) or steps < self._progress["trained_steps"]:
+            for path in [self.root / METADATA, *self.root.glob(f"*/{METADATA}")]:
+                copy_once(path, aside / path.relative_to(self.root))
+            for path in self.root.glob(f"samples/c.{kept - 1}.*"):  # its window may go on
+                copy_once(path, aside / path.relative_to(self.root))
+            for name in (self.log.path.name, PROGRESS, SKIPPED):
+                copy_once(self.root / LOG / name, aside / LOG / name)
+        pruned = min(self._progress["pruned_windows"], kept)
+        self._update_progress(trained_steps=steps, pruned_windows=pruned)
+        sync(self.root / LOG / PROGRESS)
+        self.log.truncate(kept)
+        for chunk in list(self.root.glob("*/c.*")):
+            if int(chunk.name.split(".")[1]) >= kept:
+                move(chunk, aside / chunk.relative_to(self.root))
+        forget_skips(self.root, steps)
 
     def _update_progress(self, **counters: int) -> None:
         """In place and unflushed: this runs at every step, and must work on a full disk."""
