@@ -29,21 +29,24 @@ class From:
         return self.order.batches(self.first + start, self.first + stop)
 
 
-def window_end(start: int, length: int, batch_size: int, epoch: int | None) -> int:
+def window_end(start: int, length: int, batch_size: int, epoch: int | None, offset: int = 0) -> int:
     """The step after the window that begins at `start`.
 
     No window crosses the end of an epoch, so no order can move a sample into another epoch.
-    A batch that spans two epochs is a window by itself.
+    A batch that spans two epochs is a window by itself. Epochs end at draw -`offset`, and every
+    `epoch` draws from there.
     """
     if epoch is None:
         return start + length
-    epoch_end = (start * batch_size // epoch + 1) * epoch
+    epoch_end = ((start * batch_size + offset) // epoch + 1) * epoch - offset
     return min(start + length, max(epoch_end // batch_size, start + 1))
 
 
-def count_windows(start: int, stop: int, length: int, batch_size: int, epoch: int | None) -> int:
+def count_windows(
+    start: int, stop: int, length: int, batch_size: int, epoch: int | None, offset: int = 0
+) -> int:
     windows = 0
     while start < stop:
-        stretch = window_end(start, stop - start, batch_size, epoch) - start
+        stretch = window_end(start, stop - start, batch_size, epoch, offset) - start
         windows, start = windows + -(-stretch // length), start + stretch
     return windows

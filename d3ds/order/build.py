@@ -30,6 +30,7 @@ class Source:
     """Whether only earlier stages list it. Such sources come last."""
     earlier_weight: float = 0
     drawn: int = 0
+    waiting: Sequence[int] = ()
 
 
 def keys_of(fingerprints: Iterable[str]) -> list[str]:
@@ -74,6 +75,7 @@ def mixture(
             earlier_weight=source.earlier_weight if sizes[n] else 0,
             drawn=source.drawn,
             kept=kept[n],
+            waiting=[w for w in source.waiting if subset is None or subset[first_ids[n] + w]],
         )
         for n, source in enumerate(sources)
     ]

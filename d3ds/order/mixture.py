@@ -9,7 +9,7 @@ from math import floor
 
 import numpy as np
 
-from d3ds.order.shuffle import draw
+from d3ds.order.shuffle import ShuffleRest, draw
 from d3ds_kernels.hashing import key_of
 
 
@@ -29,9 +29,24 @@ class MixtureComponent:
     """How far earlier stages have read it."""
     kept: np.ndarray | None = None
     """The `size` places of the source that a selection leaves."""
+    waiting: Sequence[int] = ()
+    """Samples, numbered within the source, that an amendment put back. They take its next draws."""
+    rest: ShuffleRest | None = None
+    """What it has left of an epoch that began as a shuffle of all sources."""
 
     def ids(self, places: np.ndarray) -> np.ndarray:
         return self.first_id + (places if self.kept is None else self.kept[places])
+
+    def draws(self, start: int, stop: int, seed: int) -> np.ndarray:
+        """The ids of these of its draws, counted from `drawn`."""
+        waiting = self.first_id + np.array(self.waiting[start:stop], np.int64)
+        draws = self.drawn + np.arange(start + len(waiting), stop)
+        key = key_of("stream", seed, self.key)
+        places = draw(draws, max(self.size, 1), key)
+        if self.rest is not None:
+            within = draws < self.rest.end
+            places[within] = self.rest.at(draws[within])
+        return np.concatenate([waiting, self.ids(places)])
 
 
 @dataclass(frozen=True)
@@ -69,16 +84,14 @@ class Mixture:
         earlier = total - self.own_samples(steps)
         block = bisect_right(self._blocks, steps, key=lambda entry: entry[0]) - 1
         own_counts = self._own_counts(*self._blocks[block], steps)
-        earlier_counts = _apportion(earlier, [s.earlier_weight for s in self.components])
+        earlier_counts = apportion(earlier, [s.earlier_weight for s in self.components])
         return [a + b for a, b in zip(own_counts, earlier_counts, strict=True)]
 
     def batches(self, start: int, stop: int) -> np.ndarray:
         counts = np.array([self.counts(step) for step in range(start, stop + 1)])
         ids, steps = [], []
         for component, count in zip(self.components, counts.T, strict=True):
-            draws = component.drawn + np.arange(count[0], count[-1])
-            key = key_of("stream", self.seed, component.key)
-            ids.append(component.ids(draw(draws, max(component.size, 1), key)))
+            ids.append(component.draws(count[0], count[-1], self.seed))
             steps.append(np.repeat(np.arange(stop - start), np.diff(count)))
         by_step = np.argsort(np.concatenate(steps), kind="stable")
         return np.concatenate(ids)[by_step].reshape(-1, self.batch_size)
@@ -97,7 +110,7 @@ class Mixture:
     def _own_counts(
         self, first: int, weights: Sequence[float], before: list[int], steps: int
     ) -> list[int]:
-        since = _apportion(self.own_samples(steps) - self.own_samples(first), weights)
+        since = apportion(self.own_samples(steps) - self.own_samples(first), weights)
         return [a + b for a, b in zip(before, since, strict=True)]
 
     def _earlier_steps(self, steps: int) -> Fraction:
@@ -109,11 +122,11 @@ class Mixture:
         return replay * steps + (1 - replay) * ramp
 
 
-def _apportion(total: int, weights: Sequence[float]) -> list[int]:
+def apportion(total: int, weights: Sequence[float]) -> list[int]:
     """Split `total` by weight, in exact arithmetic, so that no count ever falls as it grows."""
     if len(weights) == 1 or total == 0:
         return [total] + [0] * (len(weights) - 1)
     half = len(weights) // 2
     left, right = Fraction(sum(weights[:half])), Fraction(sum(weights[half:]))
     to_left = floor(total * left / (left + right) + Fraction(1, 2))
-    return _apportion(to_left, weights[:half]) + _apportion(total - to_left, weights[half:])
+    return apportion(to_left, weights[:half]) + apportion(total - to_left, weights[half:])

@@ -8,6 +8,7 @@ import numpy as np
 from d3ds_kernels.hashing import key_of
 
 _FEISTEL_ROUNDS = 8
+_SCANNED_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,48 @@ class Shuffle:
 
     def at(self, draws: np.ndarray) -> np.ndarray:
         return draw(draws, self.size, key_of("shuffle", self.seed))
+
+    def places_in(self, epoch: int, ids: np.ndarray) -> np.ndarray:
+        """Where in that epoch these samples are drawn."""
+        return permute(ids, self.size, key_of(key_of("shuffle", self.seed), epoch), inverse=True)
+
+
+class ShuffleRest:
+    """The samples of one source that a `Shuffle` of many has yet to draw in its current epoch.
+
+    It goes through a shuffle of the source, and passes over the samples that were drawn. It keeps
+    only a count for each block that it has seen, so it needs no table either.
+
+    Args:
+        drawn: How many samples `shuffle` has drawn in all.
+        ids: The source's.
+        first: How many of them it has drawn, over all epochs.
+    """
+
+    def __init__(self, shuffle: Shuffle, drawn: int, ids: range, first: int) -> None:
+        self._shuffle, self._ids = shuffle, ids
+        self._epoch, self._place = divmod(drawn, shuffle.size)
+        self._starts = [first]
+        self.end = (self._epoch + 1) * len(ids)
+        """The source's first draw of the next epoch."""
+
+    def at(self, draws: np.ndarray) -> np.ndarray:
+        """The samples, numbered within the source, of its draws from `first` until `end`."""
+        while len(draws) and self._starts[-1] <= draws.max():
+            self._starts.append(self._starts[-1] + len(self._block(len(self._starts) - 1)))
+        blocks, samples = np.searchsorted(self._starts, draws, side="right") - 1, draws.copy()
+        for block in np.unique(blocks).tolist():
+            within = blocks == block
+            samples[within] = self._block(block)[draws[within] - self._starts[block]]
+        return samples
+
+    def _block(self, number: int) -> np.ndarray:
+        size, start = len(self._ids), number * _SCANNED_AT_ONCE
+        assert start < size, "the ledger does not follow the shuffle"
+        key = key_of("rest", self._shuffle.seed, self._ids.start)
+        samples = permute(np.arange(start, min(start + _SCANNED_AT_ONCE, size)), size, key)
+        places = self._shuffle.places_in(self._epoch, self._ids.start + samples)
+        return samples[places >= self._place]
 
 
 @dataclass(frozen=True)
@@ -67,7 +110,7 @@ def draw(draws: np.ndarray, size: int, key: int) -> np.ndarray:
     return places
 
 
-def permute(places: np.ndarray, size: int, key: int) -> np.ndarray:
+def permute(places: np.ndarray, size: int, key: int, inverse: bool = False) -> np.ndarray:
     """A keyed permutation of range(size): a Feistel network, applied until it lands inside."""
     half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
@@ -76,10 +119,12 @@ def permute(places: np.ndarray, size: int, key: int) -> np.ndarray:
     outside = np.ones(len(result), dtype=bool)
     while outside.any():
         left, right = result[outside] >> half, result[outside] & mask
-        for round_key in keys:
+        if inverse:  # the same rounds backwards, on swapped halves
+            left, right = right, left
+        for round_key in reversed(keys) if inverse else keys:
             mixed = (right + round_key) * np.uint64(0x9E3779B97F4A7C15)
             mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
             left, right = right, left ^ (mixed >> np.uint64(32)) & mask
-        result[outside] = left << half | right
+        result[outside] = right << half | left if inverse else left << half | right
         outside = result >= size
     return result.astype(np.int64)

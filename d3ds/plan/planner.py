@@ -73,7 +73,8 @@ class Planner:
         self._batch_size = identity["batch_size"]
         self.drawn_per_step = self._batch_size * schedule.oversample
         self._epoch = getattr(order, "epoch", None)
-        self._layout = (schedule.window, self.drawn_per_step, self._epoch)
+        offset = getattr(order, "epoch_offset", 0)
+        self._layout = (schedule.window, self.drawn_per_step, self._epoch, offset)
         self._ahead: dict[str, Future[Plan]] = {}
         self._record = None
         if store is not None and is_leader:
@@ -115,8 +116,9 @@ class Planner:
         position = self.position
         if position.step == position.window.end:
             history = digest(position.history, *content) if content else position.history
-            position.window, self.figures = self._next_window(history, stop, step_size)
-            self.plan_ahead(stop)
+            window, self.figures = self._next_window(history, stop, step_size)
+            self.plan_ahead(stop, window)
+            position.window = window  # last: a stop must not save a window with no trained step
         return position.window.samples[position.step - position.window.first_step :]
 
     def count_step(self, *trained_with: Any) -> None:
@@ -137,9 +139,9 @@ class Planner:
             yield self.upcoming(stop, step_size)
             self.position.step = self.position.window.end
 
-    def plan_ahead(self, stop: int) -> None:
+    def plan_ahead(self, stop: int, latest: PlannedWindow | None = None) -> None:
         """Start on the next window in a second thread, if its first policy allows that."""
-        first, latest = self.schedule.steps[0], self.position.window
+        first, latest = self.schedule.steps[0], latest or self.position.window
         is_free = first.policy.plans_ahead and not first.measurements
         if is_free and self.position.step < latest.end < stop:
             self._on_leader(partial(self._start_ahead, first, latest, stop))
