@@ -14,8 +14,10 @@ BENCHMARKS = (
     "balance",
     "store",
     "report",
+    "spikes",
     "prepare",
     "step",
+    "record",
     "layout",
     "memory",
     "scale",
@@ -34,12 +36,12 @@ BENCHMARKS = (
 @click.option(
     "--ranks",
     type=click.IntRange(min=1),
-    help="For step, layout and memory.  [default: one per GPU, or 2]",
+    help="For step, record, layout and memory.  [default: one per GPU, or 2]",
 )
 @click.option(
     "--config",
     metavar="FILE",
-    help="For step, layout, memory and fidelity: this run's model and data.",
+    help="For step, record, layout, memory and fidelity: this run's model and data.",
 )
 @click.option(
     "--set",

@@ -34,18 +34,18 @@ def spikes(run: Path) -> None:
 
     Into a pipe or a file, each is one line of JSON, and that file is a valid data.exclude.
     """
-    from d3ds.incident.diagnosis import diagnose, ranked_documents
+    from d3ds.incident.diagnosis import diagnose
+    from d3ds.incident.history import read_history
 
-    found = diagnose(run)
+    found = diagnose(read_history(run))
     for note in found.notes:
         log.warning("%s", note)
     log.info("%s in %s", counted(len(found.spikes), "spike"), counted(found.steps, "step"))
-    highest = sorted(found.spikes, key=lambda spike: -spike.peak.deviations)
-    for spike in sorted(highest[:_MOST_SPIKES_TOLD], key=lambda spike: spike.step):
+    for spike in found.highest(_MOST_SPIKES_TOLD):
         log.info("%s", spike.describe())
-    if rest := highest[_MOST_SPIKES_TOLD:]:
+    if rest := found.spikes[_MOST_SPIKES_TOLD:]:
         log.info("and %s", counted(len(rest), "lower one"))
-    _print(ranked_documents(found.spikes))
+    _print(document.as_json() for document in found.documents)
 
 
 def _print(entries: Iterable[dict[str, Any]]) -> None:

@@ -3,63 +3,49 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from d3ds.console import counted
-from d3ds.incident.history import StageHistory, read_history
-from d3ds.incident.spikes import Rise, loss_rise, norm_rise
-from d3ds.incident.suspects import Suspect, compare_samples, odd_losses, repeats
+from d3ds.incident.documents import MOST_SUSPECTS, Document, blamed_documents
+from d3ds.incident.history import StageHistory
+from d3ds.incident.spikes import BUMP, FEWEST_STEPS, SPIKE, Rise, loss_rise, norm_rise
+from d3ds.incident.suspects import Examiner, Step
 from d3ds.run.reader import logged_losses
 
-SPIKE = 6.0
-"""In robust standard deviations of the loss or of the gradient norm."""
-BUMP = 4.0
-"""A rise of this much is a spike only if a sample stands out."""
 MOST_STEPS = 1000
+LATEST_SAMPLES = 50_000
+"""The steps of so many of the last samples are examined, whether they rose or not."""
 
-_MOST_TOKENS_TO_READ = 2**26
+_VISIBLE = 2.0  # a rise that shows in a chart
 _GAP = 3  # steps this close together are one spike
-_TEXT_CHARS = 300
-
-
-@dataclass(frozen=True)
-class HighStep:
-    """A step whose loss or gradient norm is far above the usual."""
-
-    stage: StageHistory
-    step: int
-    """From 1, in the whole run."""
-    deviations: float
-    words: str
-    suspects: list[Suspect] | None
-    """None if the samples' losses are not on record."""
 
 
 @dataclass
 class Spike:
     """High steps that follow each other closely."""
 
-    steps: list[HighStep]
+    steps: list[Step]
+    documents: list[Document] = field(default_factory=list)
+    """The blamed ones, worst first, each with only its pieces in these steps."""
 
     @property
     def step(self) -> int:
-        return self.steps[0].step
+        return self.steps[0].number
 
     @property
-    def peak(self) -> HighStep:
-        return max(self.steps, key=lambda high: high.deviations)
+    def peak(self) -> Step:
+        return max(self.steps, key=lambda step: step.height)
 
     def describe(self) -> str:
-        last = self.steps[-1].step
+        last = self.steps[-1].number
         where = f"Step {self.step}" if last == self.step else f"Steps {self.step} to {last}"
-        if found := {suspect.sample for high in self.steps for suspect in high.suspects or ()}:
-            verdict = (
-                f"{counted(len(found), 'sample')} {'stand' if len(found) > 1 else 'stands'} out."
-            )
-        elif self.steps[0].suspects is None:
+        if found := {each.sample for document in self.documents for each in document.suspects}:
+            verb = "stand" if len(found) > 1 else "stands"
+            verdict = f"{counted(len(found), 'sample')} {verb} out."
+        elif any(step.is_explained for step in self.steps):
+            verdict = "It has an odd stretch of a document that is otherwise ordinary."
+        elif self.steps[0].compared is None:
             verdict = "The losses of its samples are not on record, so none can be blamed."
         else:
             verdict = "No sample stands out, so the cause is likely not the data."
@@ -68,18 +54,44 @@ class Spike:
 
 @dataclass
 class Diagnosis:
-    """`notes` say what could not be looked at."""
-
     steps: int
     spikes: list[Spike]
-    notes: list[str] = field(default_factory=list)
+    documents: list[Document]
+    """Worst first."""
+    notes: list[str]
+    """What could not be looked at."""
+
+    def highest(self, most: int) -> list[Spike]:
+        """In the order of their steps."""
+        highest = sorted(self.spikes, key=lambda spike: -spike.peak.height)[:most]
+        return sorted(highest, key=lambda spike: spike.step)
 
 
-def diagnose(path: Path, most_steps: int = MOST_STEPS) -> Diagnosis:
-    """Looks at the samples of the `most_steps` highest steps."""
-    stages, curves, lacking = read_history(path), [], 0
-    found = Diagnosis(sum(stage.steps for stage in stages), [])
-    logged = cache(lambda: logged_losses(stages[0].run, found.steps))
+def diagnose(stages: list[StageHistory], most_steps: int = MOST_STEPS) -> Diagnosis:
+    """Looks at the samples of the `most_steps` highest steps, and at the `LATEST_SAMPLES`."""
+    notes: list[str] = []
+    curves, examined = _curves(stages, notes), []
+    heights = np.concatenate([[], *(np.maximum(a.deviations, b.deviations) for a, b in curves)])
+    high = np.flatnonzero(heights >= BUMP)
+    is_chosen = _latest(stages)
+    is_chosen[high[np.argsort(-heights[high], kind="stable")[:most_steps]]] = True
+    if left := int((heights[~is_chosen] >= SPIKE).sum()):
+        notes.append(f"Only the {most_steps:,} highest steps are shown; {left:,} more spiked.")
+    for stage, rises in zip(stages, curves, strict=True):
+        chosen = np.flatnonzero(is_chosen[stage.first_step :][: stage.steps]).tolist()
+        examined += list(map(Examiner(stage, *rises).at, chosen))
+    documents, left = blamed_documents(examined)
+    if left:
+        notes.append(
+            f"Only the {MOST_SUSPECTS:,} oddest samples are traced; {left:,} more are odd."
+        )
+    return Diagnosis(len(heights), _spikes(examined, documents), documents, notes)
+
+
+def _curves(stages: list[StageHistory], notes: list[str]) -> list[tuple[Rise, Rise]]:
+    """Each stage's loss and gradient norm. A loss that the store lacks comes from the metrics."""
+    steps, curves, lacking = sum(stage.steps for stage in stages), [], 0
+    logged = cache(lambda: logged_losses(stages[0].run, steps))
     for stage in stages:
         losses, norms = stage.losses.series(stage.steps)
         if (unknown := np.isnan(losses)).any():
@@ -87,79 +99,47 @@ def diagnose(path: Path, most_steps: int = MOST_STEPS) -> Diagnosis:
             losses[unknown] = logged()[stage.first_step :][: stage.steps][unknown]
         curves.append((loss_rise(losses), norm_rise(norms)))
     if lacking:
-        found.notes.append(
-            f"{lacking:,} of {counted(found.steps, 'step')} have no sample losses or gradient norm "
+        notes.append(
+            f"{lacking:,} of {counted(steps, 'step')} have no sample losses or gradient norm "
             "on record. An earlier d3ds kept none, and your own loop must call "
             "scheduler.record_loss() and record_step()."
         )
-    heights = [np.maximum(loss.deviations, norm.deviations) for loss, norm in curves]
-    candidates = [
-        (float(own[step]), number, int(step))
-        for number, own in enumerate(heights)
-        for step in np.flatnonzero(own >= BUMP)
-    ]
-    candidates.sort(reverse=True)
-    if left := sum(height >= SPIKE for height, *_ in candidates[most_steps:]):
-        found.notes.append(
-            f"Only the {most_steps:,} highest steps are shown; {left:,} more spiked."
+    if short := sum(stage.steps for stage in stages if stage.steps < FEWEST_STEPS):
+        notes.append(
+            f"{counted(short, 'step')} cannot be judged: it takes {FEWEST_STEPS} steps of a stage "
+            "to tell what is usual."
         )
-    examiner = _Examiner()
-    examined = (examiner.at(stages[n], step, *curves[n]) for _, n, step in candidates[:most_steps])
-    for high in sorted(filter(None, examined), key=lambda high: high.step):
-        last = found.spikes[-1].steps[-1] if found.spikes else None
-        if last and last.stage is high.stage and high.step - last.step <= _GAP:
-            found.spikes[-1].steps.append(high)
-        else:
-            found.spikes.append(Spike([high]))
-    return found
+    return curves
 
 
-class _Examiner:
-    """Examines steps, the highest first. The search for repeats reads tokens, and has a budget."""
-
-    def __init__(self) -> None:
-        self._tokens_left = _MOST_TOKENS_TO_READ
-
-    def at(self, stage: StageHistory, step: int, loss: Rise, norm: Rise) -> HighStep | None:
-        """None if it is no spike after all."""
-        suspects, has_high_norm = None, norm.deviations[step] >= BUMP
-        if (compared := compare_samples(stage, step, loss)) is not None:
-            suspects = odd_losses(stage, compared, low_too=has_high_norm)
-            if not suspects and has_high_norm and self._tokens_left > 0:
-                self._tokens_left -= int(compared.records["targets"].sum())
-                suspects = repeats(stage, compared)
-        height = max(loss.deviations[step], norm.deviations[step])
-        if height < SPIKE and not suspects:
-            return None
-        words = [
-            f"the {name} rose to {rise.values[step]:.4g} from about {rise.usual[step]:.4g}"
-            for name, rise in [("loss", loss), ("gradient norm", norm)]
-            if rise.deviations[step] >= BUMP
-        ]
-        return HighStep(stage, stage.first_step + step + 1, height, ", and ".join(words), suspects)
+def _latest(stages: list[StageHistory]) -> np.ndarray:
+    """Whether each step of the run is within the `LATEST_SAMPLES`. A tiny batch counts as 8."""
+    sizes = [max(stage.store.identity["batch_size"], 8) for stage in stages]
+    by_step = np.repeat(sizes, np.array([stage.steps for stage in stages], int))
+    return np.cumsum(by_step[::-1])[::-1] <= LATEST_SAMPLES
 
 
-def ranked_documents(spikes: list[Spike]) -> list[dict[str, Any]]:
-    """What `d3ds spikes` prints, worst first. In someone else's loop they are samples.
-
-    Each high step's deviations are divided among its suspects. A document's score is its sum.
-    """
-    shares: dict[Any, list[tuple[float, HighStep, Suspect]]] = defaultdict(list)
-    for high in (high for spike in spikes for high in spike.steps):
-        total = sum(suspect.weight for suspect in high.suspects or ())
-        for suspect in high.suspects or ():
-            key = suspect.piece.origin if suspect.piece else (high.stage.name, suspect.sample)
-            shares[key].append((high.deviations * suspect.weight / total, high, suspect))
-    return sorted(map(_entry, shares.values()), key=lambda entry: -entry["score"])
-
-
-def _entry(shares: list[tuple[float, HighStep, Suspect]]) -> dict[str, Any]:
-    """`step` is the first that the document spiked in. The text is of its worst piece."""
-    steps = sorted({high.step for _, high, _ in shares})
-    _, high, (sample, piece, loss, _) = max(shares, key=lambda share: share[0])
-    entry, text = {"step": steps[0]} | (piece.origin.as_json() if piece else {}), None
-    if piece and (samples := high.stage.samples):
-        text = samples.decode(samples.tokens(sample)[piece.start : piece.stop])[:_TEXT_CHARS]
-    score = round(float(sum(share for share, *_ in shares)), 2)
-    own = {"loss": round(loss, 4) if np.isfinite(loss) else None, "score": score, "steps": steps}
-    return entry | high.stage.identify(sample) | own | {"text": text}
+def _spikes(examined: list[Step], documents: list[Document]) -> list[Spike]:
+    """Every step that spiked, that a blamed document raised, or that shows one at its worst."""
+    shown = {document.step.number for document in documents}
+    trained_in = (suspect.step for document in documents for suspect in document.suspects)
+    shown |= {
+        step.number for step in trained_in if step.is_explained or _VISIBLE <= step.height < BUMP
+    }
+    spikes: list[Spike] = []
+    spike_of = {}
+    for step in (step for step in examined if step.height >= SPIKE or step.number in shown):
+        last = spikes[-1].steps[-1] if spikes else None
+        if not (last and last.stage is step.stage and step.number - last.number <= _GAP):
+            spikes.append(Spike([]))
+        spikes[-1].steps.append(step)
+        if step.number in shown:
+            spike_of[step.number] = len(spikes) - 1
+    for document in documents:
+        by_spike = defaultdict(list)
+        for suspect in document.suspects:
+            by_spike[spike_of.get(suspect.step.number)].append(suspect)
+        for number, suspects in by_spike.items():
+            if number is not None:
+                spikes[number].documents.append(Document(suspects))
+    return spikes

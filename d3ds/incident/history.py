@@ -22,6 +22,10 @@ class StageHistory:
         self.first_step: int = sum(stage.steps for stage in earlier)
         self.steps: int = store.progress()["trained_steps"]
         self.losses = LossLog(store.root)
+        if self.losses.is_infinite(
+            self.steps
+        ):  # the step that ended the run, and most needs a look
+            self.steps += 1
 
     @cached_property
     def samples(self) -> Samples | None:
@@ -36,7 +40,11 @@ class StageHistory:
 
     def source_of(self, ids: np.ndarray) -> np.ndarray:
         """Indices in `sources`."""
-        return np.searchsorted(np.cumsum([size for _, size in self.sources]), ids, side="right")
+        return np.searchsorted(self._ends, ids, side="right")
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        return np.cumsum([size for _, size in self.sources])
 
     def identify(self, sample: int) -> dict[str, Any]:
         """A sample's id and source. In someone else's loop, also its index in that dataset."""

@@ -16,7 +16,7 @@ import numpy as np
 from d3ds.config.data import DataConfig
 from d3ds.config.loading import load_config
 from d3ds.console import no_warnings
-from d3ds.data.origins import Origins, Piece
+from d3ds.data.origins import Origin, Origins, Piece
 from d3ds.data.parts import ChatPart, Concatenation, Part, Segment, TextPart
 from d3ds.data.records import ReadOptions
 from d3ds.data.sources import InputFiles
@@ -70,6 +70,14 @@ def _describe(parts: Sequence[Part], data: DataConfig, tokenizer: Tokenizer) -> 
     }
 
 
+def are_tokens_gone(store: Store) -> bool:
+    """Whether reading the stage's samples would mean tokenising their files again."""
+    path = store.root / LOG / SOURCES
+    sources = read_json(path)["sources"] if path.exists() else []
+    prefixes = (Path(segment["tokens"]) for source in sources for segment in source["segments"])
+    return not all(member(prefix, ".idx").exists() for prefix in prefixes)
+
+
 class Samples:
     """The text and the documents of a stage's samples, by id. Files are opened when first read."""
 
@@ -98,6 +106,13 @@ class Samples:
     def pieces(self, sample: int) -> list[Piece]:
         which, place = self._ids.locate(sample)
         return self._open(which)[1].in_sample(place)
+
+    def holding(self, sample: int, origin: Origin) -> tuple[np.ndarray, np.ndarray]:
+        """Of a document of that sample: all samples of its source that hold it, and its tokens."""
+        which, place = self._ids.locate(sample)
+        pieces = self._open(which)[1].of_document(origin) or []
+        ids = np.array([piece.sample for piece in pieces], np.int64) + sample - place
+        return ids, np.array([piece.stop - piece.start for piece in pieces])
 
     @cached_property
     def decode(self) -> Callable[[np.ndarray], str]:

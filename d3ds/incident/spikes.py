@@ -10,12 +10,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+SPIKE = 6.0
+"""In robust standard deviations of the loss or of the gradient norm."""
+BUMP = 4.0
+"""A rise of this much is a spike only if a document is blamed for it."""
+FEWEST_STEPS = 10
 RADIUS = 16
 """The steps on each side that a step is compared with."""
 NORMAL_MAD = 0.6745
 """The median absolute deviation of a standard normal variable."""
 
-_FEWEST_STEPS = 10
 _SCALE_STEPS = 64
 _LEAST_LOSS_SCALE = 0.004  # of the loss; on a very smooth curve, a ripple is no spike
 _LEAST_NORM_SCALE = 0.08  # of the norm's logarithm
@@ -52,7 +56,7 @@ def norm_rise(norms: np.ndarray) -> Rise:
 def _usual_and_scale(curve: np.ndarray) -> np.ndarray:
     found, known = np.full((2, len(curve)), np.nan), np.isfinite(curve)
     values = curve[known]
-    if len(values) < _FEWEST_STEPS:
+    if len(values) < FEWEST_STEPS:
         return found
     around = _running_median(values)
     # A median around a step follows a fall without lag; that before it shows a rise that lasts.

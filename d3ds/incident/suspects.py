@@ -1,142 +1,165 @@
-"""Which samples of a step stand out, and which of their documents make them do so."""
+"""Which samples of a step stand out, whether they account for its rise, and their documents."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from d3ds.data.origins import Piece
 from d3ds.incident.history import StageHistory
-from d3ds.incident.spikes import NORMAL_MAD, Rise
+from d3ds.incident.peers import STANDS_OUT, Comparison, Peers
+from d3ds.incident.spikes import BUMP, SPIKE, Rise
 from d3ds.store.losses import SLICES, unpack_slices
 
-STANDS_OUT = 6.0
-"""In robust standard deviations, from the samples of the same source in the steps around."""
-
-_PEERS = 512
-_FEWEST_PEERS = 12
-_MOST_STEPS_AROUND = 32
-_LEAST_SCALE = 0.02  # of the step's usual loss
+_MOST_TOKENS_TO_READ = 2**27
+_LEAST_EXPLAINED = 1 / 3  # of the rise in the step's loss
+_MORE_ODD_THAN_USUAL = 3
+_REPEATED = 0.8  # the share of a sample's tokens that equal the one a period before
+_FEWEST_PERIODS = 3
 _GRAM = 4
-_REPETITIVE = 0.85  # the share of n-grams that a sample has had before
+
+
+@dataclass
+class Step:
+    """A step that has been examined. The arrays are empty if its samples are not on record."""
+
+    stage: StageHistory
+    number: int
+    """From 1, in the whole run."""
+    loss_height: float
+    norm_height: float
+    """How far each curve is above the usual, in robust standard deviations."""
+    words: str
+    compared: Comparison | None
+    repeats: dict[int, np.ndarray]
+    """For the place of each sample that repeats itself, which of its tokens do."""
+    oddness: np.ndarray
+    """Each sample's deviations. One that repeats itself has at least `STANDS_OUT`."""
+    is_explained: bool = False
+    """Whether the step is high, and the samples that stand out account for that."""
+
+    @property
+    def height(self) -> float:
+        return max(self.loss_height, self.norm_height)
+
+    @property
+    def explained_height(self) -> float:
+        return self.height if self.is_explained else 0
 
 
 class Suspect(NamedTuple):
     """A sample that stands out; or, where its documents are known, one document's piece of it."""
 
+    step: Step
     sample: int
     piece: Piece | None
     loss: float
-    weight: float
-    """How much of the step's oddness it holds. Only ratios within a step mean anything."""
+    oddness: float
+    """Its share of the sample's."""
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """A step's samples beside their peers."""
+class Examiner:
+    """Examines the steps of one stage, in their order."""
 
-    ids: np.ndarray
-    records: np.ndarray
-    excess: np.ndarray
-    """Each one's loss above its peers', less what the whole batch has risen by."""
-    deviations: np.ndarray
+    def __init__(self, stage: StageHistory, loss: Rise, norm: Rise) -> None:
+        self._stage, self._loss, self._norm = stage, loss, norm
+        self._peers = Peers(stage, loss)
+        self._tokens_left = dict.fromkeys([False, True], _MOST_TOKENS_TO_READ)  # by being high
+
+    def at(self, step: int) -> Step:
+        """`step` is from 0, within the stage."""
+        heights = float(self._loss.deviations[step]), float(self._norm.deviations[step])
+        number, compared = self._stage.first_step + step + 1, self._peers.compare(step)
+        found = Step(self._stage, number, *heights, self._words(step), compared, {}, np.empty(0))
+        if compared is None:
+            return found
+        found.repeats = self._repeats(compared, is_high=found.height >= BUMP)
+        self._judge(step, found, compared)
+        if found.height >= SPIKE and not found.is_explained:  # a whole source may be the cause
+            self._judge(step, found, self._peers.compare(step, by_source=False) or compared)
+            if not found.is_explained:
+                self._judge(step, found, compared)
+        return found
+
+    def _judge(self, step: int, found: Step, compared: Comparison) -> None:
+        """Very easy text can raise the gradient norm too, so there a low loss is odd as well."""
+        deviations, repeats = compared.deviations, list(found.repeats)
+        oddness = abs(deviations) if found.norm_height >= BUMP else np.maximum(deviations, 0)
+        oddness[repeats] = np.maximum(abs(deviations[repeats]), STANDS_OUT)
+        found.compared, found.oddness, is_odd = compared, oddness, oddness >= STANDS_OUT
+        if found.loss_height >= BUMP:
+            targets = compared.records["targets"]
+            rise = self._loss.values[step] - self._loss.usual[step]
+            explained = np.maximum(compared.excess, 0)[is_odd] @ targets[is_odd] / targets.sum()
+            is_infinite = np.isinf(compared.records["loss"][is_odd]).any()
+            found.is_explained = bool(is_infinite or explained >= _LEAST_EXPLAINED * rise)
+        elif found.norm_height >= BUMP:  # a large batch always has some odd samples
+            found.is_explained = bool(is_odd.mean() > _MORE_ODD_THAN_USUAL * compared.usually_odd)
+
+    def _repeats(self, compared: Comparison, *, is_high: bool) -> dict[int, np.ndarray]:
+        """A sample that says one thing over and over can do harm whatever its loss."""
+        samples = self._stage.samples
+        if samples is None or self._tokens_left[is_high] <= 0:
+            return {}
+        self._tokens_left[is_high] -= len(compared.ids) * max(samples.seq_len, 1024)
+        trained = np.flatnonzero(compared.records["targets"]).tolist()
+        found = {place: repeated_tokens(samples.tokens(compared.ids[place])) for place in trained}
+        return {place: tokens for place, tokens in found.items() if tokens is not None}
+
+    def _words(self, step: int) -> str:
+        words = [
+            f"the {name} rose to {rise.values[step]:.4g} from about {rise.usual[step]:.4g}"
+            for name, rise in [("loss", self._loss), ("gradient norm", self._norm)]
+            if rise.deviations[step] >= BUMP
+        ]
+        loss, usual = self._loss.values[step], self._loss.usual[step]
+        return ", and ".join(words) or f"the loss was {loss:.4g}, where about {usual:.4g} is usual"
 
 
-def compare_samples(stage: StageHistory, step: int, loss: Rise) -> Comparison | None:
-    """None if the samples' losses are not on record.
+def repeated_tokens(tokens: np.ndarray) -> np.ndarray | None:
+    """If the sample is mostly one phrase over and over, whether each token is part of that.
 
-    A step that is too large raises all samples, and spreads them. So a sample is measured from
-    the rest of its own batch, in units of that batch's spread or its peers', whichever is larger.
+    The periods to try are the distances at which the n-gram in its middle comes again.
     """
-    records = stage.losses.samples(step)
-    if records is None or np.isnan(records["loss"]).all():
+    middle, longest = len(tokens) // 2, len(tokens) // _FEWEST_PERIODS
+    if longest < _GRAM:
         return None
-    radius = int(np.clip(_PEERS // (2 * len(records)), 1, _MOST_STEPS_AROUND))
-    first, stop = max(step - radius, 0), min(step + radius + 1, stage.steps)
-    batches = list(stage.store.batches(first, stop))
-    ids, usual = batches[step - first], np.nan_to_num(loss.usual[first:stop])
-    peer_ids, peer_losses = [np.empty(0, int)], [np.empty(0)]
-    for number, batch in enumerate(batches):
-        if first + number != step and (found := stage.losses.samples(first + number)) is not None:
-            known = np.isfinite(found["loss"])
-            peer_ids.append(batch[known])
-            peer_losses.append(found["loss"][known] - usual[number])
-    peers, peer_sources = np.concatenate(peer_losses), stage.source_of(np.concatenate(peer_ids))
-    if not len(peers):
-        return None
-    excess = np.minimum(records["loss"], 1e6) - usual[step - first]
-    scales, sources = np.empty(len(ids)), stage.source_of(ids)
-    for source in np.unique(sources):
-        own = peers[peer_sources == source]
-        centre, scale = _centre_and_scale(own if len(own) >= _FEWEST_PEERS else peers)
-        excess[sources == source] -= centre
-        scales[sources == source] = max(scale, _LEAST_SCALE * abs(usual[step - first]), 1e-6)
-    known = ~np.isnan(excess)
-    if known.sum() > 2:
-        excess -= np.median(excess[known])
-        scales *= max(1, _centre_and_scale((excess / scales)[known])[1])
-    excess = np.nan_to_num(excess)
-    return Comparison(ids, records, excess, excess / scales)
+    periods = 1 + np.flatnonzero(tokens[middle + 1 : middle + 1 + longest] == tokens[middle])
+    for offset in range(1, _GRAM):
+        if len(periods):
+            periods = periods[tokens[middle + periods - offset] == tokens[middle - offset]]
+    for period in periods[:8].tolist():
+        is_same = tokens[period:] == tokens[:-period]
+        if is_same.mean() >= _REPEATED:
+            return np.concatenate([is_same[:period], is_same])
+    return None
 
 
-def odd_losses(stage: StageHistory, found: Comparison, *, low_too: bool) -> list[Suspect]:
-    """`low_too` is for a spike of the gradient norm, which very easy text can cause as well."""
-    deviations = abs(found.deviations) if low_too else found.deviations
-    suspects = []
-    for place in np.flatnonzero(deviations >= STANDS_OUT):
-        sample, record, excess = int(found.ids[place]), found.records[place], found.excess[place]
-        weight = float(abs(excess) * record["targets"])
-        if stage.samples is None:
-            suspects.append(Suspect(sample, None, float(record["loss"]), weight))
-            continue
-        seq_len = stage.samples.seq_len
-        by_token = unpack_slices(record["slices"])[np.arange(seq_len) * SLICES // seq_len]
-        oddness = np.nan_to_num(np.sign(excess) * (by_token - (record["loss"] - excess)))
-        suspects += _share(sample, stage.samples.pieces(sample), oddness, record, weight)
-    return suspects
-
-
-def repeats(stage: StageHistory, found: Comparison) -> list[Suspect]:
-    """Samples that say one thing over and over: their gradient is large, whatever their loss."""
-    if stage.samples is None:
-        return []
-    repeated = [_is_repeat(stage.samples.tokens(sample)) for sample in found.ids.tolist()]
-    shares = np.array([each.mean() for each in repeated])
-    suspects = []
-    for place in np.flatnonzero(shares >= max(_REPETITIVE, (1 + np.median(shares)) / 2)):
-        sample, own = int(found.ids[place]), repeated[place]
-        pieces = stage.samples.pieces(sample)
-        suspects += _share(sample, pieces, own, found.records[place], float(own.sum()))
-    return suspects
-
-
-def _is_repeat(tokens: np.ndarray) -> np.ndarray:
-    """For each token, whether the n-gram that ends with it has come before."""
-    is_repeat = np.arange(len(tokens)) >= _GRAM - 1
-    if len(tokens) >= _GRAM:
-        keys = sliding_window_view(tokens, _GRAM) @ 1_000_003 ** np.arange(_GRAM)
-        is_repeat[np.unique(keys, return_index=True)[1] + _GRAM - 1] = False
-    return is_repeat
-
-
-def _share(
-    sample: int, pieces: list[Piece], oddness: np.ndarray, record: np.void, weight: float
-) -> list[Suspect]:
-    """Divide a sample's weight among its documents, by the oddness of their tokens.
+def suspects_in(step: Step, place: int) -> list[Suspect]:
+    """Divide an odd sample among its documents, by the oddness of their tokens.
 
     A document that only shares a slice with an odd one is left out: it is far less odd, in sum or
     for each token.
     """
-    sums = np.array([max(oddness[piece.start : piece.stop].sum(), 1e-9) for piece in pieces])
+    assert step.compared is not None
+    sample, record = int(step.compared.ids[place]), step.compared.records[place]
+    samples, loss, oddness = step.stage.samples, float(record["loss"]), float(step.oddness[place])
+    if samples is None:
+        return [Suspect(step, sample, None, loss, oddness)]
+    losses = unpack_slices(record["slices"])[np.arange(samples.seq_len) * SLICES // samples.seq_len]
+    if (repeats := step.repeats.get(place)) is not None:
+        by_token = repeats & ~np.isnan(losses[: len(repeats)])  # masked tokens did no harm
+    else:
+        excess = step.compared.excess[place]
+        usual = loss - excess if np.isfinite(loss) else 0
+        by_token = np.nan_to_num(np.sign(excess) * (losses - usual))
+    pieces = samples.pieces(sample)
+    sums = np.array([max(by_token[piece.start : piece.stop].sum(), 1e-9) for piece in pieces])
+    if repeats is not None and sums.sum() < len(repeats) / 4:
+        return []
     levels = sums / [piece.stop - piece.start for piece in pieces]
     kept = (sums >= sums.max() / 3) & (levels >= levels[sums.argmax()] / 2)
     return [
-        Suspect(sample, pieces[n], float(record["loss"]), weight * sums[n] / sums[kept].sum())
+        Suspect(step, sample, pieces[n], loss, oddness * sums[n] / sums[kept].sum())
         for n in np.flatnonzero(kept)
     ]
-
-
-def _centre_and_scale(values: np.ndarray) -> tuple[float, float]:
-    centre = float(np.median(values))
-    return centre, float(np.median(abs(values - centre))) / NORMAL_MAD

@@ -13,7 +13,12 @@ from d3ds.backends.base import Backend, patched
 from d3ds.backends.ranks import rank, sum_over_ranks
 from d3ds.errors import D3dsError
 from d3ds.loading.batches import MicroBatch
-from d3ds.loading.sample_losses import StepLosses, sample_records, token_losses_behind
+from d3ds.loading.sample_losses import (
+    StepLosses,
+    nan_as_infinite,
+    sample_records,
+    token_losses_behind,
+)
 from d3ds.store.losses import LossLog
 
 
@@ -60,11 +65,11 @@ class Recorder:
                     f"record_loss: this micro-batch has {len(part.places)} samples, and the loss "
                     f"has the shape {tuple(loss.shape)}. Give one number, or one for each sample"
                 )
-            loss, terms = loss.mean(), loss.float()
+            loss, terms = loss.mean(), nan_as_infinite(loss)
         elif terms is None:
             terms = token_losses_behind(loss)
         if terms is None and weight is None and len(part.places) == 1:
-            terms = loss.float()
+            terms = nan_as_infinite(loss)
         self._losses.add(part, loss * (part.share if weight is None else weight), terms)
 
     def write(self, grad_norm: Any = None) -> RecordedStep | None:
@@ -84,7 +89,7 @@ class Recorder:
             grad_norm = grad_norm.full_tensor()
         norm = math.nan if grad_norm is None else float(grad_norm)
         if rank() == 0:
-            self._log.write(self._step, loss, norm, records)
+            self._log.write(self._step, math.inf if math.isnan(loss) else loss, norm, records)
         self._parts = []
         losses, targets = records["loss"].astype(float), records["targets"].astype(np.int64)
         return RecordedStep(float(loss), norm, ids.astype(np.int64), losses, targets)
@@ -102,7 +107,7 @@ class Recorder:
         def keep_fused(module: Any, inputs: Any, output: Any) -> None:
             """TRL's head builds no logits, and returns each token's log-probability."""
             if torch.is_grad_enabled() and getattr(output, "label_mask", None) is not None:
-                losses = -output.log_probs.detach().float()
+                losses = nan_as_infinite(-output.log_probs)
                 fused.append(losses.masked_fill(output.label_mask == 0, torch.nan))
 
         def add_and_backward(loss: torch.Tensor, **keywords: Any) -> Any:

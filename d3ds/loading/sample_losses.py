@@ -27,7 +27,12 @@ def token_losses_behind(loss: torch.Tensor) -> torch.Tensor | None:
     ignored = node._saved_ignore_index - 2**64 * (node._saved_ignore_index >= 2**63)
     is_ignored = targets == ignored
     picked = log_probabilities.gather(1, targets.masked_fill(is_ignored, 0)[:, None]).squeeze(1)
-    return picked.float().neg().masked_fill(is_ignored, torch.nan).ravel()
+    return nan_as_infinite(-picked).masked_fill(is_ignored, torch.nan).ravel()
+
+
+def nan_as_infinite(losses: torch.Tensor) -> torch.Tensor:
+    """In the records, NaN stands for a loss that is not known, so a broken one is infinite."""
+    return losses.detach().float().nan_to_num(torch.inf, torch.inf, torch.inf)
 
 
 def _nearest_cross_entropy(loss: torch.Tensor) -> Any:

@@ -1,18 +1,34 @@
 """The report's pictures, as inline SVG. Colours are classes of report.css."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from markupsafe import Markup
 
-from d3ds.report.influence import Edge
-from d3ds.report.svg import WIDTH, Scale, join, label, picture, points, tag, x_axis, y_grid
+from d3ds.report.influence import Influence
+from d3ds.report.svg import (
+    WIDTH,
+    Scale,
+    join,
+    label,
+    picture,
+    points,
+    short_number,
+    tag,
+    x_axis,
+    y_grid,
+)
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 18, 20, 40
 _FEW_POINTS = 30
 _FEW_RESTARTS = 12  # more are drawn as ticks, or they would hide the curves
+_MARK_NAMES = {
+    "stage": "a stage begins",
+    "restart": "restart",
+    "spike": "spike: click for its text",
+}
 
 
 @dataclass(frozen=True)
@@ -27,7 +43,7 @@ class Series:
 class Mark:
     at: float
     kind: str
-    """`stage` or `restart`."""
+    """`stage`, `restart` or `spike`."""
     name: str
 
 
@@ -56,13 +72,18 @@ def lines(
     marks: Sequence[Mark] = (),
     y_range: tuple[float, float] | None = None,
     end: float = 0,
+    write: Callable[[float], str] = short_number,
 ) -> Markup:
-    """With `y_range`, a small chart of one series of shares."""
+    """With `y_range`, a small chart of one series of shares. `write` labels the y axis."""
     height, width = (280, WIDTH) if y_range is None else (170, WIDTH // 2)
     xs, ys = np.concatenate([one.points for one in series]).T
     x = Scale.around(np.append(xs, [0, end, 1e-3]), _LEFT, width - _RIGHT)
     y = Scale.around(np.append(ys, y_range or ()), height - _BOTTOM, _TOP, 0 if y_range else 0.04)
-    drawn = [y_grid(x, y), _marks(marks, x, y), x_axis(x, y.start, x_title, 3 if y_range else 6)]
+    drawn = [
+        y_grid(x, y, write),
+        _marks(marks, x, y),
+        x_axis(x, y.start, x_title, 3 if y_range else 6),
+    ]
     for one in series:
         across, up = x(one.points[:, 0]), y(one.points[:, 1])
         path = tag("polyline", tip=one.name, points=points(across, up), kind="line")
@@ -72,10 +93,11 @@ def lines(
             if len(across) <= _FEW_POINTS
         ]
         drawn.append(tag("g", path, *dots, kind=f"series {one.colour}"))
+    drawn += [_spike(mark, x, y) for mark in marks if mark.kind == "spike"]
     named = (("others" if one.colour == "faint" else one.name, one.colour) for one in series)
     entries = list(dict.fromkeys(named)) if len(series) > 1 else []
     kinds = dict.fromkeys(mark.kind for mark in marks)
-    entries += [({"stage": "a stage begins", "restart": "restart"}[kind], kind) for kind in kinds]
+    entries += [(_MARK_NAMES[kind], kind) for kind in kinds]
     return picture(title, height, *drawn, width=width) + (legend(entries) if entries else "")
 
 
@@ -83,7 +105,7 @@ def _marks(marks: Sequence[Mark], x: Scale, y: Scale) -> Markup:
     """One of a kind for each pixel, and the names of stages where they have room."""
     drawn, free = [], -math.inf
     are_many = sum(mark.kind == "restart" for mark in marks) > _FEW_RESTARTS
-    for mark in {(mark.kind, round(x(mark.at))): mark for mark in marks}.values():
+    for mark in {(m.kind, round(x(m.at))): m for m in marks if m.kind != "spike"}.values():
         at = float(x(mark.at))
         top = y.start - 6 if are_many and mark.kind == "restart" else y.end
         drawn.append(tag("line", tip=mark.name, x1=at, x2=at, y1=y.start, y2=top, kind=mark.kind))
@@ -92,6 +114,13 @@ def _marks(marks: Sequence[Mark], x: Scale, y: Scale) -> Markup:
             drawn.append(label(mark.name, at, y.end - 6, anchor))
             free = at + 7 * len(mark.name[:26])
     return join(drawn)
+
+
+def _spike(mark: Mark, x: Scale, y: Scale) -> Markup:
+    """A triangle at the top of the chart, which links to that spike's text."""
+    corners = points(x(mark.at) + np.array([-5, 5, 0]), y.end + np.array([-3, -3, 7]))
+    triangle = tag("polygon", points=corners)
+    return tag("a", triangle, tip=mark.name, href=f"#spike-{mark.at:.0f}", kind="spike")
 
 
 def shares_along(
@@ -146,30 +175,32 @@ def intervals(title: str, rows: Sequence[Interval], x_title: str) -> Markup:
     return picture(title, bottom + _BOTTOM, *drawn, x_axis(x, bottom, x_title, 9), width=width)
 
 
-def graph(title: str, names: list[str], edges: Sequence[Edge]) -> Markup:
-    """Domains on a circle, and an arrow from the one that should go first."""
-    angles = np.pi * (1 + 2 * np.arange(len(names)) / len(names))
-    ways = np.column_stack([np.cos(angles), np.sin(angles)])
-    height = 300 if len(names) > 2 else 80
-    places = ways * (95, 115) + (WIDTH / 2, height / 2)
-    strongest, drawn = max(max(edge.strength for edge in edges), 1e-12), []
-    for edge in edges:
-        start, end = places[edge.first], places[edge.then]
-        way = (end - start) / np.linalg.norm(end - start)
-        thickness = 1 + 3 * edge.strength / strongest
-        head, neck, side = end - 12 * way, end - 24 * way, np.array([-way[1], way[0]]) * 4.5
-        tip = f"{names[edge.first]} before {names[edge.then]}: "
-        tip += f"in {edge.agreeing} of {edge.windows} windows"
-        shaft = points(*np.array([start + 12 * way, neck]).T)
-        shapes = (
-            tag("polyline", points=shaft, stroke_width=thickness),
-            tag("polygon", points=points(*np.array([head, neck + side, neck - side]).T)),
-        )
-        drawn.append(tag("g", *shapes, tip=tip, kind="edge steady" if edge.is_steady else "edge"))
-    for number, (name, place, way) in enumerate(zip(names, places, ways, strict=True)):
-        anchor = "middle" if abs(way[0]) < 0.3 else "start" if way[0] > 0 else "end"
+def influence_grid(title: str, names: list[str], found: Influence) -> Markup:
+    """A cell for each pair of sources. Those that should go first are at the top and the left."""
+    order = np.argsort(-np.nan_to_num(found.between).sum(axis=1), kind="stable").tolist()
+    left, top = 150, 20
+    side = min((WIDTH - left - 2) / len(names), 44)
+    full = np.nanquantile(abs(found.between), 0.9) or 1
+    drawn = []
+    for row, first in enumerate(order):
+        y = top + side * row
         drawn += [
-            tag("circle", cx=place[0], cy=place[1], r=9, kind=f"area {colour(number)}"),
-            label(name, place[0] + 15 * way[0], place[1] + 20 * way[1] + 4, anchor, "name"),
+            label(names[first], left - 24, y + side / 2 + 4, "end", "label ink", longest=18),
+            label(str(row + 1), left - 5, y + side / 2 + 4, "end", "label small"),
+            label(str(row + 1), left + side * (row + 0.5), top - 6, "middle", "label small"),
         ]
-    return picture(title, height, *drawn)
+        for column, then in enumerate(order):
+            x, value = left + side * column, found.between[first, then]
+            if np.isnan(value):
+                continue
+            is_steady = found.is_steady[first, then]
+            strength = f"{min(abs(value) / full, 1) * (0.85 if is_steady else 0.4) + 0.05:.2f}"
+            shapes = [tag("rect", x=x, y=y, width=side - 1, height=side - 1, opacity=strength)]
+            if is_steady:
+                shapes.append(tag("circle", cx=x + side / 2 - 0.5, cy=y + side / 2 - 0.5, r=2.5))
+            tip = f"{names[first]} {'before' if value > 0 else 'after'} {names[then]}: "
+            tip += f"{abs(value):.2g}, {'steady' if is_steady else 'within the noise'}"
+            drawn.append(
+                tag("g", *shapes, tip=tip, kind=f"cell {'first' if value > 0 else 'later'}")
+            )
+    return picture(title, top + side * len(names) + 6, *drawn)

@@ -1,50 +1,65 @@
-"""Which domain should go before which, from matrices that compare batches."""
+"""Which source should go before which, from matrices that compare batches.
 
-import math
-from collections import defaultdict
+One antisymmetric M is fitted to S = P M P' in all windows at once, where P holds the sources'
+shares in each batch. So a window may have fewer batches than the run has sources.
+"""
+
 from dataclasses import dataclass
-from itertools import combinations
 
 import numpy as np
 
 from d3ds.report.windows import Ordered
 
-_SIGMAS = 3  # of a sign test; there are up to 28 pairs
+_MOST_GROUPS = 16  # of windows, for the jackknife
+_FEWEST_GROUPS = 4
 
 
 @dataclass(frozen=True)
-class Edge:
-    first: int
-    then: int
-    strength: float
-    """The median over windows, in units of each window's root mean square of S."""
-    agreeing: int
-    windows: int
+class Influence:
+    """Each is [sources, sources]."""
 
-    @property
-    def is_steady(self) -> bool:
-        return 2 * self.agreeing - self.windows >= _SIGMAS * math.sqrt(self.windows)
+    between: np.ndarray
+    """M, in units of each window's root mean square of S. Positive if the row should go first.
+    NaN where the batches do not tell."""
+    is_steady: np.ndarray
+    """Whether the windows agree on its sign, at 95% for all pairs together."""
 
 
-def domain_edges(windows: list[Ordered]) -> list[Edge]:
-    """Fits S = P M P' in each window, where P holds the domains' shares in each batch."""
-    found = defaultdict(list)
-    for window in windows:
-        scale = np.sqrt(np.mean(np.square(window.advantage, dtype=np.float64)))
-        if window.shares is None or not scale:
-            continue
-        present = np.flatnonzero(window.shares.any(axis=0))
-        shares = window.shares[:, present]
-        if np.linalg.matrix_rank(shares) < len(present):  # the batches are too alike to tell
-            continue
-        inverse = np.linalg.pinv(shares)
-        between = inverse @ window.advantage @ inverse.T / scale
-        for (a, first), (b, then) in combinations(enumerate(present.tolist()), 2):
-            found[first, then].append(between[a, b])
-    edges = []
-    for pair, values in found.items():
-        middle = float(np.median(values))
-        agreeing = int((np.array(values) * middle > 0).sum())
-        first, then = pair if middle > 0 else pair[::-1]
-        edges.append(Edge(first, then, abs(middle), agreeing, len(values)))
-    return edges
+def source_influence(windows: list[Ordered]) -> Influence | None:
+    """None if the batches are too alike to tell of any pair."""
+    usable = [(w.fine_shares, w.advantage) for w in windows if w.fine_shares is not None]
+    usable = [(shares, advantage) for shares, advantage in usable if advantage.any()]
+    if not usable or (count := usable[0][0].shape[1]) < 2:
+        return None
+    rows, columns = np.triu_indices(count, 1)
+    groups = min(len(usable), _MOST_GROUPS)
+    # The normal equations of each group of windows, with one unknown for each pair.
+    left, right = np.zeros((groups, len(rows), len(rows))), np.zeros((groups, len(rows)))
+    for number, (shares, advantage) in enumerate(usable):
+        gram, scale = shares.T @ shares, np.sqrt(np.mean(np.square(advantage, dtype=np.float64)))
+        first, second, group = gram[rows], gram[columns], number * groups // len(usable)
+        left[group] += first[:, rows] * second[:, columns] - first[:, columns] * second[:, rows]
+        right[group] += (shares.T @ advantage @ shares)[rows, columns] / scale
+    size = max(np.abs(shares.T @ shares).max() for shares, _ in usable) ** 2
+    fitted = _solve(left.sum(axis=0), right.sum(axis=0), size)
+    if np.isnan(fitted).all():
+        return None
+    between, is_steady = np.full((count, count), np.nan), np.zeros((count, count), bool)
+    between[rows, columns], between[columns, rows] = fitted, -fitted
+    if groups >= _FEWEST_GROUPS:
+        from scipy.special import stdtrit
+
+        others = zip(left.sum(axis=0) - left, right.sum(axis=0) - right, strict=True)
+        error = np.std([_solve(*each, size) for each in others], axis=0) * np.sqrt(groups - 1)
+        steady = abs(fitted) > error * stdtrit(groups - 1, 1 - 0.025 / len(rows))
+        is_steady[rows, columns] = is_steady[columns, rows] = steady
+    return Influence(between, is_steady)
+
+
+def _solve(left: np.ndarray, right: np.ndarray, size: float) -> np.ndarray:
+    """NaN for each unknown that the equations leave open. `size` is that of their terms."""
+    values, vectors = np.linalg.eigh(left)
+    is_kept = values > 1e-11 * size
+    basis = vectors[:, is_kept]
+    solution = basis @ (right @ basis / values[is_kept])
+    return np.where(np.square(basis).sum(axis=1) > 0.999, solution, np.nan)

@@ -1,8 +1,10 @@
-"""A run's loss curves, from a `metrics.jsonl` of any length, which may be growing."""
+"""A run's curves, from a `metrics.jsonl` of any length, which may be growing."""
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 
 import msgspec
@@ -10,30 +12,40 @@ import numpy as np
 
 POINTS = 400
 _BLOCK_BYTES = 1 << 24
+_BYTES_BY_SOURCE = 1 << 24  # of a longer file, only evenly spaced lines give the loss by source
 
 
 class _Validation(msgspec.Struct, gc=False):
     loss: float | None
 
 
-class _Line(msgspec.Struct, gc=False):
-    step: int
-    loss: float
-    tokens: int
-    train: dict[str, float | None] | None = None
+class _Validated(msgspec.Struct, gc=False, kw_only=True):
     valid_loss: float | None = None
     valid: dict[str, _Validation] | None = None
 
 
+class _Line(_Validated, gc=False):
+    step: int
+    loss: float | None
+    tokens: int
+    lr: float | None = None
+    grad_norm: float | None = None
+    train: msgspec.Raw = msgspec.Raw()
+    initial: _Validated | None = None
+
+
 _DECODER = msgspec.json.Decoder(_Line)
+_BY_SOURCE = msgspec.json.Decoder(dict[str, float | None])
 
 
 @dataclass
 class Losses:
-    """Each curve is [points, 2], of steps and losses. None names that of all sources."""
+    """Each curve is [points, 2], of steps and values. None names the loss of all sources."""
 
     train: dict[str | None, np.ndarray] = field(default_factory=dict)
     valid: dict[str | None, np.ndarray] = field(default_factory=dict)
+    rate: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))
+    grad_norm: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))
     tokens: np.ndarray = field(default_factory=lambda: np.zeros((1, 2)))
     """Some steps, from 0 to the last, and the tokens up to each."""
     final_valid: tuple[int, float] | None = None
@@ -45,25 +57,51 @@ class Losses:
 
 
 def read_losses(run: Path) -> Losses:
-    losses, tokens = Losses(), [(0, 0)]
+    losses, tokens, path = Losses(), [(0, 0)], run / "metrics.jsonl"
+    if not path.is_file():
+        return losses
+    stride, blocks = path.stat().st_size // _BYTES_BY_SOURCE + 1, [np.empty((4, 0))]
     train: dict[str | None, list[np.ndarray]] = defaultdict(list)
     valid: dict[str | None, list[np.ndarray]] = defaultdict(list)
-    for lines in _blocks(run / "metrics.jsonl", losses):
-        columns = [line.step for line in lines], [line.loss for line in lines]
-        train[None].append(np.column_stack(columns))
+    for lines in _blocks(path, losses):
+        columns = (list(map(attrgetter(key), lines)) for key in ("step", "loss", "lr", "grad_norm"))
+        blocks.append(np.array(list(columns), np.float64))
         tokens += [(m.step, m.tokens) for m in [*lines[:: len(lines) // POINTS + 1], lines[-1]]]
-        _extend(train, [(m.step, m.train) for m in lines if m.train])
-        measured = [m for m in lines if m.valid]
-        _extend(valid, [(m.step, {None: m.valid_loss}) for m in measured])
-        _extend(
-            valid, [(m.step, {n: v.loss for n, v in (m.valid or {}).items()}) for m in measured]
-        )
+        having = [m for m in lines if m.train]  # the first release gave it to every tenth
+        _extend(train, [(m.step, _by_source(m.train)) for m in having[::stride]])
+        measured: list[tuple[int, _Validated]] = [(0, m.initial) for m in lines[:1] if m.initial]
+        measured += [(m.step, m) for m in lines if m.valid]
+        _extend(valid, [(step, {None: m.valid_loss}) for step, m in measured])
+        by_source = ((step, (m.valid or {}).items()) for step, m in measured)
+        _extend(valid, [(step, {name: v.loss for name, v in own}) for step, own in by_source])
     if None in valid:
         losses.final_valid = int(valid[None][-1][-1, 0]), float(valid[None][-1][-1, 1])
     losses.train = {name: thinned(np.concatenate(parts)) for name, parts in train.items()}
     losses.valid = {name: thinned(np.concatenate(parts)) for name, parts in valid.items()}
     losses.tokens = np.array(tokens, np.float64)
+    steps, *series = np.concatenate(blocks, axis=1)
+    loss, losses.rate, losses.grad_norm = (_curve(steps, values) for values in series)
+    losses.train |= {None: loss} if len(loss) else {}
     return losses
+
+
+def recorded_losses(series: np.ndarray) -> Losses:
+    """Of someone else's loop, from each step's loss and gradient norm in its store."""
+    steps = np.arange(1.0, series.shape[1] + 1)
+    loss, grad_norm = (_curve(steps, values) for values in series)
+    tokens = np.array([(len(steps), np.nan)])
+    return Losses({None: loss} if len(loss) else {}, grad_norm=grad_norm, tokens=tokens)
+
+
+def _curve(steps: np.ndarray, values: np.ndarray) -> np.ndarray:
+    points = np.column_stack([steps, values])[np.isfinite(values)]
+    return thinned(points) if len(points) else points
+
+
+def _by_source(text: msgspec.Raw) -> dict[str, float | None]:
+    with suppress(ValueError):
+        return _BY_SOURCE.decode(text)
+    return {}
 
 
 def thinned(points: np.ndarray, most: int = POINTS) -> np.ndarray:
@@ -86,8 +124,6 @@ def _extend(curves: dict[str | None, list[np.ndarray]], readings: list[tuple[int
 
 def _blocks(path: Path, losses: Losses) -> Iterator[list[_Line]]:
     """A last line without its end is still being written."""
-    if not path.is_file():
-        return
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES) + file.readline():
             whole = block[: block.rfind(b"\n") + 1]

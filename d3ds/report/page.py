@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from d3ds.console import counted, log
+from d3ds.console import counted, log, printable
 from d3ds.errors import D3dsError
 from d3ds.files import write_atomically, writing_to
 from d3ds.report import words
@@ -28,6 +28,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals.update(words=words, counted=counted)
+_TEMPLATES.filters["printable"] = printable
 _TEMPLATES.filters["with_code"] = lambda text: Markup(
     re.sub(r"`(d3ds [a-z ]+)`", r"<code>\1</code>", str(escape(text)))
 )
@@ -77,7 +78,7 @@ def refresh_report(folder: Path) -> None:
 def _summary(run: RunView | None, comparison: ComparisonView | None) -> dict[str, list[str]]:
     parts: Any
     if run is not None:
-        cost = words.what_it_cost(run.clock, run.windows)
+        cost = words.what_it_cost(run.clock, run.windows) + words.padding_and_waiting(run.summary)
         helped = _whether_it_helped(run, comparison) + words.how_sure_the_graph_was(run.windows)
         parts = run.what_was_run(), cost, helped
     elif comparison is not None:

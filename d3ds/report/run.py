@@ -2,6 +2,7 @@
 
 import base64
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,9 +16,11 @@ from d3ds.config.run import RunConfig
 from d3ds.console import counted
 from d3ds.report import charts, words
 from d3ds.report.charts import Mark, Series, colour
-from d3ds.report.influence import domain_edges
-from d3ds.report.losses import POINTS, Losses, read_losses, thinned
-from d3ds.report.windows import LARGEST_PICTURE, MOST_DOMAINS, Ordered, read_windows, window_name
+from d3ds.report.health import read_health
+from d3ds.report.influence import source_influence
+from d3ds.report.losses import POINTS, read_losses, recorded_losses, thinned
+from d3ds.report.svg import short_number
+from d3ds.report.windows import LARGEST_PICTURE, MOST_COLOURS, Ordered, read_windows, window_name
 from d3ds.run.evaluations import read_evaluations
 from d3ds.run.timeline import read_timeline
 from d3ds.store.arrays import read_json
@@ -58,22 +61,26 @@ class RunView:
         self.path, self.timeline = path, read_timeline(path)
         is_ours = (path / "run.json").is_file() and (path / "config.yaml").is_file()
         self.config: RunConfig | None = load_config(path / "config.yaml") if is_ours else None
-        self.losses = read_losses(path) if is_ours else Losses()
+        self.health = read_health(path)  # first, so that a growing run's curves reach its spikes
+        self.losses = read_losses(path) if is_ours else recorded_losses(self.health.series)
         self.windows = read_windows(path, self.timeline, wanted)
         self.evaluations = read_evaluations(path)
         self.is_finished = is_ours and (path / "summary.json").is_file()
 
     @cached_property
+    def summary(self) -> dict[str, Any]:
+        return read_json(self.path / "summary.json") if self.is_finished else {}
+
+    @cached_property
     def clock(self) -> tuple[float, float] | None:
         """The seconds of training, and those among them that it waited for plans."""
         if self.is_finished:
-            summary = read_json(self.path / "summary.json")
-            return summary["train_seconds"], summary["schedule_seconds"]
+            return self.summary["train_seconds"], self.summary["schedule_seconds"]
         return self.timeline.clock[-1][1:] if self.timeline.clock else None
 
     def what_was_run(self) -> list[str]:
         if self.config is None:
-            return words.what_was_stored(self.windows)
+            return words.what_was_stored(self.windows, self.losses)
         return words.what_was_run(self.config, self.losses, self.timeline, self.is_finished)
 
     def problems(self) -> list[str]:
@@ -84,7 +91,7 @@ class RunView:
             found.append(
                 f"{counted(self.losses.unreadable, 'line')} of metrics.jsonl cannot be read."
             )
-        return found
+        return found + self.health.problems + words.disagreement(self.windows)
 
     @cached_property
     def _marks(self) -> list[Mark]:
@@ -96,34 +103,52 @@ class RunView:
         marks += [Mark(s["step"], "restart", name) for s, name in zip(starts, names, strict=True)]
         return [mark for mark in marks if mark.at <= self.losses.steps]
 
-    def loss_chart(self, title: str, curves: dict[str | None, np.ndarray]) -> Markup | None:
+    @cached_property
+    def _spikes(self) -> list[Mark]:
+        return [Mark(spike.step, "spike", spike.words) for spike in self.health.spikes or ()]
+
+    def rate_chart(self) -> Markup | None:
+        return self._chart("Learning rate", self.losses.rate, self._marks, _in_powers_of_ten)
+
+    def norm_chart(self) -> Markup | None:
+        marks = self._marks + self._spikes
+        return self._chart("Gradient norm", self.losses.grad_norm, marks, short_number)
+
+    def _chart(
+        self, title: str, curve: np.ndarray, marks: list[Mark], write: Callable[[float], str]
+    ) -> Markup | None:
+        if not len(curve):
+            return None
+        series = [Series(title, "ink", curve)]
+        return charts.lines(title, series, marks=marks, end=self.losses.steps, write=write)
+
+    def loss_chart(
+        self, title: str, curves: dict[str | None, np.ndarray], with_spikes: bool = False
+    ) -> Markup | None:
         """A source has one colour in all pictures, as far as the colours go."""
         if None not in curves:
             return None
-        known = self.windows.domains
+        known = self.windows.sources
         names = [name for name in curves if name is not None] if len(curves) > 2 else []
         colours = {name: colour(number) for number, name in enumerate(known) if name in names}
         others = [name for name in names if name not in colours][:_MOST_CURVES]
-        spare = [colour(number) for number in range(len(known), MOST_DOMAINS)]
+        spare = [colour(number) for number in range(len(known), MOST_COLOURS)]
         colours |= dict(zip(others, spare, strict=False))
         series = [Series(name, "faint", curves[name]) for name in others[len(spare) :]]
         series += [Series(name, own, curves[name]) for name, own in colours.items()]
         series.append(Series("all sources", "ink", curves[None]))
-        return charts.lines(title, series, marks=self._marks, end=self.losses.steps)
+        marks = self._marks + self._spikes if with_spikes else self._marks
+        return charts.lines(title, series, marks=marks, end=self.losses.steps)
 
     def matrices(self) -> list[dict[str, Any]]:
         return [_for_script(window) for window in self.windows.ordered]
 
     def influence_chart(self) -> Markup | None:
-        edges = domain_edges(self.windows.ordered)
-        return (
-            charts.graph("Influence between domains", self.windows.domains, edges)
-            if edges
-            else None
-        )
+        found, names = source_influence(self.windows.ordered), self.windows.fine_sources
+        return found and charts.influence_grid("Influence between sources", names, found)
 
-    def domain_chart(self) -> Markup | None:
-        along, names = self.windows.along, self.windows.domains
+    def mix_chart(self) -> Markup | None:
+        along, names = self.windows.along, self.windows.sources
         if len(names) < 2 or not along:
             return None
         # A row is a step, and its shares. Thinning makes the step the middle of those it joins.
@@ -134,7 +159,7 @@ class RunView:
         middles, end = columns[:, 0], max(self.windows.trained_steps, columns[-1, 0])
         edges = np.concatenate([[0], (middles[1:] + middles[:-1]) / 2, [end]])
         stages = [mark for mark in self._marks if mark.kind == "stage"]
-        return charts.shares_along("Domains along the order", edges, columns[:, 1:], names, stages)
+        return charts.shares_along("Sources along the order", edges, columns[:, 1:], names, stages)
 
     def trust(self) -> list[Trust]:
         found = []
@@ -162,6 +187,10 @@ class RunView:
             return None
         rows = [(n, s, f"{words.duration(s)} ({s / whole:.0%})") for n, s in parts.items()]
         return charts.bars("Where the time went", rows)
+
+
+def _in_powers_of_ten(rate: float) -> str:
+    return np.format_float_scientific(rate, 2, trim="-", exp_digits=1) if rate else "0"
 
 
 def _for_script(window: Ordered) -> dict[str, Any]:

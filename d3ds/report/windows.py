@@ -15,7 +15,8 @@ from d3ds.store.log import Commit, DamageError
 from d3ds.store.reader import Store, find_root, open_stages
 
 MOST_WINDOWS = 400
-MOST_DOMAINS = 8
+MOST_COLOURS = 8
+_MOST_FINE_SOURCES = 24
 LARGEST_PICTURE = 128  # batches a side; a longer window is shown in means of neighbours
 _MATRIX_BYTES = 2_000_000
 _OTHERS = "all others"
@@ -33,7 +34,9 @@ class Ordered:
     order: np.ndarray
     figures: dict[str, float]
     shares: np.ndarray | None
-    """[L, domains], by the matrix's rows."""
+    """[L, sources], by the matrix's rows."""
+    fine_shares: np.ndarray | None = None
+    """The same, of `Windows.fine_sources`."""
 
 
 @dataclass
@@ -46,10 +49,13 @@ class Windows:
     fallbacks: dict[str, list[str]] = field(default_factory=dict)
     """By reason, the windows' names."""
     damage: list[str] = field(default_factory=list)
-    domains: list[str] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list)
+    """As many as there are colours. If the run has more, the last stands for the smaller ones."""
+    fine_sources: list[str] = field(default_factory=list)
+    """The same for the picture of influence, which has room for more."""
     ordered: list[Ordered] = field(default_factory=list)
     along: list[tuple[int, np.ndarray]] = field(default_factory=list)
-    """For some windows: the first step, and the domains' shares in each trained step."""
+    """For some windows: the first step, and the sources' shares in each trained step."""
 
 
 def window_name(stage: str, index: int) -> str:
@@ -58,18 +64,22 @@ def window_name(stage: str, index: int) -> str:
 
 def read_windows(path: Path, timeline: Timeline, wanted: tuple[int, ...] = ()) -> Windows:
     """`wanted` are windows to look at in any case, in each stage that has them."""
-    windows = Windows(domains=_largest_domains(timeline))
     stores = open_stages(path) if (find_root(path) / METADATA).exists() else {}
+    listed = {name: store.attributes for name, store in stores.items()} | timeline.stages
+    sources = [source for stage in listed.values() for source in stage.get("sources", [])]
+    windows = Windows(
+        sources=_largest(sources, MOST_COLOURS), fine_sources=_largest(sources, _MOST_FINE_SOURCES)
+    )
     total = max(sum(len(store.log) for store in stores.values()), 1)
     for stage, store in stores.items():
         windows.identity = store.identity
         share, matrices = len(store.log) / total, _add_totals(windows, stage, store)
         side = min(store.identity["window"], LARGEST_PICTURE)
-        room = min(_MATRIX_BYTES // (side * (side + 2 * MOST_DOMAINS)), MOST_WINDOWS)
+        room = min(_MATRIX_BYTES // (side * (side + 2 * MOST_COLOURS)), MOST_WINDOWS)
         room = min(room, max(10**8 // store.identity["window"] ** 2, 1))  # or reading is slow
         closer = {*_spread(matrices, math.ceil(room * share)), *set(wanted) & set(matrices)}
         mixed = set(_spread(list(range(len(store.log))), math.ceil(MOST_WINDOWS * share)))
-        look = _Look(windows, stage, store, timeline.stages.get(stage))
+        look = _Look(windows, stage, store, listed[stage])
         for index in sorted(closer | mixed):
             try:
                 look.at(store.commit(index), index in closer, index in mixed)
@@ -102,55 +112,59 @@ def _spread(items: list[int], most: int) -> list[int]:
     return [items[place] for place in places]
 
 
-def _largest_domains(timeline: Timeline) -> list[str]:
+def _largest(sources: list[tuple[str, int]], most: int) -> list[str]:
     sizes: Counter[str] = Counter()
-    for stage in timeline.stages.values():
-        for name, size in stage["sources"]:
-            sizes[name] = max(sizes[name], size)
-    if len(sizes) <= MOST_DOMAINS:
+    for name, size in sources:
+        sizes[name] = max(sizes[name], size)
+    if len(sizes) <= most:
         return list(sizes)
-    largest = dict(sizes.most_common(MOST_DOMAINS - 1))
+    largest = dict(sizes.most_common(most - 1))
     return [*(name for name in sizes if name in largest), _OTHERS]
 
 
 class _Look:
     """Reads single windows of one stage."""
 
-    def __init__(
-        self, windows: Windows, stage: str, store: Store, listed: dict[str, Any] | None
-    ) -> None:
+    def __init__(self, windows: Windows, stage: str, store: Store, listed: dict[str, Any]) -> None:
         self._windows, self._stage, self._store = windows, stage, store
-        self._first_step = listed["first_step"] if listed else windows.trained_steps
-        sources, domains = listed["sources"] if listed else [], windows.domains
-        self._ends = np.cumsum([size for _, size in sources])
-        self._domain_of = np.array([domains.index(n) if n in domains else -1 for n, _ in sources])
+        self._first_step = listed.get("first_step", windows.trained_steps)
+        self._names = [name for name, _ in listed.get("sources", [])]
+        self._ends = np.cumsum([size for _, size in listed.get("sources", [])])
         try:
             self.trained = store.progress()["trained_steps"]
         except DamageError as error:
             self.trained = store.planned_steps()
             windows.damage.append(str(error))
 
-    def at(self, commit: Commit, closely: bool, for_domains: bool) -> None:
+    def at(self, commit: Commit, closely: bool, for_mix: bool) -> None:
         store, first_step = self._store, self._first_step + commit.first_step
-        shares = self._shares(store.read(commit, "samples")) if len(self._ends) else None
-        if for_domains and shares is not None and commit.first_step < self.trained:
-            self._windows.along.append((first_step, shares[: self.trained - commit.first_step]))
+        windows, samples = self._windows, store.read(commit, "samples") if self._names else None
+        if for_mix and samples is not None and commit.first_step < self.trained:
+            trained = samples[: min(self.trained, store.steps_of(commit).stop) - commit.first_step]
+            windows.along.append((first_step, self._shares(trained, windows.sources)))
         if not closely:
             return
         advantage, order = store.read(commit, "advantage"), store.read(commit, "order")
-        by_row = None if shares is None else shares[np.argsort(order)]
+        by_row = None if samples is None else samples[np.argsort(order)]
         if "shadow_order" in commit.chunks:  # what was trained on may not be what was measured
             order = store.read(commit, "shadow_order")
             by_row = None if {"grouping", "selection"} & commit.chunks.keys() else by_row
         figures = diagnose(advantage, order)
         if "agreement" in commit.chunks:
             figures["agreement"] = float(store.read(commit, "agreement"))
-        self._windows.ordered.append(
-            Ordered(self._stage, commit.window, first_step, advantage, order, figures, by_row)
+        shares = [
+            None if by_row is None else self._shares(by_row, shown)
+            for shown in (windows.sources, windows.fine_sources)
+        ]
+        windows.ordered.append(
+            Ordered(self._stage, commit.window, first_step, advantage, order, figures, *shares)
         )
 
-    def _shares(self, samples: np.ndarray) -> np.ndarray:
+    def _shares(self, samples: np.ndarray, shown: list[str]) -> np.ndarray:
+        """[batches, shown]. The last of `shown` takes the sources that are not among them."""
+        places = {name: number for number, name in enumerate(shown)}
+        place_of = np.array([places.get(name, len(shown) - 1) for name in self._names])
         sources = np.searchsorted(self._ends, samples, side="right").clip(max=len(self._ends) - 1)
-        count = len(self._windows.domains)
-        domains = self._domain_of[sources] % count
-        return np.stack([(domains == number).mean(axis=1) for number in range(count)], axis=1)
+        cells = place_of[sources] + len(shown) * np.arange(len(samples))[:, None]
+        counts = np.bincount(cells.ravel(), minlength=len(samples) * len(shown))
+        return counts.reshape(len(samples), -1) / samples.shape[1]

@@ -15,6 +15,8 @@ from d3ds.run.timeline import Timeline
 
 _VERDICTS = {"helps": "helps", "harms": "harms", "no evidence": "shows no evidence of a difference"}
 _MOST_NAMES = 8
+# Halves that agree at r make a whole whose signal is 2r / (1 + r) of it. Here that is a half.
+_LEAST_AGREEMENT = 1 / 3
 
 
 def duration(seconds: float) -> str:
@@ -63,11 +65,12 @@ def what_was_run(config: RunConfig, losses: Losses, timeline: Timeline, done: bo
     return [text, " ".join(policies)]
 
 
-def what_was_stored(windows: Windows) -> list[str]:
+def what_was_stored(windows: Windows, losses: Losses) -> list[str]:
     size = windows.identity["batch_size"]
     return [
         f"A loop outside d3ds trained {counted(windows.trained_steps, 'step')} of {size:,} "
-        f"samples, in {counted(windows.count, 'window')}. Its losses are in its own logs."
+        f"samples, in {counted(windows.count, 'window')}."
+        + ("" if losses.train else " Its losses are in its own logs.")
     ]
 
 
@@ -106,6 +109,28 @@ def what_it_cost(clock: tuple[float, float] | None, windows: Windows) -> list[st
     ]
 
 
+def padding_and_waiting(summary: dict[str, Any]) -> list[str]:
+    """As the run measured them. The summary of the first release has neither."""
+    if "padding" not in summary:
+        return []
+    return [
+        f"Padding: it computed {summary['padding']:.2f} times its real tokens. Waiting: the "
+        f"slowest rank's passes cost {summary['waiting']:.2f} times the ranks' mean."
+    ]
+
+
+def place_of(entry: dict[str, Any]) -> str:
+    """Where an entry of `d3ds spikes` lies: its file and line, or its index in a dataset."""
+    if "file" in entry:
+        item = f", item {entry['item']}" if "item" in entry else ""
+        place = f"{entry['file']}:{entry['line']}{item}"
+    else:
+        place = f"Index {entry['index']}"
+    source = "" if entry["source"] is None else f", of {entry['source']}"
+    loss = "not finite" if entry["loss"] is None else f"{entry['loss']:.4g}"
+    return f"{place}{source}. Its sample's loss was {loss}."
+
+
 def whether_it_helped(config: RunConfig | None) -> list[str]:
     """For a run that no comparison covers."""
     phases = config.phases if config else []
@@ -123,15 +148,27 @@ def whether_it_helped(config: RunConfig | None) -> list[str]:
     ]
 
 
+def _agreement(windows: Windows) -> float | None:
+    readings = (window.figures.get("agreement", math.nan) for window in windows.ordered)
+    finite = list(filter(math.isfinite, readings))
+    return median(finite) if finite else None
+
+
+def disagreement(windows: Windows) -> list[str]:
+    if (agreement := _agreement(windows)) is None or agreement >= _LEAST_AGREEMENT:
+        return []
+    return [
+        f"Warning: the two halves of the sketches do not agree (cosine {agreement:.2f}). The graph "
+        "is mostly the sketches' noise, and so is an order made from it. Raise "
+        "schedule.sketch_dim, or choose another estimator or policy."
+    ]
+
+
 def how_sure_the_graph_was(windows: Windows) -> list[str]:
-    readings = [window.figures.get("agreement", math.nan) for window in windows.ordered]
-    finite, fallbacks = (
-        list(filter(math.isfinite, readings)),
-        sum(map(len, windows.fallbacks.values())),
-    )
-    said = []
-    if finite:
-        said.append(f"Two halves of its sketches agree at a cosine of {median(finite):.2f}.")
+    fallbacks, said = sum(map(len, windows.fallbacks.values())), []
+    if (agreement := _agreement(windows)) is not None:
+        verb = "agree" if agreement >= _LEAST_AGREEMENT else "do not agree,"
+        said.append(f"Two halves of its sketches {verb} at a cosine of {agreement:.2f}.")
     if fallbacks:
         said.append(f"{fallbacks:,} of {counted(windows.count, 'window')} fell back to a shuffle.")
     return [" ".join(said)] if said else []

@@ -53,7 +53,7 @@ class LossLog:
                     file.truncate(first * SAMPLE.itemsize)
                 file.write(samples.tobytes())
             record = np.array([(loss, grad_norm, first, len(samples), 0)], STEP)
-            record["crc"] = _checksum(record, samples)
+            record["crc"] = step_checksum(record, samples)
             if steps.tell() != step * STEP.itemsize:
                 steps.truncate(step * STEP.itemsize)
             steps.write(record.tobytes())
@@ -91,10 +91,30 @@ class LossLog:
         if not len(record) or not record["samples"][0]:
             return None
         samples = _read(self._samples, SAMPLE, int(record["first"][0]), int(record["samples"][0]))
-        return samples if _checksum(record, samples) == record["crc"][0] else None
+        return samples if step_checksum(record, samples) == record["crc"][0] else None
+
+    def is_infinite(self, step: int) -> bool:
+        """Whether that step is on record with a loss that is not finite."""
+        losses = _read(self._steps, STEP, step, 1)["loss"]
+        return bool(np.isinf(losses).any()) and self.samples(step) is not None
+
+    def span(self, start: int, stop: int) -> list[np.ndarray | None]:
+        """`samples` of each of those steps, in two reads."""
+        records = _read(self._steps, STEP, start, stop - start)
+        held = records[records["samples"] > 0]
+        first = int(held["first"][0]) if len(held) else 0
+        block = _read(self._samples, SAMPLE, first, int(held["samples"].sum()))
+        found: list[np.ndarray | None] = [None] * (stop - start)
+        for number, (_, _, at, count, crc) in enumerate(records.tolist()):
+            if count:
+                own = block[at - first :][:count]
+                is_whole = step_checksum(records[number : number + 1], own) == crc
+                # One damaged record misplaces the block, and must not cost its neighbours.
+                found[number] = own if is_whole else self.samples(start + number)
+        return found
 
 
-def _checksum(record: np.ndarray, samples: np.ndarray) -> int:
+def step_checksum(record: np.ndarray, samples: np.ndarray) -> int:
     return checksum(record.tobytes()[: -STEP["crc"].itemsize] + samples.tobytes())
 
 

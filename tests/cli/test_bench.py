@@ -35,6 +35,19 @@ def test_the_benchmarks_on_ranks(ranks, name):
     assert all(np.isfinite(figure["samples"]).all() for figure in figures)
 
 
+def test_the_benchmark_of_recording(ranks):
+    figures = by_name(ranks[2].first(run_here, "record", Options(quick=True)))
+    assert figures["recording: share of a step"]["median"] > 0
+    assert figures["bytes kept for a sample"]["median"] == 24
+
+
+@pytest.mark.slow
+def test_the_made_up_run_is_a_valid_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    figures = by_name(run_here("spikes", Options(quick=True)))
+    assert figures["the worst spike's document comes first"]["median"] == 1
+
+
 def test_the_layouts_benchmark(ranks):
     figures = by_name(ranks[2].first(run_here, "layout", Options(quick=True)))
     assert figures["2 ranks: largest relative difference from fixed's loss"]["p90"] < 1e-4

@@ -32,6 +32,18 @@ def test_trainer_records_by_itself(ranks, tmp_path, options):
     np.testing.assert_allclose([entry["loss"] for entry in shown], alone, rtol=1e-5)
 
 
+def test_spikes_name_the_index_in_the_dataset_of_trainer(ranks, tmp_path):
+    """All rows but one count upward. In the second epoch, the model expects that."""
+    rows = [{"input_ids": [1 + (start + n) % 10 for n in range(12)]} for start in range(100)]
+    rows[37] = {"input_ids": [19, 3, 15, 1, 12, 7, 7, 18, 2, 11, 16, 5]}
+    args = {"max_steps": 50, "learning_rate": 0.03, "gradient_accumulation_steps": 1}
+    args["per_device_train_batch_size"] = 4
+    ranks[1].run(train, tmp_path, args=args, train_dataset=rows)
+    [found] = map(json.loads, cli("spikes", tmp_path).splitlines())
+    assert found["index"] == 37
+    assert 37 in d3ds.open_run(tmp_path).ledger[found["step"] - 1]
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_a_plain_loop_finds_its_mislabelled_sample(tmp_path, reduction):
     torch.manual_seed(0)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from d3ds.policies import d3, diagnostics
-from d3ds.report.influence import domain_edges
+from d3ds.report.influence import source_influence
 from d3ds.report.losses import thinned
 from d3ds.report.windows import Ordered, read_windows
 from d3ds.run.timeline import append_event, read_timeline
@@ -49,34 +49,46 @@ def test_two_halves_of_a_sketch_agree_only_on_a_signal(signal, low, high):
     assert low < plan.findings["agreement"] < high
 
 
-def windows_of(between, noise, alike=False):
-    for seed in range(40):
-        shares = np.random.default_rng(seed).dirichlet([1, 1, 1], 1 if alike else 20)
-        shares = np.broadcast_to(shares, (20, 3))
-        matrix = shares @ between @ shares.T + noise * antisymmetric(20, 100 + seed)
-        yield Ordered("", seed, 0, matrix, np.arange(20), {}, shares)
+def windows_of(between, noise, alike=False, count=40, batches=20):
+    for seed in range(count):
+        shares = np.random.default_rng(seed).dirichlet([1] * len(between), 1 if alike else batches)
+        shares = np.broadcast_to(shares, (batches, len(between)))
+        matrix = shares @ between @ shares.T + noise * antisymmetric(batches, 100 + seed)
+        yield Ordered("", seed, 0, matrix, np.arange(batches), {}, None, shares)
 
 
-def test_the_domain_graph_finds_a_planted_cycle_and_doubts_noise():
+def test_the_influence_finds_a_planted_cycle_and_doubts_noise():
     cycle = np.array([[0, 1, -1], [-1, 0, 1], [1, -1, 0]])
-    edges = domain_edges(list(windows_of(cycle, 0.3)))
-    assert {(e.first, e.then) for e in edges if e.is_steady} == {(0, 1), (1, 2), (2, 0)}
-    assert [edge.is_steady for edge in domain_edges(list(windows_of(0 * cycle, 1)))] == [False] * 3
-    assert not domain_edges(list(windows_of(cycle, 0.3, alike=True)))
+    found = source_influence(list(windows_of(cycle, 0.3)))
+    np.testing.assert_equal(np.where(found.is_steady, np.sign(found.between), 0), cycle)
+    assert not source_influence(list(windows_of(0 * cycle, 1))).is_steady.any()
+    assert source_influence(list(windows_of(cycle, 0.3, alike=True))) is None
+
+
+def test_the_influence_of_more_sources_than_a_window_has_batches():
+    planted = antisymmetric(20, 0)
+    windows = list(windows_of(planted, 0.01, count=100, batches=8))
+    found = source_influence(windows)
+    design = np.concatenate([np.kron(w.fine_shares, w.fine_shares) for w in windows])
+    scaled = np.concatenate([w.advantage.ravel() / w.advantage.std() for w in windows])
+    fitted = np.linalg.lstsq(design, scaled)[0].reshape(20, 20)
+    np.testing.assert_allclose(np.nan_to_num(found.between), fitted, atol=1e-6)
+    assert found.is_steady.any()
+    assert (found.between * planted)[found.is_steady].min() > 0
 
 
 @pytest.mark.parametrize("shadow", [False, True])
-def test_domains_and_losses_by_source_follow_the_ledger(ranks, tmp_path, shadow):
+def test_sources_and_losses_by_source_follow_the_ledger(ranks, tmp_path, shadow):
     """Each batch is of one source, so its loss is that source's; ids under 17 are letters."""
     schedule = {"window": 5, "estimator": "fisher", "shadow": shadow}
     config = write_config(tmp_path, data={"unmixed_batches": True}, schedule=schedule)
     run = tmp_path / "run"
     ranks[1].run(train_on_rank, config, "deepspeed=zero0")
     is_digits = np.array(samples_of(run))[:, 0] >= 17
-    line = metrics_of(run)[9]
-    assert line["train"] == {["letters", "digits"][int(is_digits[9])]: pytest.approx(line["loss"])}
+    for line, own in zip(metrics_of(run), is_digits.tolist(), strict=True):
+        assert line["train"] == {["letters", "digits"][own]: pytest.approx(line["loss"])}
     windows = read_windows(run, read_timeline(run))
-    assert windows.domains == ["letters", "digits"]
+    assert windows.sources == ["letters", "digits"]
     assert np.concatenate([shares[:, 1] for _, shares in windows.along]).tolist() == list(is_digits)
     first = windows.ordered[0]
     assert (first.order != np.arange(5)).any()

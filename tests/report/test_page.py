@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -10,7 +11,17 @@ import zarr
 from d3ds.bench.report import write_long_run
 from d3ds.errors import D3dsError
 from d3ds.report.page import write_report
-from tests.support.runs import cli, metrics_of, summary_of, train_on_rank, write_config
+from d3ds.store.log import Commit
+from d3ds.store.writer import StoreWriter
+from tests.support.runs import (
+    cli,
+    metrics_of,
+    samples_of,
+    summary_of,
+    train_on_rank,
+    write_chats,
+    write_config,
+)
 
 HOSTILE = "</script><img src=x onerror=alert(1)>{{7*7}}\"'&"
 SIGNS = """(canvas) => {
@@ -40,9 +51,10 @@ def staged(ranks, tmp_path_factory):
     with (folder / "run" / "timeline.jsonl").open("a") as timeline:
         timeline.write('{"event": "clo')
     trained = (folder / "run" / "metrics.jsonl").read_text().count("\n")
+    in_ledger = len(samples_of(folder / "run"))  # it is ahead while a step is validated
     write_report(folder / "run", folder / "going.html")
     ranks[1].run(train_on_rank, config)
-    return folder / "run", trained
+    return folder / "run", trained, in_ledger
 
 
 def test_the_first_screen_says_what_was_run_and_what_it_cost(staged, open_page):
@@ -62,7 +74,11 @@ def test_the_first_screen_says_what_was_run_and_what_it_cost(staged, open_page):
 
 
 def test_a_run_that_is_still_going(staged, open_page):
-    text = open_page(staged[0].parent / "going.html").inner_text("#summary")
+    page = open_page(staged[0].parent / "going.html")
+    text, samples = page.inner_text("#summary"), page.locator("#sources td:nth-child(2)")
+    assert sum(map(int, samples.all_inner_texts())) == 4 * staged[2]
+    drawn = page.get_attribute("[aria-label='Gradient norm'] polyline", "points")
+    assert len(drawn.split()) == staged[1]
     assert 12 < staged[1] < 22
     assert f"for {staged[1]} steps" in text
     assert "It is not finished." in text
@@ -119,6 +135,60 @@ def test_fallbacks_are_named(staged, open_page, tmp_path):
     assert text.endswith("as the probe's gradient is not finite: late, window 1.")
 
 
+@pytest.fixture(scope="module")
+def twenty(ranks, tmp_path_factory):
+    """Twenty sources of uneven conversations, which are padded."""
+    folder = tmp_path_factory.mktemp("twenty")
+    names = [HOSTILE, *(f"source number {number}" for number in range(19))]
+    sources = [
+        {"path": write_chats(folder / f"{seed}.jsonl", 9, seed), "name": name}
+        for seed, name in enumerate(names)
+    ]
+    config = write_config(
+        folder,
+        data={"train": sources, "valid": [], "seq_len": 96},
+        train={"steps": 60, "checkpoint_every": 500, "layout": "fixed"},
+        schedule={"window": 15, "estimator": "fisher", "sketch_dim": 4},
+        deepspeed="zero0",
+    )
+    assert "finished" in ranks[1].first(train_on_rank, config)
+    return folder / "run", names
+
+
+def test_twenty_sources_can_be_read(twenty, open_page):
+    page = open_page(twenty[0] / "report.html", "twenty")
+    grid = page.locator("[aria-label='Influence between sources']")
+    boxes = [label.bounding_box() for label in grid.locator("text.ink").all()]
+    assert len(boxes) == 20
+    assert all(above["y"] + above["height"] <= below["y"] for above, below in pairwise(boxes))
+    assert min(box["x"] for box in boxes) >= grid.bounding_box()["x"]
+    assert grid.locator(".cell.first").count() == grid.locator(".cell.later").count() > 100
+    assert sorted(page.locator("#sources .source").all_inner_texts()) == sorted(twenty[1])
+    assert page.locator("img").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= 1200
+
+
+def test_the_measured_padding_and_waiting_are_told(twenty, open_page):
+    text, summary = (
+        open_page(twenty[0] / "report.html").inner_text("#summary"),
+        summary_of(twenty[0]),
+    )
+    assert summary["padding"] > 1.1
+    assert f"computed {summary['padding']:.2f} times its real tokens" in text
+    assert f"cost {summary['waiting']:.2f} times the ranks' mean" in text
+
+
+@pytest.mark.parametrize("agreement", [0.1, 0.9])
+def test_halves_that_do_not_agree_are_warned_of(tmp_path, open_page, agreement):
+    writer = StoreWriter(tmp_path / "own.zarr", {"window": 2, "batch_size": 1}, None)
+    arrays = {"samples": [[0], [1]], "order": [0, 1], "advantage": [[0, 1.0], [-1, 0]]}
+    arrays = {name: np.array(own) for name, own in (arrays | {"agreement": agreement}).items()}
+    writer.append(Commit(0, 0, 2, "", {}, [], None, {}), arrays, {})
+    writer.close()
+    warnings = open_page(write_report(writer.root)).locator("#problems").all_inner_texts()
+    assert ["do not agree (cosine 0.10)" in text for text in warnings] == [True] * (agreement < 0.5)
+
+
 def test_100_000_windows_fit_in_5_mb(open_page, tmp_path):
     write_long_run(tmp_path, 100_000, steps_per_line=120)
     cli("report", tmp_path, "--window", 54_321)
@@ -128,6 +198,9 @@ def test_100_000_windows_fit_in_5_mb(open_page, tmp_path):
     assert page.inner_text("#matrix output").startswith("Steps 3,259,261 to 3,259,320:")
     assert "Of 100,000 windows, none fell back" in page.inner_text("#trust")
     assert "Cyclic triples: 0.25" in page.inner_text("#trust")  # the matrix is noise
+    assert "Estimated from 25,600 evenly spaced steps" in page.inner_text("#health")
+    samples = page.locator("#sources td:nth-child(2)").all_inner_texts()
+    assert sum(int(text.replace(",", "")) for text in samples) == pytest.approx(6e6 * 32)
     shutil.rmtree(tmp_path / "sketches.zarr")
 
 

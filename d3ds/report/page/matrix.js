@@ -26,12 +26,12 @@ function drawMatrix(canvas, side, triangle) {
 function drawStrip(canvas, side, shares) {
   [canvas.width, canvas.height] = [side, 255];
   const pen = canvas.getContext("2d");
-  const domains = shares.length / side;
-  const colours = Array.from({ length: domains }, (_, number) => colour(`c${number}`));
+  const sources = shares.length / side;
+  const colours = Array.from({ length: sources }, (_, number) => colour(`c${number}`));
   for (let batch = 0; batch < side; batch++) {
     let bottom = 255;
-    colours.forEach((own, domain) => {
-      const height = shares[batch * domains + domain];
+    colours.forEach((own, source) => {
+      const height = shares[batch * sources + source];
       pen.fillStyle = own;
       pen.fillRect(batch, (bottom -= height), 1, height);
     });

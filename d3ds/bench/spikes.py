@@ -1,0 +1,128 @@
+"""How long `d3ds show`, `spikes` and `report` take on a made-up run of a million steps."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from functools import partial
+from glob import escape
+from pathlib import Path
+
+import numpy as np
+
+from d3ds.bench.figures import Figure, Options, figure, in_turns
+from d3ds.config.data import DataConfig
+from d3ds.data.corpus import Corpus, open_parts
+from d3ds.data.demo_text import write_demo_text
+from d3ds.data.tokenizer import load_tokenizer
+from d3ds.incident.samples import record_sources
+from d3ds.run.timeline import TIMELINE, append_event
+from d3ds.store.log import Commit, line_of
+from d3ds.store.losses import SAMPLE, STEP, pack_slices, step_checksum
+from d3ds.store.reader import LOG, STORE_NAME
+from d3ds.store.writer import StoreWriter
+
+_WINDOW, _BATCH, _SEQ_LEN = 50, 32, 128
+_DISTINCT_WINDOWS = 8
+_BLOCK = 10_000  # steps
+_SPIKE_EVERY = 500
+
+
+def run(options: Options) -> list[Figure]:
+    steps = 1000 if options.quick else 1_000_000
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+        folder = Path(scratch).resolve()
+        worst = write_spiky_run(folder, steps)
+        commands = {
+            "start": ["--help"],
+            "show": ["show", folder, "--step", steps * 2 // 3],
+            "spikes": ["spikes", folder],
+            "report": ["report", folder],
+        }
+        works = {name: partial(_run, folder / name, words) for name, words in commands.items()}
+        seconds = in_turns(works, 1 if options.quick else 3)
+        first = json.loads((folder / "spikes").read_text().partition("\n")[0])
+    name = f"{steps:,} steps of {_BATCH} samples, {steps // _SPIKE_EVERY:,} spikes"
+    return [
+        figure(f"{name}: seconds for show", seconds["show"], "< 1"),
+        figure("seconds for spikes", seconds["spikes"], "< 30"),
+        figure("seconds for report", seconds["report"]),
+        figure("show's time over that of d3ds --help", seconds["show"] / seconds["start"]),
+        figure("the worst spike's document comes first", worst in first["steps"], "1"),
+    ]
+
+
+def _run(output: Path, words: list[object]) -> None:
+    """As a user does, so the time includes Python's start."""
+    command = [sys.executable, "-m", "d3ds", *map(str, words)]
+    output.write_bytes(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def write_spiky_run(folder: Path, steps: int) -> int:
+    """Real text with made-up losses. Returns the step of the worst spike."""
+    write_demo_text(folder / "text")
+    data = {"train": f"{escape(str(folder))}/text/*.train.jsonl", "seq_len": _SEQ_LEN}
+    data["cache"] = str(folder / "cache")
+    config = {"model": {"architecture": "llama"}, "data": data, "output": str(folder)}
+    (folder / "config.yaml").write_text(json.dumps(config | {"train": {"steps": steps}}))
+    (folder / "run.json").write_text("{}")
+    settings, tokenizer = DataConfig.parse(data), load_tokenizer("bytes")
+    corpus = Corpus(open_parts(settings.train, settings, tokenizer, vocab_size=257))
+    sources = [[part.name, len(part)] for part in corpus.parts]
+    append_event(folder, "start", step=0, ranks=64, date="2000-01-01")
+    append_event(folder, "stage", name="", first_step=0, steps=steps, sources=sources)
+    with (folder / TIMELINE).open("a") as file:
+        for step in range(10, steps + 1, 10):
+            clock = {"step": step, "train_seconds": step, "schedule_seconds": 0}
+            file.write(json.dumps({"event": "clock", **clock}) + "\n")
+    _write_ledger(folder / STORE_NAME, steps, len(corpus))
+    record_sources(folder / STORE_NAME, corpus.parts, settings, tokenizer)
+    worst = steps // 2 // _SPIKE_EVERY * _SPIKE_EVERY + _SPIKE_EVERY // 2
+    for start in range(0, steps, _BLOCK):
+        numbers = np.arange(start, min(start + _BLOCK, steps)) + 1
+        _append_losses(folder, numbers, worst, [part.name for part in corpus.parts])
+    return worst
+
+
+def _write_ledger(root: Path, steps: int, samples: int) -> None:
+    """The later windows share the chunks of the first few."""
+    writer = StoreWriter(root, {"window": _WINDOW, "sketch_dim": 1, "batch_size": _BATCH}, None)
+    writer.reserve(windows := steps // _WINDOW)
+    firsts = [
+        Commit(n, n * _WINDOW, _WINDOW, "", {}, [], None, {}) for n in range(_DISTINCT_WINDOWS)
+    ]
+    for commit in firsts:
+        ids = np.random.default_rng(commit.window).integers(samples, size=(_WINDOW, _BATCH))
+        writer.append(commit, {"samples": ids}, {})
+    writer.record_trained(steps)
+    writer.close()
+    with writer.log.path.open("ab") as log:
+        for window in range(_DISTINCT_WINDOWS, windows):
+            same = firsts[window % _DISTINCT_WINDOWS]
+            log.write(line_of(replace(same, window=window, first_step=window * _WINDOW)))
+            (root / "samples" / f"c.{window}.0.0").symlink_to(f"c.{same.window}.0.0")
+
+
+def _append_losses(folder: Path, numbers: np.ndarray, worst: int, sources: list[str]) -> None:
+    """Of the steps with these numbers. Each spike is from one sample, at a place of its own."""
+    generator = np.random.default_rng(numbers[0])
+    losses = 2 + numbers[:, None] ** -0.3 + generator.normal(0, 0.2, (len(numbers), _BATCH))
+    spikes = np.flatnonzero(numbers % _SPIKE_EVERY == _SPIKE_EVERY // 2)
+    places = generator.integers(_BATCH, size=len(spikes))
+    losses[spikes, places] += np.where(numbers[spikes] == worst, 200, 12)
+    samples, steps = np.zeros(losses.shape, SAMPLE), np.zeros(len(numbers), STEP)
+    samples["loss"], samples["targets"] = losses, _SEQ_LEN - 1
+    samples["slices"] = pack_slices(losses)[..., None]
+    steps["loss"], steps["grad_norm"] = losses.mean(axis=1), generator.lognormal(0, 0.1, len(steps))
+    steps["first"], steps["samples"] = (numbers - 1) * _BATCH, _BATCH
+    steps["crc"] = list(map(step_checksum, steps[:, None], samples))
+    for name, records in [("samples.bin", samples), ("steps.bin", steps)]:
+        with (folder / STORE_NAME / LOG / name).open("ab") as file:
+            file.write(records.tobytes())
+    by_source = json.dumps(dict.fromkeys(sources, 2.5))
+    with (folder / "metrics.jsonl").open("a") as file:
+        for step, (loss, norm, *_) in zip(numbers.tolist(), steps.tolist(), strict=True):
+            counts = f'"step": {step}, "tokens": {step * _BATCH * (_SEQ_LEN - 1)}'
+            figures = f'"loss": {loss}, "lr": 3e-4, "grad_norm": {norm}, "train": {by_source}'
+            file.write(f"{{{counts}, {figures}}}\n")

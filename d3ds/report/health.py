@@ -1,0 +1,98 @@
+"""The report's part on a run's health: its spikes with their text, and the use of its sources."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from d3ds.errors import D3dsError
+from d3ds.incident.diagnosis import Spike, diagnose
+from d3ds.incident.history import StageHistory, read_history
+from d3ds.incident.samples import are_tokens_gone
+from d3ds.report.usage import SourceUse, read_usage
+from d3ds.store.arrays import METADATA
+from d3ds.store.reader import find_root
+
+MOST_SPIKES = 50
+_MOST_DOCUMENTS = 5  # for each spike
+_MOST_STEPS = 300
+_MOST_SOURCES = 100
+
+
+@dataclass(frozen=True)
+class ShownSpike:
+    step: int
+    words: str
+    documents: list[dict[str, Any]]
+    """As `d3ds spikes` prints them."""
+    more_documents: int
+
+
+@dataclass
+class Health:
+    """What cannot be read is left out, and `problems` say why."""
+
+    steps: int = 0
+    spikes: list[ShownSpike] | None = None
+    """The highest, in the order of their steps. None if they could not be looked for."""
+    more_spikes: int = 0
+    notes: list[str] = field(default_factory=list)
+    sources: list[SourceUse] = field(default_factory=list)
+    more_sources: int = 0
+    steps_read: int = 0
+    series: np.ndarray = field(default_factory=lambda: np.empty((2, 0)))
+    """Each step's loss and gradient norm in the store, which is all that another loop leaves."""
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def knows_tokens(self) -> bool:
+        return not any(math.isnan(source.tokens) for source in self.sources)
+
+
+def read_health(path: Path) -> Health:
+    health = Health()
+    if not (find_root(path) / METADATA).exists():  # the run is still starting
+        return health
+    try:
+        stages = read_history(path)
+    except D3dsError as error:
+        health.problems.append(f"The run's health cannot be shown: {error}")
+        return health
+    health.steps = sum(stage.steps for stage in stages)
+    series = (stage.losses.series(stage.steps) for stage in stages)
+    health.series = np.concatenate([health.series, *series], axis=1)
+    for part, add in [("spikes", _add_spikes), ("use of its sources", _add_sources)]:
+        try:
+            add(health, stages)
+        except D3dsError as error:
+            health.problems.append(f"The run's {part} cannot be shown: {error}")
+    return health
+
+
+def _add_spikes(health: Health, stages: list[StageHistory]) -> None:
+    lacking = [stage for stage in stages if are_tokens_gone(stage.store)]
+    for stage in lacking:  # a report must not wait for a corpus to be tokenised
+        stage.samples = None
+    found = diagnose(stages, _MOST_STEPS)
+    if lacking:
+        found.notes.append(
+            "The run's tokens are not in this machine's cache, so samples go by their index in "
+            "their source. d3ds spikes reads the files again, and gives lines and text."
+        )
+    health.spikes = list(map(_shown, found.highest(MOST_SPIKES)))
+    health.more_spikes, health.notes = len(found.spikes) - len(health.spikes), found.notes
+
+
+def _shown(spike: Spike) -> ShownSpike:
+    documents = [document.as_json() for document in spike.documents[:_MOST_DOCUMENTS]]
+    return ShownSpike(
+        spike.step, spike.describe(), documents, len(spike.documents) - len(documents)
+    )
+
+
+def _add_sources(health: Health, stages: list[StageHistory]) -> None:
+    usage = read_usage(stages)
+    health.sources, health.steps_read = usage.sources[:_MOST_SOURCES], usage.steps_read
+    health.more_sources = len(usage.sources) - len(health.sources)

@@ -1,0 +1,67 @@
+"""How much of each source a run has trained on, from its ledger and its samples' records."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from d3ds.incident.history import StageHistory
+
+_STRETCH = 64  # steps that are read at once
+_MOST_STRETCHES, _FEWEST_STRETCHES = 400, 50
+_MOST_SAMPLES = 20_000_000
+
+
+@dataclass(frozen=True)
+class SourceUse:
+    name: str
+    samples: float
+    tokens: float
+    """Terms of the loss. NaN if some step's are not on record."""
+    epochs: float
+
+
+@dataclass(frozen=True)
+class Usage:
+    sources: list[SourceUse]
+    """The most used come first."""
+    steps_read: int
+    """If fewer than the run has, the figures are scaled up from evenly spaced steps."""
+
+
+def read_usage(stages: list[StageHistory]) -> Usage:
+    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
+    steps, steps_read = sum(stage.steps for stage in stages), 0
+    for stage in (stage for stage in stages if stage.steps and stage.sources):
+        most = _MOST_SAMPLES // (_STRETCH * stage.store.identity["batch_size"])
+        most = int(np.clip(most, _FEWEST_STRETCHES, _MOST_STRETCHES))
+        starts = range(0, stage.steps, _STRETCH)
+        if steps > most * _STRETCH:
+            room = min(max(most * stage.steps // steps, _FEWEST_STRETCHES), len(starts))
+            middles = (np.arange(room) + 0.5) * len(starts) / room
+            stretches = [starts[int(middle)] for middle in middles]
+        else:
+            stretches = list(starts)
+        spans = [(start, min(start + _STRETCH, stage.steps)) for start in stretches]
+        read = sum(stop - start for start, stop in spans)
+        skipped = stage.store.skipped()
+        counts = np.sum([_count(stage, *span, skipped) for span in spans], axis=0)
+        counts *= stage.steps / read
+        for (name, size), (samples, tokens) in zip(stage.sources, counts, strict=True):
+            totals[name] += samples, tokens, samples / max(size, 1)
+        steps_read += read
+    sources = [SourceUse(name, *figures.tolist()) for name, figures in totals.items()]
+    return Usage(sorted(sources, key=lambda source: -source.samples), steps_read)
+
+
+def _count(stage: StageHistory, start: int, stop: int, skipped: set[int]) -> np.ndarray:
+    """[sources, 2] the samples and the tokens of those steps. A skipped step trains no tokens."""
+    batches, sources = list(stage.store.batches(start, stop)), len(stage.sources)
+    targets = [
+        np.full(len(ids), np.nan) if records is None else records["targets"]
+        for ids, records in zip(batches, stage.losses.span(start, stop), strict=True)
+    ]
+    targets = [own * (step not in skipped) for step, own in enumerate(targets, start)]
+    which = stage.source_of(np.concatenate(batches))
+    columns = (np.bincount(which, each, sources) for each in (None, np.concatenate(targets)))
+    return np.column_stack(list(columns))

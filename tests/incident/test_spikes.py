@@ -1,0 +1,157 @@
+"""A real run with three events: a bad document, a change of stage, and a jolt of the rate."""
+
+import json
+import random
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import d3ds
+from d3ds.report.page import write_report
+from tests.support.engines import logged_messages
+from tests.support.runs import (
+    LLAMA,
+    cli,
+    metrics_of,
+    summary_of,
+    train_on_rank,
+    write_config,
+    write_records,
+)
+
+HOSTILE = "</pre><img src=x onerror=alert(1)>{{7*7}}\x1b[2J"
+FIRST_STAGE, JOLT, PLANTED_LINE = 60, 105, 41
+
+
+def write_words(path, vocabulary, planted=None):
+    generator = random.Random(path.name)
+    texts = [" ".join(generator.choices(vocabulary.split(), k=24)) for _ in range(110)]
+    texts[PLANTED_LINE - 1] = planted or texts[PLANTED_LINE - 1]
+    return write_records(path, [{"text": text} for text in texts])
+
+
+def train_with(action, step, config):
+    """Before the pass of that step, calls `action(engine)`."""
+    import torch
+
+    def act(module, inputs):
+        if getattr(module, "global_steps", None) == step - 1 and torch.is_grad_enabled():
+            action(module)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(act):
+        return train_on_rank(config)
+
+
+def jolt(engine):
+    for group in engine.optimizer.param_groups:
+        group["lr"] = 0.5
+
+
+def break_a_weight(engine):
+    next(engine.module.parameters()).data.fill_(np.nan)
+
+
+@pytest.fixture(scope="module")
+def run(ranks, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("incident")
+    animals = write_words(folder / "animals.jsonl", "cat dog eel hen cow bat ant elk", HOSTILE * 8)
+    fruit = write_words(folder / "fruit.jsonl", "fig date lime plum pear kiwi")
+    numbers = write_words(folder / "numbers.jsonl", "10 25 37 48 59 61 703")
+    config = write_config(
+        folder,
+        model=LLAMA,
+        data={"train": [animals, fruit], "valid": [fruit], "seq_len": 48},
+        train={"steps": FIRST_STAGE, "batch_size": 8, "checkpoint_every": 500, "eval_samples": 8},
+        schedule={"policy": "shuffle", "window": 20},
+        stages=[{"name": "words"}, {"name": "numbers", "data": {"train": [numbers]}}],
+        deepspeed="zero0",
+    )
+    assert "finished 120 steps" in ranks[1].first(train_with, jolt, JOLT, config)
+    return folder / "run"
+
+
+def spikes_of(run):
+    with logged_messages() as messages:
+        return list(map(json.loads, cli("spikes", run).splitlines())), messages
+
+
+def test_only_the_planted_document_is_blamed(run):
+    [entry], _ = spikes_of(run)
+    place = {"file": str(run.parent / "animals.jsonl"), "line": PLANTED_LINE}
+    assert entry | place | {"source": "animals"} == entry
+    assert entry["text"].removesuffix("<|endoftext|>") in HOSTILE * 8
+    for step in entry["steps"]:
+        lines = cli("show", run, "--step", step).splitlines()
+        assert any(place in json.loads(line)["documents"] for line in lines)
+    assert entry["step"] in entry["steps"]
+
+
+def test_the_jolt_is_not_the_data_and_the_new_stage_is_no_spike(run):
+    losses = [line["loss"] for line in metrics_of(run)]
+    assert losses[FIRST_STAGE] > losses[FIRST_STAGE - 1] + 2
+    [entry], (_, *told) = spikes_of(run)
+    *planted, jolted = told
+    assert planted
+    assert {int(line.split(":")[0].split()[1]) for line in planted} <= set(entry["steps"])
+    assert jolted.split(":")[0].split()[1] == str(JOLT + 1)
+    assert jolted.endswith("the cause is likely not the data.")
+
+
+def test_the_step_that_ended_a_run_can_be_looked_at(ranks, tmp_path):
+    schedule = {"policy": "shuffle"}
+    config = write_config(tmp_path, train={"steps": 14}, schedule=schedule, deepspeed="zero0")
+    assert "the loss is nan at step 13" in ranks[1].first(train_with, break_a_weight, 13, config)
+    entries, said = spikes_of(tmp_path / "run")
+    assert entries == []
+    assert said[-1].startswith("Step 13: the loss rose to inf")
+    assert len(cli("show", tmp_path / "run", "--step", 13).splitlines()) == 4
+
+
+def test_a_marked_spike_opens_to_its_text(run, open_page):
+    [entry], page = spikes_of(run)[0], open_page(run / "report.html")
+    details, chart = page.locator(f"#spike-{entry['step']}"), "[aria-label='Training loss']"
+    assert not details.locator("pre").is_visible()
+    mark = page.locator(f"{chart} a[href='#spike-{entry['step']}']")
+    drawn = page.get_attribute(f"{chart} .ink polyline", "points").split()[entry["step"] - 1]
+    tip = mark.locator("polygon").get_attribute("points").split()[-1]
+    assert tip.split(",")[0] == drawn.split(",")[0]
+    mark.click()
+    assert f"animals.jsonl:{PLANTED_LINE}, of animals" in details.inner_text()
+    assert details.locator("pre").is_visible()
+    text = details.locator("pre").inner_text().removesuffix("<|endoftext|>")
+    assert "<" in text
+    assert text in HOSTILE.replace("\x1b", "\\u001b") * 8
+    assert page.locator("img").count() == 0
+    assert "likely not the data" in page.inner_text(f"#spike-{JOLT + 1}")
+    assert "makes no graph. Of " in page.inner_text("#trust")
+
+
+def test_the_health_is_what_the_metrics_and_the_ledger_say(run, open_page):
+    page, metrics = open_page(run / "report.html", "incident"), metrics_of(run)
+    for title, key in [("Learning rate", "lr"), ("Gradient norm", "grad_norm")]:
+        drawn = page.get_attribute(f"[aria-label='{title}'] polyline", "points").split()
+        up = [float(pair.split(",")[1]) for pair in drawn]
+        assert np.corrcoef(up, [line[key] for line in metrics])[0, 1] < -0.9999
+    tips = page.locator("[aria-label='Validation loss'] circle title").all_text_contents()
+    assert f"all sources: {metrics[0]['initial']['valid_loss']:.4g} at 0" in tips
+    opened = d3ds.open_run(run)
+    drawn, rows = Counter(opened.ledger_sources.ravel().tolist()), []
+    for source, samples in drawn.most_common():
+        lines = (run.parent / f"{opened.sources[source]}.jsonl").read_text().splitlines()
+        size = sum(len(json.loads(line)["text"]) + 1 for line in lines) // 48
+        rows.append(f"{opened.sources[source]} {samples} {47 * samples:,} {samples / size:.2f}")
+    assert [" ".join(t.split()) for t in page.locator("#sources tr").all_inner_texts()[1:]] == rows
+    assert 47 * drawn.total() == summary_of(run)["tokens"]
+
+
+def test_the_report_is_written_without_the_text_if_that_is_gone(run, open_page, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    record = copy / "sketches.zarr" / "words" / "log" / "sources.json"
+    record.write_text(record.read_text().replace("/tokens/", "/no/"))
+    page = open_page(write_report(copy))
+    assert "not in this machine's cache" in page.inner_text("#spikes")
+    assert page.locator("pre").count() == 0
+    assert "likely not the data" in page.inner_text(f"#spike-{JOLT + 1}")
+    assert page.locator("#sources tr").count() == 4
