@@ -1,6 +1,6 @@
 """DeepSpeed: ZeRO, and pipeline, tensor and expert parallelism."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -56,6 +56,7 @@ class PipelineLoop(SplitLoop):
 @dataclass(frozen=True)
 class Zero(Engine):
     setup: Setup
+    task: str = "awkward"
 
     def __str__(self):
         return str(self.setup)
@@ -71,9 +72,13 @@ class Zero(Engine):
 
     @contextmanager
     def start(self, dropout):
-        model = TASKS[self.task].build(dropout)
+        task = TASKS[self.task]
+        model = task.build(dropout)
         model.recompute = self.setup.recompute
-        yield DeepSpeedLoop(self.task, self.setup.engine(model), loss_fn=None)
+        keywords = {"loss_fn": None} if self.task == "awkward" else {}  # the default must do
+        has_own_groups = "zero_hpz_partition_size" in self.setup.zero
+        with own_globals() if has_own_groups else nullcontext():
+            yield DeepSpeedLoop(self.task, self.setup.engine(model, task.optimizer), **keywords)
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,8 @@ def _zero_checks(setup):
     return (TRACE, RESUME) if setup in resumed else (TRACE,)
 
 
+HPZ = {"zero_hpz_partition_size": 2}
+RELEASING = {"stage3_max_live_parameters": 100, "stage3_max_reuse_distance": 0}
 _SPLIT = (TRACE, RESUME, *ESTIMATORS)
 CASES = [
     Case(0, OneProcess(micro=1)),
@@ -55,7 +57,9 @@ CASES = [
     Case(2, Fsdp(variant="offload"), (TRACE,)),
     Case(2, Fsdp(variant="whole norm"), (TRACE, "secant")),
     Case(2, Fsdp("llama", variant="columns"), (TRACE, "secant")),
-    Case(4, Fsdp("pipeline", replicas=2), (TRACE, RESUME, *ESTIMATORS)),
+    Case(4, Fsdp("pipeline", replicas=2)),
+    Case(4, Zero(Setup(3, batch=8, zero=HPZ), "pipeline"), (TRACE, RESUME, "lookahead")),
+    Case(2, Zero(Setup(3, "bf16", zero=HPZ | RELEASING)), (TRACE, FAILED_PROBE)),
     *(Case(2, Zero(setup), _zero_checks(setup)) for setup in SETUPS),
     *(Case(1, Zero(Setup(stage, micro=2)), ()) for stage in range(4)),
     *(Case(3, Zero(Setup(stage, micro=2)), ()) for stage in range(3)),
