@@ -70,10 +70,11 @@ class LossLog:
         records, copy = _read(self._steps, STEP, step, sys.maxsize), LossLog(root)
         if not records["samples"].any():
             return
+        start = int(records["first"][records["samples"] > 0][0]) * SAMPLE.itemsize
+        copy._samples.parent.mkdir(parents=True, exist_ok=True)
         with self._samples.open("rb") as source, copy._samples.open("wb") as target:
-            target.seek(
-                source.seek(int(records["first"][records["samples"] > 0][0]) * SAMPLE.itemsize)
-            )
+            source.seek(start)
+            target.seek(start)
             shutil.copyfileobj(source, target)
         sync(copy._samples)
         copy_once(self._steps, copy._steps)

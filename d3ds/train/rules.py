@@ -4,16 +4,19 @@ A correction of the readers or of the masks changes tokens, and with them the or
 run keeps the rules that it began under, and `run.json` records them.
 """
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from d3ds.config.run import RunConfig
 from d3ds.console import no_warnings
 from d3ds.data.parts import Part
 from d3ds.data.records import RULES
 from d3ds.errors import D3dsError
-from d3ds.files import PARTIAL, check_version
+from d3ds.files import PARTIAL, check_version, write_atomically
 from d3ds.plan.schedule import Schedule
 from d3ds.run.comparison import COMPARISON
 from d3ds.store.arrays import read_json
@@ -40,6 +43,11 @@ def read_record(run: Path) -> dict[str, Any]:
     if record["rules"] > RULES:
         raise D3dsError(f"{run} reads its data as only a newer d3ds can. Upgrade d3ds.")
     return dict(record)
+
+
+def write_record(run: Path, record: dict[str, Any]) -> None:
+    """With msgspec: a long `data.exclude` makes it large, and `json` indents slowly."""
+    write_atomically(run / RECORD, msgspec.json.format(json.dumps(record)))
 
 
 def has_saved_weights(run: Path) -> bool:
