@@ -33,16 +33,23 @@ def config_options(command: Callable[..., None]) -> Callable[..., Any]:
     return command
 
 
+_amend_option = click.option(
+    "--amend", is_flag=True, help="Take changed data settings from the newest checkpoint on."
+)
+
+
 @click.command()
 @config_options
-def train(config: Path, ranks: int | None, overrides: tuple[str, ...]) -> None:
+@_amend_option
+def train(config: Path, ranks: int | None, overrides: tuple[str, ...], amend: bool) -> None:
     """Train as CONFIG says, on this machine. Run again, it resumes."""
-    run_training(config, ranks, overrides)
+    run_training(config, ranks, overrides, amend)
 
 
 @click.command()
 @config_options
-def check(config: Path, ranks: int | None, overrides: tuple[str, ...]) -> None:
+@_amend_option
+def check(config: Path, ranks: int | None, overrides: tuple[str, ...], amend: bool) -> None:
     """Show what CONFIG would do, and fail on anything that would fail later. Needs no GPU."""
     from d3ds.train.intake import load_and_warn
 
@@ -51,10 +58,12 @@ def check(config: Path, ranks: int | None, overrides: tuple[str, ...]) -> None:
     from d3ds.train.launcher import choose_ranks
     from d3ds.train.preview import preview
 
-    click.echo(preview(loaded, ranks or choose_ranks(None)))
+    click.echo(preview(loaded, ranks or choose_ranks(None), amend))
 
 
-def run_training(config: Path, ranks: int | None, overrides: tuple[str, ...]) -> None:
+def run_training(
+    config: Path, ranks: int | None, overrides: tuple[str, ...], amend: bool = False
+) -> None:
     """Returns once the run is finished, and exits otherwise."""
     from d3ds.config.loading import load_to_train
 
@@ -64,15 +73,18 @@ def run_training(config: Path, ranks: int | None, overrides: tuple[str, ...]) ->
     from d3ds.train.folder import RunFolder
     from d3ds.train.job import Job
     from d3ds.train.launcher import choose_ranks, launch
+    from d3ds.train.rewind import finish_rewind
 
+    finish_rewind(loaded.output)
     job = Job(loaded, choose_ranks(ranks))
     job.check()
-    folder = RunFolder(job)
+    folder = RunFolder(job, amend)
     folder.check()
     if folder.is_finished():
-        log.info("%s is already finished. Raise train.steps to extend it.", folder.path)
+        log.info("%s", folder.finished_notice())
         return
-    code = launch("d3ds.train", [str(config), *(f"--set={o}" for o in overrides)], job.ranks)
+    arguments = [str(config), *(f"--set={o}" for o in overrides), *(["--amend"] if amend else [])]
+    code = launch("d3ds.train", arguments, job.ranks)
     exit_unless_done(code, folder.is_finished())
 
 

@@ -65,5 +65,9 @@ class DataConfig(Section):
     """Fill each batch from one source. Not with weights or stages."""
     skip_broken: bool = False
     """Skip and count the records that cannot be read, instead of stopping at the first."""
+    exclude: Path | None = None
+    """A JSONL file of `{"file": ..., "line": ...}`: documents that no stage trains on."""
+    mask_repeats: int | None = Field(default=None, ge=2)
+    """Take no loss on this many or more copies in a row of 1 to 13 tokens. OLMo 2 takes 32."""
     cache: Path | None = None
     """Where tokenised data is kept. Default: `d3ds` in `$XDG_CACHE_HOME` or `~/.cache`."""

@@ -122,6 +122,15 @@ class RunConfig(Section):
 
         return plain(self).model_copy(update={"stages": list(map(plain, self.stages))})
 
+    def for_reading(self) -> "RunConfig":
+        """For reading a run's data: also without `data.exclude`, which `run.json` holds."""
+
+        def plain(part: Any) -> Any:
+            return part.model_copy(update={"data": part.data.model_copy(update={"exclude": None})})
+
+        config = self.without_own_policies()
+        return plain(config).model_copy(update={"stages": list(map(plain, config.stages))})
+
     @property
     def phases(self) -> list[StageConfig]:
         """The stages. A run without any is one stage, with an empty name."""

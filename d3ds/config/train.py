@@ -1,9 +1,11 @@
 """The `model:` and `train:` sections."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -16,6 +18,22 @@ from d3ds.config.section import Section
 
 LayoutName = Literal["auto", "unpadded", "grouped", "fixed"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _step_ranges(value: Any) -> list[tuple[int, int]]:
+    """From `7`, `100-200`, or a list of those or of pairs."""
+    entries = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if len(entries) == 2 and all(isinstance(entry, int) for entry in entries):
+        first, last = entries
+        raise ValueError(f"write {first}-{last} for a range, or [{first}-{first}, {last}-{last}]")
+    ranges = []
+    for entry in entries:
+        text = "-".join(map(str, entry)) if isinstance(entry, list | tuple) else str(entry)
+        found = re.fullmatch(r"\s*(\d{1,18})\s*(?:[-\u2013]\s*(\d{1,18})\s*)?", text)
+        if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]):
+            raise ValueError(f"write steps from 1 as 7 or 100-200, not {text[:40]}")
+        ranges.append((int(found[1]), int(found[2] or found[1])))
+    return sorted(ranges)
 
 
 class LoraConfig(Section):
@@ -93,6 +111,10 @@ class TrainConfig(Section):
     """AdamW's betas."""
     clip: NonNegativeFloat = 1.0
     """The largest gradient norm. 0 turns clipping off, and is the default with Muon."""
+    skip_steps: Annotated[list[tuple[int, int]], BeforeValidator(_step_ranges)] = []
+    """Steps of the run that use up their batch and make no update, as in `[7, 100-200]`."""
+    skip_outliers: PositiveFloat | None = None
+    """Skip a step whose loss or gradient norm is this many deviations above the last 128: try 6."""
     reweight: Literal["linupper", "quadratic", "extremes"] | None = None
     """Dynamic Loss: after the warm-up, weight a batch's samples by their loss."""
     reweight_temperature: PositiveFloat = 0.4

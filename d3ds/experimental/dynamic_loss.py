@@ -55,10 +55,13 @@ class DynamicLoss(Objective):
         totals = np.zeros((2, settings.batch_size))
         totals[:, places] = own.cpu().numpy()
         sums, counts = sum_over_ranks(totals, engine.device)
-        weights = dynamic_weights(sums / counts, settings)
-        per_token = torch.from_numpy((weights / (weights @ counts))[places]).to(own)
+        weights, counted = np.zeros(len(counts)), counts > 0  # a mask can leave a sample no target
+        if counted.any():
+            weights[counted] = dynamic_weights(sums[counted] / counts[counted], settings)
+            weights /= weights @ counts
+        per_token = torch.from_numpy(weights[places]).to(own)
         self._per_token = per_token.split([len(part.places) for part in parts])
-        self._targets = counts.sum()
+        self._targets = max(counts.sum(), 1)
 
 
 def dynamic_weights(losses: np.ndarray, settings: TrainConfig) -> np.ndarray:

@@ -41,7 +41,7 @@ def stage_advantage(
     engine: Any, job: Job, estimator: EstimatorName, loss_fn: LossFn, round_: int = 0
 ) -> np.ndarray:
     """S between all the stages, as listed. Each stands in as one large batch of its own data."""
-    alone = [job.plan([name])[0] for name in job.phases]
+    alone = [job.plan([name], terms={})[0] for name in job.phases]
     first_ids = np.cumsum([0, *(len(stage.corpus) for stage in alone)])
     batches = [
         first_id + stage.drawing.batches(0, _BATCHES_PER_STAGE).ravel()

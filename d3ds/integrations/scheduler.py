@@ -134,14 +134,18 @@ class Scheduler:
         """
         self._recorder.add(loss)
 
-    def record_step(self, grad_norm: torch.Tensor | float | None = None) -> RecordedStep | None:
+    def record_step(
+        self, grad_norm: torch.Tensor | float | None = None, skipped: bool = False
+    ) -> RecordedStep | None:
         """Write the step's losses to the store. Call it on all ranks, after the optimizer's step.
 
         It does nothing before the step's last micro-batch. A ZeRO engine gives its own `grad_norm`.
         Every rank gets back the step's `loss` and `grad_norm`, and the `ids`, `losses` and
-        `targets` of its samples.
+        `targets` of its samples. If the update was `skipped`, `watch` keeps no sketches of it.
         """
         recorded = self._recorder.write(grad_norm)
+        if skipped and self._watching:
+            self._watching.watcher.forget()
         if self._is_step_taken:
             self._finish_watching()
         return recorded

@@ -11,19 +11,20 @@ from d3ds.train.stopping import StopRequest
 
 @click.command()
 @rank_options
+@click.option("--amend", is_flag=True, help="Take changed data settings from the checkpoint on.")
 @click.option(
     "--print-saved-step",
     is_flag=True,
     help="Train nothing. Print the step of the run's newest checkpoint, or 0.",
 )
-def main(config: Path, overrides: tuple[str, ...], print_saved_step: bool) -> None:
+def main(config: Path, overrides: tuple[str, ...], amend: bool, print_saved_step: bool) -> None:
     """Train as CONFIG says, or go on with that run. Start it with the deepspeed launcher."""
 
     def work(stop: StopRequest) -> None:
         from d3ds.train.intake import load_and_warn
         from d3ds.train.loop import train
 
-        train(load_and_warn(config, overrides), stop)
+        train(load_and_warn(config, overrides), stop, amend=amend)
 
     if print_saved_step:
         click.echo(_saved_step(config, overrides))

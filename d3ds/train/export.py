@@ -59,7 +59,7 @@ def export_model(engine: Any, job: Job, folder: Path) -> None:
 
 def _checked_tokens(job: Job) -> torch.Tensor:
     """The end of a sample's trained tokens, where training has changed the model most."""
-    sample = job.listed[-1].corpus[0]
+    sample = job.as_new[-1].corpus.parts[0][0]
     end = np.flatnonzero(sample.labels != IGNORED)[-1] + 1
     return torch.from_numpy(sample.input_ids[max(end - _CHECKED_TOKENS, 0) : end])[None]
 

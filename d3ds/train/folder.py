@@ -4,36 +4,47 @@ import json
 import math
 import os
 import shutil
-import time
+from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
+import msgspec
+
 from d3ds.config.loading import dump_config
 from d3ds.console import log
-from d3ds.data.records import RULES
 from d3ds.errors import D3dsError
-from d3ds.files import LEASE, PARTIAL, Lock, lock, write_atomically, writing_to
+from d3ds.files import LEASE, PARTIAL, Lock, write_atomically, writing_to
 from d3ds.report.page import REPORT
 from d3ds.run import manifest
 from d3ds.run.comparison import COMPARISON, VERDICTS
 from d3ds.run.evaluations import forget_evaluations
+from d3ds.run.terms import Terms, terms_in
 from d3ds.run.timeline import TIMELINE, append_event
 from d3ds.store.arrays import METADATA, read_json
 from d3ds.store.log import DamageError
 from d3ds.store.reader import STORE_NAME, open_stages, read_attributes
-from d3ds.store.writer import check_identity
+from d3ds.store.writer import forget_skips, record_skip
+from d3ds.train.amend import Amendment
+from d3ds.train.changes import Changes
 from d3ds.train.job import LOGS, Job
-from d3ds.train.rules import MIXING, RECORD, RECORD_VERSION, has_saved_weights, read_record
+from d3ds.train.rewind import LOCK, finish_rewind, lock_run, restate_store, unfinished_rewinds
+from d3ds.train.rules import (
+    MIXING,
+    RECORD,
+    RECORD_VERSION,
+    has_saved_weights,
+    read_record,
+    write_record,
+)
 from d3ds.train.stages import Stage
 
 _ABANDONED = "abandoned"
-_LOCK = ".lock"
 _NO_OBSTACLE = (
-    _LOCK,
-    _LOCK + LEASE,
+    LOCK,
+    LOCK + LEASE,
     RECORD + PARTIAL,
     "lost+found",
     LOGS,
@@ -42,14 +53,15 @@ _NO_OBSTACLE = (
     VERDICTS,
     REPORT,
 )
-_LOCK_PATIENCE_SECONDS = 2  # ranks that were just killed may not be gone yet
 
 
 class RunFolder:
     """Decides whether a job may use its `output`, and writes the run's records. For rank 0."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, amend: bool = False) -> None:
+        self._job, self._may_amend = job, amend
+        self.amendment: Amendment | None = None
+        """What `check` has found to amend. `begin` makes it part of the run."""
         self.path = job.config.output
         self.store = self.path / STORE_NAME
         self.checkpoints = self.path / "checkpoints"
@@ -58,6 +70,7 @@ class RunFolder:
         self._refusal = f"cannot go on with the run in {self.path}"
         self._lock: Lock | None = None
         self._metrics: IO[bytes] | None = None
+        self._compared: tuple[dict[str, Any], int] | None = None
 
     def check(self) -> None:
         """Refuse a folder that this job cannot start or go on in. Changes nothing."""
@@ -66,15 +79,18 @@ class RunFolder:
             return
         read_record(self.path)
         if self._lock is None:
-            self._acquire().close()
+            lock_run(self.path).close()
+        if unfinished_rewinds(self.path):
+            raise D3dsError(f"{self._refusal}: a rewind was cut short; run `d3ds rewind` again")
         if not has_saved_weights(self.path):
             return
         saved = manifest.checkpoints_in(self.checkpoints)
-        self._check_identity()
         if (self.store / METADATA).exists():
             open_stages(self.store)
         elif saved:
             raise D3dsError(f"{self._refusal}: {self.store} is missing; bring it back")
+        self._compare(manifest.checkpoint_step(saved[0]) if saved else 0)
+        self._job.adopt(self._terms())
         self._check_length(saved)
 
     def has_checkpoints(self) -> bool:
@@ -89,21 +105,43 @@ class RunFolder:
             return False
         return trained == {stage.name: stage.steps for stage in self._job.plan(list(trained))}
 
-    def claim(self) -> None:
-        """Check the folder, and keep any other run out of it until `close`."""
+    def finished_notice(self) -> str:
+        notice = f"{self.path} is already finished. Raise train.steps to extend it"
+        if self.amendment is None:
+            return f"{notice}."
+        return f"{notice}, or go back with `d3ds rewind`: no step is left for the amendment."
+
+    def warnings(self) -> list[str]:
+        return self._job.warnings() + (self.amendment.warnings if self.amendment else [])
+
+    def claim(self) -> dict[str, list[Terms]]:
+        """Check the folder, and keep any other run out of it until `close`.
+
+        Returns the terms for the job of every rank to adopt, as `begin` does.
+        """
+        finish_rewind(self.path)
         self.check()
         with writing_to(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = self._acquire()
+            self._lock = lock_run(self.path)
             self.check()  # another run may have come and gone meanwhile
             if not has_saved_weights(self.path):
                 self._abandon_other_attempt()
-                self._write_record()
+                self._write_record({})
+        return self._terms()
 
-    def begin(self, metrics_bytes: int, step: int) -> None:
+    def begin(self, metrics_bytes: int, step: int) -> dict[str, list[Terms]]:
         """Record the config, and drop the metrics of the steps that will be trained again."""
+        if step:
+            self._compare(step)  # again, if a damaged checkpoint has sent the run further back
+        if self.amendment is not None:
+            self.amendment.prepare()
+            log.info("amending the run: %s", self.amendment.describe())
+        record = self.amendment.record if self.amendment else read_record(self.path)
         with writing_to(self.path):
-            self._write_record()
+            self._write_record(record)
+            for name, history in terms_in(record).items():
+                restate_store(self.store / name, history)
             write_atomically(self.path / "config.yaml", dump_config(self._job.config))
             for outdated in (self.summary, self.path / REPORT):
                 outdated.unlink(missing_ok=True)
@@ -112,6 +150,28 @@ class RunFolder:
         forget_evaluations(self.path, after=step)
         date = datetime.now(UTC).isoformat(timespec="seconds")
         append_event(self.path, "start", step=step, ranks=self._job.ranks, date=date)
+        return self._terms()
+
+    def record_terms(self, stage: Stage, trained: int) -> None:
+        """Before the stage's store is opened, as it must know what the sample ids are."""
+        record = read_record(self.path)
+        terms = record.get("terms", {}) | {stage.name: msgspec.to_builtins(stage.history)}
+        with writing_to(self.path):
+            self._write_record(record | {"terms": terms})
+        restate_store(self.store / stage.name, stage.history)
+        forget_skips(self.store / stage.name, trained)
+
+    def log_skip(self, stage: Stage, step: int) -> None:
+        record_skip(self.store / stage.name, step)
+
+    def last_metrics(self, count: int, after: int) -> list[dict[str, Any]]:
+        """The last lines, of those whose step is above `after`."""
+        with (self.path / "metrics.jsonl").open("rb") as file:
+            lines = []
+            for text in deque(file, count):
+                with suppress(ValueError):  # damage to the metrics is no reason to stop
+                    lines.append(json.loads(text))
+        return [line for line in lines if line["step"] > after]
 
     def log_stage(self, stage: Stage, first_step: int) -> None:
         sources = [[part.name, len(part)] for part in stage.corpus.parts]
@@ -145,34 +205,45 @@ class RunFolder:
             if file is not None:
                 file.close()
 
-    def _write_record(self) -> None:
+    def _write_record(self, kept: dict[str, Any]) -> None:
         job = self._job
         record = {"format_version": RECORD_VERSION, "rules": job.rules, "identity": job.identity}
-        write_atomically(self.path / RECORD, json.dumps(record, indent=2))
+        write_record(self.path, kept | record)
 
-    def _check_identity(self) -> None:
-        """Refuse a config that differs from the recorded one in what has begun."""
-        recorded, current = read_record(self.path)["identity"], self._job.identity
+    def _terms(self) -> dict[str, list[Terms]]:
+        """Those of the run's own amendments. A replay's are of the run that it follows."""
+        record = self.amendment.record if self.amendment else read_record(self.path)
+        return terms_in(record) if record.get("amendments") else {}
+
+    def _changes(self, record: dict[str, Any]) -> Changes:
         has_store = (self.store / METADATA).exists()
         begun = read_attributes(self.store).get("stages", [""]) if has_store else [""]
-        for part, stage in [("run", ""), *((f"stage {name}", name) for name in begun)]:
-            if part not in recorded:
-                continue
-            if part not in current:
-                raise D3dsError(
-                    f"{self._refusal}: stage '{stage}' has begun, and is no longer listed"
-                )
-            try:
-                where = f"{self._refusal}, stage '{stage}'" if stage else self._refusal
-                check_identity(where, recorded[part], current[part])
-            except D3dsError as error:
-                if self._job.rules == RULES or not str(error).endswith("data.train has changed"):
-                    raise
-                raise D3dsError(
-                    f"{error}. An earlier d3ds began this run, so its data is read as it was then, "
-                    "with any backups and logs in its folders. Bring back those files, or start a "
-                    "run with another `output` and with `model.checkpoint` set to this one"
-                ) from None
+        return Changes(self._job, record, begun)
+
+    def _compare(self, step: int) -> None:
+        """Take the config as the recorded one, or as an amendment after `step`, or refuse it."""
+        record = read_record(self.path)
+        if self._compared == (record, step):  # an amendment reads the whole ledger
+            return
+        changes, amendments = self._changes(record), record.get("amendments", [])
+        if amendments and any(stage.schedule.follows for stage in self._job.as_new):
+            raise D3dsError(f"{self._refusal}: it has been amended, and cannot become a replay")
+        last = amendments[-1]["step"] if amendments else 0
+        if not changes and last <= step:
+            self.amendment = None
+        elif not step:
+            raise changes.refusal("It has no checkpoint to go on from")
+        elif self._may_amend:
+            self.amendment = Amendment(self._job, record, step)
+        elif not changes:
+            raise D3dsError(
+                f"{self._refusal}: it was amended after step {last}, and its newest whole "
+                f"checkpoint is of step {step}. Add --amend to take the config from there on"
+            )
+        else:
+            Amendment(self._job, record, step)  # it says why, if the flag would not help
+            raise changes.refusal(f"Add --amend to take that from step {step + 1} on")
+        self._compared = (record, step)
 
     def _abandon_other_attempt(self) -> None:
         """Move aside what a start with another config left, before it had saved any weights."""
@@ -196,20 +267,13 @@ class RunFolder:
 
     def _is_same_attempt(self) -> bool:
         try:
-            self._check_identity()
+            record = read_record(self.path)
+            if self._changes(record) or record.get("amendments"):
+                return False
         except D3dsError:
             return False
         # What a stage replays depends on the stages before it.
-        return list(read_record(self.path)["identity"]) == list(self._job.identity)
-
-    def _acquire(self) -> Lock:
-        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
-        with writing_to(self.path):
-            while (holder := lock(self.path / _LOCK, wait=False)) is None:
-                if time.monotonic() > deadline:
-                    raise D3dsError(f"{self.path} is locked: another run is writing to it")
-                time.sleep(0.1)
-        return holder
+        return list(record["identity"]) == list(self._job.identity)
 
     def _check_vacant(self) -> None:
         nearest = next(path for path in [self.path, *self.path.absolute().parents] if path.exists())

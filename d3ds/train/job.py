@@ -1,7 +1,7 @@
 """A run with its files opened and checked: all that can be known before a rank starts."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import cached_property, partial
 from typing import Any
@@ -11,10 +11,11 @@ import numpy as np
 from d3ds.config.data import DataConfig
 from d3ds.config.deepspeed import lookup
 from d3ds.config.order import MixConfig
-from d3ds.config.run import RunConfig, StageConfig
+from d3ds.config.run import RunConfig
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.data.corpus import Corpus, Part, open_parts
 from d3ds.data.digest import digest_of
+from d3ds.data.exclusions import Exclusions
 from d3ds.data.records import RULES
 from d3ds.data.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
@@ -23,10 +24,13 @@ from d3ds.plan.position import digest
 from d3ds.plan.replay import StoredOrder
 from d3ds.plan.schedule import Schedule
 from d3ds.run.manifest import checkpoints_in
+from d3ds.run.terms import Terms
 from d3ds.store.reader import find_root, open_stages
 from d3ds.train import deepspeed_json
 from d3ds.train.model import build_model, collate_for, load_architecture, model_fingerprint
 from d3ds.train.rehearsal import check_layout, check_model
+from d3ds.train.repeats import repeat_warnings
+from d3ds.train.replaying import followed, stretches
 from d3ds.train.rules import old_rules_warning, rules_for
 from d3ds.train.stages import Stage, plan_stage
 from d3ds.train.start import Start
@@ -55,30 +59,62 @@ class Job:
         self._vocab_size = self.architecture.get_text_config().vocab_size
         self._opened: dict[str, list[Part]] = {}
         self.valid = {name: self._parts(p.data, "valid") for name, p in self.phases.items()}
-        self.listed = self.plan(list(self.phases))
+        lists = dict.fromkeys(p.data.exclude for p in config.phases if p.data.exclude)
+        self._exclusions = Exclusions(lists, self.tokenizer)
+        self._terms: Mapping[str, list[Terms]] = {}
+        self.listed = self.as_new = self.plan(list(self.phases))
+        """The stages in the config's order. `as_new` has them without the run's amendments."""
+        self._exclusion_warnings = self._exclusions.check()
         if config.stage_order == "influence":  # any stage may come to replay any other
             self.plan(list(self.phases)[::-1])
 
-    def plan(self, order: Sequence[str]) -> list[Stage]:
+    def adopt(self, terms: Mapping[str, list[Terms]]) -> None:
+        """From now on, plan with the amendments of the run in `output`, which match this config."""
+        if terms != self._terms:
+            self._terms = terms
+            self.listed = self.plan(list(self.phases))
+
+    def plan(
+        self, order: Sequence[str], terms: Mapping[str, list[Terms]] | None = None
+    ) -> list[Stage]:
+        """`terms` are by stage, in training order. Default: those that it has adopted."""
+        terms = self._terms if terms is None else terms
         stages: list[Stage] = []
-        for name in order:
-            stages.append(plan_stage(self.phases[name], stages, self._open, self.tokenizer))
+        for count, name in enumerate(order, 1):
+            history = terms[name] if list(terms)[:count] == list(order[:count]) else []
+            stages.append(
+                plan_stage(
+                    self.phases[name],
+                    stages,
+                    self.open_train,
+                    self.tokenizer,
+                    self._exclusions,
+                    history if len(history) > 1 else (),
+                )
+            )
         return stages
+
+    def open_train(self, data: DataConfig) -> list[Part]:
+        return self._parts(data, "train")
 
     def target(self, stage: str) -> Corpus | None:
         parts = self._parts(self.phases[stage].data, "target")
         return Corpus(parts) if parts else None
 
     def warnings(self) -> list[str]:
-        return self._old_rules_warnings() + [
+        overdrawn = [
             f"the source '{part.name}' will be drawn {drawn / size:.1f} times over"
             + (f" in stage '{stage.name}'" if stage.name else "")
             for stage in self.listed
             for part, drawn, size in zip(
                 stage.corpus.parts, stage.draws(), stage.sizes(), strict=True
             )
-            if drawn > _MANY_EPOCHS * size
+            if size and drawn > _MANY_EPOCHS * size
         ]
+        found = [*self._old_rules_warnings(), *self._exclusion_warnings, *overdrawn]
+        if self.start is not None and not checkpoints_in(self.config.output / "checkpoints"):
+            found += repeat_warnings(self.start, self.listed)
+        return found
 
     @cached_property
     def skeleton(self) -> Any:
@@ -137,7 +173,7 @@ class Job:
             **{f"train.{key}": getattr(train, key) for key in ("seed", "weight_decay", "clip")},
             "train.betas": list(train.betas),
         }
-        return {"run": whole} | {f"stage {s.name}": self._identity(s) for s in self.listed}
+        return {"run": whole} | {f"stage {s.name}": self._identity(s) for s in self.as_new}
 
     def check(self) -> None:
         """The checks that opening has not made already."""
@@ -167,8 +203,8 @@ class Job:
         if stage.scores and (missing := np.isnan(stage.scores()[stage.allowed()]).sum()):
             raise D3dsError(f"order.score: {missing:,} of the samples to train on have no score")
         if schedule.follows is not None:
-            identity = {"samples": len(stage.corpus), "data": stage.corpus.fingerprint}
-            identity["batch_size"] = batch_size
+            last, _ = stretches(self, stage, followed(self, stage)[0])[-1]
+            identity = last.history[-1].store_identity()
             StoredOrder(schedule.follows, identity, None).verify(stage.steps)
 
     def _check_deepspeed_settings(self) -> None:
@@ -184,8 +220,9 @@ class Job:
 
     def _identity(self, stage: Stage) -> dict[str, Any]:
         phase = stage.config
-        parts, order = self._open(phase, phase), phase.order
+        parts, order = self.open_train(phase.data), phase.order
         oversample = stage.schedule.oversample
+        excluded, skipped = stage.history[-1].masks.excluded, phase.train.skip_steps
         own = sum(map(len, parts))
         sizes = stage.sizes()[: len(parts)]
         blocks = weights_by_step(phase.mix, [part.name for part in parts], sizes)
@@ -211,6 +248,9 @@ class Job:
             "order.subset": order.subset and digest(stage.allowed()[: sum(sizes)]),
             "replay": phase.replay,
             "blend_steps": phase.blend_steps,
+            "data.exclude": digest_of(sorted(excluded.items())) if excluded else None,
+            "data.mask_repeats": phase.data.mask_repeats,
+            "train.skip_steps": digest_of(skipped) if skipped else None,
         }
 
     def _old_rules_warnings(self) -> list[str]:
@@ -227,14 +267,10 @@ class Job:
         )
         return list(dict.fromkeys(filter(None, found)))
 
-    def _open(self, owner: StageConfig, cut_as: StageConfig) -> list[Part]:
-        cutting = {"seq_len": cut_as.data.seq_len, "packing": cut_as.data.packing}
-        return self._parts(owner.data.model_copy(update=cutting), "train")
-
     def _parts(self, data: DataConfig, key: str, rules: int | None = None) -> list[Part]:
         """The sources under `key`: train, valid or target. Each is opened only once."""
         rules = rules or self.rules
-        others = {"train", "valid", "target"} - {key}
+        others = {"train", "valid", "target", "exclude", "mask_repeats"} - {key}
         name = f"{rules} {data.model_dump_json(exclude=others)}"
         if name not in self._opened:
             self._opened[name] = open_parts(

@@ -27,7 +27,7 @@ def layout_name(job: Job, train: TrainConfig) -> LayoutName:
     if job.collate.router_loss:  # it depends on which samples share a pass
         return "fixed" if train.micro_batch_tokens is None else "grouped"
     is_released = train.layout is None and job.rules == 1  # it goes on bit for bit
-    parts = (part for stage in job.listed for part in stage.corpus.parts)
+    parts = (part for stage in job.as_new for part in stage.corpus.parts)
     is_even = all(isinstance(part, TextPart) and not part.packed for part in parts)
     return "fixed" if (is_released or is_even) and train.micro_batch_tokens is None else "auto"
 
@@ -54,10 +54,12 @@ def predicted_layout(job: Job, stage: Stage) -> tuple[Layout, str | None]:
 
 
 def predicted_work(job: Job, stage: Stage, layout: Layout) -> Work:
-    """Of the stage's first steps, as they are drawn."""
+    """Of the stage's first steps, or those after an amendment, as they are drawn."""
     train = stage.config.train
     assert train.micro_batch_size is not None
     steps = min(stage.steps, _PREDICTED_STEPS, _PREDICTED_SAMPLES // train.batch_size + 1)
-    batches = map(stage.corpus.lengths, stage.drawing.batches(0, steps)[:, : train.batch_size])
+    first = stage.history[-1].drawn_from
+    drawn = stage.drawing.batches(first, first + steps)
+    batches = map(stage.corpus.lengths, drawn[:, : train.batch_size])
     works = (layout.work(b, layout.arrange(b, job.ranks, train.micro_batch_size)) for b in batches)
     return reduce(Work.plus, works)

@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import closing
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -22,6 +23,7 @@ from d3ds.store.writer import list_stages, record_left_out
 from d3ds.train.engine import build_engine, keep_partitioning
 from d3ds.train.export import export_model
 from d3ds.train.folder import RunFolder
+from d3ds.train.guard import RECENT_STEPS, Guard
 from d3ds.train.job import Job
 from d3ds.train.layout import layout_name
 from d3ds.train.loss import language_loss
@@ -29,25 +31,28 @@ from d3ds.train.metrics import Metrics
 from d3ds.train.objectives import Objective
 from d3ds.train.progress import stage_progress
 from d3ds.train.rates import learning_rate
+from d3ds.train.replaying import followed, stretches
 from d3ds.train.stages import Stage
-from d3ds.train.state import Checkpoints
+from d3ds.train.state import Checkpoints, amended_state
 from d3ds.train.stopping import Stopped, StopRequest
-from d3ds.train.tally import Tally, unreported_norm
+from d3ds.train.tally import Tally
 
 _PROBE_PASSES_PER_STOP_CHECK = 16
 
 
-def train(config: RunConfig, stop: StopRequest, objective: Objective | None = None) -> None:
-    """Start the run, or go on with it. Every rank calls this."""
+def train(
+    config: RunConfig, stop: StopRequest, objective: Objective | None = None, amend: bool = False
+) -> None:
+    """Start the run, or go on with it, taking changed data settings if `amend`. For every rank."""
     config = keep_partitioning(config)
     job = on_all_ranks(lambda: Job(config, world_size()))
-    with closing(RunFolder(job)) as folder:
+    with closing(RunFolder(job, amend)) as folder:
         on_rank_zero(job.check)
-        on_rank_zero(folder.claim)
+        job.adopt(on_rank_zero(folder.claim))
         if on_rank_zero(folder.is_finished):
-            log.info("%s is already finished. Raise train.steps to extend it.", folder.path)
+            log.info("%s", folder.finished_notice())
             return
-        for warning in on_rank_zero(job.warnings):
+        for warning in on_rank_zero(folder.warnings):
             log.warning("%s", warning)
         with closing(_Run(job, folder, stop, objective)) as run, stop.deferred():
             run.train()
@@ -73,7 +78,8 @@ class _Run:
 
     def train(self) -> None:
         job, state = self._job, self._state
-        on_rank_zero(lambda: self._folder.begin(state.metrics_bytes, self._engine.global_steps))
+        step = self._engine.global_steps
+        job.adopt(on_rank_zero(lambda: self._folder.begin(state.metrics_bytes, step)))
         if state.stages:
             self._train_stage(job.plan(list(state.stages))[-1])
         while len(state.stages) < len(job.phases):
@@ -103,8 +109,21 @@ class _Run:
         return str(by_influence(self._engine, self._job, done, self._probe_loss))
 
     def _train_stage(self, stage: Stage) -> None:
-        engine, state, metrics = self._engine, self._state, self._metrics
-        settings, scheduler = stage.config.train, self._attach(stage)
+        """In one stretch, unless it replays a run that was amended."""
+        history, skipped = on_rank_zero(lambda: followed(self._job, stage))
+        for stretch, stop in on_all_ranks(lambda: stretches(self._job, stage, history)):
+            if self._state.stages[stage.name] < stop or stop == stage.steps:
+                self._train_until(stop, stretch, skipped)
+
+    def _train_until(self, stop: int, stage: Stage, replayed_skips: set[int]) -> None:
+        engine, state, metrics, folder = self._engine, self._state, self._metrics, self._folder
+        first_step = engine.global_steps - state.stages[stage.name]
+        settings, scheduler = stage.config.train, self._attach(stage, stop, first_step)
+        since = first_step + stage.history[-1].drawn_from
+        recent = []
+        if settings.skip_outliers:
+            recent = on_rank_zero(lambda: folder.last_metrics(RECENT_STEPS, since))
+        guard = Guard(engine, settings, recent, {first_step + n + 1 for n in replayed_skips})
         objective = self._objective or (_dynamic_loss() if settings.reweight else Objective())
         objective.state = state.objective or objective.state
         with stage_progress(stage, scheduler.step) as show, closing(scheduler.by_step()) as steps:
@@ -115,12 +134,16 @@ class _Run:
                 for _ in steps:
                     step = scheduler.step + 1
                     rate = self._set_rate(stage, step)
-                    tally, recorded = self._take_step(stage, step, scheduler, objective)
+                    with guard.passes():
+                        tally, recorded = self._take_step(stage, step, scheduler, objective, guard)
+                    if tally.skipped:
+                        on_rank_zero(partial(folder.log_skip, stage, step - 1))
                     state.work = tuple(scheduler.work.plus(Work(*state.work)))
                     waited = scheduler.figures["seconds"]
                     line, stops = metrics.record(
                         stage, tally, recorded, rate, waited, self._stop.requested
                     )
+                    guard.remember(line)
                     show(step, line)
                     if step == stage.steps or engine.global_steps % settings.checkpoint_every == 0:
                         self._checkpoints.save(state, scheduler)
@@ -131,32 +154,34 @@ class _Run:
                 self._checkpoints.save(state, scheduler)
                 log.info("stopped after step %d; the same command resumes", engine.global_steps)
                 raise
+        state.scheduler = scheduler.state_dict()
 
     def _take_step(
-        self, stage: Stage, step: int, scheduler: d3ds.Scheduler, objective: Objective
+        self, stage: Stage, step: int, scheduler: d3ds.Scheduler, objective: Objective, guard: Guard
     ) -> tuple[Tally, RecordedStep]:
-        engine, parts, tally, norm = self._engine, scheduler.micro_batches, Tally(), None
+        engine, parts, tally = self._engine, scheduler.micro_batches, Tally()
         for index, (part, weight) in enumerate(zip(parts, scheduler.loss_weights, strict=True)):
             weighted, loss = objective.loss(engine, stage, step, parts, index)
             scheduler.record_loss(loss / (weight or 1))  # a stand-in has no weight
             engine.backward(weighted)
-            if index == len(parts) - 1:
-                norm = unreported_norm(engine)
-            engine.step()
             tally.add(loss, part)
+            if index < len(parts) - 1:
+                engine.step()
         self._state.objective = objective.state
+        norm = guard.step(tally)
         self._is_watching = True  # its short probe is never cut: a resume would not repeat it
-        recorded = scheduler.record_step(norm)
+        recorded = scheduler.record_step(norm, skipped=bool(tally.skipped))
         self._is_watching = False
         assert recorded is not None
         return tally, recorded
 
-    def _attach(self, stage: Stage) -> d3ds.Scheduler:
+    def _attach(self, stage: Stage, stop: int, first_step: int) -> d3ds.Scheduler:
         settings, store = stage.config.train, self._folder.store
         assert settings.micro_batch_size is not None
         set_batch_size(self._engine, settings.batch_size, settings.micro_batch_size)
         if stage.name:
             on_rank_zero(lambda: list_stages(store, list(self._state.stages)))
+        on_rank_zero(lambda: self._folder.record_terms(stage, self._state.stages[stage.name]))
         with warnings.catch_warnings(
             action="ignore", category=d3ds.ScheduleWarning
         ):  # said already
@@ -164,7 +189,7 @@ class _Run:
                 self._engine,
                 stage.corpus,
                 store=store / stage.name,
-                steps=stage.steps,
+                steps=stop,
                 seed=settings.seed,
                 order=stage.order,
                 layout=layout_name(self._job, settings),
@@ -179,10 +204,9 @@ class _Run:
             on_rank_zero(lambda: record_left_out(store / stage.name, stage.is_left_out()))
         sources = stage.corpus.parts, stage.config.data, self._job.tokenizer
         on_rank_zero(lambda: record_sources(store / stage.name, *sources))
-        first_step = self._engine.global_steps - self._state.stages[stage.name]
         on_rank_zero(lambda: self._folder.log_stage(stage, first_step))
         if self._state.scheduler is not None:
-            scheduler.load_state_dict(self._state.scheduler)
+            scheduler.load_state_dict(amended_state(self._state.scheduler, stage.history))
         return scheduler
 
     def _probe_loss(self, engine: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from d3ds.data.samples import ROUTER_MASK
+from d3ds.data.samples import IGNORED, ROUTER_MASK
 
 
 def language_loss(engine: Any, batch: dict[str, Any]) -> torch.Tensor:
@@ -14,6 +14,13 @@ def language_loss(engine: Any, batch: dict[str, Any]) -> torch.Tensor:
 
 def run_model(engine: Any, batch: dict[str, Any]) -> Any:
     """The model's output. `engine` may also be the bare model."""
+    output = _forward(engine, batch)
+    if batch.get("labels") is not None:  # masks can leave no target, and the mean is then 0 / 0
+        output.loss = output.loss.masked_fill((batch["labels"][:, 1:] == IGNORED).all(), 0)
+    return output
+
+
+def _forward(engine: Any, batch: dict[str, Any]) -> Any:
     if ROUTER_MASK not in batch:
         return engine(**batch | {"use_cache": False})
     # A router's loss skips padding only by the attention mask. But given a mask, the decoder would

@@ -4,8 +4,11 @@ import math
 import time
 from typing import Any
 
+import numpy as np
+
 from d3ds.backends.deepspeed.loggers import write_figures
 from d3ds.backends.ranks import rank, sum_over_ranks, world_size
+from d3ds.data.masking import MaskedCorpus
 from d3ds.errors import D3dsError
 from d3ds.integrations.recording import RecordedStep
 from d3ds.loading.layout import Work
@@ -53,15 +56,19 @@ class Metrics:
         # Only now has a GPU finished the step.
         seconds, waited = time.perf_counter() - self._started, seconds_waited - self._waited
         loss /= world_size() * engine.gradient_accumulation_steps()
-        self._require_finite("loss", loss)
+        if not tally.skipped:
+            self._require_finite("loss", loss)
+            state.tokens += int(tokens)
         state.stages[stage.name] += 1
-        state.tokens += int(tokens)
         state.train_seconds += seconds
         state.schedule_seconds += waited
 
         line = {"step": engine.global_steps, "loss": loss, "lr": rate, "tokens": state.tokens}
         if not math.isnan(recorded.grad_norm):
             line["grad_norm"] = recorded.grad_norm
+        if tally.skipped:
+            line["skipped"] = tally.skipped
+        line |= self._masked_repeats(stage, recorded)
         if stage.name:
             line["stage"] = stage.name
         if by_source := source_losses(stage.corpus, recorded):
@@ -93,6 +100,18 @@ class Metrics:
             **({"stages": state.stages} if self._job.config.stages else {}),
             **({"objective": state.objective} if state.objective else {}),
         }
+
+    def _masked_repeats(self, stage: Stage, step: RecordedStep) -> dict[str, Any]:
+        """The samples that `data.mask_repeats` has taken targets from, and how many in all."""
+        corpus = stage.corpus
+        if not (isinstance(corpus, MaskedCorpus) and stage.history[-1].masks.repeats):
+            return {}
+        # The rank that has read a sample knows its count, and others may from an earlier epoch.
+        own = np.array([corpus.repeated.get(index, 0) for index in step.ids.tolist()])
+        lost, knowing = sum_over_ranks([own, own > 0], self._engine.device)
+        lost //= np.maximum(knowing, 1)
+        found = {"masked_samples": step.ids[lost > 0].tolist(), "masked_tokens": int(lost.sum())}
+        return found if lost.any() else {}
 
     def _validate(self, limit: int | None) -> dict[str, Any]:
         results = validate(self._engine, self._job, limit)

@@ -1,6 +1,6 @@
 """`d3ds check`: what a config would do, worked out without a GPU."""
 
-from itertools import groupby
+from itertools import groupby, takewhile
 
 import numpy as np
 import torch
@@ -24,10 +24,10 @@ _EXAMPLE_CHARACTERS = 1500
 _COLUMNS = ("documents", "tokens", "samples", "share", "epochs", "truncated", "dropped", "skipped")
 
 
-def preview(config: RunConfig, ranks: int) -> str:
+def preview(config: RunConfig, ranks: int, amend: bool = False) -> str:
     job = Job(config, ranks)
     job.check()
-    folder = RunFolder(job)
+    folder = RunFolder(job, amend)
     folder.check()
     parameters = list(job.skeleton.parameters())
     lines = [
@@ -36,11 +36,13 @@ def preview(config: RunConfig, ranks: int) -> str:
         f"tokenizer: {job.tokenizer.name}, {job.tokenizer.vocab_size:,} tokens",
         f"output: {folder.path}" + (" (already finished)" if folder.is_finished() else ""),
     ]
+    if folder.amendment is not None:
+        lines.append(f"amendment: {folder.amendment.describe()}")
     if config.stage_order == "influence":
         lines.append("stages: shown as listed; influence will choose their order")
     for stage in job.listed:
         lines += ["", *_describe(job, stage)]
-    lines += [f"warning: {warning}" for warning in job.warnings()]
+    lines += [f"warning: {warning}" for warning in folder.warnings()]
     if uses_flash_attention(job.architecture) and not torch.accelerator.is_available():
         lines.append("warning: FlashAttention needs a GPU, so this config cannot train here")
     return "\n".join([*lines, "", "No problems found."])
@@ -60,7 +62,8 @@ def _describe(job: Job, stage: Stage) -> list[str]:
         f"{name} ({len(validation_ids(part, train.eval_samples)):,})"
         for name, part in validation_sources(job).values()
     )
-    first_part, first_place = stage.corpus.locate(_first_drawn(stage))
+    example = _first_drawn(stage)
+    first_part, _ = stage.corpus.locate(example)
     return [
         *([f"stage {stage.name}"] if stage.name else []),
         f"batch: {counted(train.batch_size, 'sequence')} = {counted(job.ranks, 'rank')} x "
@@ -75,7 +78,7 @@ def _describe(job: Job, stage: Stage) -> list[str]:
         f"store: at most {schedule.store_bytes(train.batch_size, windows, longest) / 1e6:,.1f} MB",
         *([_watched(job, stage)] if schedule.watches else []),
         f"example from {first_part.name}, with the trained tokens in [[ ]]:",
-        _example(first_part[first_place], job.tokenizer),
+        _example(stage.corpus[example], job.tokenizer),
     ]
 
 
@@ -102,7 +105,10 @@ def _watched(job: Job, stage: Stage) -> str:
 
 
 def _first_drawn(stage: Stage) -> int:
-    return 0 if stage.config.order.subset is None else int(stage.allowed()[0])
+    if stage.config.order.subset is not None:
+        return int(stage.allowed()[0])
+    removed = takewhile(lambda source: not source.drawable, stage.history[-1].sources)
+    return sum(source.samples for source in removed)
 
 
 def _sources(stage: Stage) -> str:
@@ -117,7 +123,7 @@ def _sources(stage: Stage) -> str:
             part.name,
             *(f"{count:,}" for count in (*counts, size)),
             f"{drawn / sum(draws):.1%}",
-            f"{drawn / max(size, 1):.2f}",
+            f"{drawn / (size or len(part)):.2f}",
             *(f"{n:,}" for n in (part.stats.truncated, part.stats.dropped, part.stats.skipped)),
         ]
         for part, counts, drawn, size in zip(parts, used, draws, stage.sizes(), strict=True)

@@ -35,6 +35,9 @@ def stage_progress(stage: Stage, done: int) -> Iterator[Callable[[int, dict[str,
         bar.update(task, completed=step, description=figures)
         if not has_bar and (step % stage.config.train.log_every == 0 or step == stage.steps):
             log.info("%s %d/%d  %s", label, step, stage.steps, figures)
+        if metrics.get("skipped") in ("loss", "grad_norm"):
+            name = metrics["skipped"]
+            log.warning("step %d is skipped: its %s is %.4g", metrics["step"], name, metrics[name])
         log_validation(f"{label} {step}", metrics)
 
     with bar:

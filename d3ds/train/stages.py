@@ -4,27 +4,33 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache, partial
 
 import numpy as np
+from msgspec import structs
 
+from d3ds.config.data import DataConfig
 from d3ds.config.order import MixConfig
 from d3ds.config.run import StageConfig
 from d3ds.data.corpus import Corpus, Part
+from d3ds.data.exclusions import Exclusions
+from d3ds.data.masking import Masks, masked
 from d3ds.data.scores import read_per_sample, scores_for
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.data.tokens.cache import Cache
 from d3ds.errors import D3dsError
 from d3ds.order import build
 from d3ds.order.base import Order
+from d3ds.order.continued import Continued, continued
 from d3ds.order.mixture import Mixture
 from d3ds.order.shuffle import Shuffle, UnmixedShuffle
 from d3ds.plan.schedule import Schedule
+from d3ds.run.terms import Place, Terms, open_sources
 
-OpenParts = Callable[[StageConfig, StageConfig], list[Part]]
-"""The first stage's training sources, cut into samples as the second stage cuts its own."""
+OpenTrain = Callable[[DataConfig], list[Part]]
+"""The training sources of a `data:` section."""
 
 
 @dataclass(frozen=True)
@@ -34,12 +40,14 @@ class Stage:
     config: StageConfig
     schedule: Schedule
     corpus: Corpus
-    """The stage's own parts, then those that it replays."""
+    """The stage's own parts, then those that it replays, then those that amendments added."""
     drawing: build.Drawing
     """How samples are drawn from the parts."""
     steps: int
     order: Order
     """That, in the order that `order.method` asks for."""
+    history: list[Terms]
+    """Its first terms, and those of each amendment. The other fields follow the last."""
     scores: Callable[[], np.ndarray] | None = None
 
     @property
@@ -54,9 +62,15 @@ class Stage:
     def draws(self) -> list[float]:
         """How many samples the stage takes from each part; for a shuffle, on average."""
         if isinstance(self.drawing, Mixture):
-            return [float(count) for count in self.drawing.counts(self.steps)]
+            counts = zip(self.history[-1].sources, self.counts(), strict=False)
+            return [float(source.used + count) for source, count in counts]
         share = self.steps * self.drawing.batch_size / len(self.corpus)
         return [share * len(part) for part in self.corpus.parts]
+
+    def counts(self) -> list[int]:
+        """Of a mixture: its draws from each component, since any amendment changed them."""
+        assert isinstance(self.drawing, Mixture)
+        return self.drawing.counts(max(self.steps, self.history[-1].drawn_from))
 
     def allowed(self) -> np.ndarray:
         """The ids that `order.subset` leaves."""
@@ -69,21 +83,28 @@ class Stage:
 
 
 def plan_stage(
-    config: StageConfig, earlier: Sequence[Stage], open_parts: OpenParts, tokenizer: Tokenizer
+    config: StageConfig,
+    earlier: Sequence[Stage],
+    open_train: OpenTrain,
+    tokenizer: Tokenizer,
+    exclusions: Exclusions,
+    recorded: Sequence[Terms] = (),
 ) -> Stage:
-    own, train, order = open_parts(config, config), config.train, config.order
+    """`recorded` are the terms of a stage that has been amended. `config` must be the last's."""
+    own, train, order = open_train(config.data), config.train, config.order
     schedule = Schedule(
         config.schedule, f"stage '{config.name}': schedule." if config.name else "schedule."
     )
     per_step = train.batch_size * schedule.oversample
     is_plain = not config.name and own[0].weight is None and config.mix == MixConfig()
+    is_redrawn = bool(recorded and recorded[-1].drawn_from)
     drawing: build.Drawing
-    if is_plain and order.subset is None:
-        corpus, drawing, size = Corpus(own), _shuffle(config, own, per_step), sum(map(len, own))
+    if is_plain and order.subset is None and not is_redrawn:
+        parts, drawing, size = own, _shuffle(config, own, per_step), sum(map(len, own))
     elif config.data.unmixed_batches:
         raise D3dsError("data.unmixed_batches: this does not go with weights, a subset or stages")
     else:
-        corpus, drawing = _mix(config, earlier, open_parts, per_step)
+        parts, drawing = _mix(config, earlier, open_train, per_step)
         size = sum(each.size for each in drawing.components[: len(own)])
     if size < per_step:
         where = f"stage '{config.name}': " if config.name else ""
@@ -91,16 +112,74 @@ def plan_stage(
             f"{where}data.train has {size} samples of up to {config.data.seq_len} tokens, "
             f"too few for one batch of {per_step}"
         )
-    wanted = math.ceil(Fraction(str(train.epochs or 0)) * size)
-    steps = train.steps or -(-wanted // per_step)
-    if isinstance(drawing, Mixture) and not train.steps:
-        steps = bisect_left(range(2**48), wanted, key=drawing.own_samples)
+    masks = Masks(exclusions.spans(parts), config.data.mask_repeats)
+    terms = _first_terms(config, earlier, parts, len(own), drawing, masks)
+    if recorded:
+        terms = _renamed(recorded[-1], terms)
+    if is_redrawn:
+        assert isinstance(drawing, Mixture)
+        parts = open_sources([terms], None, parts)
+        drawing = continued(drawing, terms, _places_after(earlier))
+    steps = train.steps or _steps_for(math.ceil(Fraction(str(train.epochs)) * size), drawing, terms)
+    corpus = masked(parts, masks, tokenizer.eos_id)
+    history = [*recorded[:-1], structs.replace(terms, steps=steps)]
+    stage = Stage(config, schedule, corpus, drawing, steps, drawing, history)
     if not order.needs_scores:
-        return Stage(config, schedule, corpus, drawing, steps, drawing)
+        return stage
     # Scores are read when the order is first needed, and so on rank 0 alone.
     scores = cache(partial(scores_for, corpus.parts, order, tokenizer, Cache(config.data.cache)))
-    ordered = build.by_scores(drawing, scores, order, steps)
-    return Stage(config, schedule, corpus, drawing, steps, ordered, scores)
+    return replace(stage, order=build.by_scores(drawing, scores, order, steps), scores=scores)
+
+
+def _steps_for(samples: int, drawing: build.Drawing, terms: Terms) -> int:
+    """How many steps draw this many of the stage's own samples."""
+    if not isinstance(drawing, Mixture):
+        return -(-samples // drawing.batch_size)
+    if terms.is_closed:
+        return terms.drawn_from
+    rest = samples - terms.progress
+    return bisect_left(range(2**48), rest, lo=terms.drawn_from, key=drawing.own_samples)
+
+
+def _first_terms(
+    config: StageConfig,
+    earlier: Sequence[Stage],
+    parts: list[Part],
+    own: int,
+    drawing: build.Drawing,
+    masks: Masks,
+) -> Terms:
+    """Those that a new run would have. The first `own` of `parts` are the stage's own."""
+    sources = []
+    for number, (key, part) in enumerate(_by_key(parts).items()):
+        size, waiting = len(part), list[int]()
+        if isinstance(drawing, Mixture):
+            component = drawing.components[number]
+            size, waiting = component.size, list(component.waiting)
+        files = [segment.domain.digest for segment in part.segments]
+        sources.append(
+            Place(part.name, key, len(part), files, size, number < own, 0, waiting, size)
+        )
+    sections = [config.data, *(_cut_as(s.config, config) for s in _replayed(config, earlier))]
+    unread = {"valid", "target", "exclude", "mask_repeats"}
+    return Terms(
+        first_step=0,
+        steps=0,
+        batch_size=config.train.batch_size,
+        sources=sources,
+        data=[d.model_dump(mode="json", exclude=unread, exclude_defaults=True) for d in sections],
+        masks=masks,
+        skip_steps=config.train.skip_steps,
+        by_size=drawing.epoch is not None,
+        is_shuffle=isinstance(drawing, Shuffle),
+    )
+
+
+def _renamed(recorded: Terms, listed: Terms) -> Terms:
+    """With today's names and paths, which may change without an amendment."""
+    names = {source.key: source.name for source in listed.sources}
+    sources = [structs.replace(s, name=names.get(s.key, s.name)) for s in recorded.sources]
+    return structs.replace(recorded, sources=sources, data=listed.data)
 
 
 def _shuffle(config: StageConfig, parts: list[Part], per_step: int) -> Shuffle | UnmixedShuffle:
@@ -114,23 +193,25 @@ def _shuffle(config: StageConfig, parts: list[Part], per_step: int) -> Shuffle |
 
 
 def _mix(
-    config: StageConfig, earlier: Sequence[Stage], open_parts: OpenParts, per_step: int
-) -> tuple[Corpus, Mixture]:
-    parts = _by_key(open_parts(config, config))
+    config: StageConfig, earlier: Sequence[Stage], open_train: OpenTrain, per_step: int
+) -> tuple[list[Part], Mixture]:
+    parts = _by_key(open_train(config.data))
     own = list(parts.values())
     earlier_weights: Counter[str] = Counter()
-    for stage in earlier if config.replay or config.blend_steps else ():
+    for stage in _replayed(config, earlier):
         try:
-            replayed = _by_key(open_parts(stage.config, config))
+            replayed = _by_key(open_train(_cut_as(stage.config, config)))
         except D3dsError as error:
             raise D3dsError(
                 f"stage '{config.name}' cannot replay '{stage.name}': {error}"
             ) from None
         # An earlier stage's parts are replayed in proportion to how much it trained on them.
-        for (key, part), draws in zip(replayed.items(), stage.draws(), strict=False):
+        draws = stage.draws()
+        slots = stage.drawing.slots if isinstance(stage.drawing, Continued) else range(len(draws))
+        for (key, part), slot in zip(replayed.items(), slots, strict=False):
             parts.setdefault(key, part)
-            earlier_weights[key] += int(draws)
-    corpus, subset, drawn = Corpus(list(parts.values())), config.order.subset, _drawn_by(earlier)
+            earlier_weights[key] += int(draws[slot])
+    places, subset, listed = _places_after(earlier), config.order.subset, list(parts.values())
     sources = [
         build.Source(
             part.name,
@@ -139,23 +220,33 @@ def _mix(
             part.weight,
             part not in own,
             earlier_weights[key],
-            drawn[key],
+            *places.get(key, (0, ())),
         )
         for key, part in parts.items()
     ]
-    kept = None if subset is None else read_per_sample(subset, "selection", corpus.parts)
+    kept = None if subset is None else read_per_sample(subset, "selection", listed)
     blend = (config.replay, config.blend_steps)
-    return corpus, build.mixture(sources, config.mix, kept, per_step, config.train.seed, *blend)
+    return listed, build.mixture(sources, config.mix, kept, per_step, config.train.seed, *blend)
+
+
+def _replayed(config: StageConfig, earlier: Sequence[Stage]) -> Sequence[Stage]:
+    return earlier if config.replay or config.blend_steps else ()
+
+
+def _cut_as(owner: StageConfig, other: StageConfig) -> DataConfig:
+    """The first stage's data, cut into samples as the second stage cuts its own."""
+    return owner.data.model_copy(update=other.data.model_dump(include={"seq_len", "packing"}))
 
 
 def _by_key(parts: list[Part]) -> dict[str, Part]:
     return dict(zip(build.keys_of(part.fingerprint for part in parts), parts, strict=True))
 
 
-def _drawn_by(stages: Sequence[Stage]) -> Counter[str]:
-    drawn: Counter[str] = Counter()
+def _places_after(stages: Sequence[Stage]) -> dict[str, tuple[int, Sequence[int]]]:
+    """By a source's key: how far these stages have read it, and the samples that still wait."""
+    places = {}
     for stage in stages:
         assert isinstance(stage.drawing, Mixture)
-        for each, count in zip(stage.drawing.components, stage.draws(), strict=True):
-            drawn[each.key] += int(count)
-    return drawn
+        for each, count in zip(stage.drawing.components, stage.counts(), strict=True):
+            places[each.key] = (each.drawn + count, each.waiting[count:])
+    return places

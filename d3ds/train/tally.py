@@ -17,6 +17,8 @@ class Tally:
     def __init__(self) -> None:
         self._losses: list[torch.Tensor] = []
         self._targets = 0
+        self.skipped: str | None = None
+        """Why the step made no update."""
 
     def add(self, loss: torch.Tensor, part: MicroBatch) -> None:
         self._losses.append(loss.detach())

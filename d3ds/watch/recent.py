@@ -51,7 +51,8 @@ class Recent:
 
     def restore(self, state: dict[str, Any]) -> None:
         sums = np.frombuffer(b64decode(state["sums"]), "<f4")
-        if sums.size != self._sums.size:
+        sources, dim = len(state["counts"]), self._sums.shape[1]  # an amendment may have added some
+        if sums.size != sources * dim:
             raise D3dsError("cannot resume from this state: watch_dim has changed")
-        self._first_step, self._counts[:] = state["first_step"], state["counts"]
-        self._sums[:] = sums.reshape(self._sums.shape)
+        self._first_step, self._counts[:sources] = state["first_step"], state["counts"]
+        self._sums[:sources] = sums.reshape(sources, dim)

@@ -1,5 +1,6 @@
 """Small runs of the built-in trainer, and reading what they leave behind."""
 
+import contextlib
 import hashlib
 import json
 import random
@@ -71,7 +72,7 @@ def write_config(folder, **sections):
     return folder / "config.yaml"
 
 
-def train_on_rank(config, *overrides, stop_at=None, crash_at=None):
+def train_on_rank(config, *overrides, stop_at=None, crash_at=None, amend=False):
     """What `d3ds.train` does on a rank. Returns its log, which ends with the error if one came.
 
     The run is asked to stop, or dies, at that call of the model, counting probes and validation.
@@ -95,10 +96,16 @@ def train_on_rank(config, *overrides, stop_at=None, crash_at=None):
     hook = torch.nn.modules.module.register_module_forward_pre_hook(count)
     with logged_messages() as messages, hook:
         try:
-            train(load_config(config, overrides), stop)
+            train(load_config(config, overrides), stop, amend=amend)
         except (D3dsError, Stopped, InterruptedError) as error:
             messages.append(f"{type(error).__name__}: {error}")
     return "\n".join(messages)
+
+
+def train_in(folder, *overrides, config="config.yaml", **keywords):
+    """For a config whose paths are relative to `folder`."""
+    with contextlib.chdir(folder):
+        return train_on_rank(folder / config, *overrides, **keywords)
 
 
 def metrics_of(run):

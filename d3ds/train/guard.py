@@ -1,0 +1,124 @@
+"""Steps that use up their batch and make no update: those listed, and outliers."""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from d3ds.backends.base import GradientAccess
+from d3ds.backends.choose import backend_for
+from d3ds.backends.ranks import sum_over_ranks, world_size
+from d3ds.config.train import TrainConfig
+from d3ds.errors import D3dsError
+from d3ds.train.tally import Tally, unreported_norm
+
+RECENT_STEPS = 128
+_FEWEST_STEPS = 16
+_MOST_OUTLIERS = 8  # among the recent steps; more are a new level, which training must follow
+_LISTED, _REPLAYED = "train.skip_steps", "replay"
+
+
+class Guard:
+    """Decides, between a step's last backward pass and its update, whether to drop the update.
+
+    An outlier's loss or gradient norm is `train.skip_outliers` deviations above the mean of the
+    recent steps. Those are lines of `metrics.jsonl`, so a resumed run decides alike. Every rank
+    calls each method.
+
+    Args:
+        recent: The latest lines, since the stage began or its mix last changed.
+        replayed: The steps of the run, from 1, that the run which it replays has skipped.
+    """
+
+    def __init__(
+        self,
+        engine: Any,
+        settings: TrainConfig,
+        recent: Iterable[dict[str, Any]],
+        replayed: set[int],
+    ) -> None:
+        self._engine, self._settings, self._replayed = engine, settings, replayed
+        self._recent = deque(recent, RECENT_STEPS)
+        if settings.skip_steps or settings.skip_outliers or replayed:
+            assert self._backend  # it is refused now, and not at the step to skip
+        has_muon = any(group.get("use_muon") for group in engine.optimizer.param_groups)
+        if settings.skip_outliers and has_muon and engine.zero_optimization_stage() in (1, 2):
+            raise D3dsError(
+                "train.skip_outliers: ZeRO-1 and 2 run Muon in the backward pass, before a step "
+                "can be judged. Use ZeRO-0 or 3, or train.skip_steps"
+            )
+
+    def passes(self) -> AbstractContextManager[None]:
+        """Around a step. One that is known to be skipped leaves as little trace as a probe."""
+        return self._backend.probing() if self._listed() else nullcontext()
+
+    def step(self, tally: Tally) -> torch.Tensor | float | None:
+        """In place of the step's last `engine.step()`. It notes a skip in `tally`.
+
+        Returns the gradient norm, unless the engine has it.
+        """
+        reason, norm = self._listed(), None
+        if reason or self._settings.skip_outliers:
+            measured = self._measure(tally)
+            outliers = (name for name, value in measured.items() if self._is_outlier(name, value))
+            reason, norm = reason or next(outliers, None), measured["grad_norm"]
+        if reason:
+            tally.skipped = reason
+            self._drop_update()
+            return norm
+        unreported = unreported_norm(self._engine) if norm is None else norm
+        self._engine.step()
+        return unreported
+
+    def remember(self, line: dict[str, Any]) -> None:
+        self._recent.append(line)
+
+    @cached_property
+    def _backend(self) -> GradientAccess:
+        backend = backend_for(self._engine)
+        if not isinstance(backend, GradientAccess):
+            raise D3dsError(f"steps cannot be skipped here: {backend.why_no_gradients}")
+        return backend
+
+    def _listed(self) -> str | None:
+        step = self._engine.global_steps + 1
+        if any(first <= step <= last for first, last in self._settings.skip_steps):
+            return _LISTED
+        return _REPLAYED if step in self._replayed else None
+
+    def _measure(self, tally: Tally) -> dict[str, float]:
+        engine, gradients = self._engine, self._backend.gradients()
+        norms = [torch.linalg.vector_norm(piece, dtype=torch.float32) for piece in gradients]
+        squares = torch.stack(norms).square().sum().item() if norms else 0.0
+        loss, squares = sum_over_ranks([tally.sums()[0], squares], engine.device).tolist()
+        return {
+            "loss": loss / (world_size() * engine.gradient_accumulation_steps()),
+            "grad_norm": math.sqrt(squares) / float(getattr(engine.optimizer, "loss_scale", 1)),
+        }
+
+    def _is_outlier(self, name: str, value: float) -> bool:
+        """What is not finite is left to fp16's loss scaling, or else stops the run."""
+        lines = [line for line in self._recent if line.get("skipped") not in (_LISTED, _REPLAYED)]
+        if sum("skipped" in line for line in lines) <= _MOST_OUTLIERS:
+            lines = [line for line in lines if "skipped" not in line]  # or one hides the next
+        recent = np.array([line.get(name) for line in lines], float)
+        recent = recent[np.isfinite(recent) & (recent > 0)]  # 0 or less: no target, or an overflow
+        if len(recent) < _FEWEST_STEPS or not math.isfinite(value):
+            return False
+        return bool(value > recent.mean() + (self._settings.skip_outliers or 0) * recent.std())
+
+    def _drop_update(self) -> None:
+        """Count the step as `engine.step()` does. The weights and the optimizer see nothing."""
+        engine = self._engine
+        self._backend.clear_gradients()
+        engine.losses = None
+        engine.micro_steps += 1
+        engine.global_steps += 1
+        engine.global_samples += engine.train_batch_size()
+        if engine.lr_scheduler is not None:
+            engine.lr_scheduler.step()

@@ -1,0 +1,64 @@
+"""The trainer's bookkeeping with no model: its folder, amendments, planner and store are real.
+
+A checkpoint holds only the planner's position, so hundreds of lives take seconds.
+"""
+
+import json
+from contextlib import closing
+
+from d3ds.config.run import RunConfig
+from d3ds.plan.planner import Planner
+from d3ds.plan.position import Position
+from d3ds.plan.tokens import TokenReader
+from d3ds.run import manifest
+from d3ds.store.writer import list_stages
+from d3ds.train.folder import RunFolder
+from d3ds.train.job import Job
+from d3ds.train.state import amended_state
+
+
+def train_on_paper(values, until=10**9, amend=False):
+    """Train up to step `until` of the run, as if it were killed there. Returns the step reached."""
+    job = Job(RunConfig.parse(values), ranks=1)
+    with closing(RunFolder(job, amend)) as folder:
+        job.adopt(folder.claim())
+        saved = manifest.checkpoints_in(folder.checkpoints)
+        state = json.loads((saved[0] / "state").read_text()) if saved else {"stages": {}}
+        job.adopt(folder.begin(0, sum(state["stages"].values())))
+        for stage in job.listed[max(len(state["stages"]) - 1, 0) :]:
+            if sum(state["stages"].values()) < until:
+                _train_stage(folder, stage, state, until)
+    return sum(state["stages"].values())
+
+
+def _train_stage(folder, stage, state, until):
+    stages, is_begun = state["stages"], stage.name in state["stages"]
+    stages.setdefault(stage.name, 0)
+    if stage.name:
+        list_stages(folder.store, list(stages))
+    folder.record_terms(stage, stages[stage.name])
+    identity = stage.history[-1].store_identity() | {"seed": 0, "window": stage.schedule.window}
+    planner = Planner(
+        stage.order,
+        stage.schedule,
+        identity,
+        store=folder.store / stage.name,
+        tokens=TokenReader(stage.corpus, None),
+    )
+    folder.log_stage(stage, sum(stages.values()) - stages[stage.name])
+    with closing(planner):
+        resumed = amended_state(state, stage.history)["position"] if is_begun else None
+        planner.open(resumed and Position.from_plain(resumed))
+        planner.record_progress()
+        while stages[stage.name] < stage.steps and sum(stages.values()) < until:
+            planner.upcoming(stage.steps)
+            planner.count_step()
+            stages[stage.name] += 1
+            step = sum(stages.values())
+            if step % stage.config.train.checkpoint_every == 0 or stages[stage.name] == stage.steps:
+                state |= {"identity": identity, "position": planner.position.to_plain()}
+                checkpoint = folder.checkpoints / manifest.checkpoint_name(step)
+                checkpoint.mkdir(parents=True)
+                (checkpoint / "state").write_text(json.dumps(state))
+                files = {"state": manifest.file_checksum(checkpoint / "state")}
+                manifest.write_manifest(checkpoint, {"files": files})
