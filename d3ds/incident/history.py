@@ -9,6 +9,7 @@ import numpy as np
 
 from d3ds.errors import D3dsError
 from d3ds.incident.samples import Samples
+from d3ds.run.terms import Terms, read_terms
 from d3ds.run.timeline import read_timeline
 from d3ds.store.losses import LossLog
 from d3ds.store.reader import STORE_NAME, Store, open_stages
@@ -37,6 +38,15 @@ class StageHistory:
         """Each one's name and number of samples. Empty where `attach` had a single dataset."""
         listed = read_timeline(self.run).stages.get(self.name) or self.store.attributes
         return list(listed.get("sources", []))
+
+    def excluded(self, step: int, sample: int) -> list[slice]:
+        """The tokens of a sample that `data.exclude` kept out of that step."""
+        terms = next((t for t in reversed(self._terms) if t.first_step <= step), None)
+        return terms.excluded_in(sample) if terms else []
+
+    @cached_property
+    def _terms(self) -> list[Terms]:
+        return read_terms(self.run).get(self.name, [])
 
     def source_of(self, ids: np.ndarray) -> np.ndarray:
         """Indices in `sources`."""
@@ -75,8 +85,16 @@ def samples_of_step(path: Path, step: int) -> Iterator[dict[str, Any]]:
     [ids], records = stage.store.batches(own, own + 1), stage.losses.samples(own)
     for place, sample in enumerate(ids.tolist()):
         loss = np.nan if records is None else records["loss"][place]
+        text, documents = None, []
+        if samples:
+            tokens, excluded = samples.tokens(sample), stage.excluded(own, sample)
+            pieces = [p for p in samples.pieces(sample) if slice(p.start, p.stop) not in excluded]
+            text = samples.decode(
+                np.hstack([tokens[:0], *(tokens[p.start : p.stop] for p in pieces)])
+            )
+            documents = [piece.origin.as_json() for piece in pieces]
         yield stage.identify(sample) | {
             "loss": float(str(loss)) if np.isfinite(loss) else None,  # the digits of a float32
-            "text": samples.decode(samples.tokens(sample)) if samples else None,
-            "documents": [p.origin.as_json() for p in samples.pieces(sample)] if samples else [],
+            "text": text,
+            "documents": documents,
         }

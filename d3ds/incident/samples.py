@@ -37,8 +37,12 @@ def record_sources(
     root: Path, parts: Sequence[Part], data: DataConfig, tokenizer: Tokenizer
 ) -> None:
     """Into the stage's store. `parts` are in the order of their samples' ids."""
+    path, record = root / LOG / SOURCES, _describe(parts, data, tokenizer)
+    for number, earlier in enumerate(read_json(path)["sources"] if path.exists() else ()):
+        if number < len(parts) and not parts[number].segments:  # an amendment has removed it
+            record["sources"][number] = earlier
     with writing_to(root):
-        write_atomically(root / LOG / SOURCES, json.dumps(_describe(parts, data, tokenizer)))
+        write_atomically(path, json.dumps(record))
 
 
 def _describe(parts: Sequence[Part], data: DataConfig, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -59,7 +63,7 @@ def _describe(parts: Sequence[Part], data: DataConfig, tokenizer: Tokenizer) -> 
             {
                 "name": part.name,
                 "samples": len(part),
-                "conversations": part.segments[0].file.mask is not None,
+                "conversations": isinstance(part, ChatPart),
                 "packed": part.packed,
                 "segments": [segment(*each) for each in part.segments],
             }
@@ -121,6 +125,8 @@ class Samples:
     def _open(self, which: int) -> tuple[Part, Origins]:
         if which not in self._opened:
             source, folder = self._record["sources"][which], self._record["cache"]
+            if not source["segments"]:
+                raise D3dsError(f"the source '{source['name']}' was gone when it was last opened")
             cache = Cache(folder and Path(folder), source["segments"][0]["options"]["rules"])
             segments = [
                 _LazyFile(own, cache, self._tokenizer).segment for own in source["segments"]

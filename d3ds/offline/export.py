@@ -12,12 +12,14 @@ import numpy as np
 
 from d3ds.config.loading import load_config
 from d3ds.data.corpus import Corpus
+from d3ds.data.masking import MaskedCorpus, masked
 from d3ds.data.samples import IGNORED, Sample
 from d3ds.data.tokens.token_file import SUFFIXES, member
 from d3ds.data.tokens.token_writer import Encoded, TokenWriter, writing_tokens
 from d3ds.errors import D3dsError
 from d3ds.files import partial_name, publish, sync, writing_to
-from d3ds.store.reader import Store, open_stages
+from d3ds.run.terms import open_sources, read_terms, require_files
+from d3ds.store.reader import open_stages
 from d3ds.store.writer import check_identity
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ _STEPS_PER_WRITE = 64
 
 @dataclass(frozen=True)
 class _Order:
-    """Of one stage."""
+    """Of one stage, or of its steps from one amendment to the next."""
 
     steps: int
     batch_size: int
@@ -54,8 +56,8 @@ def export(
     orders = _planned(job) if job and source.is_file() else _trained(source, job)
     if stage is not None and stage not in orders:
         raise D3dsError(f"--stage {stage}: {source} has {', '.join(orders) or 'no stages'}")
-    chosen = list(orders.values()) if stage is None else [orders[stage]]
-    if index is not None and len(chosen) > 1:
+    chosen = [order for name, own in orders.items() if stage in (None, name) for order in own]
+    if index is not None and stage is None and len(orders) > 1:
         raise D3dsError(f"each stage has sample ids of its own; give --stage: {', '.join(orders)}")
     if not any(order.steps for order in chosen):
         raise D3dsError(f"{source} has not trained a step yet")
@@ -77,41 +79,78 @@ def _open_job(source: Path, overrides: tuple[str, ...]) -> "Job":
         )
     loaded = load_config(config, overrides)
     if source.is_file():
+        if any(len(history) > 1 for history in read_terms(loaded.output).values()):
+            raise D3dsError(f"{loaded.output} has been amended; export that run, not its config")
         return Job(loaded, ranks=1)
-    return Job(loaded.without_own_policies(), ranks=1, rules=rules_of(source))
+    return Job(loaded.for_reading(), ranks=1, rules=rules_of(source))
 
 
-def _trained(path: Path, job: "Job | None") -> dict[str, _Order]:
-    stores: dict[str, Store] = open_stages(path)
+def _trained(path: Path, job: "Job | None") -> dict[str, list[_Order]]:
+    stores, terms, refusal = (
+        open_stages(path),
+        read_terms(path),
+        f"cannot export the tokens of {path}",
+    )
     corpora = {stage.name: stage.corpus for stage in job.plan(list(stores))} if job else {}
-    for name, corpus in corpora.items():
-        current = {"samples": len(corpus), "data": corpus.fingerprint}
-        check_identity(f"cannot export the tokens of {path}", stores[name].identity, current)
     orders = {}
     for name, store in stores.items():
-        steps, size = store.progress()["trained_steps"], store.identity["batch_size"]
-        orders[name] = _Order(steps, size, partial(store.batches, 0, steps), corpora.get(name))
+        sizes, trained = store.batch_sizes(), store.progress()["trained_steps"]
+        by_terms = [corpora.get(name)] * len(sizes)
+        if job and name in terms:
+            parts = open_sources(terms[name], job.open_train, corpora[name].parts)
+            require_files(parts, refusal)
+            by_terms = [masked(parts, each.masks, job.tokenizer.eos_id) for each in terms[name]]
+        if (corpus := by_terms[-1]) is not None:
+            current = {"samples": len(corpus), "data": corpus.fingerprint}
+            check_identity(refusal, store.identity, current)
+        stops, skipped = [*(step for step, _ in sizes[1:]), trained], store.skipped()
+        orders[name] = [
+            _without(skipped, range(start, min(stop, trained)), size, store.batches, corpus)
+            for (start, size), stop, corpus in zip(sizes, stops, by_terms, strict=False)
+        ]
     return orders
 
 
-def _planned(job: "Job") -> dict[str, _Order]:
+def _without(
+    skipped: set[int],
+    steps: range,
+    batch_size: int,
+    batches: Callable[[int, int], Iterator[np.ndarray]],
+    corpus: Corpus | None,
+) -> _Order:
+    """Those of these steps that make an update."""
+
+    def kept() -> Iterator[np.ndarray]:
+        rows = enumerate(batches(steps.start, steps.stop), steps.start)
+        return (ids for step, ids in rows if step not in skipped)
+
+    return _Order(len(steps) - sum(step in steps for step in skipped), batch_size, kept, corpus)
+
+
+def _planned(job: "Job") -> dict[str, list[_Order]]:
     names = job.fixed_order()
     if names is None:
         raise D3dsError("stage_order: 'influence' needs the model. Train, and export the run.")
     job.check()
-    orders = {}
+    orders, before = {}, 0
     for stage in job.plan(names):
         if stage.schedule.measurements or stage.schedule.follows:
             raise D3dsError(
                 f"schedule.policy: {stage.schedule.describe()} cannot be planned without a run. "
                 "Train, and export that; or choose a policy that needs no model."
             )
-        size = stage.config.train.batch_size
-        orders[stage.name] = _Order(stage.steps, size, partial(_plan, job, stage), stage.corpus)
+        train, steps, plan = stage.config.train, range(stage.steps), partial(_plan, stage)
+        skipped = {
+            n
+            for a, b in train.skip_steps
+            for n in steps[max(a - before - 1, 0) : max(b - before, 0)]
+        }
+        orders[stage.name] = [_without(skipped, steps, train.batch_size, plan, stage.corpus)]
+        before += stage.steps
     return orders
 
 
-def _plan(job: "Job", stage: "Stage") -> Iterator[np.ndarray]:
+def _plan(stage: "Stage", start: int, stop: int) -> Iterator[np.ndarray]:
     """By the planner of training, so that the order is the one that `d3ds train` would take."""
     from d3ds.plan.planner import Planner
     from d3ds.plan.tokens import TokenReader
@@ -121,7 +160,8 @@ def _plan(job: "Job", stage: "Stage") -> Iterator[np.ndarray]:
     tokens = TokenReader(stage.corpus, None)
     tokens.check()
     planner = Planner(stage.order, schedule, identity, tokens=tokens)
-    for batches in planner.windows(stage.steps, schedule.settings.step_size or train.lr):
+    assert start == 0, "a plan follows from the windows before it"
+    for batches in planner.windows(stop, schedule.settings.step_size or train.lr):
         yield from batches
 
 
@@ -130,8 +170,9 @@ def _write(
 ) -> None:
     parts = [part for order in orders if order.corpus for part in order.corpus.parts]
     is_masked = any(segment.file.mask is not None for part in parts for segment in part.segments)
+    is_masked |= any(isinstance(order.corpus, MaskedCorpus) for order in orders)
     with (
-        _writing_index(index, orders[0]) if index else nullcontext() as add_ids,
+        _writing_index(index, orders) if index else nullcontext() as add_ids,
         writing_tokens(tokens, job.tokenizer) if tokens and job else nullcontext() as writer,
     ):
         for order in orders:
@@ -158,14 +199,19 @@ def _add_samples(writer: TokenWriter, samples: list[Sample], is_masked: bool) ->
 
 
 @contextmanager
-def _writing_index(path: Path, order: _Order) -> Iterator[Callable[[np.ndarray], object]]:
+def _writing_index(path: Path, orders: list[_Order]) -> Iterator[Callable[[np.ndarray], object]]:
+    """A `.npy` has a row for each step, or is flat where the batch size changes."""
+    sizes, samples = (
+        {o.batch_size for o in orders if o.steps},
+        sum(o.steps * o.batch_size for o in orders),
+    )
     draft = partial_name(path)
     try:
         with writing_to(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with draft.open("wb") as file:
                 if path.suffix == ".npy":
-                    shape = (order.steps, order.batch_size)
+                    shape = (samples // min(sizes), *sizes) if len(sizes) == 1 else (samples,)
                     header = {"descr": "<i8", "fortran_order": False, "shape": shape}
                     np.lib.format.write_array_header_1_0(file, header)
                     yield lambda ids: file.write(ids.astype("<i8").tobytes())
