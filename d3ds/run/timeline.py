@@ -39,6 +39,7 @@ class Timeline:
 def read_timeline(run: Path) -> Timeline:
     """What was trained twice counts once, as in the metrics. Without the file, it is empty."""
     timeline = Timeline()
+    stages: list[tuple[int, dict[str, Any]]] = []  # each entry after the step that it holds from
     for line in _whole_lines(run / TIMELINE):
         if line["event"] == "start":
             check_version(run / TIMELINE, line, FORMAT_VERSION)
@@ -47,12 +48,13 @@ def read_timeline(run: Path) -> Timeline:
             while timeline.clock and timeline.clock[-1][0] > line["step"]:
                 timeline.clock.pop()
         if line["event"] == "rewind":
-            stages = timeline.stages.items()
-            timeline.stages = {name: s for name, s in stages if s["first_step"] < line["step"]}
+            stages = [(since, stage) for since, stage in stages if since < line["step"]]
         elif line["event"] == "stage":
-            timeline.stages[line["name"]] = line
+            resumed = timeline.starts[-1]["step"] if timeline.starts else 0
+            stages.append((max(resumed, line.get("first_step", 0)), line))
         elif line["event"] == "clock":
             timeline.clock.append((line["step"], line["train_seconds"], line["schedule_seconds"]))
+    timeline.stages = {stage["name"]: stage for _, stage in stages}
     return timeline
 
 

@@ -138,9 +138,9 @@ def test_a_rewind_undoes_the_amendments_after_it(config, tmp_path):
     with pytest.raises(D3dsError, match="Add --amend"):
         train_on_paper(config("ab"))
     rewind(tmp_path / "run", 9)
+    assert open_run(tmp_path / "run").sources == ["a", "b"]
     train_on_paper(config("ab"), until=14)
     assert trained(tmp_path) == whole
-    assert open_run(tmp_path / "run").sources == ["a", "b"]
 
 
 def test_the_rest_of_a_shuffle_is_what_it_has_not_drawn(monkeypatch):
