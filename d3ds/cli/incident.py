@@ -1,5 +1,7 @@
 """`d3ds show` and `d3ds spikes`."""
 
+import atexit
+import gc
 import json
 import sys
 from collections.abc import Iterable
@@ -24,6 +26,7 @@ def show(run: Path, step: int) -> None:
     """
     from d3ds.incident.history import samples_of_step
 
+    atexit.register(gc.freeze)  # a last collection of the imports would take a fifth of its time
     _print(samples_of_step(run, step))
 
 

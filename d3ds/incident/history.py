@@ -58,11 +58,12 @@ class StageHistory:
 
     def identify(self, sample: int) -> dict[str, Any]:
         """A sample's id and source. In someone else's loop, also its index in that dataset."""
+        if self.samples is not None:  # which spares `show` the timeline of a long run
+            return {"sample": sample, "source": self.samples.source(sample)}
         which = int(self.source_of(np.array(sample)))
-        fields = {"sample": sample, "source": self.sources[which][0] if self.sources else None}
-        if self.samples is None:
-            fields["index"] = sample - sum(size for _, size in self.sources[:which])
-        return fields
+        index = sample - sum(size for _, size in self.sources[:which])
+        source = self.sources[which][0] if self.sources else None
+        return {"sample": sample, "source": source, "index": index}
 
 
 def read_history(path: Path) -> list[StageHistory]:

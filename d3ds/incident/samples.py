@@ -103,6 +103,9 @@ class Samples:
                 return cls(_from_config(run, stage, store, earlier))
         return None
 
+    def source(self, sample: int) -> str:
+        return str(self._record["sources"][self._ids.locate(sample)[0]]["name"])
+
     def tokens(self, sample: int) -> np.ndarray:
         which, place = self._ids.locate(sample)
         return self._open(which)[0][place].input_ids

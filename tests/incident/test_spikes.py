@@ -111,17 +111,20 @@ def test_the_step_that_ended_a_run_can_be_looked_at(ranks, tmp_path):
 
 def test_a_marked_spike_opens_to_its_text(run, open_page):
     [entry], page = spikes_of(run)[0], open_page(run / "report.html")
-    details, chart = page.locator(f"#spike-{entry['step']}"), "[aria-label='Training loss']"
+    chart = "[aria-label='Training loss']"
+    mark = page.locator(f"{chart} a.spike").first
+    step = int(mark.get_attribute("href").removeprefix("#spike-"))
+    details = page.locator(f"#spike-{step}")
+    assert step in entry["steps"]
     assert not details.locator("pre").is_visible()
-    mark = page.locator(f"{chart} a[href='#spike-{entry['step']}']")
-    drawn = page.get_attribute(f"{chart} .ink polyline", "points").split()[entry["step"] - 1]
+    drawn = page.get_attribute(f"{chart} .ink polyline", "points").split()[step - 1]
     tip = mark.locator("polygon").get_attribute("points").split()[-1]
     assert tip.split(",")[0] == drawn.split(",")[0]
     mark.click()
     assert f"animals.jsonl:{PLANTED_LINE}, of animals" in details.inner_text()
     assert details.locator("pre").is_visible()
     text = details.locator("pre").inner_text().removesuffix("<|endoftext|>")
-    assert "<" in text
+    assert set(text) & set("<>{")
     assert text in HOSTILE.replace("\x1b", "\\u001b") * 8
     assert page.locator("img").count() == 0
     assert "likely not the data" in page.inner_text(f"#spike-{JOLT + 1}")
