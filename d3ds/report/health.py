@@ -1,6 +1,5 @@
 """The report's part on a run's health: its spikes with their text, and the use of its sources."""
 
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,7 +47,9 @@ class Health:
 
     @property
     def knows_tokens(self) -> bool:
-        return not any(math.isnan(source.tokens) for source in self.sources)
+        """A loop that records one loss for each sample tells nothing of them."""
+        tokens = sum(source.tokens for source in self.sources)
+        return tokens > sum(source.samples for source in self.sources)
 
 
 def read_health(path: Path) -> Health:

@@ -82,5 +82,6 @@ def test_a_clean_loop_has_no_spike(tmp_path):
 def test_the_report_on_a_store_marks_the_index(tmp_path, open_page):
     [entry], _, _ = spikes_after(tmp_path, lambda own, ids: own + 20 * (ids == ids[0]))
     page = open_page(write_report(tmp_path / "own.zarr"), "own-loop")
+    assert "tokens" not in page.inner_text("#sources")
     page.click("[aria-label='Training loss'] a.spike")
     assert f"Index {entry['index']}, of {entry['source']}." in page.inner_text(f"#spike-{STEP}")
