@@ -34,7 +34,7 @@ def run(options: Options) -> list[Figure]:
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         folder = Path(scratch).resolve()
         worst = write_spiky_run(folder, steps)
-        commands = {
+        commands: dict[str, list[object]] = {
             "start": ["--help"],
             "show": ["show", folder, "--step", steps * 2 // 3],
             "spikes": ["spikes", folder],

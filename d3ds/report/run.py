@@ -145,7 +145,9 @@ class RunView:
 
     def influence_chart(self) -> Markup | None:
         found, names = source_influence(self.windows.ordered), self.windows.fine_sources
-        return found and charts.influence_grid("Influence between sources", names, found)
+        if found is None:
+            return None
+        return charts.influence_grid("Influence between sources", names, found)
 
     def mix_chart(self) -> Markup | None:
         along, names = self.windows.along, self.windows.sources
