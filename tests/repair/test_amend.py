@@ -126,7 +126,7 @@ def test_a_damaged_checkpoint_under_an_amendment_needs_the_flag_again(ranks, con
 
 def test_watch_follows_a_new_source_a_skipped_step_and_a_rewind(ranks, tmp_path):
     config, run = write_plain_config(tmp_path), tmp_path / "run"
-    watch = ["schedule.watch=true", "schedule.watch_dim=64", "train.steps=8"]
+    watch = ["schedule.watch=true", "schedule.watch_dim=1024", "train.steps=8"]
 
     def watched():
         log = WatchLog.find(run / "sketches.zarr")
