@@ -34,6 +34,7 @@ from d3ds.store.arrays import METADATA, read_json
 from d3ds.store.log import DamageError
 from d3ds.store.losses import LossLog
 from d3ds.store.reader import LOG, STORE_NAME, open_stages
+from d3ds.store.watched import WatchLog
 from d3ds.store.watched_changes import resize_sums, set_aside_watched
 from d3ds.store.writer import StoreWriter, list_stages, restate
 from d3ds.train.rules import read_record, write_record
@@ -132,7 +133,8 @@ def restate_store(root: Path, history: list[Terms]) -> None:
     sources = [(source.name, source.samples) for source in history[-1].sources]
     sizes = [(terms.first_step, terms.batch_size) for terms in history]
     restate(root, history[-1].store_identity(), sources, sizes)
-    resize_sums(root, len(sources))
+    if watched := WatchLog.find(root):  # less the sources of an amendment that was undone
+        resize_sums(root, min(watched.sources, len(sources)))
 
 
 def _set_aside(run: Path, aside: Path) -> Path | None:

@@ -11,6 +11,7 @@ from d3ds.console import counted, log
 from d3ds.errors import D3dsError
 from d3ds.store.sample_sketches import SampleWriter, sample_dtype, steps_within
 from d3ds.store.watched import NORMS, WatchLog, period_of, sums_dtype
+from d3ds.store.watched_changes import resize_sums
 from d3ds.watch.projection import Projection
 from d3ds.watch.watcher import WatchedStep, Watcher
 from d3ds_kernels.hashing import key_of
@@ -68,6 +69,7 @@ class Keeper:
             self._log.norms.sync()
 
     def _create(self) -> None:
+        resize_sums(self._root, self._log.sources)  # an amendment may have added some
         found = WatchLog.find(self._root)
         if found is None:
             self._log.create()

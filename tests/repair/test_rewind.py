@@ -5,10 +5,13 @@ import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 
 from d3ds.errors import D3dsError
 from d3ds.files import lock
+from d3ds.store.watched import WatchLog
+from d3ds.store.watched_changes import resize_sums
 from tests.support.runs import (
     assert_identical,
     cli,
@@ -110,3 +113,16 @@ def test_refusals_change_nothing(config):
     with lock(run / ".lock", wait=False), pytest.raises(D3dsError, match="another run is writing"):
         cli("rewind", run, "--step", 2)
     assert snapshot(run) == before
+
+
+def test_the_sums_of_watch_gain_and_lose_a_source(tmp_path):
+    (tmp_path / "log").mkdir()
+    log = WatchLog(tmp_path, {"dim": 4, "sources": 2, "layers": ""})
+    log.create()
+    record = np.zeros(1, log.sums.dtype)
+    record["step"], record["samples"] = 3, [5, 7]
+    log.sums.append(record)
+    for expected in ([5, 7, 0], [5, 7]):
+        resize_sums(tmp_path, len(expected))
+        [period] = WatchLog.find(tmp_path).periods(4)
+        assert (period["step"], period["samples"].tolist()) == (3, expected)
