@@ -97,7 +97,25 @@ def select(
 
 @click.group()
 def mix() -> None:
-    """Find weights for the sources of a config, by training its model as a proxy. It resumes."""
+    """Write weights for mix.weights: from a steered run, or by training proxies, which resumes."""
+
+
+@mix.command()
+@click.argument("run", type=click.Path(path_type=Path))
+@click.option("--stage", help="Of a run with stages.")
+@click.option("--mean", is_flag=True, help="The mean over the steered steps, and not the last.")
+@_output
+def steered(run: Path, stage: str | None, mean: bool, output: Path) -> None:
+    """The weights that mix.steer has reached in RUN."""
+    import numpy as np
+
+    from d3ds.order.weights import write_weights
+    from d3ds.run.reader import open_run
+
+    found = {name: w[~np.isnan(w)] for name, w in open_run(run).mix_weights(stage).items()}
+    weights = {name: float(w.mean() if mean else w[-1]) for name, w in found.items()}
+    write_weights(output, weights, method="steer")
+    click.echo(output.read_text(), nl=False)
 
 
 def _mix_command(command: Callable[..., None]) -> click.Command:

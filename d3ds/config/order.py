@@ -114,6 +114,8 @@ class OrderConfig(Section):
 
 
 Weights = dict[str, NonNegativeFloat] | Path
+Share = Annotated[float, Field(ge=0, le=1)]
+STEERING_KEYS = ("steer_rate", "floor", "ceiling", "max_epochs")
 
 
 class MixConfig(Section):
@@ -125,3 +127,22 @@ class MixConfig(Section):
     """Raises all weights to the power 1 / temperature. A high one makes the sources equal."""
     at: dict[PositiveInt, Annotated[Weights, BeforeValidator(expand_home)]] = {}
     """Weights to reach at these steps. They change linearly in between, and then stay."""
+    steer: bool = False
+    """Move the weights, while training, toward the sources that help `data.target`."""
+    steer_rate: PositiveFloat = 12
+    """`steer`: how fast they move."""
+    floor: Share | dict[str, Share] | None = None
+    """`steer`: the least share, for all sources or by name. Default: 2% of the starting one."""
+    ceiling: Share | dict[str, Share] | None = None
+    """`steer`: the largest share, for all sources or by name. Default: 1."""
+    max_epochs: PositiveFloat | dict[str, PositiveFloat] | None = None
+    """`steer`: the most passes over a source. Default: 4, or what the starting weights take."""
+
+    @model_validator(mode="after")
+    def _steers_or_not(self) -> Self:
+        if self.steer and self.at:
+            raise ValueError("steer and at both move the weights; keep one")
+        for key in () if self.steer else STEERING_KEYS:
+            if getattr(self, key) != MixConfig.model_fields[key].default:
+                raise ValueError(f"{key} is for steering; set steer: true, or leave it out")
+        return self

@@ -37,6 +37,11 @@ class Corpus:
         part, place = self.locate(index)
         return part[place]
 
+    @property
+    def sources(self) -> list[tuple[str, int]]:
+        """Each one's name and number of samples."""
+        return [(part.name, len(part)) for part in self.parts]
+
     def locate(self, index: int) -> tuple[Part, int]:
         which, place = self._samples.locate(index)
         return self.parts[which], place

@@ -22,6 +22,8 @@ def source_names(job: Job) -> list[str]:
     names = [part.name for part in job.listed[0].corpus.parts]
     if job.config.stages or len(names) < 2:
         raise D3dsError("d3ds mix needs a config with two or more sources, and no stages")
+    if job.config.mix.steer:
+        raise D3dsError("mix.steer: proxies train on fixed weights; add --set mix.steer=false")
     return names
 
 

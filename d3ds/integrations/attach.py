@@ -14,6 +14,7 @@ from d3ds.backends.ranks import from_all_ranks, on_rank_zero, rank
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.config.train import LayoutName
 from d3ds.data.corpus import Corpus
+from d3ds.data.corpus import Corpus
 from d3ds.errors import D3dsError
 from d3ds.integrations.laying_out import choose_layout, count_labels, pad_collate
 from d3ds.integrations.ordering import Ordering
@@ -34,6 +35,7 @@ from d3ds.loading.workers import Collator, Workers
 from d3ds.measure.prober import Prober
 from d3ds.order.base import Order
 from d3ds.order.iterable import IterableSource
+from d3ds.order.steered import Steered
 from d3ds.plan.planner import Planner
 from d3ds.plan.position import digest
 from d3ds.plan.schedule import Schedule, ScheduleWarning
@@ -191,9 +193,14 @@ def attach(
         return prober.measure(list(measurements), window)
 
     root = None if store is None else Path(store).expanduser()
-    watching = None
-    if plans.watches:
-        watching = Watching(engine, prober, plans, sources, root, seed, grad_scaler)
+    watching, steers = None, isinstance(drawn, Steered) and plans.follows is None
+    if steers and not (is_map_style(target) and len(target)):
+        raise D3dsError(
+            "attach: mix.steer needs a target: a dataset of what the model should learn"
+        )
+    if plans.watches or steers:
+        watched = dataset.sources if isinstance(dataset, Corpus) else sources
+        watching = Watching(engine, prober, plans, watched, root, seed, grad_scaler, steers)
     planner = Planner(
         drawn,
         plans,
@@ -202,6 +209,7 @@ def attach(
         sources=sources,
         tokens=tokens,
         measure=measure,
+        scores=watching.scorer.scores if watching and watching.scorer else None,
         on_leader=on_rank_zero,
         is_leader=rank() == 0,
         stopwatch=stopwatch,

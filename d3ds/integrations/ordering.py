@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from d3ds.config.order import MixConfig, OrderConfig
+from d3ds.config.order import STEERING_KEYS, MixConfig, OrderConfig
 from d3ds.data.digest import digest_of
 from d3ds.data.targets import TokensFn, read_targets
 from d3ds.errors import D3dsError
@@ -85,6 +85,10 @@ class Ordering:
 
     def ordered(self, drawing: Any, steps: int | None) -> Order:
         """Without `steps`, a static order arranges one epoch after another."""
+        if self.mix.steer:
+            if steps is None:
+                raise D3dsError(f"{self._where}mix.steer needs steps, to spread max_epochs over")
+            return build.steered(drawing, self._names, self.mix, self.order, steps)
         if not self.order.needs_scores:
             return drawing
         if steps is None and (self.order.is_curriculum or drawing.epoch is None):
@@ -97,6 +101,8 @@ class Ordering:
         if isinstance(drawing, build.Mixture):
             weights = [each.weight for each in drawing.components]
             mix = digest(digest_of(weights, drawing.changes), self._subset)
+        if self.mix.steer:
+            mix = digest(mix, self.mix.model_dump(include=set(STEERING_KEYS)))
         if self.order.needs_scores:
             settings = self.order.model_dump(exclude={"score", "score_field", "subset"})
             order = digest(digest_of(settings, steps), self._scores())

@@ -66,6 +66,10 @@ class BalancedBatchSampler(torch.utils.data.Sampler[list[int]]):
         self.dataset = Sources(dataset) if has_sources(dataset) else dataset
         """What the yielded ids index."""
         ordering = Ordering(self.dataset, mix, order, tokens_fn, f"{where}: ")
+        if ordering.mix.steer:
+            raise D3dsError(
+                f"{where}: mix.steer needs the model; use attach, or Trainer's schedule"
+            )
         size = ordering.size()
         if size < batch_size:
             raise D3dsError(f"{where}: {size} samples are too few for a batch of {batch_size}")

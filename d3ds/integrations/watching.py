@@ -7,12 +7,14 @@ from typing import Any
 
 from d3ds.backends.base import Backend
 from d3ds.errors import D3dsError
+from d3ds.loading.datasets import fingerprint
 from d3ds.measure.prober import Prober
 from d3ds.plan.position import PlannedWindow, Position
 from d3ds.plan.schedule import Schedule
 from d3ds.watch.keeping import Keeper
 from d3ds.watch.projection import Projection, why_not_watched
 from d3ds.watch.recent import Recent
+from d3ds.watch.steering import Scorer
 from d3ds.watch.watcher import Watcher
 
 
@@ -28,15 +30,22 @@ class Watching:
         store: Path | None,
         seed: int,
         grad_scaler: Any,
+        steers: bool,
     ) -> None:
         backend, settings = prober.backend, schedule.settings
-        if reason := _why_not(engine, backend):
-            raise D3dsError(f"watch cannot work here: {reason}")
+        if reason := _why_not(engine, backend) or (steers and backend.why_no_gradients):
+            raise D3dsError(f"{'mix.steer' if steers else 'watch'} cannot work here: {reason}")
         projection = Projection(backend.module, settings.watch_dim, seed)
         sizes = [size for _, size in sources] or [0]
         self.watcher = Watcher(prober, projection, sizes, _loss_scale(backend, grad_scaler))
         self._keeper = self._recent = None
-        if store is not None:
+        self.scorer = None
+        if steers:
+            assert prober.target is not None
+            target = fingerprint(prober.target.dataset)
+            self.scorer = Scorer(self.watcher, len(sizes), target, backend.batch_size, seed)
+            self.watcher.listeners.append(self.scorer)
+        if store is not None and schedule.watches:
             budget = settings.watch_gb * 1e9
             self._keeper = Keeper(self.watcher, store, len(sizes), backend.batch_size, budget, seed)
             self.watcher.listeners.append(self._keeper)
@@ -53,6 +62,8 @@ class Watching:
     def follow(self, window: PlannedWindow) -> None:
         if self._recent:
             self._recent.follow(window.first_step, window.samples)
+        if self.scorer:
+            self.scorer.follow(window.first_step)
 
     def close(self) -> None:
         """As a loop ends, perhaps on this rank alone."""
@@ -64,12 +75,15 @@ class Watching:
         """For a checkpoint, whose steps are then safe on the disk."""
         if self._keeper:
             self._keeper.sync()
-        return {"watched": self._recent.state()} if self._recent else {}
+        listeners = {"watched": self._recent, "steering": self.scorer}
+        return {name: listener.state() for name, listener in listeners.items() if listener}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.watcher.forget()
         if self._recent and "watched" in state:
             self._recent.restore(state["watched"])
+        if self.scorer and "steering" in state:
+            self.scorer.restore(state["steering"])
 
 
 def _why_not(engine: Any, backend: Backend) -> str:

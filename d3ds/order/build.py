@@ -12,6 +12,7 @@ from d3ds.order.base import Order
 from d3ds.order.mixture import Mixture, MixtureComponent
 from d3ds.order.scored import Curriculum, StaticOrder
 from d3ds.order.shuffle import Shuffle, UnmixedShuffle
+from d3ds.order.steered import Steered
 from d3ds.order.weights import weights_by_step
 
 Drawing = Shuffle | UnmixedShuffle | Mixture
@@ -94,3 +95,17 @@ def by_scores(
     if drawing.epoch is None:
         raise D3dsError(f"order.method: '{settings.method}' does not go with weights or replay")
     return Curriculum(drawing.allowed, *layout)
+
+
+def steered(
+    drawing: Drawing,
+    names: Sequence[str],
+    mix: MixConfig,
+    order: OrderConfig,
+    steps: int,
+    first_step: int = 0,
+) -> Steered:
+    assert isinstance(drawing, Mixture)
+    if order.needs_scores:
+        raise D3dsError(f"order.method: '{order.method}' does not go with mix.steer")
+    return Steered(drawing, names, mix, steps, first_step)

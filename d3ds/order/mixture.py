@@ -88,11 +88,14 @@ class Mixture:
         return [a + b for a, b in zip(own_counts, earlier_counts, strict=True)]
 
     def batches(self, start: int, stop: int) -> np.ndarray:
-        counts = np.array([self.counts(step) for step in range(start, stop + 1)])
+        return self.by_counts(np.array([self.counts(step) for step in range(start, stop + 1)]))
+
+    def by_counts(self, counts: np.ndarray) -> np.ndarray:
+        """The batches between these rows, each of which has the components' draws so far."""
         ids, steps = [], []
         for component, count in zip(self.components, counts.T, strict=True):
             ids.append(component.draws(count[0], count[-1], self.seed))
-            steps.append(np.repeat(np.arange(stop - start), np.diff(count)))
+            steps.append(np.repeat(np.arange(len(counts) - 1), np.diff(count)))
         by_step = np.argsort(np.concatenate(steps), kind="stable")
         return np.concatenate(ids)[by_step].reshape(-1, self.batch_size)
 

@@ -14,6 +14,7 @@ from d3ds import randomness
 from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.order.base import Order, count_windows, window_end
+from d3ds.order.steered import Scores, Steered, without_steering
 from d3ds.plan.draft import Draft
 from d3ds.plan.position import PlannedWindow, Position, digest
 from d3ds.plan.record import Record
@@ -45,6 +46,7 @@ class Planner:
         sources: The name and size of each source, for the store's readers.
         tokens: Where a policy needs `tokens`.
         measure: Where a policy needs the model.
+        scores: Where the order is steered: those of the window that is being trained.
         shortest: Shorter windows are left as they are, but for a selector's choice.
     """
 
@@ -58,6 +60,7 @@ class Planner:
         sources: Sequence[tuple[str, int]] = (),
         tokens: TokenReader | None = None,
         measure: Measure | None = None,
+        scores: Scores | None = None,
         on_leader: OnLeader = lambda work: work(),
         is_leader: bool = True,
         stopwatch: Stopwatch | None = None,
@@ -67,7 +70,7 @@ class Planner:
         self.figures: dict[str, float] = {}
         """Of the latest window, for loggers."""
         self._order, self.schedule, self.identity = order, schedule, identity
-        self._tokens, self._measure = tokens, measure
+        self._tokens, self._measure, self._scores = tokens, measure, scores
         self._on_leader = on_leader
         self.stopwatch, self._shortest = stopwatch or Stopwatch(), shortest
         self._batch_size = identity["batch_size"]
@@ -142,7 +145,7 @@ class Planner:
     def plan_ahead(self, stop: int, latest: PlannedWindow | None = None) -> None:
         """Start on the next window in a second thread, if its first policy allows that."""
         first, latest = self.schedule.steps[0], latest or self.position.window
-        is_free = first.policy.plans_ahead and not first.measurements
+        is_free = first.policy.plans_ahead and not first.measurements and self._scores is None
         if is_free and self.position.step < latest.end < stop:
             self._on_leader(partial(self._start_ahead, first, latest, stop))
 
@@ -180,12 +183,22 @@ class Planner:
     def _begin(self, history: str, stop: int, step_size: float) -> tuple[PlannedWindow, bool]:
         """The next window as it is drawn; or as it is stored, if that plan follows from here."""
         start, before = self.position.step, self.position.window
-        samples = self._draw(start, stop)
-        basis = digest(history, self.schedule.signature, step_size, samples)
-        drawn = PlannedWindow(before.index + 1, start, samples, basis, before.memory)
+        order, length = self._order, self.schedule.window
+        if isinstance(order, Steered) and self._scores is not None:
+            end = min(order.window_end(start, length), stop)
+            samples, memory = order.draw(start, end, before.memory, self._scores)
+            # Not the samples: on another world size, rounding must not undo a stored window.
+            source: Any = order.signature, self._scores.basis, end
+            windows = order.count_windows(start, stop, length)
+        else:
+            source = samples = self._draw(start, stop)
+            memory = without_steering(before.memory)
+            windows = count_windows(start, stop, *self._layout)
+        basis = digest(history, self.schedule.signature, step_size, source)
+        drawn = PlannedWindow(before.index + 1, start, samples, basis, memory)
         if self._record is None:
             return drawn, False
-        self._record.reserve(drawn.index + count_windows(start, stop, *self._layout))
+        self._record.reserve(drawn.index + windows)
         stored = self._record.stored_plan(drawn)
         return stored or drawn, stored is not None
 

@@ -18,7 +18,7 @@ from d3ds.run.timeline import read_timeline
 from d3ds.run.watched import Watched
 from d3ds.store.log import Commit, DamageError
 from d3ds.store.losses import LossLog
-from d3ds.store.reader import STORE_NAME, Store, open_stages
+from d3ds.store.reader import MIX_WEIGHTS, STORE_NAME, Store, open_stages
 
 
 def open_run(path: str | os.PathLike[str]) -> "Run":
@@ -155,6 +155,24 @@ class Run:
         if found is None:
             raise D3dsError(f"{store.root} has no {name}: its policy did not measure that")
         return found[:steps]
+
+    def mix_weights(self, stage: str | None = None) -> dict[str, np.ndarray]:
+        """By source, the weight that `mix.steer` gave it at each trained step of the stage.
+
+        It is NaN for steps that were not steered.
+        """
+        store, name = self._store(stage), stage or next(iter(self._stores))
+        names, steps = [source for source, _ in self._sources[name]], self._trained[name]
+        weights = np.full((steps, len(names)), np.nan)
+        for commit in self._commits(store):
+            if MIX_WEIGHTS in commit.chunks:
+                row = store.read(commit, MIX_WEIGHTS)  # shorter, before an amendment added sources
+                weights[commit.first_step :][: commit.steps] = np.pad(
+                    row, (0, len(names) - len(row))
+                )
+        if np.isnan(weights).all():
+            raise D3dsError(f"{store.root} has trained no step with mix.steer")
+        return dict(zip(names, weights.T, strict=True))
 
     def watched(self, stage: str | None = None) -> Watched:
         """What `schedule.watch` saw in the stage: sketches, and what they tell of the sources."""

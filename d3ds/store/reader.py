@@ -15,6 +15,7 @@ from d3ds.store.log import Commit, CommitLog, DamageError, checksum
 
 FORMAT_VERSION = 2
 STORE_NAME = "sketches.zarr"
+MIX_WEIGHTS = "mix_weights"  # the array of a steered window's weights
 LOG = "log"
 LEFT_OUT = "left_out.npy"
 PROGRESS = "progress.json"

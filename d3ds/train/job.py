@@ -10,7 +10,7 @@ import numpy as np
 
 from d3ds.config.data import DataConfig
 from d3ds.config.deepspeed import lookup
-from d3ds.config.order import MixConfig
+from d3ds.config.order import STEERING_KEYS, MixConfig
 from d3ds.config.run import RunConfig
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.data.corpus import Corpus, Part, open_parts
@@ -197,8 +197,12 @@ class Job:
             optimizer=self.optimizer,
         )
         stage.schedule.check(run)
-        if schedule.watches and (reason := why_not_watched(self.skeleton)):
-            raise D3dsError(f"schedule.watch cannot work here: {reason}")
+        steers = stage.config.mix.steer
+        if steers and not run.has_target:
+            raise D3dsError("mix.steer needs data.target: examples of what the model should learn")
+        if (schedule.watches or steers) and (reason := why_not_watched(self.skeleton)):
+            key = "mix.steer" if steers else "schedule.watch"
+            raise D3dsError(f"{key} cannot work here: {reason}")
         check_layout(stage.config, self.skeleton, self.architecture)
         if stage.scores and (missing := np.isnan(stage.scores()[stage.allowed()]).sum()):
             raise D3dsError(f"order.score: {missing:,} of the samples to train on have no score")
@@ -226,6 +230,10 @@ class Job:
         own = sum(map(len, parts))
         sizes = stage.sizes()[: len(parts)]
         blocks = weights_by_step(phase.mix, [part.name for part in parts], sizes)
+        mix = None if phase.mix == MixConfig() else digest_of(blocks)
+        if phase.mix.steer:
+            target = [part.fingerprint for part in self._parts(phase.data, "target")]
+            mix = digest_of(mix, phase.mix.model_dump(include=set(STEERING_KEYS)), target)
         by_scores = stage.scores and [
             order.model_dump(exclude={"score", "subset"}, exclude_defaults=True),
             digest(stage.scores()[:own]),
@@ -241,7 +249,7 @@ class Job:
             "schedule.window": stage.schedule.window,
             "schedule.sketch_dim": phase.schedule.sketch_dim,
             "schedule.oversample": oversample if oversample > 1 else None,
-            "mix": None if phase.mix == MixConfig() else digest_of(blocks),
+            "mix": mix,
             "order or its scores": by_scores and digest_of(by_scores),
             "the length, which that order depends on,": by_scores
             and (phase.train.steps or phase.train.epochs),

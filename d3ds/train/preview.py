@@ -12,6 +12,7 @@ from d3ds.data.samples import IGNORED, Sample
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.loading.layout import Layout
 from d3ds.order.base import count_windows
+from d3ds.order.steered import Steered
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
 from d3ds.train.layout import predicted_layout, predicted_work
@@ -19,8 +20,10 @@ from d3ds.train.model import uses_flash_attention
 from d3ds.train.stages import Stage
 from d3ds.train.validation import validation_ids, validation_sources
 from d3ds.watch.keeping import describe_watch
+from d3ds.watch.steering import PROBE_SHARE
 
 _EXAMPLE_CHARACTERS = 1500
+_STEERED = "mix: those are the starting shares; steering will move them toward data.target"
 _COLUMNS = ("documents", "tokens", "samples", "share", "epochs", "truncated", "dropped", "skipped")
 
 
@@ -57,6 +60,9 @@ def _describe(job: Job, stage: Stage) -> list[str]:
     )
     share, longest = schedule.measured_share(train.batch_size), min(schedule.window, stage.steps)
     cost = 1 + share * schedule.passes(train.batch_size, job.ranks, longest)
+    if isinstance(stage.order, Steered):
+        windows = stage.order.count_windows(0, stage.steps, schedule.window)
+        cost += PROBE_SHARE
     method = f", probing {share:.0%} of the windows" if share < 1 else ""
     valid = ", ".join(
         f"{name} ({len(validation_ids(part, train.eval_samples)):,})"
@@ -72,6 +78,7 @@ def _describe(job: Job, stage: Stage) -> list[str]:
         _layout(job, stage),
         f"steps: {stage.steps:,}, in {counted(windows, 'window')} of up to {schedule.window}",
         _sources(stage),
+        *([_STEERED] if stage.config.mix.steer else []),
         f"validation samples: {valid or 'none'}",
         f"schedule: {schedule.describe()}{method}; "
         f"expected cost {cost:.2f} times plain training, counting model passes",

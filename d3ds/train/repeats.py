@@ -32,7 +32,8 @@ def repeat_warnings(start: Start, stages: Sequence[Stage]) -> list[str]:
     with suppress(D3dsError):  # that run's records are no reason to refuse its weights
         for stage in stages:
             steps = min(stage.steps, max(_SAMPLES_TO_COMPARE // stage.drawing.batch_size, 1))
-            drawn = stage.order.batches(0, steps).ravel()
+            order = stage.drawing if stage.config.mix.steer else stage.order
+            drawn = order.batches(0, steps).ravel()
             is_seen = np.zeros(len(drawn), bool)
             for ids in _trained_ids(run, manifest.checkpoint_step(start.checkpoint), stage):
                 is_seen |= np.isin(drawn, ids)

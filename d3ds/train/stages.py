@@ -124,6 +124,12 @@ def plan_stage(
     corpus = masked(parts, masks, tokenizer.eos_id)
     history = [*recorded[:-1], structs.replace(terms, steps=steps)]
     stage = Stage(config, schedule, corpus, drawing, steps, drawing, history)
+    if config.mix.steer:
+        if _replayed(config, earlier):
+            raise D3dsError(f"stage '{config.name}': mix.steer does not go with replay or blending")
+        names = [part.name for part in parts]
+        steered = build.steered(drawing, names, config.mix, order, steps, terms.drawn_from)
+        return replace(stage, order=steered)
     if not order.needs_scores:
         return stage
     # Scores are read when the order is first needed, and so on rank 0 alone.
@@ -170,7 +176,7 @@ def _first_terms(
         data=[d.model_dump(mode="json", exclude=unread, exclude_defaults=True) for d in sections],
         masks=masks,
         skip_steps=config.train.skip_steps,
-        by_size=drawing.epoch is not None,
+        by_size=drawing.epoch is not None and not config.mix.steer,
         is_shuffle=isinstance(drawing, Shuffle),
     )
 
@@ -211,6 +217,12 @@ def _mix(
         for (key, part), slot in zip(replayed.items(), slots, strict=False):
             parts.setdefault(key, part)
             earlier_weights[key] += int(draws[slot])
+    for stage in earlier:
+        if stage.config.mix.steer and parts.keys() & _by_key(stage.corpus.parts).keys():
+            raise D3dsError(
+                f"stage '{config.name}' cannot draw from the sources of '{stage.name}', since "
+                "mix.steer decides how far they are read. Give it other sources, and no replay"
+            )
     places, subset, listed = _places_after(earlier), config.order.subset, list(parts.values())
     sources = [
         build.Source(

@@ -50,7 +50,7 @@ def _of_stage(stage: StageConfig, schedule: Schedule) -> Iterator[Setting]:
             reason = "only the sources of data.train are drawn by weight"
             yield from _if_set(source, f"data.{split}.weight", False, reason)
     reason = "in training, the policy does not aim at it"
-    yield from _if_set(data, "data.target", schedule.reads_target, reason)
+    yield from _if_set(data, "data.target", schedule.reads_target or stage.mix.steer, reason)
     reason = f"train.lr_schedule is '{train.lr_schedule}'"
     yield from _if_set(train, "train.decay_steps", train.lr_schedule == "wsd", reason)
     yield from _if_set(train, "train.min_lr_ratio", train.lr_schedule != "constant", reason)

@@ -24,7 +24,8 @@ from tests.train.test_methods import loss_of
 
 
 def on_rank(job, config, *overrides, **options):
-    import_module(f"d3ds.offline.{job}").run(
+    package = "offline" if job == "model_scores" else "experimental"
+    import_module(f"d3ds.{package}.{job}").run(
         load_config(config, overrides), StopRequest(), **options
     )
 

@@ -137,8 +137,8 @@ def test_watch_follows_a_new_source_a_skipped_step_and_a_rewind(ranks, tmp_path)
     cli("rewind", run, "--step", 4)
     amend_everything(config)
     assert "finished" in ranks[1].first(train_on_rank, config, *watch, amend=True)
-    steps, samples = watched()
-    assert steps == [0, 1, 2, 3, 4, 5, 7] and sum(samples) == 4 * 4 + 3 * 6
+    sources = np.delete(open_run(run).ledger_sources, 6, axis=0)
+    assert watched() == ([0, 1, 2, 3, 4, 5, 7], np.bincount(sources[sources >= 0]).tolist())
     assert len(WatchLog.find(run / "rewound/1/sketches.zarr").norms.mapped()) == 8
     cli("rewind", run, "--step", 4)
     config.write_text(plain)
