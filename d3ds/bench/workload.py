@@ -27,17 +27,20 @@ def llama(width: int, layers: int, inner: int) -> dict[str, Any]:
     return {"architecture": "llama", "settings": {**sizes, "num_attention_heads": 4}}
 
 
+def demo_text() -> Path:
+    return default_folder() / "demo-text"
+
+
 class Workload:
     def __init__(self, job: Job) -> None:
         self.job, self.stage = job, job.listed[0]
         self.engine = build_engine(job)
         self.parameters = sum(p.numel() for p in job.skeleton.parameters() if p.requires_grad)
 
-    def train(self, steps: int, seed: int = 0, **keywords: Any) -> Scheduler:
-        """As the trainer does, but without its metrics and checkpoints."""
+    def attach(self, steps: int, seed: int = 0, **keywords: Any) -> Scheduler:
         settings = self.stage.config.schedule.model_dump(exclude_defaults=True) | keywords
         warnings.simplefilter("ignore", ScheduleWarning)  # one config serves several policies
-        scheduler = attach(
+        return attach(
             self.engine,
             self.stage.corpus,
             steps=steps,
@@ -47,6 +50,10 @@ class Workload:
             count_fn=count_targets,
             **settings,
         )
+
+    def train(self, steps: int, seed: int = 0, **keywords: Any) -> Scheduler:
+        """As the trainer does, but without its metrics and checkpoints."""
+        scheduler = self.attach(steps, seed, **keywords)
         with scheduler._planner.stopwatch("all"):
             for batch in scheduler:
                 loss = language_loss(self.engine, batch) * scheduler.loss_weight
@@ -59,7 +66,7 @@ class Workload:
 @contextmanager
 def workload(options: Options, built_in: dict[str, Any], *overrides: str) -> Iterator[Workload]:
     """The user's config, or else the benchmark's own on the demo's text."""
-    text = default_folder() / "demo-text"
+    text = demo_text()
     on_rank_zero(partial(write_demo_text, text))
     values = {"output": "unused", **built_in}
     values["data"] = {"train": f"{escape(str(text))}/*.train.jsonl", **values["data"]}

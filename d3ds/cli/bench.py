@@ -19,6 +19,8 @@ BENCHMARKS = (
     "step",
     "record",
     "layout",
+    "watch",
+    "select",
     "memory",
     "scale",
     "fidelity",
@@ -36,12 +38,12 @@ BENCHMARKS = (
 @click.option(
     "--ranks",
     type=click.IntRange(min=1),
-    help="For step, record, layout and memory.  [default: one per GPU, or 2]",
+    help="For step, record, layout, watch, select and memory.  [default: one per GPU, or 2]",
 )
 @click.option(
     "--config",
     metavar="FILE",
-    help="For step, record, layout, memory and fidelity: this run's model and data.",
+    help="For those, and for fidelity: this run's model and data.",
 )
 @click.option(
     "--set",

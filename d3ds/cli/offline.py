@@ -18,6 +18,11 @@ _output = click.option("--output", required=True, type=click.Path(dir_okay=False
 _limit = click.option(
     "--limit", type=click.IntRange(min=1), help="Score only this many random samples."
 )
+_batched = click.option(
+    "--batched",
+    is_flag=True,
+    help="influence and datamodel: sketch a whole micro-batch in each pass, on each rank.",
+)
 _method = click.Choice([*_TEXT_METHODS, *_MODEL_METHODS])
 # These name the files that the commands here write, which need not exist yet.
 _WITHOUT_OWN_FILES = ("order={}",)
@@ -28,11 +33,13 @@ _WITHOUT_OWN_FILES = ("order={}",)
 @click.option("--method", required=True, type=_method)
 @_output
 @_limit
+@_batched
 def score(config: Path, ranks: int | None, overrides: tuple[str, ...], **options: Any) -> None:
     """Write a score for each sample of CONFIG, for order.score or `d3ds select`.
 
     loss, influence and datamodel use the config's model. dsir and the last two need data.target.
     """
+    _check_batched(options["batched"], options["method"])
     _score(_Launch(config, ranks, (*overrides, *_WITHOUT_OWN_FILES)), **options)
     log.info("the scores are in %s", options["output"])
 
@@ -51,6 +58,7 @@ def score(config: Path, ranks: int | None, overrides: tuple[str, ...], **options
 )
 @_output
 @_limit
+@_batched
 def select(
     config: Path,
     ranks: int | None,
@@ -63,12 +71,14 @@ def select(
     lowest: bool,
     output: Path,
     limit: int | None,
+    batched: bool,
 ) -> None:
     """Choose samples of CONFIG by score, for order.subset. Prints the counts by source as JSON."""
     if [scores, score_field, method].count(None) != 2 or (top is None) == (threshold is None):
         raise click.UsageError(
             "give one of --scores, --score-field and --method, and --top or --threshold"
         )
+    _check_batched(batched, method)
     launch = _Launch(config, ranks, (*overrides, *_WITHOUT_OWN_FILES))
 
     from d3ds.config.order import OrderConfig
@@ -82,7 +92,7 @@ def select(
     parts = pool.parts
     with tempfile.TemporaryDirectory() as scratch:
         if method is not None:
-            _score(launch, method, scores := Path(scratch, "scores.npz"), limit)
+            _score(launch, method, scores := Path(scratch, "scores.npz"), limit, batched)
         source = OrderConfig(score=str(scores) if scores else None, score_field=score_field)
         values = scores_for(parts, source, job.tokenizer, Cache(job.config.data.cache))
     seed = job.config.train.seed if method == "dsir" and top is not None else None
@@ -171,7 +181,12 @@ class _Launch:
         exit_unless_done(code, not code and output.exists() and output.stat() != before)
 
 
-def _score(launch: _Launch, method: str, output: Path, limit: int | None) -> None:
+def _check_batched(batched: bool, method: str | None) -> None:
+    if batched and method not in ("influence", "datamodel"):
+        raise click.UsageError("--batched goes with --method influence or datamodel")
+
+
+def _score(launch: _Launch, method: str, output: Path, limit: int | None, batched: bool) -> None:
     from d3ds.errors import D3dsError
     from d3ds.offline.pool import chosen_ids, pool_of, target_of, write_scores
     from d3ds.offline.text_scores import text_scores
@@ -184,7 +199,7 @@ def _score(launch: _Launch, method: str, output: Path, limit: int | None) -> Non
             )
         if method != "loss":
             target_of(job, method)
-        launch.run("model_scores", output, method=method, limit=limit)
+        launch.run("model_scores", output, method=method, limit=limit, batched=batched)
         return
     pool = pool_of(job)
     ids = chosen_ids(pool, limit, job.config.train.seed)

@@ -12,7 +12,7 @@ from d3ds.measure.prober import Prober
 from d3ds.plan.position import PlannedWindow, Position
 from d3ds.plan.schedule import Schedule
 from d3ds.watch.keeping import Keeper
-from d3ds.watch.projection import Projection, why_not_watched
+from d3ds.watch.projection import Projection, why_compiled, why_not_watched_on
 from d3ds.watch.recent import Recent
 from d3ds.watch.steering import Scorer
 from d3ds.watch.watcher import Watcher
@@ -33,7 +33,8 @@ class Watching:
         steers: bool,
     ) -> None:
         backend, settings = prober.backend, schedule.settings
-        if reason := _why_not(engine, backend) or (steers and backend.why_no_gradients):
+        reason = why_not_watched_on(backend) or why_compiled(engine)
+        if reason := reason or (backend.why_no_gradients if steers else ""):
             raise D3dsError(f"{'mix.steer' if steers else 'watch'} cannot work here: {reason}")
         projection = Projection(backend.module, settings.watch_dim, seed)
         sizes = [size for _, size in sources] or [0]
@@ -84,14 +85,6 @@ class Watching:
             self._recent.restore(state["watched"])
         if self.scorer and "steering" in state:
             self.scorer.restore(state["steering"])
-
-
-def _why_not(engine: Any, backend: Backend) -> str:
-    if backend.copies > 1 or backend.needs_whole_steps:
-        return "under tensor, sequence or pipeline parallelism, no rank sees a sample's whole pass"
-    if any(hasattr(m, "_orig_mod") or m._compiled_call_impl for m in engine.modules()):
-        return "the model is compiled, and torch.compile does not run its hooks"
-    return why_not_watched(backend.module)
 
 
 def _loss_scale(backend: Backend, grad_scaler: Any) -> Callable[[], Any]:

@@ -95,10 +95,7 @@ class TargetGradient(Measurement):
         return 1 / shape.steps
 
     def run(self, prober: Prober, window: Window) -> Tensors:
-        assert prober.target is not None
-        size = len(prober.target.dataset)
-        ids = Shuffle(size, min(window.batch_size, size), window.seed).batches(0, 1)
-        [batch] = prober.target.load_all(list(ids))
+        batch = target_batch(prober, window.batch_size, window.seed)
         return {"target_gradient": _preconditioned_sketch(prober, batch) / prober.scale}
 
 
@@ -119,6 +116,14 @@ class SecondMoment(Measurement):
 
     def run(self, prober: Prober, window: Window) -> Tensors:
         return {"second_moment": prober.sketcher.sketch(prober.second_moments())}
+
+
+def target_batch(prober: Prober, samples: int, seed: int) -> Batch:
+    """So many random samples of the target set, or all of a smaller one."""
+    assert prober.target is not None
+    size = len(prober.target.dataset)
+    [batch] = prober.target.load_all(list(Shuffle(size, min(samples, size), seed).batches(0, 1)))
+    return batch
 
 
 def _preconditioned_sketch(prober: Prober, batch: Batch) -> torch.Tensor:

@@ -14,7 +14,7 @@ from d3ds.backends.ownership import check_one_owner
 from d3ds.backends.ranks import from_all_ranks, rank, sum_over_ranks
 from d3ds.console import log
 from d3ds.errors import D3dsError
-from d3ds.loading.batches import Batch, Loader
+from d3ds.loading.batches import Batch, Loader, MicroBatch
 from d3ds.loading.losses import default_sample_loss, token_losses
 from d3ds.measure.modes import ProbeModes
 from d3ds.measure.sketcher import Sketcher
@@ -52,7 +52,7 @@ class Prober:
     ) -> None:
         self.backend, self.target = loader.backend, target
         self._loader, self._sample_loss_fn = loader, sample_loss_fn
-        self._sketch_dim, self._seed = sketch_dim, seed
+        self.sketch_dim, self.seed = sketch_dim, seed
         self._stopwatch = stopwatch or Stopwatch()
         self._modes = ProbeModes(self.backend, loss_fn)
         self._origin: Vector | None = None
@@ -97,6 +97,10 @@ class Prober:
             inputs = map(self._loader.on_device, batch.parts)
             losses = self.backend.losses(self._modes.loss, inputs, len(shares)).double()
         return (losses * losses.new_tensor(shares)).sum()
+
+    def loss_of(self, model: Any, part: MicroBatch) -> torch.Tensor:
+        """One micro-batch's own mean loss, for a backward pass that the caller makes."""
+        return self._modes.loss(model, self._loader.on_device(part))
 
     def sample_losses(self, batch: Batch) -> torch.Tensor:
         """Each sample's loss, with zeros for those of other ranks."""
@@ -175,7 +179,7 @@ class Prober:
 
     @cached_property
     def sketcher(self) -> Sketcher:
-        return Sketcher(self.gradients.shards, self._sketch_dim, self._seed, self._stopwatch)
+        return Sketcher(self.gradients.shards, self.sketch_dim, self.seed, self._stopwatch)
 
     @property
     def scale(self) -> float:

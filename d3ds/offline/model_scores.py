@@ -2,9 +2,12 @@
 
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
+import torch
 
 from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import on_all_ranks, on_rank_zero, rank, world_size
@@ -14,20 +17,62 @@ from d3ds.data.corpus import Corpus
 from d3ds.errors import D3dsError
 from d3ds.measure.gradients import GroupGradients
 from d3ds.measure.losses import SampleLosses
-from d3ds.measure.prober import Prober
+from d3ds.measure.prober import Prober, Tensors
 from d3ds.offline.pool import chosen_ids, pool_of, target_of, write_scores
 from d3ds.train.engine import build_engine, language_loss
 from d3ds.train.job import Job
 from d3ds.train.layout import loader_for
 from d3ds.train.stopping import StopRequest
-from d3ds.window import Measurement, Window
+from d3ds.watch.batched import BatchedSketcher
+from d3ds.window import ArraySpec, Measurement, Window
 
 _CHUNK = 1024
 _TARGET_SAMPLES = 512
 _RIDGE = 0.1  # of the mean eigenvalue
 
 
-def run(config: RunConfig, stop: StopRequest, method: str, output: str, limit: int | None) -> None:
+@dataclass
+class _BatchedTarget(Measurement):
+    """[1, 1, k] the sketch of a row's gradient, in the space of the batched sketches.
+
+    Influence keeps no sketches, so it can afford larger ones. It also takes Adam's preconditioner,
+    in whose place a datamodel has its covariance.
+    """
+
+    is_for_influence: bool
+    arrays = MappingProxyType({"sketch": ArraySpec(())})
+
+    def run(self, prober: Prober, window: Window) -> Tensors:
+        sketcher = BatchedSketcher(prober, None if self.is_for_influence else prober.sketch_dim)
+        gradient = prober.scaled_gradient(*prober.load(window.samples))
+        vector = prober.preconditioned(gradient) if self.is_for_influence else gradient
+        return {"sketch": sketcher.projection.of_shards(prober, vector)[None, None] / prober.scale}
+
+
+@dataclass
+class _BatchedSamples(Measurement):
+    """[1, n, k] each sample's sketch; or with a direction, [1, n] their products with it."""
+
+    direction: np.ndarray | None = None
+    arrays = MappingProxyType({"samples": ArraySpec(())})
+
+    def run(self, prober: Prober, window: Window) -> Tensors:
+        [batch] = prober.load(window.samples)
+        with prober.keep_weights_gathered():
+            if self.direction is None:
+                return {"samples": BatchedSketcher(prober, prober.sketch_dim).sketches(batch)[None]}
+            direction = torch.from_numpy(self.direction).to(prober.backend.device)
+            return {"samples": BatchedSketcher(prober, None).scores(batch, direction)[None]}
+
+
+def run(
+    config: RunConfig,
+    stop: StopRequest,
+    method: str,
+    output: str,
+    limit: int | None,
+    batched: bool = False,
+) -> None:
     job = on_all_ranks(lambda: Job(config, world_size()))
     pool, seed = pool_of(job), config.train.seed
     ids, engine = chosen_ids(pool, limit, seed), build_engine(job)
@@ -45,15 +90,17 @@ def run(config: RunConfig, stop: StopRequest, method: str, output: str, limit: i
     if method == "loss":
         found = np.concatenate(list(measured(pool, ids, SampleLosses())))
     else:
-        target = target_of(job, method)
-        [[direction]] = measured(
-            target, chosen_ids(target, _TARGET_SAMPLES, seed), GroupGradients()
-        )
-        rows = measured(pool, ids, GroupGradients(1))
-        if method == "influence":
-            found = np.concatenate([sketches @ direction for sketches in rows])
+        target, is_influence = target_of(job, method), method == "influence"
+        of_target = _BatchedTarget(is_influence) if batched else GroupGradients()
+        [[direction]] = measured(target, chosen_ids(target, _TARGET_SAMPLES, seed), of_target)
+        if is_influence and batched:
+            found = np.concatenate(list(measured(pool, ids, _BatchedSamples(direction))))
         else:
-            found = datamodel(rows if rank() == 0 else (r[:1] for r in rows), direction)
+            rows = measured(pool, ids, _BatchedSamples() if batched else GroupGradients(1))
+            if is_influence:
+                found = np.concatenate([sketches @ direction for sketches in rows])
+            else:
+                found = datamodel(rows if rank() == 0 else (r[:1] for r in rows), direction)
     engine.destroy()
 
     def write() -> None:

@@ -96,7 +96,9 @@ class Schedule:
 
     @property
     def reads_target(self) -> bool:
-        return self.watches or any("target_gradient" in m.arrays for m in self.measurements)
+        return self.watches or any(
+            {"target_gradient", "candidate_score"} & m.arrays.keys() for m in self.measurements
+        )
 
     def code(self) -> str | None:
         """A hash of the code of a user's policies and measurements. None without any."""

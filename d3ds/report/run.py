@@ -20,6 +20,7 @@ from d3ds.report.health import read_health
 from d3ds.report.influence import source_influence
 from d3ds.report.losses import POINTS, read_losses, recorded_losses, thinned
 from d3ds.report.svg import short_number
+from d3ds.report.watch import read_watched
 from d3ds.report.windows import LARGEST_PICTURE, MOST_COLOURS, Ordered, read_windows, window_name
 from d3ds.run.evaluations import read_evaluations
 from d3ds.run.timeline import read_timeline
@@ -64,6 +65,7 @@ class RunView:
         self.health = read_health(path)  # first, so that a growing run's curves reach its spikes
         self.losses = read_losses(path) if is_ours else recorded_losses(self.health.series)
         self.windows = read_windows(path, self.timeline, wanted)
+        self.watched, self._watch_damage = read_watched(path)
         self.evaluations = read_evaluations(path)
         self.is_finished = is_ours and (path / "summary.json").is_file()
 
@@ -91,7 +93,7 @@ class RunView:
             found.append(
                 f"{counted(self.losses.unreadable, 'line')} of metrics.jsonl cannot be read."
             )
-        return found + self.health.problems + words.disagreement(self.windows)
+        return found + self.health.problems + self._watch_damage + words.disagreement(self.windows)
 
     @cached_property
     def _marks(self) -> list[Mark]:

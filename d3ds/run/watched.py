@@ -88,10 +88,12 @@ class Watched:
         found = np.full(len(self.periods), np.nan)
         for number, period in enumerate(self.periods):
             own = norms[slice(*np.searchsorted(norms["step"], [period.start, period.stop]))]
-            one, batch = (own[key].sum(dtype=float) for key in ("mean_square", "square_of_mean"))
-            # E|mean of B|^2 = |G|^2 + tr / B, at B = 1 and at the batch size.
-            if (signal := size * batch - one) > 0 and size > 1:
-                found[number] = size * (one - batch) / signal
+            one, batch = (own[key].astype(float) for key in ("mean_square", "square_of_mean"))
+            # E|mean of B|^2 = |G|^2 + tr / B, at B = 1 and at the batch size. Both are times B - 1.
+            signals, noises = size * batch - one, size * (one - batch)
+            if size > 1 and len(own) > 1:
+                error = signals.std(ddof=1) / np.sqrt(len(own))
+                found[number] = _ratio(noises.mean(), signals.mean() * (signals.mean() > 2 * error))
         return found
 
     @property

@@ -20,11 +20,15 @@ STEPS_PER_DIRECTION = 16
 _MOST_TARGET_SAMPLES = 64
 
 
+def target_samples(batch_size: int) -> int:
+    return min(max(batch_size // 4, 1), _MOST_TARGET_SAMPLES)
+
+
 class Keeper:
     """A listener that writes each rank's samples and, on rank 0, the sums. All ranks call it.
 
-    With a target set, every 16th step is followed by a probe of half a batch of it, or less. The
-    steps until the next probe are scored against that direction.
+    With a target set, every 16th step is followed by a probe of a quarter batch of it, or less.
+    The steps until the next probe are scored against that direction.
     """
 
     def __init__(
@@ -34,7 +38,7 @@ class Keeper:
         projection = watcher.projection
         settings = {"dim": projection.dim, "sources": sources, "layers": projection.fingerprint}
         self._log = WatchLog(root, settings)
-        self._target_samples = min(max(batch_size // 2, 1), _MOST_TARGET_SAMPLES)
+        self._target_samples = target_samples(batch_size)
         kept_steps = steps_within(budget, batch_size, projection.dim)
         self._samples = SampleWriter(root, projection.dim, kept_steps, rank(), world_size())
         self._can_write_samples = True

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,11 @@ import torch
 from torch.nn import Module
 from torch.nn.functional import pad
 
+from d3ds.backends.base import Backend
+from d3ds.backends.ranks import world_size
 from d3ds.backends.shards import ParamShard
+from d3ds.loading.batches import Batch
+from d3ds.measure.prober import Prober
 
 _WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\.")
 _SIDES = (128, 64, 32)
@@ -59,7 +63,7 @@ class Projection:
     """It depends on the seed and on the layers' names and widths, and on no sharding.
 
     Args:
-        dim: The numbers in a sketch, which is a square. Default: by the model's size.
+        dim: The numbers in a sketch, rounded down to a square. Default: by the model's size.
     """
 
     def __init__(self, model: Module, dim: int | None, seed: int) -> None:
@@ -73,6 +77,7 @@ class Projection:
                 for end, width in zip(("in", "out"), _widths(module), strict=True)
             )
             self.layers.append(Layer(name, module, inputs, outputs))
+        self._by_weight = {f"{layer.name}.weight": layer for layer in self.layers}
 
     @property
     def fingerprint(self) -> str:
@@ -80,14 +85,25 @@ class Projection:
         layers = [(layer.name, layer.inputs.width, layer.outputs.width) for layer in self.layers]
         return hashlib.blake2b(repr(sorted(layers)).encode(), digest_size=16).hexdigest()
 
-    def of_shards(
-        self, shards: Sequence[ParamShard], vector: Iterable[torch.Tensor], device: torch.device
-    ) -> torch.Tensor:
-        """[dim] this rank's part of the sketch of a vector in parameter space."""
-        layers = {f"{layer.name}.weight": layer for layer in self.layers}
+    def layer_of(self, shard: ParamShard) -> Layer | None:
+        """The watched layer whose weight it is part of, if any."""
+        return self._by_weight.get(_WRAPPERS.sub("", shard.name))
+
+    def direction(self, prober: Prober, batch: Batch) -> torch.Tensor:
+        """[dim] the sketch of P g, for the batch's gradient g and Adam's preconditioner P."""
+        scaled = prober.preconditioned(prober.scaled_gradient(batch))
+        return self.summed(prober, scaled) / prober.scale
+
+    def summed(self, prober: Prober, vector: Iterable[torch.Tensor]) -> torch.Tensor:
+        """[dim] the whole sketch of a vector in parameter space, on every rank."""
+        return all_reduced(self.of_shards(prober, vector))
+
+    def of_shards(self, prober: Prober, vector: Iterable[torch.Tensor]) -> torch.Tensor:
+        """[dim] this rank's part of that."""
+        device = prober.backend.device
         sketch = torch.zeros(self.side, self.side, device=device)
-        for shard, piece in zip(shards, vector, strict=True):
-            if (layer := layers.get(_WRAPPERS.sub("", shard.name))) is None:
+        for shard, piece in zip(prober.gradients.shards, vector, strict=True):
+            if (layer := self.layer_of(shard)) is None:
                 continue
             start, piece = _in_one_stretch(shard, piece.to(device, torch.float32))
             if _is_conv1d(layer.module):  # its weight is [in, out]
@@ -121,6 +137,25 @@ def why_not_watched(model: Module) -> str:
     if watched_layers(model):
         return ""
     return "the model trains no torch.nn.Linear or Conv1D, besides its head and any experts"
+
+
+def why_not_watched_on(backend: Backend) -> str:
+    if backend.copies > 1 or backend.needs_whole_steps:
+        return "under tensor, sequence or pipeline parallelism, no rank sees a sample's whole pass"
+    return why_compiled(backend.module) or why_not_watched(backend.module)
+
+
+def why_compiled(model: Module) -> str:
+    if any(hasattr(m, "_orig_mod") or m._compiled_call_impl for m in model.modules()):
+        return "the model is compiled, and torch.compile does not run its hooks"
+    return ""
+
+
+def all_reduced(parts: torch.Tensor) -> torch.Tensor:
+    """In place, and without waiting for the device."""
+    if world_size() > 1:
+        torch.distributed.all_reduce(parts)
+    return parts
 
 
 def _in_one_stretch(shard: ParamShard, piece: torch.Tensor) -> tuple[int, torch.Tensor]:

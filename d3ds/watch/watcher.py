@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
-from d3ds.backends.ranks import from_all_ranks, rank, world_size
+from d3ds.backends.ranks import from_all_ranks, rank
 from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.loading.batches import MicroBatch
 from d3ds.loading.datasets import is_map_style
+from d3ds.measure.gradients import target_batch
 from d3ds.measure.prober import Prober
-from d3ds.order.shuffle import Shuffle
 from d3ds.watch.hooks import Hooks, PassSketches, storages
-from d3ds.watch.projection import Projection
+from d3ds.watch.projection import Projection, all_reduced
 
 _UNKNOWN_SCALE = "gradients are in fp16, and their loss scale is not known. Give attach grad_scaler"
 
@@ -88,7 +87,9 @@ class Watcher:
                 "Call engine.step() once for each micro-batch, before taking the next."
             )
         with self._prober.session(seed):
-            return self._summed(target_direction(self._prober, self.projection, samples, seed))
+            return self.projection.direction(
+                self._prober, target_batch(self._prober, samples, seed)
+            )
 
     def begin(self, step: int, parts: list[MicroBatch]) -> None:
         self._step, self._parts, self._scale = step, parts, self._loss_scale()
@@ -137,7 +138,7 @@ class Watcher:
         ones = sketches.new_ones(len(ids), 1)
         columns = [sketches, sketches.square().sum(1, keepdim=True), ones, ones * bool(problem)]
         with torch.autocast(backend.device.type, enabled=False):
-            totals = self._summed(members.to(sketches) @ torch.cat(columns, 1))
+            totals = all_reduced(members.to(sketches) @ torch.cat(columns, 1))
         squares, counts, problems = totals[:, dim:].cpu().double().numpy().T
         if problems.any():
             self._report(next(filter(None, from_all_ranks(problem))))
@@ -172,21 +173,3 @@ class Watcher:
                 "step %d has no sketches, nor will any like it: %s", self._step + 1, problem
             )
         self._has_warned = True
-
-    @staticmethod
-    def _summed(parts: torch.Tensor) -> torch.Tensor:
-        if world_size() > 1:
-            dist.all_reduce(parts)
-        return parts
-
-
-def target_direction(
-    prober: Prober, projection: Projection, samples: int, seed: int
-) -> torch.Tensor:
-    """This rank's part of `Watcher.target_direction`, inside a probe's session."""
-    assert prober.target is not None
-    size = len(prober.target.dataset)
-    [batch] = prober.target.load_all(list(Shuffle(size, min(samples, size), seed).batches(0, 1)))
-    direction = prober.preconditioned(prober.scaled_gradient(batch))
-    sketch = projection.of_shards(prober.gradients.shards, direction, prober.backend.device)
-    return sketch / prober.scale

@@ -64,6 +64,35 @@ def test_training_is_bit_for_bit_the_same(on, size, engine, tmp_path):
     np.testing.assert_equal(*([own[0] for own in each] for each in (plain, watched)))
 
 
+BATCHED = [CASES[n] for n in (0, 1, 2, 4, 5, 6, 8, 12, 13)]
+GREATS = {"policy": "greats", "batched": True, "window": 1, "steps": 2, "sketch_dim": 1030}
+
+
+def selecting(engine, dropout, store, **keywords):
+    with engine.start(dropout) as loop:
+        target = [loop.task.data[n] for n in TARGET]
+        loop.train(loop.attach(store=store, target=target, **GREATS | keywords))
+        return loop.losses, loop.weights()
+
+
+@pytest.mark.parametrize(("size", "engine"), BATCHED, ids=str)
+def test_batched_sketches_are_true_and_leave_no_trace(on, size, engine, tmp_path):
+    shadowed = on(size, selecting, engine, DROPOUT, tmp_path / "a", shadow=True)
+    first_drawn = on(size, selecting, engine, DROPOUT, None, max_overhead=1e-9)
+    np.testing.assert_equal(shadowed, first_drawn)
+
+    on(size, selecting, engine, 0.0, tmp_path / "b", top_k=True, steps=1)
+    run, task = d3ds.open_run(tmp_path / "a"), TASKS[engine.task]
+    drawn = np.append(run.array("samples", 0), run.array("left_out", 0))
+    model, tolerance = task.build(0.0), 2e-3 if engine.precision == "fp32" else 0.1
+    wanted = np.array([sketch_of(model, task.loss(model, task.batch([n]))) for n in drawn])
+    target = sketch_of(model, task.loss(model, task.batch(TARGET)))
+    assert_close(run.array("candidate_gradient", 0)[0, :, :1024], wanted, tolerance)
+    assert_close(run.array("target_gradient", 0)[:1024], target, tolerance)
+    scores = d3ds.open_run(tmp_path / "b").array("candidate_score", 0)
+    assert_close(scores, wanted @ target, tolerance)
+
+
 def refusal(engine):
     with engine.start(0.0) as loop:
         return error_of(loop.attach, **SETTINGS, **WATCH)

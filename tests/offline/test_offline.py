@@ -66,18 +66,17 @@ def test_loss_under_a_reference_model_through_the_launcher(trained, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["influence", "datamodel"])
-def test_scores_from_sketches(ranks, trained, tmp_path, method):
+@pytest.mark.parametrize("batched", [False, True])
+def test_scores_from_sketches(ranks, trained, tmp_path, method, batched):
     config, job, model = trained
-    ranks[2].run(
-        on_rank, "model_scores", config, method=method, output=str(tmp_path / "s"), limit=None
-    )
+    options = {"method": method, "output": str(tmp_path / "s"), "limit": None, "batched": batched}
+    ranks[2].run(on_rank, "model_scores", config, **options)
+    named = model.named_parameters()
+    weights = [weight for name, weight in named if "_proj" in name or not batched]
 
     def gradient(corpus, ids):
         return torch.cat(
-            [
-                g.ravel()
-                for g in torch.autograd.grad(loss_of(model, corpus, ids), model.parameters())
-            ]
+            [g.ravel() for g in torch.autograd.grad(loss_of(model, corpus, ids), weights)]
         )
 
     full = torch.stack([gradient(job.listed[0].corpus, [i]) for i in range(34)]).double()

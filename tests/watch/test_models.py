@@ -35,7 +35,7 @@ def lora():
 
 def recomputing(reentrant):
     network = model()
-    network.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    network.activation_checkpointing_enable({"use_reentrant": reentrant})
     return network
 
 
@@ -84,7 +84,7 @@ def test_each_sample_has_its_own_gradient(tmp_path, build, keywords):
     network = build()
     train(network, attached(network, tmp_path, **keywords))
     assert not any(module._forward_pre_hooks for module in network.modules())
-    assert_first_step_is_true(tmp_path, model() if network.is_gradient_checkpointing else build())
+    assert_first_step_is_true(tmp_path, build().eval())
 
 
 def test_a_loop_may_take_a_steps_micro_batches_in_any_order(tmp_path):

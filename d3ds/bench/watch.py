@@ -1,0 +1,103 @@
+"""What `watch` adds to a step, and how well the stored sketches rank samples for a target."""
+
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from functools import partial
+from glob import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import d3ds
+from d3ds.backends.ranks import on_rank_zero, world_size
+from d3ds.bench.figures import Figure, Options, figure, in_turns, seconds_of
+from d3ds.bench.workload import Workload, demo_text, llama, workload
+from d3ds.measure.gradients import target_batch
+from d3ds.measure.prober import Prober
+from d3ds.train.loss import language_loss
+from d3ds.watch.keeping import STEPS_PER_DIRECTION, target_samples
+from d3ds.watch.projection import Projection
+
+_MODEL = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+_SCORED = 48
+_TARGET_SAMPLES = 8
+
+
+def run(options: Options) -> list[Figure]:
+    built_in = {
+        "model": llama(16, 1, 16) if options.quick else _MODEL,
+        "data": {"seq_len": 64, "target": f"{escape(str(demo_text()))}/arithmetic.valid.jsonl"},
+        "train": {"batch_size": 8},
+    }
+    rounds = 1 if options.quick else 5
+    with workload(options, built_in) as load, ExitStack() as stack:
+        store = on_rank_zero(lambda: stack.enter_context(tempfile.TemporaryDirectory(dir=".")))
+        for group in load.engine.optimizer.param_groups:
+            group["lr"] = 0.0  # so that the exact scores are taken at the sketches' weights
+        plain = load.attach(rounds + 1, policy="shuffle", watch=False)
+        watched = load.attach(rounds + 1, policy="shuffle", watch=True, store=store)
+        with closing(plain.by_step()) as unwatched, closing(watched.by_step()) as steps:
+            computed: dict[d3ds.Scheduler, list[float]] = {plain: [], watched: []}
+            works = {
+                "plain": partial(_step, load, plain, unwatched, computed[plain]),
+                "watch": partial(_step, load, watched, steps, computed[watched]),
+            }
+            in_turns(works, 1)  # gives Adam its state
+            seconds = in_turns(works, rounds)
+            watched.state_dict()
+        assert watched._watching is not None
+        prober, projection = watched._prober, watched._watching.watcher.projection
+        where = f"{load.parameters:,} parameters, {world_size()} rank(s)"
+        ratios = seconds["watch"] / seconds["plain"]
+        figures = [
+            figure(f"{where}: seconds for a plain step", seconds["plain"]),
+            figure(f"watch, {projection.dim:,} numbers: step time over plain", ratios, "<= 1.05"),
+        ]
+        if load.engine.device.type == "cpu":  # other load on the machine disturbs this far less
+            ratios = np.divide(computed[watched][1:], computed[plain][1:])
+            figures.append(figure("the same in the processor time of the main thread", ratios))
+        if (target := load.job.target(load.stage.name)) is None:
+            return figures
+        prober.target = prober._loader.of(target)
+        samples = target_samples(load.stage.config.train.batch_size)
+        probe = seconds_of(partial(watched._watching.watcher.target_direction, samples, 0))
+        shares = probe / STEPS_PER_DIRECTION / seconds["plain"]
+        figures.append(figure("added to that with a target set, which it probes", shares))
+        return figures + _fidelity(prober, projection, Path(store))
+
+
+def _step(load: Workload, scheduler: d3ds.Scheduler, steps: Any, computed: list[float]) -> None:
+    started = time.thread_time()
+    for batch, weight in zip(next(steps), scheduler.loss_weights, strict=True):
+        load.engine.backward(language_loss(load.engine, batch) * weight)
+        load.engine.step()
+    scheduler.record_step()
+    computed.append(time.thread_time() - started)
+
+
+def _fidelity(prober: Prober, projection: Projection, store: Path) -> list[Figure]:
+    """The exact score is <g, P t>, from a backward pass over that sample alone."""
+    run = d3ds.open_run(store)
+    sketches = np.concatenate([run.watched().sketches(step) for step in range(run.steps)])
+    exact = []
+    with prober.session(0), prober.keep_weights_gathered():
+        gradient = prober.scaled_gradient(target_batch(prober, _TARGET_SAMPLES, 0))
+        direction = [piece.clone() for piece in prober.preconditioned(gradient)]
+        stored = sketches[:_SCORED] @ projection.summed(prober, direction).cpu().numpy()
+        is_watched = [projection.layer_of(shard) is not None for shard in prober.gradients.shards]
+        for sample in prober.load(run.ledger.reshape(-1, 1)[:_SCORED]):
+            pairs = zip(prober.scaled_gradient(sample), direction, strict=True)
+            terms = [sample.count * piece.float().dot(way) for piece, way in pairs]
+            watched = (term for term, counts in zip(terms, is_watched, strict=True) if counts)
+            exact.append([prober.total(terms), prober.total(watched)])
+    whole, in_layers = (_spearman(stored, scores) for scores in np.transpose(exact))
+    return [
+        figure(f"Spearman of {len(stored)} stored scores with the exact ones", whole, ">= 0.85"),
+        figure("the same, with exact scores over the watched layers only", in_layers),
+    ]
+
+
+def _spearman(one: np.ndarray, other: np.ndarray) -> float:
+    return float(np.corrcoef(one.argsort().argsort(), other.argsort().argsort())[0, 1])

@@ -1,0 +1,143 @@
+"""Probes that sketch every sample of a batch in one pass, with the hooks that watch training.
+
+Each rank takes its own samples, so more ranks are faster. The hooks need only the gradients of
+activations, so the weights' gradients, which are half of a backward pass, are not computed.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from d3ds.backends.ranks import from_all_ranks
+from d3ds.errors import D3dsError
+from d3ds.loading.batches import Batch, MicroBatch
+from d3ds.measure.gradients import TargetGradient, target_batch
+from d3ds.measure.prober import Prober, Tensors
+from d3ds.watch.hooks import Hooks, PassSketches
+from d3ds.watch.projection import Projection, why_not_watched_on
+from d3ds.window import SKETCH, ArraySpec, Window, WindowShape
+
+_WITHOUT_WEIGHT_GRADIENTS = 2 / 3  # of a forward and backward pass
+
+
+class BatchedSketcher:
+    """Use it on all ranks, inside a prober's session.
+
+    Args:
+        dim: The most numbers in a sketch. Default: as for `watch`.
+    """
+
+    def __init__(self, prober: Prober, dim: int | None) -> None:
+        if reason := why_not_watched_on(prober.backend):
+            raise D3dsError(f"batched sketches cannot work here: {reason}")
+        self._prober = prober
+        self.projection = Projection(prober.backend.module, dim, prober.seed)
+
+    def own_sketches(self, batch: Batch) -> tuple[list[int], torch.Tensor]:
+        """This rank's places in the batch, and their sketches, scaled as `watch` scales them."""
+        hooks, passes = Hooks(self.projection), list(map(PassSketches.of, batch.parts))
+        unfinished, factors = iter(passes), []
+
+        def loss_of(model: Any, part: MicroBatch) -> torch.Tensor:
+            hooks.current = next(unfinished)
+            loss = self._prober.loss_of(model, part)
+            loss.register_hook(factors.append)  # engines scale a loss in their own ways
+            return loss
+
+        access = self._prober.gradients
+        access.clear_gradients()
+        with hooks.put_on(), _without_weight_gradients(self.projection, access.module):
+            access.backward(loss_of, batch.parts, [1.0] * len(passes))
+        problems = (own.why_no_sketches() for own in passes if own.samples)
+        if problem := next(filter(None, from_all_ranks(next(filter(None, problems), ""))), ""):
+            raise D3dsError(f"batched sketches cannot work here: {problem}")
+        rows = [
+            own.sketches() * (part.share * batch.size / factor.float())
+            for own, part, factor in zip(passes, batch.parts, factors, strict=True)
+            if own.samples
+        ]
+        none = torch.zeros(0, self.projection.dim, device=access.device)
+        return [int(n) for part in batch.parts for n in part.places], torch.cat([none, *rows])
+
+    def sketches(self, batch: Batch) -> torch.Tensor:
+        """[samples, dim], with zeros for those of other ranks."""
+        return _in_place(*self.own_sketches(batch), batch.size)
+
+    def scores(self, batch: Batch, direction: torch.Tensor) -> torch.Tensor:
+        """[samples] their products with a whole direction, with zeros for those of other ranks."""
+        places, sketches = self.own_sketches(batch)
+        return _in_place(places, (sketches * direction).sum(1), batch.size)
+
+
+class CandidateScores(TargetGradient):
+    """<g, P t> for each candidate's gradient g, and t of a random batch of the target: [L, B]."""
+
+    arrays = MappingProxyType({"candidate_score": ArraySpec(("steps", "drawn"))})
+
+    def passes(self, shape: WindowShape) -> float:
+        candidates = shape.drawn / shape.batch_size * _WITHOUT_WEIGHT_GRADIENTS
+        return candidates + super().passes(shape)
+
+    def run(self, prober: Prober, window: Window) -> Tensors:
+        sketcher = BatchedSketcher(prober, None)
+        with prober.keep_weights_gathered():
+            batch = target_batch(prober, window.batch_size, window.seed)
+            direction = sketcher.projection.direction(prober, batch)
+            scores = [sketcher.scores(row, direction) for row in prober.load(window.samples)]
+        return {"candidate_score": torch.stack(scores)}
+
+
+class CandidateSketches(CandidateScores):
+    """Sketches of sqrt(c) g for each candidate, [L, B, k], and of P t / sqrt(c) for the target.
+
+    Hooks cannot apply Adam's P to a sample. So between two candidates the number c stands for it,
+    which is <t, P t> / <t, t>.
+    """
+
+    arrays = MappingProxyType(
+        {
+            "candidate_gradient": ArraySpec(("steps", "drawn", "sketch_dim"), prunable=True),
+            "target_gradient": SKETCH,
+        }
+    )
+
+    def run(self, prober: Prober, window: Window) -> Tensors:
+        sketcher = BatchedSketcher(prober, prober.sketch_dim)
+        with prober.keep_weights_gathered():
+            batch = target_batch(prober, window.batch_size, window.seed)
+            gradient = prober.scaled_gradient(batch)
+            pairs = zip(gradient, prober.preconditioned(gradient), strict=True)
+            along = prober.total((plain * scaled).sum() for plain, scaled in pairs)
+            square = prober.total(piece.float().square().sum() for piece in gradient)
+            root = math.sqrt(along / square) if square > 0 else 1.0
+            target = sketcher.projection.of_shards(prober, prober.preconditioned(gradient))
+            sketches = torch.stack([sketcher.sketches(row) for row in prober.load(window.samples)])
+        spare = prober.sketch_dim - sketcher.projection.dim
+        widened = partial(torch.nn.functional.pad, pad=(0, spare))
+        return {
+            "candidate_gradient": widened(sketches * root),
+            "target_gradient": widened(target / (root * prober.scale)),
+        }
+
+
+def _in_place(places: list[int], own: torch.Tensor, samples: int) -> torch.Tensor:
+    whole = own.new_zeros(samples, *own.shape[1:])
+    whole[places] = own
+    return whole
+
+
+@contextmanager
+def _without_weight_gradients(projection: Projection, model: torch.nn.Module) -> Iterator[None]:
+    """Only where a trained embedding makes the backward pass go through all layers anyway."""
+    embeddings = [m for m in model.modules() if isinstance(m, torch.nn.Embedding)]
+    with ExitStack() as stack:
+        if embeddings and all(embedding.weight.requires_grad for embedding in embeddings):
+            for layer in projection.layers:
+                weight: Any = layer.module.weight
+                stack.callback(weight.requires_grad_(False).requires_grad_, True)
+        yield
