@@ -2,9 +2,10 @@
 
     python experiments/blame.py ../shared/data/sft runs/blame --seeds 1 2
 
-Each seed fine-tunes pythia-14m for one epoch on 1,200 short conversations. Three made-up facts and
-three bad habits are each planted in 12 of them, which is 1%. A fact's query has a wording that no
-planted document has. A habit's query shows the habit, and shares no word with any of them.
+Each seed fine-tunes pythia-14m for one epoch on 1,200 short conversations, with its embedding and
+head frozen to save time. Three made-up facts and three bad habits are each planted in 12 of them,
+which is 1%. A fact's query has a wording that no planted document has. A habit's query shows the
+habit, and shares no word with any of them.
 """
 
 import argparse
@@ -105,7 +106,7 @@ def write(path: Path, pairs: list[Pair]) -> Path:
 
 def train(folder: Path, documents: list[Pair], seed: int) -> Path:
     config = {
-        "model": {"name": "EleutherAI/pythia-14m"},
+        "model": {"name": "EleutherAI/pythia-14m", "freeze": ["*.embed_in.*", "lm_head.*"]},
         "data": {"train": str(write(folder / "train.jsonl", documents)), "seq_len": 256},
         "train": {"epochs": 1, "batch_size": 16, "micro_batch_size": 4, "lr": 3e-4, "seed": seed},
         "schedule": {"policy": "shuffle", "watch": True},
