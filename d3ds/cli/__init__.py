@@ -11,6 +11,7 @@ import click
 
 from d3ds.cli import (
     bench,
+    blame,
     compare,
     demo,
     evaluate,
@@ -68,6 +69,7 @@ class _Commands(click.Group):
         export.export,
         incident.show,
         incident.spikes,
+        blame.blame,
         rewind.rewind,
         store.ledger,
         store.store,

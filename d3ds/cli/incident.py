@@ -27,7 +27,7 @@ def show(run: Path, step: int) -> None:
     from d3ds.incident.history import samples_of_step
 
     atexit.register(gc.freeze)  # a last collection of the imports would take a fifth of its time
-    _print(samples_of_step(run, step))
+    print_entries(samples_of_step(run, step))
 
 
 @click.command()
@@ -48,10 +48,10 @@ def spikes(run: Path) -> None:
         log.info("%s", spike.describe())
     if rest := found.spikes[_MOST_SPIKES_TOLD:]:
         log.info("and %s", counted(len(rest), "lower one"))
-    _print(document.as_json() for document in found.documents)
+    print_entries(document.as_json() for document in found.documents)
 
 
-def _print(entries: Iterable[dict[str, Any]]) -> None:
+def print_entries(entries: Iterable[dict[str, Any]]) -> None:
     for entry in entries:
         click.echo(_for_people(entry) if sys.stdout.isatty() else json.dumps(entry))
 

@@ -35,6 +35,7 @@ class Subject:
     config: RunConfig | None = None
     step: int | None = None
     """Of the run."""
+    merges_adapters: bool = True
 
     @classmethod
     def find(cls, name: str, base: str | None = None, tokenizer: str | None = None) -> "Subject":
@@ -111,4 +112,4 @@ class Subject:
         shapes = {name: tensor.shape for name, tensor in weights.items()}
         check_shapes(f"{checkpoint.key}: {checkpoint.checkpoint}", shapes, network)
         network.load_state_dict(weights, strict=False)
-        return network.merge_and_unload() if model.lora else network
+        return network.merge_and_unload() if model.lora and self.merges_adapters else network

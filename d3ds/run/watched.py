@@ -28,7 +28,7 @@ class Watched:
         """[batch size, dim] in the ledger's order. Their mean is the step's gradient's sketch."""
         if not 0 <= step < self._steps:
             raise D3dsError(f"{self._store.root} has {self._steps} steps, from 0; not step {step}")
-        found = np.full((self._store.identity["batch_size"], self.dim), np.nan, np.float32)
+        found = np.full((int(self._store.batch_size_at(step)), self.dim), np.nan, np.float32)
         for _, places, sketches in read_samples(self._store.root, self.dim, range(step, step + 1)):
             found[places] = sketches
         return found
@@ -84,21 +84,19 @@ class Watched:
         Batches far above it add little (McCandlish et al., arXiv 1812.06162). It is NaN where the
         mean gradient is too small to be told from 0, and in batches of one sample.
         """
-        norms, size = self._log.norms.checked(self._log.norms.mapped()), self._batch_size
+        norms = self._log.norms.checked(self._log.norms.mapped())
+        norms = norms[self._store.batch_size_at(norms["step"]) > 1]
         found = np.full(len(self.periods), np.nan)
         for number, period in enumerate(self.periods):
             own = norms[slice(*np.searchsorted(norms["step"], [period.start, period.stop]))]
             one, batch = (own[key].astype(float) for key in ("mean_square", "square_of_mean"))
-            # E|mean of B|^2 = |G|^2 + tr / B, at B = 1 and at the batch size. Both are times B - 1.
-            signals, noises = size * batch - one, size * (one - batch)
-            if size > 1 and len(own) > 1:
+            # E|mean of B|^2 = |G|^2 + tr / B, at B = 1 and at the batch size.
+            size = self._store.batch_size_at(own["step"])
+            signals, noises = (size * batch - one) / (size - 1), (one - batch) * size / (size - 1)
+            if len(own) > 1:
                 error = signals.std(ddof=1) / np.sqrt(len(own))
                 found[number] = _ratio(noises.mean(), signals.mean() * (signals.mean() > 2 * error))
         return found
-
-    @property
-    def _batch_size(self) -> int:
-        return int(self._store.identity["batch_size"])
 
     def _field(self, name: str) -> np.ndarray:
         rows = [record[name].copy() for record in self._log.periods(self._steps)]

@@ -129,6 +129,11 @@ class Store:
         sizes = self.attributes.get("batch_sizes", [(0, self.identity["batch_size"])])
         return [(step, size) for step, size in sizes]
 
+    def batch_size_at(self, steps: Any) -> np.ndarray:
+        """Of a step, or of each of an array of steps."""
+        firsts, sizes = np.transpose(self.batch_sizes())
+        return np.asarray(sizes[np.searchsorted(firsts, steps, side="right") - 1])
+
     def skipped(self) -> set[int]:
         """The steps, from 0, that used up their batch and made no update."""
         return read_skips(self.root)

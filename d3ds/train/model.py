@@ -126,7 +126,7 @@ def build_model(
             network.activation_checkpointing_enable(_checkpoint_options(architecture))
         if model.lora is not None:
             network = _with_adapters(network, model.lora)
-    _freeze(network, model.freeze)
+    freeze(network, model.freeze)
     return network.train()
 
 
@@ -154,7 +154,7 @@ def _with_adapters(network: Any, lora: LoraConfig) -> Any:
         return peft.get_peft_model(network, settings)
 
 
-def _freeze(network: Any, patterns: list[str]) -> None:
+def freeze(network: Any, patterns: list[str]) -> None:
     named = list(network.named_parameters(remove_duplicate=False))
     for pattern in patterns:
         matches = [parameter for name, parameter in named if fnmatchcase(name, pattern)]
