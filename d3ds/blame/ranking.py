@@ -81,8 +81,8 @@ def blame(run: Path, query: Path, top: int, raised: bool = False) -> list[dict[s
             f"{trained:,}",
         )
     sign = -1 if raised else 1
-    found = (document for document in documents.values() if sign * document.score > 0)
-    return [each.as_json() for each in heapq.nlargest(top, found, lambda d: sign * d.score)]
+    ranked = (document for document in documents.values() if sign * document.score > 0)
+    return [each.as_json() for each in heapq.nlargest(top, ranked, lambda d: sign * d.score)]
 
 
 def _cosines(stage: StageHistory, direction: np.ndarray) -> Iterator[tuple[int, int, float]]:

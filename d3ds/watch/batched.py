@@ -41,7 +41,7 @@ class BatchedSketcher:
     def own_sketches(self, batch: Batch) -> tuple[list[int], torch.Tensor]:
         """This rank's places in the batch, and their sketches, scaled as `watch` scales them."""
         hooks, passes = Hooks(self.projection), list(map(PassSketches.of, batch.parts))
-        unfinished, factors = iter(passes), []
+        unfinished, factors = iter(passes), list[torch.Tensor]()
 
         def loss_of(model: Any, part: MicroBatch) -> torch.Tensor:
             hooks.current = next(unfinished)

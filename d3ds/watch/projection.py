@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,8 +19,8 @@ from d3ds.loading.batches import Batch
 from d3ds.measure.prober import Prober
 
 _WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\.")
-_SIDES = (128, 64, 32)
-_SHARE_OF_FLOPS = 0.015  # that the outer products may add, where the size is left to d3ds
+_SIDES = (192, 128, 64, 32)
+_SHARE_OF_FLOPS = 0.02  # that the outer products may add, where the size is left to d3ds
 
 
 class Fold:
@@ -38,8 +39,11 @@ class Fold:
 
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
         """[..., width] to [..., side]. Sums could overflow fp16, so that gives fp32."""
-        dtype = torch.bfloat16 if values.dtype == torch.bfloat16 else torch.float32
+        is_kept = values.dtype == torch.bfloat16 and values.device.type != "cpu"
+        dtype = torch.bfloat16 if is_kept else torch.float32
         self._signs = self._signs.to(values.device, dtype)
+        if values.device.type == "cpu":
+            return self._in_one_pass(values)
         signed, rest = values * self._signs, self.width % self.side
         if self.width < self.side:
             return pad(signed, (0, self.side - rest)).roll(self._shift, -1)
@@ -47,6 +51,15 @@ class Fold:
         if rest:
             folded[..., :rest] += signed[..., -rest:]
         return folded.roll(self._shift, -1)
+
+    def _in_one_pass(self, values: torch.Tensor) -> torch.Tensor:
+        """The same with no large temporary. On a GPU, its many small kernels would cost more."""
+        folded = values.new_zeros(*values.shape[:-1], self.side, dtype=torch.float32)
+        for origin in range(-self._shift, self.width, self.side):
+            first, end = max(origin, 0), min(origin + self.side, self.width)
+            buckets = folded[..., first - origin : end - origin]
+            buckets.addcmul_(values[..., first:end], self._signs[first:end])
+        return folded
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +133,8 @@ def watched_layers(model: Module) -> dict[str, Module]:
     that tells nothing of their samples, and DeepSpeed's router never calls its layer.
     """
     tied = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
-    heads = [m.get_output_embeddings() for m in model.modules() if hasattr(m, "can_generate")]
+    modules: list[Any] = list(model.modules())
+    heads = [m.get_output_embeddings() for m in modules if hasattr(m, "can_generate")]
     return {
         _WRAPPERS.sub("", f"{name}.")[:-1]: module
         for name, module in model.named_modules()

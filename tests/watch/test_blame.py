@@ -64,9 +64,10 @@ def test_scores_are_cosines_with_the_querys_gradient(texts, tmp_path):
     cosines = sketches @ direction / np.linalg.norm(sketches, axis=1) / np.linalg.norm(direction)
     wanted = cosines[np.argsort(run.ledger.ravel())]
     lowered, raised = (blamed(folder / "run", query, "--top", 99, *o) for o in ([], ["--raised"]))
-    assert [entry["line"] - 1 for entry in lowered + raised[::-1]] == np.argsort(-wanted).tolist()
-    scores = [entry["score"] for entry in lowered + raised[::-1]]
-    np.testing.assert_allclose(scores, np.sort(wanted)[::-1], atol=1e-3)
+    ranked = lowered + raised[::-1]
+    scores, lines = ([entry[key] for entry in ranked] for key in ("score", "line"))
+    assert scores == sorted(scores, reverse=True) and sorted(lines) == list(range(1, 41))
+    np.testing.assert_allclose(scores, wanted[np.array(lines) - 1], atol=1e-3)
 
     exclude = write_records(tmp_path / "exclude.jsonl", found)
     cli("check", config, f"--set=data.exclude={exclude}", f"--set=output={tmp_path / 'next'}")
