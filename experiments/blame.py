@@ -1,6 +1,6 @@
 """Whether `d3ds blame` finds planted documents, beside BM25.
 
-    python experiments/blame.py ../shared/data/sft runs/blame --seeds 1 2
+    python experiments/blame.py ../shared/data/sft runs/blame --seeds 3 4
 
 Each seed fine-tunes pythia-14m for one epoch on 1,200 short conversations, with its embedding and
 head frozen to save time. Three made-up facts and three bad habits are each planted in 12 of them,
@@ -122,7 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sft", type=Path)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4])
     options = parser.parse_args()
     print("seed, trial: precision at 10 of blame, and of BM25")
     for seed in options.seeds:

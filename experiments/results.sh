@@ -89,6 +89,13 @@ for experiment in "$@"; do
             shuffle:order.subset=runs/loss.npz \
             -- --seeds 3 --longer 1 --from runs/part-trained $maths
         ;;
+    batched)
+        part_trained
+        compare batched continued greats:batched=true greats:batched=true:top_k=true \
+            -- --seeds 5 --longer 1,3 --from runs/part-trained \
+            --set data.target=../shared/data/pretrain/math.train.jsonl \
+            --set data.valid=../shared/data/pretrain/math.valid.jsonl
+        ;;
     pythia)
         compare pythia pythia balance -- --seeds 4 --longer 0.25
         ;;

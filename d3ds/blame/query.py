@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from d3ds.backends.shapes import check_shapes
 from d3ds.console import log
 from d3ds.data.records import ReadOptions
 from d3ds.data.samples import IGNORED, Sample, collate, count_targets
@@ -18,32 +19,54 @@ from d3ds.store.watched import WatchLog
 from d3ds.train.model import freeze
 from d3ds.train.rules import rules_of
 from d3ds.train.start import Start
-from d3ds.watch.hooks import Hooks, PassSketches
 from d3ds.watch.projection import Projection
+
+_POINTS = 4
 
 Space = tuple[WatchLog, int]
 """A stage's sketches, and the seed of their projection."""
 
 
 def query_directions(run: Path, query: Path, spaces: list[Space]) -> list[np.ndarray]:
-    """A unit vector in each space: the mean of the directions at the last and the first weights.
+    """A unit vector in each space.
 
-    What a run has learnt well has little gradient left at its end, and what it has yet to learn has
-    another at its start. Fresh weights and fresh adapters know nothing, and so are left out.
+    It is made of the signs of the query's gradient, which is how Adam would first step on it. So no
+    few large layers decide. A sample was sketched at the weights of its own step, which are gone.
+    Points on the line from the last weights to the first stand for those.
     """
     last = _last_weights(run)
     if last.config is None:
         raise D3dsError(f"{run} is no run of `d3ds train`")
-    model, samples = last.config.model, _read(query, last)
-    found = [_sketches(last, samples, spaces)]
-    if model.lora is None and (model.checkpoint or model.name):
-        try:
-            start = Start.find(model.checkpoint) if model.checkpoint else None
-            first = replace(last, name=str(model.checkpoint or model.name), checkpoint=start)
-            found.append(_sketches(first, samples, spaces))
-        except D3dsError as error:
-            log.warning("%s. The ranking does without the run's first weights.", error)
+    samples, network = _read(query, last), last.network
+    freeze(network, last.config.model.freeze)
+    projections = [Projection(network, kept.dim, seed) for kept, seed in spaces]
+    for projection, (kept, _) in zip(projections, spaces, strict=True):
+        if projection.fingerprint != kept.settings.get("layers"):
+            raise D3dsError(f"{kept.folder} holds sketches of other layers than {last.name} has")
+    found = [_sketches(network, projections, samples)]
+    first = _first_weights(last)
+    for remaining in range(_POINTS - 1, 0, -1) if first else ():
+        for name, parameter in network.named_parameters():
+            parameter.data.lerp_(first[name].to(parameter), 1 / remaining)
+        found.append(_sketches(network, projections, samples))
     return [_unit(np.sum(own, axis=0)) for own in zip(*found, strict=True)]
+
+
+def _first_weights(last: Subject) -> dict[str, torch.Tensor]:
+    """In host memory. Empty for fresh weights or fresh adapters, which tell nothing of a query."""
+    assert last.config is not None
+    model = last.config.model
+    if model.lora is not None or not (model.checkpoint or model.name):
+        return {}
+    try:
+        start = Start.find(model.checkpoint) if model.checkpoint else None
+        first = replace(last, name=str(model.checkpoint or model.name), checkpoint=start).network
+        weights = {name: tensor.cpu() for name, tensor in first.state_dict().items()}
+        check_shapes("the first weights", {n: t.shape for n, t in weights.items()}, last.network)
+    except D3dsError as error:
+        log.warning("%s. The ranking does without the run's first weights.", error)
+        return {}
+    return weights
 
 
 def _last_weights(run: Path) -> Subject:
@@ -72,27 +95,22 @@ def _read(query: Path, subject: Subject) -> list[Sample]:
     raise D3dsError(f"--query: {query} has no token to predict")
 
 
-def _sketches(subject: Subject, samples: list[Sample], spaces: list[Space]) -> list[np.ndarray]:
-    """Hooks take them, so no weight's gradient is ever held."""
-    assert subject.config is not None
-    network: Any = replace(subject).network  # a copy, so that one model is in memory at a time
-    freeze(network, subject.config.model.freeze)
-    projections = [Projection(network, kept.dim, seed) for kept, seed in spaces]
-    for projection, (kept, _) in zip(projections, spaces, strict=True):
-        if projection.fingerprint != kept.settings.get("layers"):
-            raise D3dsError(f"{kept.folder} holds sketches of other layers than {subject.name} has")
-    network.requires_grad_(False).enable_input_require_grads()
-    return [_unit(_sketch(network, projection, samples)) for projection in projections]
-
-
-def _sketch(network: Any, projection: Projection, samples: list[Sample]) -> np.ndarray:
-    hooks = Hooks(projection)
-    total = hooks.current = PassSketches(samples=1)
-    with hooks.put_on(), torch.enable_grad():
-        for sample in samples:
-            batch = {key: value.to(network.device) for key, value in collate([sample], 0).items()}
-            (network(**batch, use_cache=False).loss * count_targets(batch)).backward()
-    return np.asarray(total.sketches()[0].cpu().numpy())
+def _sketches(
+    network: Any, projections: list[Projection], samples: list[Sample]
+) -> list[np.ndarray]:
+    """Of the signs of the gradient at the current weights, as unit vectors."""
+    network.zero_grad()
+    for sample in samples:
+        batch = {key: value.to(network.device) for key, value in collate([sample], 0).items()}
+        (network(**batch, use_cache=False).loss * count_targets(batch)).backward()
+    sketches = []
+    for projection in projections:
+        total = torch.zeros(projection.side, projection.side, device=network.device)
+        for layer in projection.layers:
+            if torch.is_tensor(gradient := layer.module.weight.grad):
+                total += layer.project(0, gradient.sign().float().ravel())
+        sketches.append(_unit(total.ravel().cpu().numpy()))
+    return sketches
 
 
 def _unit(vector: np.ndarray) -> np.ndarray:

@@ -71,6 +71,12 @@ class Layer:
     inputs: Fold
     outputs: Fold
 
+    def project(self, start: int, piece: torch.Tensor) -> torch.Tensor:
+        """P'GQ, for G shaped like the weight: `piece` from the flat index `start` on, else 0."""
+        if _is_conv1d(self.module):  # its weight is [in, out]
+            return _of_stretch(piece, start, self.inputs, self.outputs).T
+        return _of_stretch(piece, start, self.outputs, self.inputs)
+
 
 class Projection:
     """It depends on the seed and on the layers' names and widths, and on no sharding.
@@ -118,11 +124,7 @@ class Projection:
         for shard, piece in zip(prober.gradients.shards, vector, strict=True):
             if (layer := self.layer_of(shard)) is None:
                 continue
-            start, piece = _in_one_stretch(shard, piece.to(device, torch.float32))
-            if _is_conv1d(layer.module):  # its weight is [in, out]
-                sketch += _of_stretch(piece, start, layer.inputs, layer.outputs).T
-            else:
-                sketch += _of_stretch(piece, start, layer.outputs, layer.inputs)
+            sketch += layer.project(*_in_one_stretch(shard, piece.to(device, torch.float32)))
         return sketch.ravel()
 
 

@@ -6,7 +6,7 @@ import zarr
 
 from d3ds.policies.greats import Greats
 from d3ds.window import Window
-from tests.watch.test_keeping import Loop
+from tests.watch.test_keeping import Loop, regression
 
 
 def test_top_k_keeps_copies_that_greats_passes_over():
@@ -19,7 +19,8 @@ def test_top_k_keeps_copies_that_greats_passes_over():
 
 @pytest.mark.parametrize("top_k", [False, True])
 def test_it_keeps_the_sources_that_agree_with_the_target(tmp_path, top_k):
-    Loop(tmp_path, policy="greats", batched=True, top_k=top_k, steps=12, batch_size=20).train()
+    sizes = {"steps": 8, "batch_size": 100, "target": regression(400, 1, 9)}
+    Loop(tmp_path, policy="greats", batched=True, top_k=top_k, **sizes).train()
     store = zarr.open_group(tmp_path, mode="r")
-    kept, left_out = (np.mean(store[name][:3] >= 1200) for name in ("samples", "left_out"))
+    kept, left_out = (np.mean(store[name][:2] >= 1200) for name in ("samples", "left_out"))
     assert kept < left_out / 2

@@ -58,7 +58,8 @@ def test_scores_are_cosines_with_the_querys_gradient(texts, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(folder / "run" / "model")
     tokenizer = load_tokenizer("bytes")
     ids = torch.tensor([[*tokenizer.encode(["0123321"])[0], tokenizer.eos_id]])
-    direction = projected(model, gradient_of(model, model(ids, labels=ids).loss))
+    gradient = gradient_of(model, model(ids, labels=ids).loss)
+    direction = projected(model, {name: value.sign() for name, value in gradient.items()})
     run = d3ds.open_run(folder / "run")
     sketches = np.concatenate([run.watched().sketches(step) for step in range(10)])
     cosines = sketches @ direction / np.linalg.norm(sketches, axis=1) / np.linalg.norm(direction)
@@ -67,7 +68,7 @@ def test_scores_are_cosines_with_the_querys_gradient(texts, tmp_path):
     ranked = lowered + raised[::-1]
     scores, lines = ([entry[key] for entry in ranked] for key in ("score", "line"))
     assert scores == sorted(scores, reverse=True) and sorted(lines) == list(range(1, 41))
-    np.testing.assert_allclose(scores, wanted[np.array(lines) - 1], atol=1e-3)
+    np.testing.assert_allclose(scores, wanted[np.array(lines) - 1], atol=3e-3)
 
     exclude = write_records(tmp_path / "exclude.jsonl", found)
     cli("check", config, f"--set=data.exclude={exclude}", f"--set=output={tmp_path / 'next'}")

@@ -22,7 +22,7 @@ def exact_gradients(model, rows):
 def standing(tmp_path_factory):
     """A run whose weights never move, and each source's exact gradients."""
     store = tmp_path_factory.mktemp("watched") / "store"
-    loop = Loop(store, lr=0.0, batch_size=112, steps=64).train()
+    loop = Loop(store, lr=0.0, batch_size=112, steps=128).train()
     return store, loop.model, [exact_gradients(loop.model, rows) for rows in loop.data.values()]
 
 
@@ -30,7 +30,7 @@ def test_the_noise_scale_is_the_trace_of_the_covariance_over_the_squared_mean(st
     gradients = np.concatenate(standing[2])
     exact = gradients.var(axis=0).sum() / np.square(gradients.mean(axis=0)).sum()
     found = d3ds.open_run(standing[0]).watched().noise_scale
-    assert len(found) == 4 and exact > 50
+    assert len(found) == 8 and exact > 50
     assert 1 / np.mean(1 / found) == pytest.approx(exact, rel=0.2)
 
 
