@@ -14,7 +14,6 @@ from d3ds.backends.ranks import from_all_ranks, on_rank_zero, rank
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.config.train import LayoutName
 from d3ds.data.corpus import Corpus
-from d3ds.data.corpus import Corpus
 from d3ds.errors import D3dsError
 from d3ds.integrations.laying_out import choose_layout, count_labels, pad_collate
 from d3ds.integrations.ordering import Ordering
