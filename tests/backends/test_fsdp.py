@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed import fsdp
 
 from d3ds.store.contents import ledger, summary
@@ -56,14 +57,16 @@ def run_trainer(sharder, folder, schedule, resume=None):
 
     import d3ds
 
-    given = {"max_steps": 5, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    given = {"max_steps": 5, "gradient_accumulation_steps": 2}
+    given["per_device_train_batch_size"] = 4 // dist.get_world_size()
     if sharder == "accelerate":
         trained = model(dropout=0.2)
         config = {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}
         given |= {"fsdp": True, "fsdp_config": config, "save_steps": 2}
     else:
+        mesh = DistributedConfig(fsdp_size=2, dp_replicate_size=dist.get_world_size() // 2)
         trained = transformers.AutoModelForCausalLM.from_pretrained(
-            folder.parent / "model", distributed_config=DistributedConfig(fsdp_size=2)
+            folder.parent / "model", distributed_config=mesh
         )
         given |= {"save_strategy": "no"}  # transformers cannot resume such a model
     arguments = transformers.TrainingArguments(
@@ -76,12 +79,15 @@ def run_trainer(sharder, folder, schedule, resume=None):
     return [p.detach().to_local().numpy() for p in trained.parameters()]
 
 
-@pytest.mark.parametrize("sharder", ["accelerate", "transformers"])
-def test_in_trainer_sketches_are_true_and_leave_no_trace(ranks, tmp_path, sharder):
+@pytest.mark.parametrize(
+    ("sharder", "size"), [("accelerate", 2), ("transformers", 2), ("transformers", 4)]
+)
+def test_in_trainer_sketches_are_true_and_leave_no_trace(ranks, tmp_path, sharder, size):
+    """On 4 ranks the mesh is hybrid."""
     model(dropout=0.2).save_pretrained(tmp_path / "model")
-    shuffled = ranks[2].run(run_trainer, sharder, tmp_path / "shuffled", {"policy": "shuffle"})
+    shuffled = ranks[size].run(run_trainer, sharder, tmp_path / "shuffled", {"policy": "shuffle"})
     shadow = (sharder, tmp_path / "shadow", {"policy": "d3", "shadow": True})
-    np.testing.assert_equal(ranks[2].run(run_trainer, *shadow), shuffled)
+    np.testing.assert_equal(ranks[size].run(run_trainer, *shadow), shuffled)
     if sharder == "accelerate":
         resumed = ranks[2].run(run_trainer, *shadow, f"{tmp_path}/shadow/checkpoint-2")
         np.testing.assert_equal(resumed, shuffled)
