@@ -49,8 +49,8 @@ class ScheduleConfig(Section):
     """Keep the sketches of this many latest windows. Orders are kept for good. Default: all."""
     watch: bool = False
     """Keep a sketch of each trained sample's gradient, from the training pass itself."""
-    watch_dim: Literal[1024, 4096, 16384, 36864, 65536] | None = None
-    """Numbers in such a sketch. Default: 36864, or fewer for a small model."""
+    watch_dim: Literal[1024, 4096, 16384, 65536] | None = None
+    """Numbers in such a sketch. Default: 16384, or fewer for a small model."""
     watch_gb: float = Field(default=10, ge=0, allow_inf_nan=False)
     """The most that single samples' sketches take in a store. The latest steps' are kept."""
 

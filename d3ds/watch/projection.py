@@ -19,8 +19,8 @@ from d3ds.loading.batches import Batch
 from d3ds.measure.prober import Prober
 
 _WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\.")
-_SIDES = (192, 128, 64, 32)
-_SHARE_OF_FLOPS = 0.02  # that the outer products may add, where the size is left to d3ds
+_SIDES = (128, 64, 32)
+_SHARE_OF_FLOPS = 0.015  # that the outer products may add, where the size is left to d3ds
 
 
 class Fold:
