@@ -28,12 +28,15 @@ for name in "$@"; do
         proxy="$config --set output=$files/proxies --set train.seed=1000"
         [ -f $files/doremi.json ] || d3ds mix doremi $proxy --output $files/doremi.json
         [ -f $files/$name.regmix.json ] || d3ds mix regmix $proxy --runs 16 \
-            --set model.checkpoint=$files/base/model --set data.valid=$files/$name.target.jsonl \
+            --set model.checkpoint=$files/base --set data.valid=$files/$name.target.jsonl \
             --set train.steps=45 --set train.decay_steps=15 --output $files/$name.regmix.json
         rivals=$rivals,shuffle:mix.weights=$files/doremi.json
         rivals=$rivals,shuffle:mix.weights=$files/$name.regmix.json
         ;;
-    broad) rivals=$rivals,balance:mix.steer=true ;;
+    broad)
+        rivals=$rivals,balance:mix.steer=true
+        rivals=$rivals,shuffle:mix.steer=true:mix.weights=$files/broad.oracle.json
+        ;;
     pythia)
         model="configs/compare/pythia.yaml --ranks 1 --set data.train=[$text,$files/junk.jsonl]"
         ;;

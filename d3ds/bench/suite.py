@@ -21,7 +21,7 @@ def run_here(name: str, options: Options) -> list[Figure]:
 def run(name: str, options: Options, ranks: int | None) -> list[Figure]:
     from d3ds.train.launcher import choose_ranks, gpu_count
 
-    if name not in ("step", "record", "layout", "watch", "select", "memory", "fidelity"):
+    if name not in ("step", "record", "layout", "watch", "steer", "select", "memory", "fidelity"):
         return run_here(name, options)
     ranks = choose_ranks(ranks or gpu_count() or 2)
     sizes = {"memory": sorted({max(ranks // 2, 1), ranks}), "fidelity": [1]}

@@ -13,21 +13,20 @@ import numpy as np
 import d3ds
 from d3ds.backends.ranks import on_rank_zero, world_size
 from d3ds.bench.figures import Figure, Options, figure, in_turns, seconds_of
-from d3ds.bench.workload import Workload, demo_text, llama, workload
+from d3ds.bench.workload import PRETRAINED, Workload, demo_text, llama, workload
 from d3ds.measure.gradients import target_batch
 from d3ds.measure.prober import Prober
 from d3ds.train.loss import language_loss
 from d3ds.watch.keeping import STEPS_PER_DIRECTION, target_samples
 from d3ds.watch.projection import Projection
 
-_MODEL = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 _SCORED = 48
 _TARGET_SAMPLES = 8
 
 
 def run(options: Options) -> list[Figure]:
     built_in = {
-        "model": llama(16, 1, 16) if options.quick else _MODEL,
+        "model": llama(16, 1, 16) if options.quick else PRETRAINED,
         "data": {"seq_len": 64, "target": f"{escape(str(demo_text()))}/arithmetic.valid.jsonl"},
         "train": {"batch_size": 8},
     }

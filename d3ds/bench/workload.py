@@ -21,6 +21,8 @@ from d3ds.plan.schedule import ScheduleWarning
 from d3ds.train.engine import build_engine, language_loss
 from d3ds.train.job import Job
 
+PRETRAINED = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+
 
 def llama(width: int, layers: int, inner: int) -> dict[str, Any]:
     sizes = {"hidden_size": width, "num_hidden_layers": layers, "intermediate_size": inner}

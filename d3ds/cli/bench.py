@@ -20,6 +20,7 @@ BENCHMARKS = (
     "record",
     "layout",
     "watch",
+    "steer",
     "select",
     "memory",
     "scale",

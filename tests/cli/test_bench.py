@@ -80,8 +80,8 @@ def test_fidelity_meets_its_targets(ranks, shared_data):
     assert found["the block hash: error of inner products over a dense Gaussian's"]["mean"] < 1.1
 
 
-@pytest.mark.parametrize("name", ["watch", "select"])
+@pytest.mark.parametrize("name", ["watch", "steer", "select"])
 def test_the_benchmarks_of_sketches_from_hooks(ranks, name):
     figures = ranks[2].first(run_here, name, Options(quick=True))
     assert all(np.isfinite(figure["samples"]).all() for figure in figures)
-    assert name == "select" or figures[-1]["median"] > 0.5  # Spearman, in the watched layers
+    assert name != "watch" or figures[-1]["median"] > 0.5  # Spearman, in the watched layers
