@@ -56,7 +56,11 @@ def unpad(batch: Any, lengths: list[int], flash_attention: bool) -> Any:
 
 def language_model_in(module: torch.nn.Module) -> Any:
     """The transformers model that `module` is or wraps, or None."""
-    return next((m for m in module.modules() if hasattr(m, "set_attn_implementation")), None)
+    found: Any = next((m for m in module.modules() if hasattr(m, "set_attn_implementation")), None)
+    # PEFT's wrapper passes for its model. One that adds a prompt to each row cannot be looked past.
+    if hasattr(type(found), "get_base_model") and not found.active_peft_config.is_prompt_learning:
+        return found.get_base_model()
+    return found
 
 
 def why_padding_is_needed(network: Any, attention: str | None = None) -> str | None:

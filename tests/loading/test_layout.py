@@ -144,6 +144,20 @@ def test_a_leak_that_no_class_shows_is_found_by_the_trial():
     assert model.config._attn_implementation == "sdpa"
 
 
+def test_lora_runs_without_padding_and_has_the_gradient_of_each_sample_by_itself():
+    peft = pytest.importorskip("peft")
+    settings = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    model, data = peft.get_peft_model(network("llama"), settings), uneven()
+    adapters = [weight for weight in model.parameters() if weight.requires_grad]
+    targets = [len(sample["labels"]) - 1 for sample in data]
+    mean = sum(alone(model, s) * n for s, n in zip(data, targets, strict=True)) / sum(targets)
+    wanted = torch.autograd.grad(mean, adapters)
+    [batch] = next(attach(model, data, layout="unpadded", micro_batch_size=12).by_step())
+    assert batch["input_ids"].shape == (1, sum(targets) + len(data))
+    found = torch.autograd.grad(model(**batch).loss, adapters)
+    torch.testing.assert_close(found, wanted, atol=1e-6, rtol=1e-4)
+
+
 def test_a_prepared_model_still_generates_and_takes_padded_batches():
     model, reference = network("mistral", sliding_window=4), network("mistral", sliding_window=4)
     attach(model, uneven())
