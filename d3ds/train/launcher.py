@@ -93,7 +93,7 @@ def _supervise(command: list[str], environment: dict[str, str]) -> int:
             if received:  # again and again, since a rank that is still starting ignores it
                 _ask_ranks_to_stop(descendants)
             with suppress(subprocess.TimeoutExpired):
-                child.wait(0.1)
+                child.wait(0.1 if received else 0.5)  # each scan reads all of /proc
         psutil.wait_procs(list(descendants), timeout=60)  # ranks outlive a killed launcher
     finally:
         for number, handler in previous.items():
