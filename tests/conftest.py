@@ -30,6 +30,17 @@ def pytest_addoption(parser):
         action="store_true",
         help="only tests that start no ranks, browser or other Python, and need no model hub",
     )
+    parser.addoption(
+        "--variants",
+        action="store_true",
+        help="also further precisions, world sizes and settings of what the other tests cover",
+    )
+
+
+def _is_variant(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    is_of_an_engine = any(getattr(value, "is_variant", None) is True for value in parameters)
+    return is_of_an_engine or bool(item.get_closest_marker("variant"))
 
 
 def _is_heavy(item):
@@ -39,6 +50,9 @@ def _is_heavy(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Whichever worker is free takes the next file, heavy ones first, so that both end together."""
+    if not config.getoption("variants"):
+        config.hook.pytest_deselected(items=list(filter(_is_variant, items)))
+        items[:] = [item for item in items if not _is_variant(item)]
     if config.getoption("fast"):
         config.hook.pytest_deselected(items=[item for item in items if _is_heavy(item)])
         items[:] = [item for item in items if not _is_heavy(item)]

@@ -80,7 +80,12 @@ def run_trainer(sharder, folder, schedule, resume=None):
 
 
 @pytest.mark.parametrize(
-    ("sharder", "size"), [("accelerate", 2), ("transformers", 2), ("transformers", 4)]
+    ("sharder", "size"),
+    [
+        ("accelerate", 2),
+        ("transformers", 2),
+        pytest.param("transformers", 4, marks=pytest.mark.variant),
+    ],
 )
 def test_in_trainer_sketches_are_true_and_leave_no_trace(ranks, tmp_path, sharder, size):
     """On 4 ranks the mesh is hybrid."""

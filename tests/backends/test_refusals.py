@@ -35,7 +35,7 @@ def megatron_errors():
 def test_what_megatron_cannot_do(ranks):
     bare, context = ranks[1].first(megatron_errors)
     assert "not a bare GPTModel" in bare
-    assert context == "d3ds does not support Megatron's context parallelism"
+    assert "'d3' cannot work here: d3ds does not support Megatron's context parallelism" in context
 
 
 def save(engine, folder):
@@ -48,6 +48,7 @@ def load(engine, folder):
         loop.load(folder)
 
 
+@pytest.mark.variant
 @pytest.mark.parametrize(
     "engine", [Split("pipeline", 2, 1), Split("llama", 2, 1), Split("experts", 2, 2)], ids=str
 )

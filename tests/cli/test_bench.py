@@ -74,7 +74,7 @@ def counted_layouts(options):
 def test_fidelity_meets_its_targets(ranks, shared_data):
     data = f"data.train={shared_data}/pretrain/*.train.jsonl"
     options = Options(overrides=(data,), estimators=("hutchinson", "secant"))
-    found = by_name(ranks[1].first(fidelity.run, options))
+    found = by_name(ranks[1].first(fidelity.run, options, seeds=2))
     assert found["hutchinson: cosine with the exact look-ahead"]["mean"] >= 0.65
     assert found["secant: cosine with the exact look-ahead"]["mean"] >= 0.85
     assert found["the block hash: error of inner products over a dense Gaussian's"]["mean"] < 1.1

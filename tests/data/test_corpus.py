@@ -38,7 +38,7 @@ def python(code, *arguments):
 def tokenised(monkeypatch):
     """The shards that had to be tokenised."""
     calls, prepare = [], cache.prepare
-    monkeypatch.setattr(cache, "prepare", lambda *a: (calls.extend(a[0]), prepare(*a)))
+    monkeypatch.setattr(cache, "prepare", lambda *a, **k: (calls.extend(a[0]), prepare(*a, **k)))
     return calls
 
 

@@ -43,11 +43,11 @@ def test_ranks_tokenise_different_shards_at_once(shards, parts, monkeypatch, req
     both_at_work, made, prepare = threading.Barrier(2), [], cache.prepare
     one_at_a_time = threading.Lock()  # unlike ranks, threads share their logger
 
-    def meet_and_prepare(shards, *rest):
+    def meet_and_prepare(shards, *rest, **options):
         both_at_work.wait(PATIENCE)
         with one_at_a_time:
             made.append(shards[0].origin.name)
-            prepare(shards, *rest)
+            prepare(shards, *rest, **options)
 
     monkeypatch.setattr(cache, "prepare", meet_and_prepare)
     folder, tokens = shards
@@ -61,9 +61,9 @@ def test_a_waiting_rank_gets_the_error_without_reading_again(write, parts, monke
     path, attempts, is_waiting = write("a.jsonl", [{"text": 1}]), [], threading.Event()
     prepare, lock = cache.prepare, cache.lock
 
-    def slow_prepare(*arguments):
+    def slow_prepare(*arguments, **options):
         attempts.append(is_waiting.wait(PATIENCE))
-        prepare(*arguments)
+        prepare(*arguments, **options)
 
     def watched_lock(path, *, wait, **options):
         if wait and path.parent.name == "tokens":

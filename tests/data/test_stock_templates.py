@@ -238,7 +238,7 @@ def test_the_shortcut_for_plain_turns_agrees_with_tracing(name, monkeypatch):
     messages = [(user, answer)[turn % 2](content) for turn, content in enumerate(contents)]
     messages[3]["weight"] = 0
     short = written(name, messages)
-    monkeypatch.setattr("d3ds.data.chat.plain_roles", lambda chat: None)
+    monkeypatch.setattr("d3ds.data.chat.render.plain_roles", lambda chat: None)
     assert written(name, messages) == short
 
 

@@ -121,6 +121,7 @@ def compare(ranks, simulated, tmp_path):
     return compare
 
 
+@pytest.mark.variant
 @pytest.mark.parametrize("schedule", SCHEDULES, ids=str)
 def test_zero3_on_two_ranks(compare, schedule):
     compare(Setup(3, micro=3), **schedule | {"steps": 4, "window": 2})

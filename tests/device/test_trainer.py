@@ -69,6 +69,7 @@ def test_a_run_that_died_resumes_bit_for_bit(simulated, whole, tmp_path):
     assert_same_run(tmp_path / "run", whole)
 
 
+@pytest.mark.variant
 def test_probes_leave_the_devices_generator_alone(simulated, tmp_path):
     shuffled = trained(simulated, tmp_path / "shuffled", schedule={"policy": "shuffle"})
     shadow = trained(simulated, tmp_path / "shadow", schedule={"shadow": True})

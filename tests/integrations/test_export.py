@@ -53,7 +53,7 @@ def test_the_token_file_holds_the_samples_in_order_for_any_reader(ranks, tmp_pat
 
     with (tmp_path / "data" / "digits.train.jsonl").open("a") as changed:
         changed.write(json.dumps({"text": "0" * 15}) + "\n")
-    with pytest.raises(D3dsError, match="the number of samples has changed"):
+    with pytest.raises(D3dsError, match="'digits' is gone or edited"):
         cli("export", run, "--tokens", tmp_path / "other")
 
 
@@ -83,7 +83,7 @@ def test_refusals_write_nothing(tmp_path):
     config = write_config(tmp_path)
     before = sorted(tmp_path.iterdir())
     for arguments, cause in [
-        ([config, "--index", tmp_path / "a.npy"], "d3 cannot be planned without a run"),
+        ([config, "--index", tmp_path / "a.npy"], r"d3 \(hutchinson, rsr\) cannot be planned"),
         ([config, "--index", config], "config.yaml exists"),
         ([tmp_path / "data", "--index", tmp_path / "a.npy"], "is not a d3ds run"),
         ([tmp_path / "data", "--tokens", tmp_path / "a"], "--tokens needs a config or a run"),

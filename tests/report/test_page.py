@@ -189,6 +189,7 @@ def test_halves_that_do_not_agree_are_warned_of(tmp_path, open_page, agreement):
     assert ["do not agree (cosine 0.10)" in text for text in warnings] == [True] * (agreement < 0.5)
 
 
+@pytest.mark.variant
 def test_100_000_windows_fit_in_5_mb(open_page, tmp_path):
     write_long_run(tmp_path, 100_000, steps_per_line=120)
     cli("report", tmp_path, "--window", 54_321)

@@ -91,6 +91,10 @@ class Placement(TorchFunctionMode):
             result = func(*args, **kwargs)
         if place != HOST:
             self.gpu.note_write(_written_by(name, args, kwargs))
+        if name == "cross_entropy" and hasattr(result.grad_fn, "_raw_saved_self"):
+            self._label(
+                result.grad_fn._saved_self, place
+            )  # the log-probabilities, which d3ds reads
         return self._label(result, place)
 
     def _attribute(self, getter, tensor):

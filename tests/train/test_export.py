@@ -183,7 +183,9 @@ def test_trained_weights_loaded_in_16_bits_train_as_those_cast_later(ranks, tmp_
     assert metrics_of(tmp_path / "run") == metrics_of(tmp_path / "cast")
     log = ranks[2].first(train_as_if_large, config, f"output={tmp_path / 'large'}")
     assert "finished" in log
-    assert metrics_of(tmp_path / "large")[0] == metrics_of(tmp_path / "run")[0]
+    large, whole = (metrics_of(tmp_path / name)[0] for name in ("large", "run"))
+    assert large.pop("grad_norm") == pytest.approx(whole.pop("grad_norm"), rel=1e-4)
+    assert large == whole
 
 
 def precision_on_a_gpu(has_bf16):

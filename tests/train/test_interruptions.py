@@ -70,8 +70,8 @@ def test_an_error_on_one_rank_ends_all_and_is_told_once(tmp_path):
     ("how", "size"),
     [
         ("SIGTERM to deepspeed", 2),
-        ("SIGUSR1 to d3ds", 2),
-        ("Ctrl-C", 1),
+        pytest.param("SIGUSR1 to d3ds", 2, marks=pytest.mark.variant),
+        pytest.param("Ctrl-C", 1, marks=pytest.mark.variant),
         pytest.param("Ctrl-C", 2, marks=pytest.mark.slow),
     ],
 )
