@@ -21,6 +21,7 @@ from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import on_rank_zero, rank, sum_over_ranks, world_size
 from d3ds.bench.figures import Figure, Options, figure, seconds_of
 from d3ds.bench.workload import Workload, llama, workload
+from d3ds.console import log
 from d3ds.data.samples import Sample, count_targets
 from d3ds.loading.layout import Layout
 from d3ds.loading.unpadded import SAMPLE_LENGTHS, prepare_model, unpad
@@ -36,7 +37,7 @@ Weighted = Iterable[tuple[Any, float]]
 def run(options: Options) -> list[Figure]:
     with _conversations() as made_up, ExitStack() as stack:
         built_in = {
-            "model": llama(16, 1, 16) if options.quick else llama(256, 2, 688),
+            "model": llama(16, 1, 16) if options.quick else llama(128, 1, 344),
             "data": {"train": made_up, "seq_len": 128 if options.quick else 2048},
             "train": {"batch_size": _PER_RANK * world_size(), "micro_batch_size": _PER_RANK},
         }
@@ -62,6 +63,7 @@ def _timed(fixed: Workload, auto: Workload, other: Workload, options: Options) -
         losses: dict[str, list[float]] = defaultdict(list)
         for name, (load, batches) in rivals.items():
             seconds[name].append(seconds_of(partial(_train, load, batches, losses[name])))
+            log.info("round %d, %s: %.1f s", round_, name, seconds[name][-1])
         differences.append(np.abs(np.divide(losses["auto"], losses["fixed"]) - 1).max())
     if find_spec("trl"):  # last, since this changes the model's attention
         prepare_model(backend_for(other.engine))
