@@ -9,7 +9,7 @@ from d3ds.config.order import MixConfig, OrderConfig
 from d3ds.config.run import RunConfig, StageConfig
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.config.section import Section
-from d3ds.config.train import LoraConfig, ModelConfig, TrainConfig
+from d3ds.config.train import LoraConfig, ModelConfig, RampConfig, TrainConfig
 from d3ds.policies.base import settings_of
 from d3ds.policies.registry import BUILT_IN, policy_class
 
@@ -22,6 +22,7 @@ SECTIONS = {
     "data": DataConfig,
     "A source in data.train or data.valid": SourceConfig,
     "train": TrainConfig,
+    "train.batch_ramp": RampConfig,
     "order": OrderConfig,
     "mix": MixConfig,
     "schedule": ScheduleConfig,

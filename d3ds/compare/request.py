@@ -19,7 +19,9 @@ from d3ds.config.section import expand_home
 from d3ds.errors import D3dsError
 
 # These would give an entry another start or other samples, and the pairing would be lost.
-_FIXED = re.compile(r"(model|data|output|stages)\b.*|train(\.(seed|steps|epochs|batch_size))?")
+_FIXED = re.compile(
+    r"(model|data|output|stages)\b.*|train(\.(seed|steps|epochs|tokens|batch_size|batch_ramp.*))?"
+)
 
 
 @dataclass(frozen=True)

@@ -75,8 +75,10 @@ def _lengthened(base: dict[str, Any], job: Job, share: float) -> dict[str, Any]:
     """The same run with more steps, and its whole learning-rate schedule stretched to match."""
     values = copy.deepcopy(base)
     for stage, own in zip(job.listed, values.get("stages") or [values], strict=True):
-        steps, train = max(round(stage.steps * (1 + share)), stage.steps + 1), stage.config.train
-        own["train"] = {**(own.get("train") or {}), "steps": steps, "epochs": None}
+        sizes, train = stage.drawing.sizes, stage.config.train
+        full = sizes.drawn_before(stage.steps) / stage.drawing.batch_size  # fewer under a ramp
+        steps = stage.steps + max(round(full * (1 + share)) - round(full), 1)
+        own["train"] = {**(own.get("train") or {}), "steps": steps, "epochs": None, "tokens": None}
         for key in ("warmup_steps", "decay_steps"):
             if getattr(train, key):
                 own["train"][key] = round(getattr(train, key) * steps / stage.steps)

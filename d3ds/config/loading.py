@@ -9,6 +9,7 @@ from typing import Any
 from d3ds.config.limits import CONFIG, RECORD
 from d3ds.config.run import RUN_RECORD, RunConfig
 from d3ds.config.section import Section, expand_home
+from d3ds.config.train import LENGTH_KEYS
 from d3ds.config.yaml_file import dump_yaml, parse_yaml
 from d3ds.errors import D3dsError
 
@@ -77,8 +78,9 @@ def apply_override(
         elif isinstance(place[index], dict | list):  # the caller may hold it too
             place[index] = place[index].copy()
         parent, place = place, place[index]
-    if len(path) > 1 and path[-2] == "train" and path[-1] in ("steps", "epochs") and place:
-        parent.pop("epochs" if path[-1] == "steps" else "steps", None)
+    if len(path) > 1 and path[-2] in ("train", "batch_ramp") and path[-1] in LENGTH_KEYS and place:
+        for other in set(LENGTH_KEYS) - {path[-1]}:
+            parent.pop(other, None)
 
 
 def _split(override: str) -> tuple[list[str], str]:

@@ -11,13 +11,12 @@ from d3ds.config.limits import CONFIG
 from d3ds.config.order import MixConfig, OrderConfig
 from d3ds.config.schedule import EstimatorName, ScheduleConfig, kept_under
 from d3ds.config.section import NameOrPath, Section, expand_home
-from d3ds.config.train import WHOLE_RUN_KEYS, ModelConfig, TrainConfig
+from d3ds.config.train import LENGTH_KEYS, WHOLE_RUN_KEYS, ModelConfig, TrainConfig
 
 RUN_RECORD = "run.json"
 """A folder that holds this file is a run's."""
 _MAX_STAGES = 1000
 _STAGE_SECTIONS = ("data", "train", "order", "mix", "schedule")
-_LENGTH_KEYS = ("steps", "epochs")
 
 
 class StageConfig(Section):
@@ -95,7 +94,7 @@ class RunConfig(Section):
             raise ValueError(f"stages: they list more than the limit of {CONFIG.values:,} sources")
         # The top level may leave the required keys to the stages; it then shows the first one's.
         data = _merge(_only(merged[0]["data"], "train"), values.get("data"))
-        train = _merge(_only(merged[0]["train"], *_LENGTH_KEYS), values.get("train"))
+        train = _merge(_only(merged[0]["train"], *LENGTH_KEYS), values.get("train"))
         return {**values, "data": data, "train": train, "stages": merged}
 
     @model_validator(mode="after")
@@ -147,8 +146,8 @@ def _merge(base: Any, override: Any) -> Any:
     base, override = ({} if part is None else part for part in (base, override))
     if not isinstance(base, Mapping) or not isinstance(override, Mapping):
         return override
-    if _only(override, *_LENGTH_KEYS):  # a length replaces the other way of giving one
-        base = {key: value for key, value in base.items() if key not in _LENGTH_KEYS}
+    if _only(override, *LENGTH_KEYS):  # a length replaces the other ways of giving one
+        base = {key: value for key, value in base.items() if key not in LENGTH_KEYS}
     if "policy" in override:
         base = kept_under(override["policy"], base)
     return {**base, **override}

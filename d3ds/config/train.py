@@ -1,6 +1,7 @@
 """The `model:` and `train:` sections."""
 
 import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -18,6 +19,23 @@ from d3ds.config.section import Section
 
 LayoutName = Literal["auto", "unpadded", "grouped", "fixed"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+
+LENGTH_KEYS = ("steps", "epochs", "tokens")
+"""The ways to give a stage's length. Each takes the place of the others."""
+_POWERS = {"k": 3, "m": 6, "b": 9, "t": 12}
+
+
+def _token_count(value: Any) -> Any:
+    """From `300B` or `1.5T`, as papers write it."""
+    if not isinstance(value, str) or value.strip().isdecimal():
+        return value
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d{1,18})?) ?([kmbt])", value.strip().lower())
+    if not found:
+        raise ValueError(f"write a count as 1e12, 300B or 1.5T, not {value[:40]}")
+    return round(Decimal(found[1]).scaleb(_POWERS[found[2]]))
+
+
+TokenCount = Annotated[int, Field(gt=0, le=10**18), BeforeValidator(_token_count)]
 
 
 def _step_ranges(value: Any) -> list[tuple[int, int]]:
@@ -76,15 +94,38 @@ class ModelConfig(Section):
         return self
 
 
+class RampConfig(Section):
+    """A batch that grows in equal increments, until it reaches `train.batch_size`."""
+
+    start: PositiveInt
+    """Sequences in the first step."""
+    increment: PositiveInt | None = None
+    """Sequences that each increase adds. Default: `start`."""
+    steps: PositiveInt | None = None
+    """Steps until the full size, shared equally among the smaller sizes. Give this or `tokens`."""
+    tokens: TokenCount | None = None
+    """Tokens until the full size, shared in the same way."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if (self.steps is None) == (self.tokens is None):
+            raise ValueError("give the ramp's length, as either steps or tokens")
+        return self
+
+
 class TrainConfig(Section):
     """The length of a run or a stage, its optimizer, and how often it is saved and measured."""
 
     steps: PositiveInt | None = None
-    """Optimizer steps. Give this or `epochs`."""
+    """Optimizer steps. Give this, `epochs` or `tokens`."""
     epochs: PositiveFloat | None = None
     """Passes over the data, rounded up to a whole step."""
+    tokens: TokenCount | None = None
+    """Tokens to train on, such as `1e12` or `300B`, rounded up to a whole step."""
     batch_size: PositiveInt = 32
     """Sequences per optimizer step, over all ranks."""
+    batch_ramp: RampConfig | None = None
+    """Start with a smaller batch, as in `{start: 128, tokens: 4B}`."""
     micro_batch_size: PositiveInt | None = None
     """Sequences per pass on one rank. Default: the most that divides the batch, up to 8."""
     micro_batch_tokens: PositiveInt | None = None
@@ -136,8 +177,8 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
-        if (self.steps is None) == (self.epochs is None):
-            raise ValueError("give either train.steps or train.epochs")
+        if sum(getattr(self, key) is not None for key in LENGTH_KEYS) != 1:
+            raise ValueError("give one of train.steps, train.epochs and train.tokens")
         return self
 
 

@@ -44,7 +44,7 @@ def stage_advantage(
     alone = [job.plan([name], terms={})[0] for name in job.phases]
     first_ids = np.cumsum([0, *(len(stage.corpus) for stage in alone)])
     batches = [
-        first_id + stage.drawing.batches(0, _BATCHES_PER_STAGE).ravel()
+        first_id + stage.drawing.sizes.draws(stage.drawing, 0, _BATCHES_PER_STAGE)
         for first_id, stage in zip(first_ids, alone, strict=False)
     ]
     corpus = Corpus([part for stage in alone for part in stage.corpus.parts])

@@ -18,6 +18,7 @@ from d3ds.data.tokens.token_file import SUFFIXES, member
 from d3ds.data.tokens.token_writer import Encoded, TokenWriter, writing_tokens
 from d3ds.errors import D3dsError
 from d3ds.files import partial_name, publish, sync, writing_to
+from d3ds.plan.position import Position
 from d3ds.run.terms import open_sources, read_terms, require_files
 from d3ds.store.reader import open_stages
 from d3ds.store.writer import check_identity
@@ -31,7 +32,7 @@ _STEPS_PER_WRITE = 64
 
 @dataclass(frozen=True)
 class _Order:
-    """Of one stage, or of its steps from one amendment to the next."""
+    """Of one stage, or of its steps from one amendment or batch size to the next."""
 
     steps: int
     batch_size: int
@@ -99,7 +100,10 @@ def _trained(path: Path, job: "Job | None") -> dict[str, list[_Order]]:
         if job and name in terms:
             parts = open_sources(terms[name], job.open_train, corpora[name].parts)
             require_files(parts, refusal)
-            by_terms = [masked(parts, each.masks, job.tokenizer.eos_id) for each in terms[name]]
+            since = {
+                t.first_step: masked(parts, t.masks, job.tokenizer.eos_id) for t in terms[name]
+            }
+            by_terms = [since[max(s for s in since if s <= start)] for start, _ in sizes]
         if (corpus := by_terms[-1]) is not None:
             current = {"samples": len(corpus), "data": corpus.fingerprint}
             check_identity(refusal, store.identity, current)
@@ -128,29 +132,38 @@ def _without(
 
 
 def _planned(job: "Job") -> dict[str, list[_Order]]:
+    from d3ds.train.ramp import by_batch_size
+
     names = job.fixed_order()
     if names is None:
         raise D3dsError("stage_order: 'influence' needs the model. Train, and export the run.")
     job.check()
-    orders, before = {}, 0
+    orders: dict[str, list[_Order]] = {}
+    before = 0
     for stage in job.plan(names):
         if stage.schedule.measurements or stage.schedule.follows:
             raise D3dsError(
                 f"schedule.policy: {stage.schedule.describe()} cannot be planned without a run. "
                 "Train, and export that; or choose a policy that needs no model."
             )
-        train, steps, plan = stage.config.train, range(stage.steps), partial(_plan, stage)
+        train, steps, position = stage.config.train, range(stage.steps), Position()
         skipped = {
             n
             for a, b in train.skip_steps
             for n in steps[max(a - before - 1, 0) : max(b - before, 0)]
         }
-        orders[stage.name] = [_without(skipped, steps, train.batch_size, plan, stage.corpus)]
+        orders[stage.name], start = [], 0
+        for stretch, stop in by_batch_size(stage, 0, stage.steps, ranks=1):
+            size, plan = stretch.config.train.batch_size, partial(_plan, stretch, position)
+            orders[stage.name].append(
+                _without(skipped, steps[start:stop], size, plan, stage.corpus)
+            )
+            start = stop
         before += stage.steps
     return orders
 
 
-def _plan(stage: "Stage", start: int, stop: int) -> Iterator[np.ndarray]:
+def _plan(stage: "Stage", position: Position, start: int, stop: int) -> Iterator[np.ndarray]:
     """By the planner of training, so that the order is the one that `d3ds train` would take."""
     from d3ds.plan.planner import Planner
     from d3ds.plan.tokens import TokenReader
@@ -160,7 +173,8 @@ def _plan(stage: "Stage", start: int, stop: int) -> Iterator[np.ndarray]:
     tokens = TokenReader(stage.corpus, None)
     tokens.check()
     planner = Planner(stage.order, schedule, identity, tokens=tokens)
-    assert start == 0, "a plan follows from the windows before it"
+    assert start == position.step, "a plan follows from the windows before it"
+    planner.open(position)
     for batches in planner.windows(stop, schedule.settings.step_size or train.lr):
         yield from batches
 

@@ -89,7 +89,7 @@ def by_scores(
     """A static order or a curriculum that spans `steps`. Scores are read when first needed."""
     if isinstance(drawing, UnmixedShuffle):
         raise D3dsError(f"order.method: '{settings.method}' does not go with unmixed_batches")
-    layout = (scores, settings, steps, drawing.batch_size, drawing.seed)
+    layout = (scores, settings, steps, drawing.batch_size, drawing.seed, drawing.ramp)
     if not settings.is_curriculum:
         return StaticOrder(drawing, *layout)
     if drawing.epoch is None:

@@ -31,7 +31,7 @@ class Continued(Mixture):
     @property
     def epoch_offset(self) -> int:
         """Added to a draw's number, it gives one that `epoch` divides where an epoch ends."""
-        return -sum(self.left) - self.first_step * self.batch_size
+        return -sum(self.left) - self.sizes.drawn_before(self.first_step)
 
     def own_samples(self, steps: int) -> int:
         return self.listed.own_samples(steps) - self.listed.own_samples(self.first_step)
@@ -47,7 +47,7 @@ class Continued(Mixture):
         if self.epoch is None:
             now, before = self.listed.counts(steps), self.listed.counts(self.first_step)
             return [a - b for a, b in zip(now, before, strict=True)]
-        total = (steps - self.first_step) * self.batch_size
+        total = self.sizes.drawn_before(steps) - self.sizes.drawn_before(self.first_step)
         this_epoch = min(total, sum(self.left))
         later = apportion(total - this_epoch, [each.size for each in self.listed.components])
         return [a + b for a, b in zip(apportion(this_epoch, self.left), later, strict=True)]
@@ -77,6 +77,7 @@ def continued(
         components,
         listed.batch_size,
         listed.seed,
+        ramp=listed.ramp,
         listed=listed,
         slots=slots,
         first_step=terms.drawn_from,

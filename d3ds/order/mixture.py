@@ -9,6 +9,7 @@ from math import floor
 
 import numpy as np
 
+from d3ds.order.ramp import BatchSizes, Ramp
 from d3ds.order.shuffle import ShuffleRest, draw
 from d3ds_kernels.hashing import key_of
 
@@ -60,6 +61,11 @@ class Mixture:
     blend_steps: int = 0
     changes: Sequence[tuple[int, Sequence[float]]] = ()
     """Later blocks of steps: each one's first step, and the components' weights from there on."""
+    ramp: Ramp = ()
+
+    @cached_property
+    def sizes(self) -> BatchSizes:
+        return BatchSizes(self.batch_size, self.ramp)
 
     @property
     def epoch(self) -> int | None:
@@ -76,12 +82,19 @@ class Mixture:
 
     def own_samples(self, steps: int) -> int:
         """How many samples of the first `steps` steps do not replay earlier stages."""
-        return steps * self.batch_size - floor(self._earlier_steps(steps) * self.batch_size)
+        total = self.sizes.drawn_before(steps)
+        if not any(component.earlier_weight for component in self.components):
+            return total
+        earlier = sum(
+            (self._earlier_steps(own.stop) - self._earlier_steps(own.start))
+            * self.sizes.at(own.start)
+            for own in self.sizes.stretches(0, steps)
+        )
+        return total - floor(earlier)
 
     def counts(self, steps: int) -> list[int]:
         """How many samples the first `steps` steps draw from each component."""
-        total = steps * self.batch_size
-        earlier = total - self.own_samples(steps)
+        earlier = self.sizes.drawn_before(steps) - self.own_samples(steps)
         block = bisect_right(self._blocks, steps, key=lambda entry: entry[0]) - 1
         own_counts = self._own_counts(*self._blocks[block], steps)
         earlier_counts = apportion(earlier, [s.earlier_weight for s in self.components])
@@ -97,7 +110,8 @@ class Mixture:
             ids.append(component.draws(count[0], count[-1], self.seed))
             steps.append(np.repeat(np.arange(len(counts) - 1), np.diff(count)))
         by_step = np.argsort(np.concatenate(steps), kind="stable")
-        return np.concatenate(ids)[by_step].reshape(-1, self.batch_size)
+        size = counts[1].sum() - counts[0].sum() if len(counts) > 1 else self.batch_size
+        return np.concatenate(ids)[by_step].reshape(-1, size)
 
     @cached_property
     def _blocks(self) -> list[tuple[int, Sequence[float], list[int]]]:
@@ -118,11 +132,9 @@ class Mixture:
 
     def _earlier_steps(self, steps: int) -> Fraction:
         """The integral of the earlier stages' share, which falls linearly from 1 to `replay`."""
-        if not any(component.earlier_weight for component in self.components):
-            return Fraction(0)
         replay, blended = Fraction(str(self.replay)), min(steps, self.blend_steps)
-        ramp = blended - Fraction(blended**2, 2 * self.blend_steps) if blended else 0
-        return replay * steps + (1 - replay) * ramp
+        blend = blended - Fraction(blended**2, 2 * self.blend_steps) if blended else 0
+        return replay * steps + (1 - replay) * blend
 
 
 def apportion(total: int, weights: Sequence[float]) -> list[int]:

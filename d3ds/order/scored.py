@@ -9,6 +9,7 @@ import numpy as np
 
 from d3ds.config.order import OrderConfig
 from d3ds.order.base import Order
+from d3ds.order.ramp import BatchSizes, Ramp
 from d3ds.order.shuffle import permute
 from d3ds.order.static import arrange
 from d3ds_kernels.hashing import key_of
@@ -26,25 +27,31 @@ class StaticOrder:
     steps: int
     batch_size: int
     seed: int
+    ramp: Ramp = ()
     _latest: dict[int, np.ndarray] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def sizes(self) -> BatchSizes:
+        return BatchSizes(self.batch_size, self.ramp)
 
     @property
     def epoch(self) -> int | None:
         return self.base.epoch
 
     def batches(self, start: int, stop: int) -> np.ndarray:
-        length = self.epoch or self.steps * self.batch_size
-        epochs, places = np.divmod(
-            np.arange(start * self.batch_size, stop * self.batch_size), length
-        )
+        before = self.sizes.drawn_before
+        length = self.epoch or before(self.steps)
+        epochs, places = np.divmod(np.arange(before(start), before(stop)), length)
         ids = [self._arranged(int(n), length)[places[epochs == n]] for n in np.unique(epochs)]
-        return np.concatenate(ids).reshape(-1, self.batch_size)
+        return np.concatenate(ids).reshape(-1, self.sizes.at(start))
 
     def _arranged(self, epoch: int, length: int) -> np.ndarray:
         if epoch not in self._latest:
-            first, end = epoch * length, min((epoch + 1) * length, self.steps * self.batch_size)
-            drawn = self.base.batches(first // self.batch_size, -(-end // self.batch_size)).ravel()
-            ids = drawn[first % self.batch_size :][: end - first]
+            sizes = self.sizes
+            first, end = epoch * length, min((epoch + 1) * length, sizes.drawn_before(self.steps))
+            start, stop = sizes.step_of(first), sizes.step_of(end - 1) + 1
+            drawn = sizes.draws(self.base, start, stop)
+            ids = drawn[first - sizes.drawn_before(start) :][: end - first]
             order = arrange(self.scores()[ids], self.settings, key_of("order", self.seed, epoch))
             self._latest.clear()
             self._latest[epoch] = ids[order]
@@ -61,6 +68,7 @@ class Curriculum:
     steps: int
     batch_size: int
     seed: int
+    ramp: Ramp = ()
     epoch = None
 
     def share(self, step: int) -> float:
@@ -72,11 +80,11 @@ class Curriculum:
         return self.settings.start_share + (1 - self.settings.start_share) * progress
 
     def batches(self, start: int, stop: int) -> np.ndarray:
-        rows = []
+        rows, batch_size = [], BatchSizes(self.batch_size, self.ramp).at(start)
         for step in range(start, stop):
-            size = max(round(self.share(step) * len(self._ranked)), self.batch_size)
+            size = max(round(self.share(step) * len(self._ranked)), batch_size)
             key = key_of("curriculum", self.seed, step)
-            rows.append(self._ranked[permute(np.arange(self.batch_size), size, key)])
+            rows.append(self._ranked[permute(np.arange(batch_size), size, key)])
         return np.array(rows)
 
     @cached_property

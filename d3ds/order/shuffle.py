@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from d3ds.order.ramp import BatchSizes, Ramp
 from d3ds_kernels.hashing import key_of
 
 _FEISTEL_ROUNDS = 8
@@ -18,14 +20,19 @@ class Shuffle:
     size: int
     batch_size: int
     seed: int
+    ramp: Ramp = ()
+
+    @cached_property
+    def sizes(self) -> BatchSizes:
+        return BatchSizes(self.batch_size, self.ramp)
 
     @property
     def epoch(self) -> int:
         return self.size
 
     def batches(self, start: int, stop: int) -> np.ndarray:
-        draws = np.arange(start * self.batch_size, stop * self.batch_size)
-        return self.at(draws).reshape(-1, self.batch_size)
+        draws = np.arange(self.sizes.drawn_before(start), self.sizes.drawn_before(stop))
+        return self.at(draws).reshape(-1, self.sizes.at(start))
 
     def allowed(self) -> np.ndarray:
         return np.arange(self.size)
@@ -80,24 +87,30 @@ class ShuffleRest:
 class UnmixedShuffle:
     """A shuffle of batches that each hold one source only. The sources' ids follow one another."""
 
-    sizes: Sequence[int]
+    samples: Sequence[int]
+    """Of each source."""
     batch_size: int
     seed: int
     epoch = None  # what does not fill a batch waits for the source's next one
+    ramp = ()
+
+    @cached_property
+    def sizes(self) -> BatchSizes:
+        return BatchSizes(self.batch_size, self.ramp)
 
     def batches(self, start: int, stop: int) -> np.ndarray:
-        per_round = np.array(self.sizes) // self.batch_size
+        per_round = np.array(self.samples) // self.batch_size
         first_slots, steps = np.cumsum([0, *per_round]), np.arange(start, stop)
         slots = draw(steps, int(first_slots[-1]), key_of("batches", self.seed))
         ids = np.empty((len(steps), self.batch_size), np.int64)
-        for part, size in enumerate(self.sizes):
+        for part, size in enumerate(self.samples):
             own = (first_slots[part] <= slots) & (slots < first_slots[part + 1])
             numbers = (
                 steps[own] // first_slots[-1] * per_round[part] + slots[own] - first_slots[part]
             )
             draws = numbers[:, None] * self.batch_size + np.arange(self.batch_size)
             places = draw(draws.ravel(), size, key_of("part", self.seed, part))
-            ids[own] = sum(self.sizes[:part]) + places.reshape(draws.shape)
+            ids[own] = sum(self.samples[:part]) + places.reshape(draws.shape)
         return ids
 
 

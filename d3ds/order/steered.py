@@ -60,13 +60,13 @@ class Steered:
         first_step: int = 0,
     ) -> None:
         self._start, self._rate = start, settings.steer_rate
-        self._steps, self._first_step = steps, first_step
+        self.run_steps, self._first_step = steps, first_step
         weights = np.array([each.weight for each in start.components], float)
         self._weights = weights = weights / weights.sum()
         if np.count_nonzero(weights) < 2:
             raise D3dsError("mix.steer: it needs two or more sources that have weight")
         is_on, sizes = weights > 0, np.array([each.size for each in start.components])
-        samples = max(steps - first_step, 0) * start.batch_size
+        samples = max(self._draws_from(first_step), 0)
         before = np.array([each.drawn for each in start.components])
         unsteered = (before + np.ceil(weights * samples)) / np.maximum(sizes, 1)
         epochs = _by_source("max_epochs", settings, names, np.maximum(_EPOCHS, unsteered))
@@ -104,11 +104,9 @@ class Steered:
         else:
             log_weights = memory[_LOG_WEIGHTS] + self._move(int(memory[_SINCE][0]), start, scores)
             due, drawn = memory[_DUE], memory[_DRAWN]
-        size = self._start.batch_size
+        size = self._start.sizes.at(start)
         # What a source may still give is spread over the steps that are left.
-        ceilings = np.minimum(
-            self._ceilings, (self._allowed - due) / ((self._steps - start) * size)
-        )
+        ceilings = np.minimum(self._ceilings, (self._allowed - due) / self._draws_from(start))
         ceilings = ceilings.clip(min=0)
         weights, log_weights = bounded(log_weights, np.minimum(self._floors, ceilings), ceilings)
         counts = [drawn]
@@ -117,6 +115,10 @@ class Steered:
         state = {_LOG_WEIGHTS: log_weights, _DUE: due + weights * size * (stop - start)}
         state |= {MIX_WEIGHTS: weights, _DRAWN: counts[-1], _SINCE: np.array([start])}
         return self._start.by_counts(np.array(counts)), memory | state
+
+    def _draws_from(self, step: int) -> int:
+        sizes = self._start.sizes
+        return sizes.drawn_before(self.run_steps) - sizes.drawn_before(step)
 
     def _move(self, since: int, now: int, scores: Scores) -> np.ndarray:
         begin, end = (_SETTLING_STEPS + step - self._first_step for step in (since, now))

@@ -229,7 +229,8 @@ class Planner:
             memory={name: value.copy() for name, value in memory.items()},
             step_size=step_size,
             seed=window_seed(self.identity["seed"], index),
-            progress=(start + np.arange(len(rows))) / max(stop - 1, 1),
+            progress=(start + np.arange(len(rows)))
+            / max(getattr(self._order, "run_steps", stop) - 1, 1),
             oversample=rows.shape[1] // self._batch_size,
         )
         return replace(window, tokens=self._tokens) if self._tokens else window

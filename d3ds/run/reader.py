@@ -82,7 +82,12 @@ class Run:
 
         Each stage numbers its samples from 0. A step with a smaller batch is padded with -1.
         """
-        sizes = (size for store in self._stores.values() for _, size in store.batch_sizes())
+        sizes = (
+            size
+            for name, store in self._stores.items()
+            for first, size in store.batch_sizes()
+            if first < max(self._trained[name], 1)
+        )
         width = max(sizes, default=0)
         ledger, step = np.full((self.steps, width), -1), 0
         for name, store in self._stores.items():

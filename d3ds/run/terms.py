@@ -44,6 +44,8 @@ class Place(msgspec.Struct, frozen=True, omit_defaults=True):
     """Samples, numbered within the source, that were drawn and not used. They come first."""
     left: int = 0
     """Where sources are mixed by size: its draws until the end of the epoch."""
+    tokens: int = 0
+    """In all its samples, without padding."""
 
     @property
     def fingerprint(self) -> str:
@@ -58,6 +60,7 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     steps: int
     """The stage's length when it was last started."""
     batch_size: int
+    """The full size, after any `ramp`."""
     sources: list[Place]
     """In the order of their ids."""
     data: list[dict[str, Any]]
@@ -76,6 +79,8 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     """If the stage began as one shuffle: how many samples that drew of each of its sources."""
     is_closed: bool = False
     """Whether the stage had ended by then, so that no new setting lengthens it."""
+    ramp: list[tuple[int, int]] = []
+    """Each smaller batch size, after the step of the stage at which it ends."""
 
     def excluded_in(self, sample: int) -> list[slice]:
         """The tokens of the sample with this id that `data.exclude` covers."""

@@ -125,7 +125,7 @@ class Store:
         return last.first_step + last.steps
 
     def batch_sizes(self) -> list[tuple[int, int]]:
-        """Each batch size after the step, from 0, at which it began. Only amendments add any."""
+        """Each batch size after the step, from 0, at which a ramp or an amendment sets it."""
         sizes = self.attributes.get("batch_sizes", [(0, self.identity["batch_size"])])
         return [(step, size) for step, size in sizes]
 

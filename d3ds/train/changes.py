@@ -10,7 +10,7 @@ from d3ds.train.job import Job
 
 DRAWING = (
     *("data.train", "the weights of data.train", "mix", "train.batch_size"),
-    *("replay", "blend_steps"),
+    *("train.batch_ramp", "replay", "blend_steps"),
 )
 """The keys of a stage's identity that change which samples a step holds."""
 AMENDABLE = (*DRAWING, "data.exclude", "data.mask_repeats", "train.skip_steps")

@@ -14,6 +14,7 @@ from typing import IO, Any
 import msgspec
 
 from d3ds.config.loading import dump_config
+from d3ds.config.train import LENGTH_KEYS
 from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.files import LEASE, PARTIAL, Lock, write_atomically, writing_to
@@ -30,7 +31,15 @@ from d3ds.store.writer import forget_skips, record_skip
 from d3ds.train.amend import Amendment
 from d3ds.train.changes import Changes
 from d3ds.train.job import LOGS, Job
-from d3ds.train.rewind import LOCK, finish_rewind, lock_run, restate_store, unfinished_rewinds
+from d3ds.train.ramp import by_batch_size
+from d3ds.train.rewind import (
+    LOCK,
+    finish_rewind,
+    lock_run,
+    restate_store,
+    steps_by_stage,
+    unfinished_rewinds,
+)
 from d3ds.train.rules import (
     MIXING,
     RECORD,
@@ -74,24 +83,9 @@ class RunFolder:
 
     def check(self) -> None:
         """Refuse a folder that this job cannot start or go on in. Changes nothing."""
-        if not (self.path / RECORD).exists():
-            self._check_vacant()
-            return
-        read_record(self.path)
-        if self._lock is None:
-            lock_run(self.path).close()
-        if unfinished_rewinds(self.path):
-            raise D3dsError(f"{self._refusal}: a rewind was cut short; run `d3ds rewind` again")
-        if not has_saved_weights(self.path):
-            return
-        saved = manifest.checkpoints_in(self.checkpoints)
-        if (self.store / METADATA).exists():
-            open_stages(self.store)
-        elif saved:
-            raise D3dsError(f"{self._refusal}: {self.store} is missing; bring it back")
-        self._compare(manifest.checkpoint_step(saved[0]) if saved else 0)
-        self._job.adopt(self._terms())
-        self._check_length(saved)
+        self._check_folder()
+        if any(stage.drawing.ramp for stage in self._job.listed):
+            self._check_ramps()
 
     def has_checkpoints(self) -> bool:
         return bool(manifest.checkpoints_in(self.checkpoints))
@@ -106,7 +100,7 @@ class RunFolder:
         return trained == {stage.name: stage.steps for stage in self._job.plan(list(trained))}
 
     def finished_notice(self) -> str:
-        notice = f"{self.path} is already finished. Raise train.steps to extend it"
+        notice = f"{self.path} is already finished. Raise {self._length_key} to extend it"
         if self.amendment is None:
             return f"{notice}."
         return f"{notice}, or go back with `d3ds rewind`: no step is left for the amendment."
@@ -158,7 +152,7 @@ class RunFolder:
         terms = record.get("terms", {}) | {stage.name: msgspec.to_builtins(stage.history)}
         with writing_to(self.path):
             self._write_record(record | {"terms": terms})
-        restate_store(self.store / stage.name, stage.history)
+        restate_store(self.store / stage.name, stage.history, stage.config.train.batch_size)
         forget_skips(self.store / stage.name, trained)
 
     def log_skip(self, stage: Stage, step: int) -> None:
@@ -204,6 +198,26 @@ class RunFolder:
         for file in (self._metrics, self._lock):
             if file is not None:
                 file.close()
+
+    def _check_folder(self) -> None:
+        if not (self.path / RECORD).exists():
+            self._check_vacant()
+            return
+        read_record(self.path)
+        if self._lock is None:
+            lock_run(self.path).close()
+        if unfinished_rewinds(self.path):
+            raise D3dsError(f"{self._refusal}: a rewind was cut short; run `d3ds rewind` again")
+        if not has_saved_weights(self.path):
+            return
+        saved = manifest.checkpoints_in(self.checkpoints)
+        if (self.store / METADATA).exists():
+            open_stages(self.store)
+        elif saved:
+            raise D3dsError(f"{self._refusal}: {self.store} is missing; bring it back")
+        self._compare(manifest.checkpoint_step(saved[0]) if saved else 0)
+        self._job.adopt(self._terms())
+        self._check_length(saved)
 
     def _write_record(self, kept: dict[str, Any]) -> None:
         job = self._job
@@ -275,6 +289,13 @@ class RunFolder:
         # What a stage replays depends on the stages before it.
         return list(record["identity"]) == list(self._job.identity)
 
+    def _check_ramps(self) -> None:
+        """Only the batch sizes that are still to come must divide by the ranks."""
+        saved = manifest.checkpoints_in(self.checkpoints)
+        trained = steps_by_stage(self.path, manifest.checkpoint_step(saved[0])) if saved else {}
+        for stage in self._job.listed:
+            by_batch_size(stage, trained.get(stage.name, 0), stage.steps, self._job.ranks)
+
     def _check_vacant(self) -> None:
         nearest = next(path for path in [self.path, *self.path.absolute().parents] if path.exists())
         if not nearest.is_dir():
@@ -298,8 +319,14 @@ class RunFolder:
         asked = sum(stage.steps for stage in self._job.listed)
         if trained > asked and self._job.config.stage_order == "listed":
             raise D3dsError(
-                f"{self._refusal}: it has trained {trained} steps, and train.steps asks for {asked}"
+                f"{self._refusal}: it has trained {trained} steps, and {self._length_key} asks "
+                f"for {asked}"
             )
+
+    @property
+    def _length_key(self) -> str:
+        train = self._job.config.phases[-1].train
+        return next(f"train.{key}" for key in LENGTH_KEYS if getattr(train, key))
 
 
 def _finite(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,16 +22,16 @@ from d3ds.data.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.order.weights import weights_by_step
 from d3ds.plan.position import digest
-from d3ds.plan.replay import StoredOrder
 from d3ds.plan.schedule import Schedule
 from d3ds.run.manifest import checkpoints_in
 from d3ds.run.terms import Terms
 from d3ds.store.reader import find_root, open_stages
 from d3ds.train import deepspeed_json
 from d3ds.train.model import build_model, collate_for, load_architecture, model_fingerprint
+from d3ds.train.ramp import ramp_warning
 from d3ds.train.rehearsal import check_layout, check_model
 from d3ds.train.repeats import repeat_warnings
-from d3ds.train.replaying import followed, stretches
+from d3ds.train.replaying import check_replay
 from d3ds.train.rules import old_rules_warning, rules_for
 from d3ds.train.stages import Stage, plan_stage
 from d3ds.train.start import Start
@@ -112,6 +113,7 @@ class Job:
             if size and drawn > _MANY_EPOCHS * size
         ]
         found = [*self._old_rules_warnings(), *self._exclusion_warnings, *overdrawn]
+        found += filter(None, map(ramp_warning, self.listed))
         if self.start is not None and not checkpoints_in(self.config.output / "checkpoints"):
             found += repeat_warnings(self.start, self.listed)
         return found
@@ -196,7 +198,8 @@ class Job:
             has_target=self.target(stage.name) is not None,
             optimizer=self.optimizer,
         )
-        stage.schedule.check(run)
+        for size in {batch_size, *(size for _, size in stage.history[-1].ramp)}:
+            stage.schedule.check(replace(run, batch_size=size))
         steers = stage.config.mix.steer
         if steers and not run.has_target:
             raise D3dsError("mix.steer needs data.target: examples of what the model should learn")
@@ -207,9 +210,7 @@ class Job:
         if stage.scores and (missing := np.isnan(stage.scores()[stage.allowed()]).sum()):
             raise D3dsError(f"order.score: {missing:,} of the samples to train on have no score")
         if schedule.follows is not None:
-            last, _ = stretches(self, stage, followed(self, stage)[0])[-1]
-            identity = last.history[-1].store_identity()
-            StoredOrder(schedule.follows, identity, None).verify(stage.steps)
+            check_replay(self, stage, schedule.follows)
 
     def _check_deepspeed_settings(self) -> None:
         with redirect_stdout(sys.stderr):  # DeepSpeed's log takes the stream that it finds
@@ -246,13 +247,14 @@ class Job:
             "data.train": digest_of([part.fingerprint for part in parts]),
             "the weights of data.train": digest_of([part.weight for part in parts]),
             "train.batch_size": phase.train.batch_size,
+            "train.batch_ramp": digest_of(ramp) if (ramp := stage.history[-1].ramp) else None,
             "schedule.window": stage.schedule.window,
             "schedule.sketch_dim": phase.schedule.sketch_dim,
             "schedule.oversample": oversample if oversample > 1 else None,
             "mix": mix,
             "order or its scores": by_scores and digest_of(by_scores),
             "the length, which that order depends on,": by_scores
-            and (phase.train.steps or phase.train.epochs),
+            and (phase.train.steps or phase.train.epochs or phase.train.tokens),
             "order.subset": order.subset and digest(stage.allowed()[: sum(sizes)]),
             "replay": phase.replay,
             "blend_steps": phase.blend_steps,

@@ -54,11 +54,11 @@ def predicted_layout(job: Job, stage: Stage) -> tuple[Layout, str | None]:
 
 
 def predicted_work(job: Job, stage: Stage, layout: Layout) -> Work:
-    """Of the stage's first steps, or those after an amendment, as they are drawn."""
+    """Of the stage's first steps, or those after an amendment or a ramp, as they are drawn."""
     train = stage.config.train
     assert train.micro_batch_size is not None
     steps = min(stage.steps, _PREDICTED_STEPS, _PREDICTED_SAMPLES // train.batch_size + 1)
-    first = stage.history[-1].drawn_from
+    first = max([stage.history[-1].drawn_from, *(end for end, _ in stage.drawing.ramp)])
     drawn = stage.drawing.batches(first, first + steps)
     batches = map(stage.corpus.lengths, drawn[:, : train.batch_size])
     works = (layout.work(b, layout.arrange(b, job.ranks, train.micro_batch_size)) for b in batches)

@@ -109,11 +109,11 @@ class _Run:
         return str(by_influence(self._engine, self._job, done, self._probe_loss))
 
     def _train_stage(self, stage: Stage) -> None:
-        """In one stretch, unless it replays a run that was amended."""
+        """In one stretch, unless its batch size ramps up or it replays a run that was amended."""
         history, skipped = on_rank_zero(lambda: followed(self._job, stage))
-        for stretch, stop in on_all_ranks(lambda: stretches(self._job, stage, history)):
-            if self._state.stages[stage.name] < stop or stop == stage.steps:
-                self._train_until(stop, stretch, skipped)
+        trained = self._state.stages[stage.name]
+        for stretch, stop in on_all_ranks(lambda: stretches(self._job, stage, history, trained)):
+            self._train_until(stop, stretch, skipped)
 
     def _train_until(self, stop: int, stage: Stage, replayed_skips: set[int]) -> None:
         engine, state, metrics, folder = self._engine, self._state, self._metrics, self._folder
@@ -206,7 +206,7 @@ class _Run:
         on_rank_zero(lambda: record_sources(store / stage.name, *sources))
         on_rank_zero(lambda: self._folder.log_stage(stage, first_step))
         if self._state.scheduler is not None:
-            scheduler.load_state_dict(amended_state(self._state.scheduler, stage.history))
+            scheduler.load_state_dict(amended_state(self._state.scheduler, stage))
         return scheduler
 
     def _probe_loss(self, engine: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:

@@ -69,6 +69,8 @@ class Metrics:
         if tally.skipped:
             line["skipped"] = tally.skipped
         line |= self._masked_repeats(stage, recorded)
+        if stage.history[-1].ramp:
+            line["batch_size"] = stage.config.train.batch_size
         if stage.name:
             line["stage"] = stage.name
         if by_source := source_losses(stage.corpus, recorded):

@@ -32,6 +32,7 @@ def stage_progress(stage: Stage, done: int) -> Iterator[Callable[[int, dict[str,
 
     def show(step: int, metrics: dict[str, Any]) -> None:
         figures = f"loss {metrics['loss']:.4f}  lr {metrics['lr']:.2e}"
+        figures += f"  batch {metrics['batch_size']}" if "batch_size" in metrics else ""
         bar.update(task, completed=step, description=figures)
         if not has_bar and (step % stage.config.train.log_every == 0 or step == stage.steps):
             log.info("%s %d/%d  %s", label, step, stage.steps, figures)

@@ -33,7 +33,7 @@ def repeat_warnings(start: Start, stages: Sequence[Stage]) -> list[str]:
         for stage in stages:
             steps = min(stage.steps, max(_SAMPLES_TO_COMPARE // stage.drawing.batch_size, 1))
             order = stage.drawing if stage.config.mix.steer else stage.order
-            drawn = order.batches(0, steps).ravel()
+            drawn = stage.drawing.sizes.draws(order, 0, steps)
             is_seen = np.zeros(len(drawn), bool)
             for ids in _trained_ids(run, manifest.checkpoint_step(start.checkpoint), stage):
                 is_seen |= np.isin(drawn, ids)

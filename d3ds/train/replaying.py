@@ -1,6 +1,7 @@
 """`policy: replay` of a run that was amended: its sources, batch sizes and masks, step by step."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace as replace_terms
@@ -8,9 +9,11 @@ from msgspec.structs import replace as replace_terms
 from d3ds.config.run import RUN_RECORD
 from d3ds.data.masking import masked
 from d3ds.errors import D3dsError
+from d3ds.plan.replay import StoredOrder
 from d3ds.plan.schedule import Schedule
 from d3ds.run.terms import Terms, open_sources, read_terms, require_files
 from d3ds.store.reader import Store, find_root
+from d3ds.train.ramp import by_batch_size, listed_sizes
 from d3ds.train.stages import Stage
 
 if TYPE_CHECKING:
@@ -29,7 +32,39 @@ def followed(job: "Job", stage: Stage) -> tuple[list[Terms], set[int]]:
     return read_terms(run).get(name, []), Store(root).skipped()
 
 
-def stretches(job: "Job", stage: Stage, history: list[Terms]) -> list[tuple[Stage, int]]:
+def stretches(
+    job: "Job", stage: Stage, history: list[Terms], trained: int = 0
+) -> list[tuple[Stage, int]]:
+    """The rest of the stage, cut where the batch size or the followed run's terms change.
+
+    Each stretch comes with the step at which it ends. A finished stage has one with no step left,
+    whose scheduler restores the saved random state.
+    """
+    found, by_terms = [], _by_terms(job, stage, history)
+    for under_terms, stop in by_terms:
+        found += by_batch_size(under_terms, trained, stop, job.ranks)
+        trained = max(trained, stop)
+    return found or by_terms[-1:]
+
+
+def check_replay(job: "Job", stage: Stage, store: Path) -> None:
+    """Refuse an order in `store` that is of other data or batch sizes, too short, or damaged."""
+    last, _ = _by_terms(job, stage, followed(job, stage)[0])[-1]
+    own, theirs = listed_sizes(last.history), Store(find_root(store))
+    identity = last.history[-1].store_identity() | {"batch_size": own[0][1]}
+    StoredOrder(store, identity, None).verify(stage.steps)
+    for step in sorted(step for step, _ in [*own, *theirs.batch_sizes()] if step < stage.steps):
+        size = next(size for first, size in reversed(own) if first <= step)
+        if size != theirs.batch_size_at(step):
+            raise D3dsError(
+                f"cannot replay {store}: its step {step + 1} had {theirs.batch_size_at(step)} "
+                f"sequences, not {size}. Give that run's train.batch_size and train.batch_ramp."
+            )
+    if last is not stage:
+        stretches(job, stage, followed(job, stage)[0])  # each of its sizes must suit the ranks
+
+
+def _by_terms(job: "Job", stage: Stage, history: list[Terms]) -> list[tuple[Stage, int]]:
     """The stage under each of the followed run's terms, with the step at which those end."""
     if len(history) < 2:
         return [(stage, stage.steps)]
@@ -46,13 +81,6 @@ def stretches(job: "Job", stage: Stage, history: list[Terms]) -> list[tuple[Stag
     history = [replace_terms(t, sources=sources) for t in history if t.first_step < stage.steps]
     stops, found = [*(terms.first_step for terms in history[1:]), stage.steps], []
     for number, (terms, stop) in enumerate(zip(history, stops, strict=True), 1):
-        size = terms.batch_size
-        if size % job.ranks:
-            raise D3dsError(f"{refusal}: its batch of {size} does not divide by {job.ranks} ranks")
-        sizes = range(1, (train.micro_batch_size or 1) + 1)
-        micro = max(n for n in sizes if size % (n * job.ranks) == 0)
-        resized = train.model_copy(update={"batch_size": size, "micro_batch_size": micro})
-        config = stage.config.model_copy(update={"train": resized})
         corpus = masked(parts, terms.masks, job.tokenizer.eos_id)
-        found.append((replace(stage, config=config, corpus=corpus, history=history[:number]), stop))
+        found.append((replace(stage, corpus=corpus, history=history[:number]), stop))
     return found

@@ -37,6 +37,7 @@ from d3ds.store.reader import LOG, STORE_NAME, open_stages
 from d3ds.store.watched import WatchLog
 from d3ds.store.watched_changes import resize_sums, set_aside_watched
 from d3ds.store.writer import StoreWriter, list_stages, restate
+from d3ds.train.ramp import listed_sizes
 from d3ds.train.rules import read_record, write_record
 
 LOCK = ".lock"
@@ -126,13 +127,13 @@ def without_amendments(record: dict[str, Any], first: int) -> tuple[dict[str, An
     return record | earlier, before["config"]
 
 
-def restate_store(root: Path, history: list[Terms]) -> None:
-    """If the stage has a store yet."""
+def restate_store(root: Path, history: list[Terms], batch_size: int | None = None) -> None:
+    """If the stage has a store yet. `batch_size` is that of the next steps, within a ramp."""
     if not (root / METADATA).exists():
         return
     sources = [(source.name, source.samples) for source in history[-1].sources]
-    sizes = [(terms.first_step, terms.batch_size) for terms in history]
-    restate(root, history[-1].store_identity(), sources, sizes)
+    identity = history[-1].store_identity() | ({"batch_size": batch_size} if batch_size else {})
+    restate(root, identity, sources, listed_sizes(history))
     if watched := WatchLog.find(root):  # less the sources of an amendment that was undone
         resize_sums(root, min(watched.sources, len(sources)))
 

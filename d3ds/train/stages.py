@@ -17,6 +17,7 @@ from d3ds.config.run import StageConfig
 from d3ds.data.corpus import Corpus, Part
 from d3ds.data.exclusions import Exclusions
 from d3ds.data.masking import Masks, masked
+from d3ds.data.parts import TextPart
 from d3ds.data.scores import read_per_sample, scores_for
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.data.tokens.cache import Cache
@@ -25,9 +26,11 @@ from d3ds.order import build
 from d3ds.order.base import Order
 from d3ds.order.continued import Continued, continued
 from d3ds.order.mixture import Mixture
+from d3ds.order.ramp import Ramp
 from d3ds.order.shuffle import Shuffle, UnmixedShuffle
 from d3ds.plan.schedule import Schedule
 from d3ds.run.terms import Place, Terms, open_sources
+from d3ds.train.ramp import ramp_of
 
 OpenTrain = Callable[[DataConfig], list[Part]]
 """The training sources of a `data:` section."""
@@ -64,8 +67,15 @@ class Stage:
         if isinstance(self.drawing, Mixture):
             counts = zip(self.history[-1].sources, self.counts(), strict=False)
             return [float(source.used + count) for source, count in counts]
-        share = self.steps * self.drawing.batch_size / len(self.corpus)
+        share = self.drawing.sizes.drawn_before(self.steps) / len(self.corpus)
         return [share * len(part) for part in self.corpus.parts]
+
+    def tokens(self) -> int:
+        """In the samples that it trains on."""
+        steps = max(self.steps, self.history[-1].drawn_from)
+        return round(
+            _tokens_drawn(self.drawing, self.history[-1], steps) / self.schedule.oversample
+        )
 
     def counts(self) -> list[int]:
         """Of a mixture: its draws from each component, since any amendment changed them."""
@@ -96,15 +106,18 @@ def plan_stage(
         config.schedule, f"stage '{config.name}': schedule." if config.name else "schedule."
     )
     per_step = train.batch_size * schedule.oversample
+    ramp = ramp_of(train, Fraction(sum(map(_tokens_in, own)), sum(map(len, own)) or 1))
+    drawn_ramp = [(end, size * schedule.oversample) for end, size in ramp]
     is_plain = not config.name and own[0].weight is None and config.mix == MixConfig()
     is_redrawn = bool(recorded and recorded[-1].drawn_from)
     drawing: build.Drawing
     if is_plain and order.subset is None and not is_redrawn:
-        parts, drawing, size = own, _shuffle(config, own, per_step), sum(map(len, own))
+        parts, drawing, size = own, _shuffle(config, own, per_step, drawn_ramp), sum(map(len, own))
     elif config.data.unmixed_batches:
         raise D3dsError("data.unmixed_batches: this does not go with weights, a subset or stages")
     else:
         parts, drawing = _mix(config, earlier, open_train, per_step)
+        drawing = replace(drawing, ramp=drawn_ramp)
         size = sum(each.size for each in drawing.components[: len(own)])
     if size < per_step:
         where = f"stage '{config.name}': " if config.name else ""
@@ -114,13 +127,19 @@ def plan_stage(
         )
     masks = Masks(exclusions.spans(parts), config.data.mask_repeats)
     terms = _first_terms(config, earlier, parts, len(own), drawing, masks)
+    terms = structs.replace(terms, ramp=ramp)
     if recorded:
         terms = _renamed(recorded[-1], terms)
     if is_redrawn:
         assert isinstance(drawing, Mixture)
         parts = open_sources([terms], None, parts)
         drawing = continued(drawing, terms, _places_after(earlier))
-    steps = train.steps or _steps_for(math.ceil(Fraction(str(train.epochs)) * size), drawing, terms)
+    if train.tokens:
+        steps = _steps_for_tokens(train.tokens * schedule.oversample, drawing, terms)
+    elif train.epochs:
+        steps = _steps_for(math.ceil(Fraction(str(train.epochs)) * size), drawing, terms)
+    else:
+        steps = train.steps or 0
     corpus = masked(parts, masks, tokenizer.eos_id)
     history = [*recorded[:-1], structs.replace(terms, steps=steps)]
     stage = Stage(config, schedule, corpus, drawing, steps, drawing, history)
@@ -140,11 +159,36 @@ def plan_stage(
 def _steps_for(samples: int, drawing: build.Drawing, terms: Terms) -> int:
     """How many steps draw this many of the stage's own samples."""
     if not isinstance(drawing, Mixture):
-        return -(-samples // drawing.batch_size)
+        return drawing.sizes.step_of(samples - 1) + 1
     if terms.is_closed:
         return terms.drawn_from
     rest = samples - terms.progress
     return bisect_left(range(2**48), rest, lo=terms.drawn_from, key=drawing.own_samples)
+
+
+def _steps_for_tokens(tokens: int, drawing: build.Drawing, terms: Terms) -> int:
+    """How many steps draw this many tokens, with those of replayed samples."""
+    if terms.is_closed:
+        return terms.drawn_from
+    drawn = partial(_tokens_drawn, drawing, terms)
+    return bisect_left(range(2**60), tokens, lo=terms.drawn_from, key=drawn)
+
+
+def _tokens_drawn(drawing: build.Drawing, terms: Terms, steps: int) -> Fraction:
+    """By the first `steps` steps. A conversation counts as the mean length of its source's."""
+    sources = terms.sources
+    if not isinstance(drawing, Mixture):
+        mean = Fraction(sum(s.tokens for s in sources), sum(s.samples for s in sources))
+        return drawing.sizes.drawn_before(steps) * mean
+    counts = zip(sources, drawing.counts(steps), strict=True)
+    return sum(
+        (Fraction((s.used + count) * s.tokens, s.samples or 1) for s, count in counts), Fraction(0)
+    )
+
+
+def _tokens_in(part: Part) -> int:
+    """Text has a rest that fills no sample."""
+    return len(part) * part.seq_len if isinstance(part, TextPart) else part.stats.tokens
 
 
 def _first_terms(
@@ -163,9 +207,8 @@ def _first_terms(
             component = drawing.components[number]
             size, waiting = component.size, list(component.waiting)
         files = [segment.domain.digest for segment in part.segments]
-        sources.append(
-            Place(part.name, key, len(part), files, size, number < own, 0, waiting, size)
-        )
+        place = Place(part.name, key, len(part), files, size, number < own, 0, waiting, size)
+        sources.append(structs.replace(place, tokens=_tokens_in(part)))
     sections = [config.data, *(_cut_as(s.config, config) for s in _replayed(config, earlier))]
     unread = {"valid", "target", "exclude", "mask_repeats"}
     return Terms(
@@ -188,10 +231,14 @@ def _renamed(recorded: Terms, listed: Terms) -> Terms:
     return structs.replace(recorded, sources=sources, data=listed.data)
 
 
-def _shuffle(config: StageConfig, parts: list[Part], per_step: int) -> Shuffle | UnmixedShuffle:
+def _shuffle(
+    config: StageConfig, parts: list[Part], per_step: int, ramp: Ramp
+) -> Shuffle | UnmixedShuffle:
     sizes = [len(part) for part in parts]
     if not config.data.unmixed_batches:
-        return Shuffle(sum(sizes), per_step, config.train.seed)
+        return Shuffle(sum(sizes), per_step, config.train.seed, ramp)
+    if ramp:
+        raise D3dsError("data.unmixed_batches: this does not go with train.batch_ramp")
     if min(sizes) < per_step:
         name = min(parts, key=len).name
         raise D3dsError(f"data.unmixed_batches: source '{name}' is too small for one batch")

@@ -9,9 +9,9 @@ from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
 from d3ds.integrations.scheduler import Scheduler
-from d3ds.run.terms import Terms
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
+from d3ds.train.stages import Stage
 
 STATE_VERSION = 2
 
@@ -35,16 +35,18 @@ class State:
     objective: dict[str, Any] = field(default_factory=dict)
 
 
-def amended_state(saved: dict[str, Any], history: list[Terms]) -> dict[str, Any]:
-    """A scheduler's state under the latest terms, which may have begun since it was saved."""
+def amended_state(saved: dict[str, Any], stage: Stage) -> dict[str, Any]:
+    """A scheduler's state under the terms and the batch size that hold now, which may be new."""
+    history, size = stage.history, {"batch_size": stage.config.train.batch_size}
     terms, position = history[-1], saved["position"]
     if len(history) == 1 or terms.first_step != position["step"]:
-        return saved
+        return saved | {"identity": saved["identity"] | size}
     if terms.drawn_from == position["step"]:  # the rest of the window waits in `terms`
         window = position["window"]
         trained = window["samples"][: position["step"] - window["first_step"]]
         position = position | {"window": window | {"samples": trained}}
-    return saved | {"identity": saved["identity"] | terms.store_identity(), "position": position}
+    identity = saved["identity"] | terms.store_identity() | size
+    return saved | {"identity": identity, "position": position}
 
 
 class Checkpoints:

@@ -93,6 +93,20 @@ def test_no_sample_is_lost_or_repeated(config, tmp_path, seed):
     cli("store", "verify", tmp_path / "run")
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_nor_while_the_batch_ramps_up(config, tmp_path, seed):
+    generator = random.Random(seed)
+
+    def ramped(sources, batch_size):
+        ramp = {"start": 1, "steps": 20 + 5 * len(sources)}
+        return config(sources, batch_size, steps=500, batch_ramp=ramp)
+
+    step = live(tmp_path, generator, ramped, lives=6)
+    train_on_paper(ramped(SIZES, 8), step + 90, amend=True)
+    assert_even(tmp_path, since=step + 40)
+    cli("store", "verify", tmp_path / "run")
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_nor_over_stages_that_share_and_replay_sources(config, tmp_path, seed):
     def staged(sources, batch_size):

@@ -14,6 +14,7 @@ from d3ds.run import manifest
 from d3ds.store.writer import list_stages
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
+from d3ds.train.replaying import stretches
 from d3ds.train.state import amended_state
 
 
@@ -27,17 +28,26 @@ def train_on_paper(values, until=10**9, amend=False):
         job.adopt(folder.begin(0, sum(state["stages"].values())))
         for stage in job.listed[max(len(state["stages"]) - 1, 0) :]:
             if sum(state["stages"].values()) < until:
-                _train_stage(folder, stage, state, until)
+                _train_stage(job, folder, stage, state, until)
     return sum(state["stages"].values())
 
 
-def _train_stage(folder, stage, state, until):
-    stages, is_begun = state["stages"], stage.name in state["stages"]
-    stages.setdefault(stage.name, 0)
+def _train_stage(job, folder, stage, state, until):
+    stages = state["stages"]
+    if stage.name not in stages:
+        stages[stage.name], state["position"] = 0, None
     if stage.name:
         list_stages(folder.store, list(stages))
+    for stretch, stop in stretches(job, stage, [], stages[stage.name]):
+        if sum(stages.values()) < until:
+            _train_stretch(folder, stretch, stop, state, until)
+
+
+def _train_stretch(folder, stage, stop, state, until):
+    stages = state["stages"]
     folder.record_terms(stage, stages[stage.name])
     identity = stage.history[-1].store_identity() | {"seed": 0, "window": stage.schedule.window}
+    identity["batch_size"] = stage.config.train.batch_size
     planner = Planner(
         stage.order,
         stage.schedule,
@@ -47,16 +57,16 @@ def _train_stage(folder, stage, state, until):
     )
     folder.log_stage(stage, sum(stages.values()) - stages[stage.name])
     with closing(planner):
-        resumed = amended_state(state, stage.history)["position"] if is_begun else None
+        resumed = state["position"] and amended_state(state, stage)["position"]
         planner.open(resumed and Position.from_plain(resumed))
         planner.record_progress()
-        while stages[stage.name] < stage.steps and sum(stages.values()) < until:
-            planner.upcoming(stage.steps)
+        while stages[stage.name] < stop and sum(stages.values()) < until:
+            planner.upcoming(stop)
             planner.count_step()
             stages[stage.name] += 1
             step = sum(stages.values())
+            state |= {"identity": identity, "position": planner.position.to_plain()}
             if step % stage.config.train.checkpoint_every == 0 or stages[stage.name] == stage.steps:
-                state |= {"identity": identity, "position": planner.position.to_plain()}
                 checkpoint = folder.checkpoints / manifest.checkpoint_name(step)
                 checkpoint.mkdir(parents=True)
                 (checkpoint / "state").write_text(json.dumps(state))
