@@ -2,13 +2,18 @@
 
 import io
 import logging
+import os
 import re
 import sys
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
 
 log = logging.getLogger("d3ds")
+
+_WARNED_VARIABLE = "D3DS_WARNED"
+_MOST_PASSED_ON = 5000  # a variable holds 128 kB
 
 
 # All control characters but tab and newline; those that reorder text; and undecodable bytes.
@@ -48,11 +53,20 @@ class _Formatter(logging.Formatter):
 
 
 class _Handler(logging.Handler):
-    """Writes to standard error."""
+    """Writes to standard error. It gives no warning that it or its parent process has given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.warned = set(os.environ.get(_WARNED_VARIABLE, "").split())
 
     def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record)
+        if record.levelno == logging.WARNING:
+            if (mark := f"{zlib.crc32(text.encode()):x}") in self.warned:
+                return
+            self.warned.add(mark)
         # Looked up each time, because a live progress bar replaces sys.stderr.
-        print(self.format(record), file=sys.stderr, flush=True)
+        print(text, file=sys.stderr, flush=True)
 
 
 def show_logs(level: int = logging.INFO) -> None:
@@ -62,6 +76,12 @@ def show_logs(level: int = logging.INFO) -> None:
     log.handlers = [handler]
     log.setLevel(level)
     log.propagate = False
+
+
+def warnings_given() -> dict[str, str]:
+    """For the environment of ranks, which open the data that their launcher has opened."""
+    marks = [mark for each in log.handlers if isinstance(each, _Handler) for mark in each.warned]
+    return {_WARNED_VARIABLE: " ".join(marks[:_MOST_PASSED_ON])}
 
 
 @contextmanager

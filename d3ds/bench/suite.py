@@ -11,6 +11,7 @@ from d3ds.console import table
 from d3ds.errors import D3dsError
 
 _FUNCTIONS = {"step": "steps.run_step", "memory": "steps.run_memory"}
+_ON_RANKS = ("step", "record", "layout", "watch", "steer", "select", "memory", "sizing", "fidelity")
 
 
 def run_here(name: str, options: Options) -> list[Figure]:
@@ -21,7 +22,7 @@ def run_here(name: str, options: Options) -> list[Figure]:
 def run(name: str, options: Options, ranks: int | None) -> list[Figure]:
     from d3ds.train.launcher import choose_ranks, gpu_count
 
-    if name not in ("step", "record", "layout", "watch", "steer", "select", "memory", "fidelity"):
+    if name not in _ON_RANKS:
         return run_here(name, options)
     ranks = choose_ranks(ranks or gpu_count() or 2)
     sizes = {"memory": sorted({max(ranks // 2, 1), ranks}), "fidelity": [1]}

@@ -23,6 +23,7 @@ BENCHMARKS = (
     "steer",
     "select",
     "memory",
+    "sizing",
     "scale",
     "fidelity",
 )
@@ -39,7 +40,7 @@ BENCHMARKS = (
 @click.option(
     "--ranks",
     type=click.IntRange(min=1),
-    help="For step, record, layout, watch, select and memory.  [default: one per GPU, or 2]",
+    help="For the benchmarks that train.  [default: one per GPU, or 2]",
 )
 @click.option(
     "--config",

@@ -49,7 +49,19 @@ def train(config: Path, ranks: int | None, overrides: tuple[str, ...], amend: bo
 @click.command()
 @config_options
 @_amend_option
-def check(config: Path, ranks: int | None, overrides: tuple[str, ...], amend: bool) -> None:
+@click.option(
+    "--gpu-memory",
+    type=click.FloatRange(min=0, min_open=True, max=1e6),
+    metavar="GB",
+    help="Of each GPU that will train.  [default: this machine's, or 80]",
+)
+def check(
+    config: Path,
+    ranks: int | None,
+    overrides: tuple[str, ...],
+    amend: bool,
+    gpu_memory: float | None,
+) -> None:
     """Show what CONFIG would do, and fail on anything that would fail later. Needs no GPU."""
     from d3ds.train.intake import load_and_warn
 
@@ -58,7 +70,7 @@ def check(config: Path, ranks: int | None, overrides: tuple[str, ...], amend: bo
     from d3ds.train.launcher import choose_ranks
     from d3ds.train.preview import preview
 
-    click.echo(preview(loaded, ranks or choose_ranks(None), amend))
+    click.echo(preview(loaded, ranks or choose_ranks(None), amend, gpu_memory))
 
 
 def run_training(

@@ -21,13 +21,12 @@ from d3ds.randomness import seed_all
 from d3ds.run.manifest import read_manifest
 from d3ds.train.job import Job
 from d3ds.train.loss import language_loss
-from d3ds.train.model import build_model
+from d3ds.train.model import DTYPES, build_model
 from d3ds_kernels.hashing import key_of
 
 __all__ = ["build_engine", "keep_partitioning", "language_loss"]
 
 _PARTITIONED_FROM = 1_000_000_000  # parameters: in fp32, 8 ranks would take 32 GB of their host
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def build_engine(job: Job, resumes: bool = False) -> Any:
@@ -37,7 +36,7 @@ def build_engine(job: Job, resumes: bool = False) -> Any:
     settings, start = job.deepspeed_settings(precision, on_gpu), None if resumes else job.start
     seed_all(config.train.seed)
     with _partitioning(settings) if is_partitioned(job) else nullcontext():
-        model = build_model(config.model, job.architecture, dtype=_DTYPES[precision])
+        model = build_model(config.model, job.architecture, dtype=DTYPES[precision])
     keeps_optimizer = not resumes and _keeps_optimizer(job, precision)
     if start is not None and not keeps_optimizer:
         log.info("%s gives the weights; the optimizer starts afresh", start.checkpoint)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from d3ds.console import log
+from d3ds.console import log, warnings_given
 from d3ds.errors import D3dsError
 from d3ds.train.stopping import PARENT_VARIABLE, STOP_SIGNALS, STOPPED_EXIT_CODE
 
@@ -64,7 +64,7 @@ def launch_command(
     import of torch, drop signals, and take GPUs outside CUDA_VISIBLE_DEVICES.
     """
     check_gpus()
-    environment = {**os.environ, PARENT_VARIABLE: str(os.getpid())}
+    environment = {**os.environ, **warnings_given(), PARENT_VARIABLE: str(os.getpid())}
     # With the environment not activated, DeepSpeed would not find its own ninja.
     environment["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
     devices = [str(index) for index in range(ranks)]

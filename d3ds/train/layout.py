@@ -1,7 +1,9 @@
 """The layout that a job's steps get, and what `d3ds check` predicts of it."""
 
+import math
+from collections.abc import Iterator
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from d3ds.data.parts import TextPart
 from d3ds.data.samples import count_targets
 from d3ds.integrations.laying_out import choose_layout, width_of
 from d3ds.loading.batches import Loader
-from d3ds.loading.layout import Layout, Work
+from d3ds.loading.layout import Layout, Passes, Work
 from d3ds.loading.unpadded import language_model_in, why_padding_is_needed
 from d3ds.train.job import Job
 from d3ds.train.stages import Stage
@@ -54,12 +56,39 @@ def predicted_layout(job: Job, stage: Stage) -> tuple[Layout, str | None]:
 
 
 def predicted_work(job: Job, stage: Stage, layout: Layout) -> Work:
-    """Of the stage's first steps, or those after an amendment or a ramp, as they are drawn."""
+    works = (layout.work(*step) for step in _predicted_steps(job, stage, layout))
+    return reduce(Work.plus, works)
+
+
+class Pass(NamedTuple):
+    """One micro-batch on one rank."""
+
+    rows: int
+    length: int
+    """Of each row. Without padding there is one row, of all the samples."""
+    is_repeated: bool
+    """Whether a step has more passes than one, so that gradients wait through the next."""
+
+
+def largest_pass(job: Job, stage: Stage) -> Pass:
+    """The one with the most token positions."""
+    layout, _ = predicted_layout(job, stage)
+    shapes, most_passes = [], 1
+    for sizes, passes in _predicted_steps(job, stage, layout):
+        most_passes = max(most_passes, len(passes))
+        is_joined = layout.mode == "unpadded" and not layout.is_in_turn(sizes)
+        for tokens in (sizes[part, 0] for parts in passes for part in parts if len(part)):
+            shapes.append((1, tokens.sum()) if is_joined else (len(tokens), tokens.max()))
+    rows, length = max(shapes, key=math.prod)
+    return Pass(rows, int(length), most_passes > 1)
+
+
+def _predicted_steps(job: Job, stage: Stage, layout: Layout) -> Iterator[tuple[np.ndarray, Passes]]:
+    """The sizes and passes of the stage's first steps after any amendment or ramp, as drawn."""
     train = stage.config.train
     assert train.micro_batch_size is not None
     steps = min(stage.steps, _PREDICTED_STEPS, _PREDICTED_SAMPLES // train.batch_size + 1)
     first = max([stage.history[-1].drawn_from, *(end for end, _ in stage.drawing.ramp)])
-    drawn = stage.drawing.batches(first, first + steps)
-    batches = map(stage.corpus.lengths, drawn[:, : train.batch_size])
-    works = (layout.work(b, layout.arrange(b, job.ranks, train.micro_batch_size)) for b in batches)
-    return reduce(Work.plus, works)
+    for drawn in stage.drawing.batches(first, first + steps):
+        sizes = stage.corpus.lengths(drawn[: train.batch_size])
+        yield sizes, layout.arrange(sizes, job.ranks, train.micro_batch_size)

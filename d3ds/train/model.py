@@ -21,6 +21,7 @@ from d3ds.extras import require
 # transformers accepts these, though a config has no attribute of that name.
 _PASSING_SETTINGS = ("attn_implementation", "rope_theta", "rope_scaling")
 _POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 
 

@@ -3,22 +3,23 @@
 from itertools import groupby, takewhile
 
 import numpy as np
-import torch
 
+from d3ds.config.deepspeed import lookup
 from d3ds.config.run import RunConfig
 from d3ds.console import counted, table
 from d3ds.data.parts import Part, TextPart
 from d3ds.data.samples import IGNORED, Sample
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.loading.layout import Layout
-from d3ds.order.base import count_windows
 from d3ds.order.steered import Steered
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
 from d3ds.train.layout import predicted_layout, predicted_work
-from d3ds.train.model import uses_flash_attention
+from d3ds.train.needs import Needs
+from d3ds.train.rates import learning_rate, warmup_steps
 from d3ds.train.stages import Stage
 from d3ds.train.validation import validation_ids, validation_sources
+from d3ds.train.windows import first_wait, windows_of
 from d3ds.watch.keeping import describe_watch
 from d3ds.watch.steering import PROBE_SHARE
 
@@ -27,7 +28,7 @@ _STEERED = "mix: those are the starting shares; steering will move them toward d
 _COLUMNS = ("documents", "tokens", "samples", "share", "epochs", "truncated", "dropped", "skipped")
 
 
-def preview(config: RunConfig, ranks: int, amend: bool = False) -> str:
+def preview(config: RunConfig, ranks: int, amend: bool = False, gpu_gb: float | None = None) -> str:
     job = Job(config, ranks)
     job.check()
     folder = RunFolder(job, amend)
@@ -45,23 +46,23 @@ def preview(config: RunConfig, ranks: int, amend: bool = False) -> str:
         lines.append("stages: shown as listed; influence will choose their order")
     for stage in job.listed:
         lines += ["", *_describe(job, stage)]
-    lines += [f"warning: {warning}" for warning in folder.warnings()]
-    if uses_flash_attention(job.architecture) and not torch.accelerator.is_available():
-        lines.append("warning: FlashAttention needs a GPU, so this config cannot train here")
-    return "\n".join([*lines, "", "No problems found."])
+    needs = Needs(job, gpu_gb)
+    lines += ["", *needs.describe(), *(f"not checked: {what}" for what in needs.unchecked())]
+    lines += [f"warning: {warning}" for warning in [*folder.warnings(), *needs.warnings]]
+    verdict = (
+        "The config is valid, but the run may not fit." if needs.warnings else "No problems found."
+    )
+    return "\n".join([*lines, "", verdict])
 
 
 def _describe(job: Job, stage: Stage) -> list[str]:
     train, schedule = stage.config.train, stage.schedule
     assert train.micro_batch_size is not None
     passes = train.batch_size // (train.micro_batch_size * job.ranks)
-    windows = count_windows(
-        0, stage.steps, schedule.window, stage.drawing.batch_size, stage.order.epoch
-    )
+    windows = sum(count for _, count, _ in windows_of(stage))
     share, longest = schedule.measured_share(train.batch_size), min(schedule.window, stage.steps)
     cost = 1 + share * schedule.passes(train.batch_size, job.ranks, longest)
     if isinstance(stage.order, Steered):
-        windows = stage.order.count_windows(0, stage.steps, schedule.window)
         cost += PROBE_SHARE
     method = f", probing {share:.0%} of the windows" if share < 1 else ""
     valid = ", ".join(
@@ -75,18 +76,46 @@ def _describe(job: Job, stage: Stage) -> list[str]:
         f"batch: {counted(train.batch_size, 'sequence')} = {counted(job.ranks, 'rank')} x "
         f"{train.micro_batch_size} per micro-batch x {counted(passes, 'accumulation step')}, "
         f"of up to {stage.config.data.seq_len} tokens",
+        *_ramp(stage),
         _layout(job, stage),
-        f"steps: {stage.steps:,}, in {counted(windows, 'window')} of up to {schedule.window}",
+        f"steps: {stage.steps:,}, in {counted(windows, 'window')} of up to {schedule.window}; "
+        f"{stage.tokens():,} tokens",
+        _rates(job, stage),
         _sources(stage),
         *([_STEERED] if stage.config.mix.steer else []),
         f"validation samples: {valid or 'none'}",
         f"schedule: {schedule.describe()}{method}; "
         f"expected cost {cost:.2f} times plain training, counting model passes",
-        f"store: at most {schedule.store_bytes(train.batch_size, windows, longest) / 1e6:,.1f} MB",
+        f"first plan: {first_wait(stage, job.ranks)}",
         *([_watched(job, stage)] if schedule.watches else []),
         f"example from {first_part.name}, with the trained tokens in [[ ]]:",
         _example(stage.corpus[example], job.tokenizer),
     ]
+
+
+def _ramp(stage: Stage) -> list[str]:
+    if not (ramp := stage.history[-1].ramp):
+        return []
+    first, (end, _) = ramp[0][1], ramp[-1]
+    return [
+        f"ramp: from {counted(first, 'sequence')}, in {counted(len(ramp), 'increase')}; "
+        f"the full batch from step {end + 1:,} on"
+    ]
+
+
+def _rates(job: Job, stage: Stage) -> str:
+    train = stage.config.train
+    if scheduler := lookup(job.deepspeed, "scheduler.type"):
+        settings = job.deepspeed_settings("fp32", on_gpu=False)
+        steps = lookup(settings, "scheduler.params.warmup_num_steps")
+        length = "" if steps is None else f"{counted(steps, 'step')}, "
+        return f"warm-up: {length}by the {scheduler} of {job.config.deepspeed}"
+    steps = warmup_steps(train, stage.steps)
+    text = f"warm-up: {counted(steps, 'step')}, to a learning rate of {train.lr:g}"
+    if steps >= stage.steps:
+        return f"{text}; training ends before that"
+    last = learning_rate(train, stage.steps, stage.steps)
+    return f"{text}; then {train.lr_schedule}" + (f", to {last:g}" if last != train.lr else "")
 
 
 def _layout(job: Job, stage: Stage) -> str:

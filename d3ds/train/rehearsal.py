@@ -1,8 +1,6 @@
 """Finding out on a CPU, before any rank starts, whether the model can take a training step.
 
-A forward and a backward pass run through a stand-in for the model. It has the real widths and
-settings, but a small vocabulary, one working layer of each kind, and matrices that all share one
-random buffer. So its cost follows the model's width, and not its depth or its number of experts.
+A forward and a backward pass run through a stand-in for the model.
 """
 
 from pathlib import Path
@@ -20,9 +18,9 @@ from d3ds.errors import D3dsError
 from d3ds.files import read_users_json
 from d3ds.loading.unpadded import language_model_in, why_padding_is_needed
 from d3ds.train.loss import language_loss, run_model
-from d3ds.train.model import blaming, build_model, for_cpu, uses_flash_attention
+from d3ds.train.model import blaming, build_model, uses_flash_attention
+from d3ds.train.stand_in import VOCABULARY, stand_in
 
-_VOCABULARY = 64
 _FEWEST_TOKENS, _FEWEST_PACKED_TOKENS = 16, 192  # some models mix tokens in blocks of 128
 _MOST_TOKENS = 1024
 _MULTIPLICATIONS = 10**9  # a narrow model is given as many tokens as fit in these
@@ -110,10 +108,11 @@ def rehearse(
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         with blaming(f"model: this {kind} model fails in a training step; check model.settings"):
-            network, size = _stand_in(model, architecture)
+            network, size, _ = stand_in(model, architecture)
+            network.requires_grad_(False)
             fewest = _FEWEST_PACKED_TOKENS if packing else _FEWEST_TOKENS
             length = min(seq_len, max(fewest, min(_MULTIPLICATIONS // size, _MOST_TOKENS)))
-            ids = torch.randint(_VOCABULARY // 2, _VOCABULARY, [length]).numpy()
+            ids = torch.randint(VOCABULARY // 2, VOCABULARY, [length]).numpy()
             with _EmbeddingGradients(network):
                 language_loss(network, collate([Sample(ids, ids)])).backward()
         if packing and not _keeps_conversations_apart(network, collate, ids):
@@ -183,73 +182,3 @@ class _EmbeddingGradients:
             if output.grad is not None and output.shape[:2] == (1, length):
                 reached |= output.grad[0].flatten(1).ne(0).any(dim=1)
         return reached
-
-
-def _stand_in(model: ModelConfig, architecture: Any) -> tuple[Any, int]:
-    """The stand-in, and the number of parameters in its working matrices."""
-    small = for_cpu(architecture)
-    text = small.get_text_config()
-    copies = [k for k, v in vars(text).items() if "vocab_size" in k and v == text.vocab_size]
-    text.update(dict.fromkeys(["vocab_size", *copies], _VOCABULARY))
-    if (getattr(text, "pad_token_id", None) or 0) >= _VOCABULARY:
-        text.pad_token_id = 0
-    small._experts_implementation = "eager"  # it takes one expert at a time, so copies none
-    network = build_model(model, small, weights=False)
-    _replace(
-        network, torch.nn.Module.named_buffers, lambda old: torch.zeros_like(old, device="cpu")
-    )
-    network.initialize_weights()  # this fills the buffers, such as rotary angles
-    idle = _skip_repeated_layers(network, getattr(text, "layer_types", None) or [])
-    tables = {m.weight for m in network.modules() if isinstance(m, torch.nn.Embedding)}
-
-    def stored_shape(parameter: torch.Tensor) -> torch.Size:
-        """Experts all share one matrix, and the rows of a long table share one row."""
-        is_long_table = parameter in tables and len(parameter) > _VOCABULARY
-        return parameter.shape[-1:] if is_long_table else parameter.shape[-2:]
-
-    sizes = [stored_shape(p).numel() for p in network.parameters() if p not in idle]
-    numbers = (0.02 * torch.randn(65_537)).repeat(max(sizes) // 65_537 + 1)
-
-    def random_like(old: torch.Tensor) -> torch.nn.Parameter:
-        # Not the model's own first weights: a gate that starts at zero would hide a leak.
-        shape = stored_shape(old)
-        if old in idle:
-            values = torch.zeros(())
-        elif old.ndim < 2:
-            values = torch.rand(shape) + 0.5
-        else:
-            values = numbers[: shape.numel()].view(shape)
-        return torch.nn.Parameter(values.to(old.dtype).expand(old.shape), requires_grad=False)
-
-    _replace(network, torch.nn.Module.named_parameters, random_like)
-    return network, sum(sizes)
-
-
-def _replace(network: Any, named_tensors: Any, make: Any) -> None:
-    for module in network.modules():
-        for name, old in list(named_tensors(module, recurse=False, remove_duplicate=False)):
-            setattr(module, name, make(old))
-
-
-def _skip_repeated_layers(network: Any, layer_types: list[str]) -> set[torch.Tensor]:
-    """A layer like an earlier one just repeats the last output. Returns the idle parameters."""
-    depth = getattr(network.config.get_text_config(), "num_hidden_layers", None)
-    stacks = (
-        m for m in network.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth
-    )
-    outputs: list[Any] = []
-    seen = set()
-    idle: set[torch.Tensor] = set()
-    used: set[torch.Tensor] = set()
-    for number, layer in enumerate(next(stacks, ())):
-        shapes = tuple((name, p.shape) for name, p in layer.named_parameters())
-        flags = tuple(v for m in layer.modules() for v in vars(m).values() if isinstance(v, bool))
-        kind = (type(layer), shapes, flags, *layer_types[number : number + 1])
-        if kind in seen:
-            layer.forward = lambda *_, **__: outputs[-1]
-            idle.update(layer.parameters())
-        else:
-            seen.add(kind)
-            layer.register_forward_hook(lambda _, __, output: outputs.append(output))
-            used.update(layer.parameters())
-    return idle - used

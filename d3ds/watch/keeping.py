@@ -125,6 +125,18 @@ class Keeper:
             self.save()
 
 
+def watch_bytes(
+    dim: int, settings: ScheduleConfig, steps: int, batch_size: int, sources: int
+) -> tuple[int, int]:
+    """What a store keeps for good, and what it keeps of single samples."""
+    kept = min(steps_within(settings.watch_gb * 1e9, batch_size, dim), steps)
+    periods, step = 0, 0
+    while step < steps:
+        periods, step = periods + 1, period_of(step).stop
+    for_good = periods * sums_dtype(sources, dim).itemsize + steps * NORMS.itemsize
+    return for_good, kept * batch_size * sample_dtype(dim).itemsize
+
+
 def describe_watch(
     model: torch.nn.Module, settings: ScheduleConfig, steps: int, batch_size: int, sources: int
 ) -> str:
@@ -133,11 +145,7 @@ def describe_watch(
     watched = sum(layer.inputs.width * layer.outputs.width for layer in projection.layers)
     share = watched / sum(p.numel() for p in model.parameters() if p.requires_grad)
     kept = min(steps_within(settings.watch_gb * 1e9, batch_size, projection.dim), steps)
-    periods, step = 0, 0
-    while step < steps:
-        periods, step = periods + 1, period_of(step).stop
-    for_good = periods * sums_dtype(sources, projection.dim).itemsize + steps * NORMS.itemsize
-    of_samples = kept * batch_size * sample_dtype(projection.dim).itemsize
+    for_good, of_samples = watch_bytes(projection.dim, settings, steps, batch_size, sources)
     which = "every step" if kept == steps else f"up to the last {counted(kept, 'step')}"
     return (
         f"watch: {counted(len(projection.layers), 'layer')}, with {share:.0%} of the trained "

@@ -35,6 +35,12 @@ def test_the_benchmarks_on_ranks(ranks, name):
     assert all(np.isfinite(figure["samples"]).all() for figure in figures)
 
 
+@pytest.mark.variant
+def test_the_estimate_of_memory_is_near_the_peak(ranks):
+    [figure] = ranks[2].first(run_here, "sizing", Options(quick=True))
+    assert 0.8 < figure["median"] < 1.25
+
+
 def test_the_benchmark_of_recording(ranks):
     figures = by_name(ranks[2].first(run_here, "record", Options(quick=True)))
     assert figures["recording: share of a step"]["median"] > 0
