@@ -25,7 +25,7 @@ class Activations:
     """Bytes, for one pass."""
 
     kept: float
-    """From the forward pass until the backward pass begins."""
+    """From the forward pass until the backward pass begins, without the logits."""
     layer: float
     """Those of the largest layer, whether they are kept or computed again."""
 
@@ -53,6 +53,7 @@ def activations_of(
         if not (is_scores and has_fused_attention):
             growth = (length / counted) ** (2 if is_scores else 1)
             by_layer[layer] += rows * growth * tensor.untyped_storage().nbytes()
+    by_layer[None] -= rows * length * VOCABULARY * torch.float32.itemsize  # the stand-in's logits
     inputs = rows * length * width_of(architecture) * dtype.itemsize
     kept = by_layer[None] + sum(
         count * (inputs if model.activation_checkpointing else by_layer[layer])

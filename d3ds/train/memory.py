@@ -116,8 +116,8 @@ class _Zero:
         self._bucket = sizes.itemsize * self._get("reduce_bucket_size")
 
     def shard(self) -> float:
-        """This rank's part of the trained weights, in fp32."""
-        return 0 if self._offloads_optimizer else _FP32 * self._sizes.trained / self._shards
+        """The part of the trained weights that this rank probes, in fp32."""
+        return 0 if self._offloads_optimizer else _FP32 * self._sizes.trained / self._ranks
 
     def weights(self) -> float:
         whole = self._sizes.parameters * self._sizes.itemsize

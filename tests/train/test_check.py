@@ -32,7 +32,8 @@ PARAMETERS = 6_738_415_616
 def seven_b(tmp_path):
     data = {"train": write_text(tmp_path / "text.jsonl", "abc", 2048), "valid": [], "seq_len": 2048}
     train = {"batch_size": 8, "micro_batch_size": 1, "steps": 4}
-    return write_config(tmp_path, model=SEVEN_B, data=data, train=train, deepspeed="zero0")
+    sections = {"data": data, "train": train, "schedule": {"policy": "shuffle"}}
+    return write_config(tmp_path, model=SEVEN_B, deepspeed="zero0", **sections)
 
 
 def test_7b_without_zero_is_warned_of_on_a_node_with_no_gpu(seven_b, monkeypatch):
@@ -111,7 +112,7 @@ def bytes_in(folder):
 def test_the_disk_the_warm_up_and_the_first_window_are_a_real_runs(ranks, tmp_path, changes):
     model = LLAMA | {"settings": LLAMA["settings"] | {"hidden_size": 256, "intermediate_size": 512}}
     train = {"steps": 4, "warmup_steps": 2, "checkpoint_every": 4}
-    schedule = {"sketch_dim": 20_000, "estimator": "adam", "window": 2}
+    schedule = {"sketch_dim": 20_000, "estimator": "hutchinson", "window": 2}
     data = {"cache": str(tmp_path / "cache"), "valid": []}
     config = write_config(tmp_path, model=model, data=data, train=train, schedule=schedule)
     job, run = Job(load_config(config, changes), ranks=2), tmp_path / "run"
@@ -127,7 +128,8 @@ def test_the_disk_the_warm_up_and_the_first_window_are_a_real_runs(ranks, tmp_pa
     assert "warm-up: 2 steps, to a learning rate of 0.01; then cosine, to 0.001" in shown
     assert [line["lr"] for line in metrics_of(run)][1::2] == pytest.approx([0.01, 0.001])
     first = len(open_run(run).windows()[0])
-    assert f"for {first} steps; training waits for probes that take as long as 2.0 plain" in shown
+    # A pass over each batch, and three probes of two passes over half a batch.
+    assert f"for {first} steps; training waits for probes that take as long as 5.0 plain" in shown
 
 
 def test_ranks_give_no_warning_that_their_launcher_has_given(capsys, monkeypatch):
