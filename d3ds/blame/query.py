@@ -1,5 +1,6 @@
 """The gradient of a few examples, in the space of a run's sketches."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from d3ds.backends.shapes import check_shapes
 from d3ds.console import log
 from d3ds.data.records import ReadOptions
 from d3ds.data.samples import IGNORED, Sample, collate, count_targets
-from d3ds.data.sources import find_shards
+from d3ds.data.sources import InputFiles, find_shards
 from d3ds.data.tokens.cache import Cache
+from d3ds.data.tokens.token_file import TokenFile
 from d3ds.errors import D3dsError
 from d3ds.evaluation.subject import Subject
 from d3ds.store.watched import WatchLog
@@ -22,6 +24,7 @@ from d3ds.train.start import Start
 from d3ds.watch.projection import Projection
 
 _POINTS = 4
+_ADVICE_FOR_TRAINING = re.compile(r"\. (Name the text with|To skip such records).*")
 
 Space = tuple[WatchLog, int]
 """A stage's sketches, and the seed of their projection."""
@@ -82,7 +85,7 @@ def _read(query: Path, subject: Subject) -> list[Sample]:
     data, rules = subject.config.phases[-1].data, rules_of(subject.run)
     cache, samples = Cache(data.cache, rules), []
     for shard in find_shards(str(query), rules):
-        file = cache.tokens(shard, subject.tokenizer, ReadOptions(rules=rules))
+        file = _tokens(shard, cache, subject, rules)
         for document, length in enumerate(file.index.lengths[:].tolist()):
             first = file.index.first_token(document)
             ids = file.tokens[first : first + length].astype(np.int64)
@@ -93,6 +96,21 @@ def _read(query: Path, subject: Subject) -> list[Sample]:
     if samples := [sample for sample in samples if (sample.labels[1:] != IGNORED).any()]:
         return samples
     raise D3dsError(f"--query: {query} has no token to predict")
+
+
+def _tokens(shard: InputFiles, cache: Cache, subject: Subject, rules: int) -> TokenFile:
+    """Its text may also be in the field that the run's own data has it in."""
+    assert subject.config is not None
+    fields = (source.text_field for phase in subject.config.phases for source in phase.data.train)
+    problems = []
+    for field in dict.fromkeys([None, *fields]):
+        try:
+            return cache.tokens(shard, subject.tokenizer, ReadOptions(field, rules=rules))
+        except D3dsError as error:
+            problems.append(_ADVICE_FOR_TRAINING.sub("", str(error)).rstrip("."))
+    raise D3dsError(
+        f'--query: {problems[0]}. Write each example as {{"text": ...}}, or as a conversation.'
+    )
 
 
 def _sketches(

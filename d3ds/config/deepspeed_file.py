@@ -5,6 +5,7 @@ names for some. All code after this module sees real booleans and numbers, under
 """
 
 import json
+import math
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -39,6 +40,9 @@ _SWITCHES = (
 )
 _POSITIVE = ("gradient_accumulation_steps", "gradient_predivide_factor", "steps_per_print")
 _CHECKED_LATER = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping")
+_NUMBERS = (*_CHECKED_LATER, "optimizer.params.lr", "optimizer.params.weight_decay")
+_COUNTS = ("train_", "gradient_accumulation_steps", "steps_per_print", "zero_optimization.")
+"""Keys that begin so may be written as `2.0` or `5e8`."""
 
 
 @dataclass
@@ -83,12 +87,17 @@ class DeepSpeedFile:
             typed = unquoted(value)
         if typed is None or typed == "auto":
             return typed
+        if isinstance(typed, float) and typed.is_integer() and key.startswith(_COUNTS):
+            typed = int(typed)
+        is_number = type(typed) is int or (type(typed) is float and math.isfinite(typed))
+        if (key in _NUMBERS and not is_number) or typed != typed:  # only NaN differs from itself
+            raise self._error(f"{key} should be a number, not {_shown(value)}")
         if name in _SWITCHES:
             if typed not in (True, False):
-                raise self._error(f"{key} should be true or false, not {json.dumps(value):.100}")
+                raise self._error(f"{key} should be true or false, not {_shown(value)}")
             return bool(typed)
         if key in _POSITIVE and (type(typed) not in (int, float) or not typed > 0):
-            raise self._error(f"{key} should be a number above 0, not {json.dumps(value):.100}")
+            raise self._error(f"{key} should be a number above 0, not {_shown(value)}")
         return typed
 
     def _check_sections(self) -> None:
@@ -150,3 +159,7 @@ class DeepSpeedFile:
 
     def _error(self, problem: str) -> D3dsError:
         return D3dsError(f"{self.name}: {problem}")
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)[:100]

@@ -22,6 +22,7 @@ _NUMBERS = {
     "float": r"[-+]?(([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?"
     r"|\.(inf|Inf|INF|nan|NaN|NAN))$",
 }
+_ODD_SPACE = re.compile(r"(^ *|[:,-])[\xa0\u2000-\u200b\u202f\u3000]")
 _KEY = object()
 """As the last of a path of keys: the keys of that mapping, rather than one of its values."""
 
@@ -107,6 +108,12 @@ def parse_yaml(
         return root and loader.construct_document(loader.typed(root, tuple(keys), len(keys)))
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
+        for number, own in enumerate(text.splitlines()[: mark.line + 1] if mark else (), 1):
+            if _ODD_SPACE.search(own.partition("#")[0]):  # the parser fails only on a later line
+                raise D3dsError(
+                    f"{origin}, line {number}: YAML needs plain spaces, and {own[:80]!r} has "
+                    "another kind, as text from a web page does. Type it again."
+                ) from None
         line = f", line {mark.line + 1}" if mark else ""
         quoted = text.splitlines()[mark.line : mark.line + 1] if mark else []
         shown = f", in {quoted[0][:80]!r}" if quoted else ""  # repr shows a tab or an odd space

@@ -1,16 +1,15 @@
 """`data.exclude`: from a list of documents to the tokens that they fill in each source."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from d3ds.config.json_file import read_json_entries
 from d3ds.config.section import expand_home
 from d3ds.data.origins import Origin, Origins
 from d3ds.data.parts import Part
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
-from d3ds.files import read_text
 
 
 class Exclusions:
@@ -63,15 +62,7 @@ class Exclusions:
 
 
 def _entries(path: Path) -> Iterator[tuple[Origin, str]]:
-    # Not `splitlines`, which also splits at characters that a quoted text may hold.
-    for number, text in enumerate(read_text(path).split("\n"), 1):
-        where = f"{path}, line {number}"
-        if not text.strip():
-            continue
-        try:
-            entry = json.loads(text)
-        except (ValueError, RecursionError):
-            entry = None
+    for entry, where in read_json_entries(path):
         fields = entry if isinstance(entry, dict) else {}
         file = fields.get("file")
         line, item = _from_1(fields.get("line")), _from_1(fields.get("item") or 1)

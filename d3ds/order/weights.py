@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
+from d3ds.config.deepspeed import unquoted
 from d3ds.config.json_file import read_json_settings
 from d3ds.config.limits import RECORD
 from d3ds.config.order import MixConfig, Weights
@@ -46,7 +48,13 @@ def weights_by_step(
 
 def _by_name(weights: Weights, names: Sequence[str]) -> list[float]:
     where = str(weights) if isinstance(weights, Path) else "mix"
-    by_name = _read(weights) if isinstance(weights, Path) else weights
+    given = _read(weights) if isinstance(weights, Path) else weights
+    # A source is named after its file, and a Mac spells the accents of file names apart.
+    spelled = {normalize("NFC", name): name for name in names if name not in given}
+    by_name = {
+        name if name in names else spelled.get(normalize("NFC", name), name): weight
+        for name, weight in given.items()
+    }
     for name in by_name:
         if name not in names:
             raise D3dsError(
@@ -64,7 +72,8 @@ def _read(path: Path) -> dict[str, float]:
     """A file of `d3ds mix`, or a plain object with a weight for each source's name."""
     weights = record = read_json_settings(path, RECORD)
     if isinstance(record, dict) and "format_version" in record:
-        check_version(path, record, FORMAT_VERSION)
+        version = unquoted(record["format_version"])  # other tools rewrite 1 as 1.0 or "1"
+        check_version(path, {"format_version": 1 if version == 1 else version}, FORMAT_VERSION)
         weights = record.get("weights")
     elif isinstance(record, dict) and isinstance(record.get("weights"), dict):
         weights = record["weights"]
