@@ -16,13 +16,14 @@ from d3ds.train.memory import estimate_memory
 
 _NARROW = ("model.settings.hidden_size=128", "model.settings.intermediate_size=344")
 _LONG = (*_NARROW, "data.seq_len=2048")
+_D3 = ("schedule.policy=d3", "schedule.estimator=hutchinson")
 _CASES = {
     **{
         f"ZeRO-{stage}, {precision}": (stage, f"train.precision={precision}")
         for precision in ("fp32", "bf16")
         for stage in range(4)
     },
-    "ZeRO-3, d3": (3, "schedule.policy=d3"),
+    "ZeRO-3, d3 with hutchinson": (3, *_D3),
     "ZeRO-2, long samples": (2, *_LONG),
     "ZeRO-2, recomputed": (2, *_LONG, "model.activation_checkpointing=true"),
     "ZeRO-2, many logits": (2, *_NARROW, "model.settings.vocab_size=16384", "data.seq_len=512"),
@@ -41,7 +42,7 @@ def run(options: Options) -> list[Figure]:
     cases = list(_CASES.items())[: 1 if options.quick else None]
     # The first run loads libraries, whose memory is not a run's.
     tiny = built_in | {"model": llama(16, 1, 16)}
-    _compared("", Options(), tiny, *(() if options.quick else ["schedule.policy=d3"]))
+    _compared("", Options(), tiny, *(() if options.quick else _D3))
     if options.config is not None:
         return [_compared(options.config, options, built_in)]
     figures = []

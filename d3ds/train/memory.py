@@ -98,8 +98,10 @@ def estimate_memory(job: Job, stage: Stage, precision: str, on_gpu: bool = True)
 
 def _probe_copies(stage: Stage) -> float:
     measurements = stage.schedule.measurements
-    copies = max((_PROBE_COPIES.get(type(each), 0) for each in measurements), default=0)
-    return copies + any(getattr(each, "precondition", False) for each in measurements)
+    copies = (n for kind, n in _PROBE_COPIES.items() for m in measurements if isinstance(m, kind))
+    return max(copies, default=0) + any(
+        getattr(each, "precondition", False) for each in measurements
+    )
 
 
 class _Zero:
