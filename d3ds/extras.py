@@ -6,11 +6,16 @@ from d3ds.errors import D3dsError
 
 EXTRAS = {
     "accelerate": "hf",
+    "aiohttp": "https",
+    "datasets": "datasets",
+    "gcsfs": "gs",
+    "huggingface_hub": "datasets",
     "lightgbm": "mix",
     "lm_eval": "eval",
     "math_verify": "eval",
     "peft": "lora",
     "pyarrow": "parquet",
+    "s3fs": "s3",
     "tensorboard": "tensorboard",
     "wandb": "wandb",
 }

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, Protocol, overload
 
 from d3ds.console import log
 from d3ds.errors import D3dsError
@@ -171,7 +171,13 @@ def encoding_of(start: bytes) -> str:
     return "utf-8-sig"
 
 
-def read_text(path: Path) -> str:
+class Readable(Protocol):
+    """A path, or a URL."""
+
+    def read_bytes(self) -> bytes: ...
+
+
+def read_text(path: Readable) -> str:
     """A small file of the user's, however their editor saved it."""
     try:
         content = path.read_bytes()

@@ -11,7 +11,18 @@ from d3ds.console import table
 from d3ds.errors import D3dsError
 
 _FUNCTIONS = {"step": "steps.run_step", "memory": "steps.run_memory"}
-_ON_RANKS = ("step", "record", "layout", "watch", "steer", "select", "memory", "sizing", "fidelity")
+_ON_RANKS = (
+    "bucket",
+    "step",
+    "record",
+    "layout",
+    "watch",
+    "steer",
+    "select",
+    "memory",
+    "sizing",
+    "fidelity",
+)
 
 
 def run_here(name: str, options: Options) -> list[Figure]:

@@ -30,7 +30,7 @@ Space = tuple[WatchLog, int]
 """A stage's sketches, and the seed of their projection."""
 
 
-def query_directions(run: Path, query: Path, spaces: list[Space]) -> list[np.ndarray]:
+def query_directions(run: Path, query: str | Path, spaces: list[Space]) -> list[np.ndarray]:
     """A unit vector in each space.
 
     It is made of the signs of the query's gradient, which is how Adam would first step on it. So no
@@ -79,7 +79,7 @@ def _last_weights(run: Path) -> Subject:
     return last
 
 
-def _read(query: Path, subject: Subject) -> list[Sample]:
+def _read(query: str | Path, subject: Subject) -> list[Sample]:
     """Conversations count by their answers. A text is cut into samples, and none is too short."""
     assert subject.config is not None
     data, rules = subject.config.phases[-1].data, rules_of(subject.run)

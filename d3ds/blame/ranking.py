@@ -48,7 +48,7 @@ class _Document:
         }
 
 
-def blame(run: Path, query: Path, top: int, raised: bool = False) -> list[dict[str, Any]]:
+def blame(run: Path, query: str | Path, top: int, raised: bool = False) -> list[dict[str, Any]]:
     """The `top` documents that most lowered the loss on `query`, or that most `raised` it."""
     stages = read_history(run)
     watched = {stage: found for stage in stages if (found := WatchLog.find(stage.store.root))}

@@ -26,6 +26,7 @@ BENCHMARKS = (
     "sizing",
     "scale",
     "fidelity",
+    "bucket",
 )
 
 

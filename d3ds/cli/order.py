@@ -26,7 +26,7 @@ _THEIR_KEYS = {
 
 
 @click.command()
-@click.argument("source", metavar="IN", type=click.Path(path_type=Path))
+@click.argument("source", metavar="IN")
 @click.argument("target", metavar="OUT", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--method", required=True, type=click.Choice([*get_args(StaticMethod), *OTHER_NAMES]))
 @click.option("--score-field", metavar="FIELD", help="The field to order by.")
@@ -39,7 +39,7 @@ _THEIR_KEYS = {
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Such as jitter=1000 or seed=1."
 )
 def order(
-    source: Path,
+    source: str,
     target: Path,
     method: str,
     score_field: str | None,
@@ -48,6 +48,7 @@ def order(
 ) -> None:
     """Write the lines of the JSONL file IN to OUT in a static order, each with its bytes."""
     from d3ds.data.lines import reorder_lines
+    from d3ds.data.remote.url import located
     from d3ds.order.static import arrange
 
     values = parse_yaml(CONFIG.read(config), str(config), OrderConfig) if config else {}
@@ -68,7 +69,9 @@ def order(
         if reason and key.removeprefix("order.") in _own_keys(given, method):
             log.warning("%s has no effect: %s", key, reason)
     field = None if method == "shuffle" else settings.score_field
-    count = reorder_lines(source, target, field, partial(arrange, settings=settings, seed=seed))
+    count = reorder_lines(
+        located(source), target, field, partial(arrange, settings=settings, seed=seed)
+    )
     log.info("wrote %s lines to %s", f"{count:,}", target)
 
 

@@ -14,6 +14,12 @@ import click
 @click.option("--text-field", metavar="FIELD", help="The field to read as plain text.")
 @click.option("--domain-field", metavar="FIELD", help="The field that names a record's source.")
 @click.option("--skip-broken", is_flag=True, help="Skip and count records that cannot be read.")
+@click.option("--config", metavar="NAME", help="Of a Hugging Face dataset: its config.")
+@click.option("--split", metavar="NAME", help="Of a Hugging Face dataset.  [default: train]")
+@click.option(
+    "--revision", metavar="NAME", help="Of a dataset on the hub: a branch, tag or commit."
+)
+@click.option("--dtype", metavar="TYPE", help="Of token files with no header or index, as uint16.")
 def prepare(
     inputs: tuple[str, ...],
     output: str,
@@ -21,22 +27,28 @@ def prepare(
     text_field: str | None,
     domain_field: str | None,
     skip_broken: bool,
+    **of_source: str | None,
 ) -> None:
     """Tokenise text or conversations into Megatron's format.
 
-    INPUT is a file, folder or glob: JSON lines, JSON arrays, CSV or text (plain or compressed),
-    Parquet, or token files to merge. PREFIX then works in data.train. Prints the counts as JSON.
+    INPUT is a file, folder or glob, on a disk or at a URL: JSON lines, JSON arrays, CSV or text
+    (plain or compressed), Parquet, Arrow, or token files to merge. Or it is a Hugging Face dataset.
+    PREFIX then works in data.train. Prints the counts as JSON.
     """
+    from d3ds.config.data import SourceConfig
     from d3ds.data.records import ReadOptions
     from d3ds.data.sources import find_shards
     from d3ds.data.tokenizer import load_tokenizer
     from d3ds.data.tokens import prepare as preparing
     from d3ds.data.tokens.token_file import open_token_file, warn_of_notes
 
+    if "://" in output:
+        raise click.BadParameter("write to a disk, then upload the files", param_hint="--output")
     prefix = Path(os.path.expanduser(output))  # noqa: PTH111, which raises for an unknown user
     if output.endswith("/") or prefix.name in ("", ".."):
         raise click.BadParameter(f"add a name, as in {prefix / 'corpus'}", param_hint="--output")
-    shards = [shard for pattern in inputs for shard in find_shards(pattern)]
+    sources = [SourceConfig.parse({"path": path, **of_source}) for path in inputs]
+    shards = [shard for source in sources for shard in find_shards(source)]
     options = ReadOptions(text_field, domain_field, skip_broken)
     preparing.prepare(shards, prefix, load_tokenizer(tokenizer), options)
     file = open_token_file(prefix)

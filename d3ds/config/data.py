@@ -1,18 +1,26 @@
 """The `data:` section."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    field_validator,
+    model_validator,
+)
 
 from d3ds.config.section import Section
+from d3ds.config.urls import without_credentials
 
 
 class SourceConfig(Section):
     """One entry of a list of sources. A path alone stands for `{path: ...}`."""
 
-    path: str
-    """A file, folder, glob or token-file prefix."""
+    path: Annotated[str, AfterValidator(without_credentials)]
+    """A file, folder, glob or token-file prefix, on a disk or at a URL; or a hub dataset's name."""
     name: str | None = None
     """What metrics call it. Default: each file's name up to its first dot."""
     weight: PositiveFloat | None = None
@@ -21,6 +29,14 @@ class SourceConfig(Section):
     """The field to read as plain text. Default: `text`, unless the records are conversations."""
     domain_field: str | None = None
     """A field, such as `meta.pile_set_name`, whose values split this entry into sources."""
+    config: str | None = None
+    """Of a Hugging Face dataset: which of its configs, such as `sample-10BT`."""
+    split: str | None = None
+    """Of a Hugging Face dataset. Default: its only one or, in `data.train`, `train`."""
+    revision: str | None = None
+    """Of a dataset on the hub: a branch, tag or commit."""
+    dtype: Literal["uint8", "uint16", "uint32", "uint64"] | None = None
+    """Of the ids in a token file with no header or index. Default: told from its first 64 KiB."""
 
     @model_validator(mode="before")
     @classmethod
@@ -71,3 +87,10 @@ class DataConfig(Section):
     """Take no loss on this many or more copies in a row of 1 to 13 tokens. OLMo 2 takes 32."""
     cache: Path | None = None
     """Where tokenised data is kept. Default: `d3ds` in `$XDG_CACHE_HOME` or `~/.cache`."""
+
+    @field_validator("exclude", "cache", mode="before")
+    @classmethod
+    def _on_a_disk(cls, value: Any) -> Any:
+        if "://" in str(value):
+            raise ValueError("this must be on a disk, not at a URL")
+        return value

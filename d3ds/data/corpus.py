@@ -29,6 +29,7 @@ class Corpus:
         self.parts = list(parts)
         self.fingerprint = digest_of([part.fingerprint for part in parts])
         self._samples = Concatenation(map(len, parts))
+        self.is_remote = any(part.is_remote for part in parts)
 
     def __len__(self) -> int:
         return self._samples.total
@@ -36,6 +37,10 @@ class Corpus:
     def __getitem__(self, index: int) -> Sample:
         part, place = self.locate(index)
         return part[place]
+
+    def fetch_ahead(self, index: int) -> None:
+        part, place = self.locate(index)
+        part.fetch_ahead(place)
 
     @property
     def sources(self) -> list[tuple[str, int]]:
@@ -75,8 +80,12 @@ def open_parts(
     requests = []
     for source in sources:  # all are found first, so that a typo fails before hours of work
         options = ReadOptions(source.text_field, source.domain_field, settings.skip_broken, rules)
-        requests.append([(shard, options) for shard in find_shards(source.path, rules)])
+        shards = find_shards(source, rules, "train" if sources is settings.train else None)
+        requests.append([(shard, options) for shard in shards])
     files = open_shards([request for own in requests for request in own], tokenizer, cache)
+    for request, file in files.items():
+        if isinstance(file, TokenFile) and (settings.separate_documents or file.mask is not None):
+            files[request] = cache.with_index_on_disk(file)
     entries = [
         list(_named_segments(source, own, files))
         for source, own in zip(sources, requests, strict=True)

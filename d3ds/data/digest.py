@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from pathlib import Path
 from typing import Any
+
+from d3ds.data.remote.url import DataPath, Url
 
 
 def digest_of(*values: Any) -> str:
@@ -11,8 +12,10 @@ def digest_of(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def sampled_hash(path: Path) -> str:
+def sampled_hash(path: DataPath) -> str:
     """Of 256 evenly spaced blocks, which is quick for a file of weights of any size."""
+    if isinstance(path, Url):
+        return digest_of(str(path), path.entry)
     state, size = hashlib.blake2b(digest_size=16), path.stat().st_size
     with path.open("rb") as file:
         for start in range(0, size, max(size // 256, 4096)):

@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 
@@ -24,12 +23,14 @@ from d3ds.data.records import (
     score_of,
     text_of,
 )
+from d3ds.data.remote.url import DataPath, Url
 from d3ds.data.sources import InputFiles
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 
 MAX_DOMAINS = 1000
 _WARNINGS = 10
+_FILES_AHEAD = 16
 
 
 class Place(NamedTuple):
@@ -76,6 +77,8 @@ class DocumentReader:
     def read(self, shard: InputFiles) -> Iterator[Document]:
         found, skipped_before = False, self.skipped
         for file, path in enumerate(shard.files):
+            if file + _FILES_AHEAD < len(shard.files) and isinstance(path, Url):
+                cast(Url, shard.files[file + _FILES_AHEAD]).fetch_ahead()
             with _open(path) as raw:
                 for document in self._read_file(file, path, raw):
                     found = True
@@ -85,7 +88,7 @@ class DocumentReader:
                 raise D3dsError(f"{shard.origin}: all {broken:,} records are broken")
             raise EmptyShard(f"{shard.origin}: it is empty, with no text")
 
-    def _read_file(self, file: int, path: Path, raw: IO[bytes]) -> Iterator[Document]:
+    def _read_file(self, file: int, path: DataPath, raw: IO[bytes]) -> Iterator[Document]:
         also = [self._score_field] if self._score_field else []
         reader, done = Reader(path, raw, self._options, also), 0
         self._is_chat = None
@@ -153,7 +156,7 @@ class DocumentReader:
             log.warning("skipped %s", problem)
 
 
-def _open(path: Path) -> IO[bytes]:
+def _open(path: DataPath) -> IO[bytes]:
     try:
         return path.open("rb")
     except OSError as error:

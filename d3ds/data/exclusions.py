@@ -6,6 +6,7 @@ from typing import Any
 
 from d3ds.config.json_file import read_json_entries
 from d3ds.config.section import expand_home
+from d3ds.config.urls import scheme_of, without_credentials
 from d3ds.data.origins import Origin, Origins
 from d3ds.data.parts import Part
 from d3ds.data.tokenizer import Tokenizer
@@ -42,7 +43,7 @@ class Exclusions:
                     f"{where}: no document that is trained on begins at line {origin.line} of "
                     f"{origin.file}. Lines count from 1; `d3ds show` prints those of a step."
                 )
-            if not Path(origin.file).exists():
+            if not scheme_of(origin.file) and not Path(origin.file).exists():
                 raise D3dsError(f"{where}: there is no file {origin.file}; mend or drop the entry")
             unread.setdefault(origin.file, where)
         return [
@@ -71,7 +72,10 @@ def _entries(path: Path) -> Iterator[tuple[Origin, str]]:
                 f'{where}: write one document to a line, as {{"file": "web.jsonl", "line": 7}}. '
                 "Lines count from 1."
             )
-        yield Origin(expand_home(file), line, item), where
+        try:
+            yield Origin(expand_home(without_credentials(file)), line, item), where
+        except ValueError as error:
+            raise D3dsError(f"{where}: {error}") from None
 
 
 def _from_1(value: Any) -> int | None:

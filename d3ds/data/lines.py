@@ -18,6 +18,7 @@ import numpy as np
 from d3ds.data.readers.json_files import read_json_lines
 from d3ds.data.readers.streams import DAMAGE, open_text
 from d3ds.data.records import MAX_RECORD_CHARS, TOO_LONG, BrokenRecord, score_of
+from d3ds.data.remote.url import DataPath
 from d3ds.errors import D3dsError
 from d3ds.files import partial_name, publish, sync, writing_to
 
@@ -26,7 +27,7 @@ _LONGEST_LINE = 4 * MAX_RECORD_CHARS
 
 
 def reorder_lines(
-    source: Path, target: Path, field: str | None, arrange: Callable[[np.ndarray], np.ndarray]
+    source: DataPath, target: Path, field: str | None, arrange: Callable[[np.ndarray], np.ndarray]
 ) -> int:
     """Write `source`'s lines in the order that `arrange` gives their scores. Returns how many."""
     with writing_to(target):
@@ -51,15 +52,16 @@ def reorder_lines(
 
 
 @contextmanager
-def _as_plain_utf8(path: Path, scratch: Path) -> Iterator[IO[bytes]]:
-    """The file itself or, if it is compressed or in another encoding, a plain copy."""
+def _as_plain_utf8(path: DataPath, scratch: Path) -> Iterator[IO[bytes]]:
+    """The file itself or, if it is remote, compressed or in another encoding, a plain copy."""
     try:
         raw = path.open("rb", buffering=1 << 20)
     except OSError as error:
         raise D3dsError(f"cannot read {path}: {error.strerror}") from None
     with raw:
         start = raw.read(1 << 16).removeprefix(codecs.BOM_UTF8).lstrip()
-        if start[:1] in b"{" and b"\0" not in start[:4] and (b"\n" in start or b"\r" not in start):
+        is_utf8 = start[:1] in b"{" and b"\0" not in start[:4]
+        if isinstance(path, Path) and is_utf8 and (b"\n" in start or b"\r" not in start):
             raw.seek(0)
             yield raw
             return
@@ -76,7 +78,7 @@ def _as_plain_utf8(path: Path, scratch: Path) -> Iterator[IO[bytes]]:
             yield plain
 
 
-def _index(path: Path, file: IO[bytes], field: str | None) -> tuple[np.ndarray, ...]:
+def _index(path: DataPath, file: IO[bytes], field: str | None) -> tuple[np.ndarray, ...]:
     only_score: Any = msgspec.defstruct("Scored", [("score", float)], rename={"score": field or ""})
     decode = msgspec.json.Decoder(only_score).decode
     scores, starts, stops = array("d"), array("q"), array("q")

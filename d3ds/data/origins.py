@@ -4,20 +4,21 @@ Beside each token file in the cache lies a table with the place of each document
 number in its shard and no path, so a moved or copied file shares the entry and keeps its own name.
 """
 
-import os
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from d3ds.data.documents import PLACE, DocumentReader, Place
 from d3ds.data.packing import NEIGHBOURHOOD
 from d3ds.data.parts import ChatPart, Concatenation, Part, Segment
+from d3ds.data.remote.url import real_name
 from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.tokens.flat import FlatIndex
 from d3ds.data.tokens.mapped import MappedArray
 from d3ds.data.tokens.token_file import PLACES, member
 from d3ds.errors import D3dsError
@@ -29,7 +30,8 @@ class Origin(NamedTuple):
 
     file: str
     line: int
-    """From 1. In Parquet it is the row, and in a token file the document's number."""
+    """From 1. In Parquet and Arrow it is the row. In a token file it is the document's number or,
+    where that has no index, the number of the document's first token."""
     item: int = 1
     """From 1, among the records that begin on that line, as in a JSON array on one line."""
 
@@ -56,7 +58,10 @@ class Origins:
 
     def __init__(self, part: Part, tokenizer: Callable[[], Tokenizer]) -> None:
         self._part = part
-        self._segments = [_Documents(segment, tokenizer) for segment in part.segments]
+        self._segments = [
+            (_FlatDocuments if segment.shard.is_flat else _Documents)(segment, tokenizer)
+            for segment in part.segments
+        ]
 
     def in_sample(self, sample: int) -> list[Piece]:
         """In the order of their tokens. `sample` is numbered within the part."""
@@ -67,7 +72,7 @@ class Origins:
             which, token = self._tokens.locate(sample * seq_len + start)
             documents = self._segments[which]
             number = documents.holding_token(token)
-            stop = min(seq_len, start + documents.start(number + 1) - token)
+            stop = min(seq_len, start + documents.end(number) - token)
             pieces.append(Piece(sample, start, stop, documents.origin(number)))
             start = stop
         return pieces
@@ -78,7 +83,7 @@ class Origins:
         The list is empty for one that no sample holds, such as a text after the last full sample.
         """
         found: list[Piece] | None = None
-        for which, file in self._files.get(os.path.realpath(origin.file), ()):
+        for which, file in self._files.get(real_name(origin.file), ()):
             number = self._segments[which].find(Place(file, origin.line, origin.item))
             if number is not None:
                 found = (found or []) + self._pieces_of(which, number)
@@ -86,7 +91,7 @@ class Origins:
 
     def reads(self, file: str) -> bool:
         """Whether `file` is one of the part's, by any path to it."""
-        return os.path.realpath(file) in self._files
+        return real_name(file) in self._files
 
     @cached_property
     def _files(self) -> dict[str, list[tuple[int, int]]]:
@@ -94,10 +99,10 @@ class Origins:
         found = defaultdict(list)
         for which, (_, _, shard, _) in enumerate(self._part.segments):
             for number, path in enumerate(shard.files):
-                found[os.path.realpath(path)].append((which, number))
+                found[real_name(path)].append((which, number))
             if not shard.files:
                 for suffix in ("", ".bin", ".idx"):
-                    found[os.path.realpath(member(shard.origin, suffix))].append((which, 0))
+                    found[real_name(member(shard.origin, suffix))].append((which, 0))
         return found
 
     @cached_property
@@ -108,7 +113,7 @@ class Origins:
         which, place = part._samples.locate(sample)
         documents, start = self._segments[which], 0
         for number in part._tables[which][place]:
-            length = min(documents.start(number + 1) - documents.start(number), part.seq_len)
+            length = min(documents.end(number) - documents.start(number), part.seq_len)
             yield Piece(sample, start, start + length, documents.origin(number))
             start += length
 
@@ -124,7 +129,7 @@ class Origins:
             sample = part._samples._starts[which] + bisect_right(table.bounds[:], at[0]) - 1
             return [piece for piece in self.in_sample(sample) if piece.origin == origin]
         seq_len, before = part.seq_len, self._tokens._starts[which]
-        start, stop = before + documents.start(number), before + documents.start(number + 1)
+        start, stop = before + documents.start(number), before + documents.end(number)
         return [
             Piece(n, max(start - n * seq_len, 0), min(stop - n * seq_len, seq_len), origin)
             for n in range(start // seq_len, min(-(-stop // seq_len), len(part)))
@@ -145,13 +150,15 @@ class _Documents:
         sequence = int(self._file.index.documents[self._first + number])
         return self._file.index.first_token(sequence) - self._segment.domain.first_token
 
+    def end(self, number: int) -> int:
+        return self.start(number + 1)
+
     def holding_token(self, token: int) -> int:
         return bisect_right(self._numbers, token, key=self.start) - 1
 
     def origin(self, number: int) -> Origin:
         file, line, item = self._place(number)
-        paths = self._shard.files or [member(self._shard.origin, ".bin")]
-        return Origin(str(paths[file].absolute()), line, item)
+        return Origin(str(self._shard.contents[file].absolute()), line, item)
 
     def find(self, place: Place) -> int | None:
         number = bisect_left(self._numbers, place, key=self._place)
@@ -165,6 +172,7 @@ class _Documents:
     @cached_property
     def _places(self) -> MappedArray:
         path, count = self._file.tokens.path.with_suffix(PLACES), len(self._file.index.lengths)
+        assert isinstance(path, Path)  # in the cache
 
         def is_whole() -> bool:
             return path.exists() and path.stat().st_size == count * PLACE.itemsize
@@ -185,3 +193,25 @@ class _Documents:
         if counts != [domain.documents for domain in file.domains]:
             raise D3dsError(f"{shard.origin} has changed since it was tokenised; bring it back")
         write_atomically(path, b"".join(tables.values()))
+
+
+class _FlatDocuments(_Documents):
+    """Counting them would read the whole file, so a document goes by its first token."""
+
+    @property
+    def _index(self) -> FlatIndex:
+        return cast(FlatIndex, self._file.index)
+
+    def start(self, number: int) -> int:
+        return number
+
+    def end(self, number: int) -> int:
+        return self._index.document_end(number)
+
+    def holding_token(self, token: int) -> int:
+        return self._index.document_start(token)
+
+    def find(self, place: Place) -> int | None:
+        token = place.line - 1
+        is_inside = place.item == 1 and token < self._segment.domain.tokens
+        return token if is_inside and self.holding_token(token) == token else None

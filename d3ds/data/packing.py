@@ -84,11 +84,13 @@ def _usable(
 ) -> Iterator[tuple[list[int], list[int]]]:
     """The conversations that still have a target when cut to `seq_len`, and their cut lengths."""
     assert file.mask is not None
-    mask, start = file.mask[:], domain.first_token
+    end = domain.first_token
     all_lengths = file.index.lengths[domain.first_document :][: domain.documents]
     for first in range(0, domain.documents, NEIGHBOURHOOD):
-        kept, lengths = [], []
-        for number, length in enumerate(all_lengths[first : first + NEIGHBOURHOOD].tolist(), first):
+        kept, lengths, whole = [], [], all_lengths[first : first + NEIGHBOURHOOD].tolist()
+        mask, start = file.mask[end : end + sum(whole)], 0
+        end += sum(whole)
+        for number, length in enumerate(whole, first):
             cut = min(length, seq_len)
             # Nothing comes before a first token, so it is never a target.
             if targets := int(np.count_nonzero(mask[start + 1 : start + cut])):

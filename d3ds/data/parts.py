@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,9 +14,12 @@ import numpy as np
 from d3ds.data.digest import digest_of
 from d3ds.data.packing import SampleTable, load_table, write_table
 from d3ds.data.records import ReadOptions
+from d3ds.data.remote.array import RemoteArray
+from d3ds.data.remote.url import Url
 from d3ds.data.samples import IGNORED, Sample, across
 from d3ds.data.sources import InputFiles
 from d3ds.data.tokens.cache import Cache
+from d3ds.data.tokens.flat import FlatIndex
 from d3ds.data.tokens.token_file import Domain, TokenFile
 
 
@@ -81,6 +84,22 @@ class Part(ABC):
     packed: bool = False
     """Whether its samples rely on the model to keep conversations or documents apart."""
 
+    @cached_property
+    def is_remote(self) -> bool:
+        """Whether it reads some token file in place from a server."""
+        return any(not s.shard.files and isinstance(s.shard.origin, Url) for s in self.segments)
+
+    def fetch_ahead(self, index: int) -> None:
+        """Ask the server for what this sample needs, and do not wait."""
+        for file, span in self._spans(index) if self.is_remote else ():
+            for array in (file.tokens, file.mask):
+                if isinstance(array, RemoteArray):
+                    array.fetch_ahead(span)
+
+    def _spans(self, index: int) -> Iterator[tuple[TokenFile, slice]]:
+        """Where the sample's tokens lie, in order."""
+        raise NotImplementedError
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -128,42 +147,44 @@ class TextPart(Part):
         return self._stream.total // self.seq_len
 
     def __getitem__(self, index: int) -> Sample:
-        start = _within(index, len(self)) * self.seq_len
-        ids = np.empty(self.seq_len, np.int64)
-        filled = 0
-        while filled < self.seq_len:
-            which, place = self._stream.locate(start + filled)
-            file, domain, *_ = self.segments[which]
-            count = min(self.seq_len - filled, domain.tokens - place)
-            piece = file.tokens[domain.first_token + place : domain.first_token + place + count]
-            if file.manifest is None:  # of another tool's large file, only a part has been seen
+        ids, filled = np.empty(self.seq_len, np.int64), 0
+        for file, span in self._spans(index):
+            piece = file.tokens[span]
+            if file.manifest is None or file.is_remote:  # only a part of the file has been seen
                 file.check_ids(int(piece.min()), int(piece.max()), self._vocab_size)
-            ids[filled : filled + count] = piece
-            filled += count
+            ids[filled : filled + len(piece)] = piece
+            filled += len(piece)
         if not self.packed:
             return Sample(ids, ids.copy())
-        bounds = self._document_bounds(start)
+        bounds = self._document_bounds(index)
         positions = np.arange(self.seq_len) - np.repeat(bounds[:-1], np.diff(bounds))
         return Sample(ids, np.where(positions == 0, IGNORED, ids), positions)
+
+    def _spans(self, index: int) -> Iterator[tuple[TokenFile, slice]]:
+        start = _within(index, len(self)) * self.seq_len
+        stop = start + self.seq_len
+        while start < stop:
+            which, place = self._stream.locate(start)
+            file, domain, *_ = self.segments[which]
+            count, first = min(stop - start, domain.tokens - place), domain.first_token + place
+            yield file, slice(first, first + count)
+            start += count
 
     def lengths(self, ids: np.ndarray) -> np.ndarray:
         sizes = np.tile([self.seq_len, self.seq_len**2], (len(ids), 1))
         for row, index in enumerate(ids.tolist() if self.packed else ()):
-            sizes[row, 1] = (np.diff(self._document_bounds(index * self.seq_len)) ** 2).sum()
+            # Every rank asks this of every sample, so a file with no index is not read for it.
+            if not any(isinstance(file.index, FlatIndex) for file, _ in self._spans(index)):
+                sizes[row, 1] = (np.diff(self._document_bounds(index)) ** 2).sum()
         return sizes
 
-    def _document_bounds(self, start: int) -> np.ndarray:
-        """Where documents begin in the sample that begins at token `start`; and its two ends."""
+    def _document_bounds(self, index: int) -> np.ndarray:
+        """Where documents begin in the sample; and its two ends."""
         bounds, filled = [0], 0
-        while filled < self.seq_len:
-            which, place = self._stream.locate(start + filled)
-            file, domain, *_ = self.segments[which]
-            count, first = (
-                min(self.seq_len - filled, domain.tokens - place),
-                domain.first_token + place,
-            )
-            bounds += (file.index.documents_within(first, first + count) - first + filled).tolist()
-            filled += count
+        for file, span in self._spans(index):
+            within = file.index.documents_within(span.start, span.stop)
+            bounds += (within - span.start + filled).tolist()
+            filled += span.stop - span.start
             bounds.append(filled)
         return np.unique(bounds)
 
@@ -218,8 +239,7 @@ class ChatPart(Part):
         return self._samples.total
 
     def __getitem__(self, index: int) -> Sample:
-        which, place = self._samples.locate(index)
-        chats = [self._conversation(self.segments[which], n) for n in self._tables[which][place]]
+        chats = [_conversation(file, span) for file, span in self._spans(index)]
         if not self.packed:
             return chats[0]
         return Sample(
@@ -250,13 +270,18 @@ class ChatPart(Part):
         cut = np.minimum(whole, self.seq_len).astype(np.int64)
         return np.add.reduceat(np.column_stack([cut, cut**2]), starts)
 
-    def _conversation(self, segment: Segment, number: int) -> Sample:
-        file, domain, *_ = segment
-        assert file.mask is not None
-        document = domain.first_document + number
-        start = file.index.first_token(document)
-        end = start + min(int(file.index.lengths[document]), self.seq_len)
-        ids = file.tokens[start:end].astype(np.int64)
-        labels = np.where(file.mask[start:end], ids, IGNORED)
-        labels[0] = IGNORED  # or the conversation packed before this one would have to predict it
-        return Sample(ids, labels)
+    def _spans(self, index: int) -> Iterator[tuple[TokenFile, slice]]:
+        which, place = self._samples.locate(index)
+        file, domain, *_ = self.segments[which]
+        for number in self._tables[which][place]:
+            document = domain.first_document + number
+            start = file.index.first_token(document)
+            yield file, slice(start, start + min(int(file.index.lengths[document]), self.seq_len))
+
+
+def _conversation(file: TokenFile, span: slice) -> Sample:
+    assert file.mask is not None
+    ids = file.tokens[span].astype(np.int64)
+    labels = np.where(file.mask[span], ids, IGNORED)
+    labels[0] = IGNORED  # or the conversation packed before this one would have to predict it
+    return Sample(ids, labels)

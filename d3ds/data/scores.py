@@ -17,6 +17,7 @@ from d3ds.data.corpus import Corpus
 from d3ds.data.digest import digest_of
 from d3ds.data.documents import DocumentReader
 from d3ds.data.parts import Part, Segment
+from d3ds.data.prefetch import fetching_ahead
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.data.tokens.cache import Cache
 from d3ds.errors import D3dsError
@@ -45,7 +46,8 @@ def scores_for(
 
     def compute(part: Part) -> np.ndarray:
         if settings.score_field is None:
-            return np.array([text_score(name, part, n, tokenizer) for n in range(len(part))], float)
+            ids = fetching_ahead(part, range(len(part)))
+            return np.array([text_score(name, part, index, tokenizer) for index in ids], float)
         by_document = [_field_scores(s, settings.score_field, tokenizer) for s in part.segments]
         return part.per_sample(by_document)
 

@@ -1,16 +1,20 @@
-"""From a path, folder, glob or token-file prefix to the files that it stands for."""
+"""From a path, URL, glob, token-file prefix or dataset's name to the files that it stands for."""
 
 import glob
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
+from d3ds.config.data import SourceConfig
 from d3ds.console import log
-from d3ds.data.clutter import DESCRIPTION, is_leftover, is_visible, some_of, without_clutter
+from d3ds.data.clutter import DESCRIPTION, is_backup_folder, is_visible, some_of, without_clutter
+from d3ds.data.hf_datasets import is_hub_name, is_saved, named_files, saved_files
 from d3ds.data.readers import RECORD_SUFFIXES, suffix_of
 from d3ds.data.records import RULES
+from d3ds.data.remote import listing
+from d3ds.data.remote.url import DataPath, Url, located, real_name
 from d3ds.data.tokens.token_file import SUFFIXES, member
 from d3ds.errors import D3dsError
 from d3ds.files import PARTIAL
@@ -18,30 +22,70 @@ from d3ds.files import PARTIAL
 
 @dataclass(frozen=True)
 class InputFiles:
-    """What is tokenised as one: a file, all plain text of a folder, or a token file's prefix."""
+    """What is tokenised as one: a file, all plain text of a folder, or a token file."""
 
     name: str
-    origin: Path
-    files: tuple[Path, ...]
+    origin: DataPath
+    """Of a token file with an index, its prefix."""
+    files: tuple[DataPath, ...]
     """Empty for a token file."""
+    is_flat: bool = False
+    """Whether it is a token file with no index."""
+    dtype: str | None = None
+    """Of such a file's ids, if the user gave it."""
 
     def size(self) -> int:
         """The bytes that tokenising it reads."""
         return sum(path.stat().st_size for path in self.files)
 
+    @property
+    def contents(self) -> tuple[DataPath, ...]:
+        """The files that hold its documents."""
+        return self.files or (self.origin if self.is_flat else member(self.origin, ".bin"),)
 
-def find_shards(pattern: str, rules: int = RULES) -> list[InputFiles]:
+
+def find_shards(
+    source: SourceConfig | str, rules: int = RULES, default_split: str | None = "train"
+) -> list[InputFiles]:
     """In an order that depends only on the names of the files."""
-    files_of = {
-        match: _files_under(match, rules) if match.is_dir() else [match]
-        for match in _matches(pattern, rules)
-    }
+    if isinstance(source, str):
+        source = SourceConfig.parse({"path": source})
+    path = located(source.path)
+    is_chosen = bool(source.config or source.split or source.revision)
+    if (is_chosen and not is_saved(path)) or is_hub_name(source.path):
+        shards = _as_one_source(path, named_files(source, default_split))
+    else:
+        shards = _shards_in(source, rules, default_split)
+    if source.dtype and not any(shard.is_flat for shard in shards):
+        raise D3dsError(f"{path}: dtype is for token files with no index. Leave it out")
+    return [replace(shard, dtype=source.dtype) if shard.is_flat else shard for shard in shards]
+
+
+def _as_one_source(dataset: DataPath, files: list[DataPath]) -> list[InputFiles]:
+    if not files:
+        raise D3dsError(f"{dataset}: the dataset is empty")
+    urls = [path for path in files if isinstance(path, Url)]
+    listing.side_by_side(Url.exists, urls)
+    if missing := [path for path in files if not path.is_file()]:
+        raise D3dsError(f"{dataset}: the dataset lacks {some_of(missing)}")
+    return [InputFiles(_name_of(dataset.resolve()), path, (path,)) for path in files]
+
+
+def _shards_in(source: SourceConfig, rules: int, default_split: str | None) -> list[InputFiles]:
+    pattern = source.path
+    files_of: dict[DataPath, list[DataPath]] = {}
+    saved = []
+    for match in _matches(pattern, rules):
+        if rules > 1 and is_saved(match):
+            saved += _as_one_source(match, saved_files(match, source, default_split))
+        else:
+            files_of[match] = _files_under(match, rules) if match.is_dir() else [match]
     files = [path for found in files_of.values() for path in found]
     if rules > 1:
         files = _each_once(pattern, without_clutter(pattern, files))
-    kept, shards = set(files), []
+    kept, shards = set(files), saved
     for match, found in files_of.items():
-        own = [_shard(path) for path in found if path in kept]
+        own = [_shard(path, rules) for path in found if path in kept]
         shards += _in_folder(match, own, rules) if match.is_dir() else own
     if not shards:
         raise D3dsError(f"{pattern}: the folder is empty")
@@ -55,21 +99,27 @@ def find_shards(pattern: str, rules: int = RULES) -> list[InputFiles]:
     return list(dict.fromkeys(shards))
 
 
-def _matches(pattern: str, rules: int) -> list[Path]:
-    path = Path(os.path.expanduser(pattern))  # noqa: PTH111, which raises for an unknown user
-    if path.is_dir() and _token_prefix(path) and not pattern.endswith("/"):
-        raise D3dsError(
-            f"{pattern} is both a folder and a token file's prefix; "
-            f"write {pattern}/ or {pattern}.bin"
-        )
-    if path.exists() or _token_prefix(path):
+def _matches(pattern: str, rules: int) -> list[DataPath]:
+    def counts(match: DataPath) -> bool:
+        return "**" not in pattern or not match.is_dir()  # it has matched a folder's files too
+
+    path = located(pattern)
+    matches: list[DataPath] = []
+    if isinstance(path, Url):
+        urls = listing.matching(path) or listing.matching(member(path, ".idx"))
+        matches += filter(counts, urls)
+    if not matches and (path.exists() or _token_prefix(path)):
+        if path.is_dir() and not pattern.endswith("/") and _token_prefix(path):
+            raise D3dsError(
+                f"{pattern} is both a folder and a token file's prefix; "
+                f"write {pattern}/ or {pattern}.bin"
+            )
         return [path]
-    found = set(_glob(path, rules)) or set(_glob(member(path, ".idx"), rules))
-    matches = sorted(m for m in found if not any(part.endswith(PARTIAL) for part in m.parts))
-    if "**" in pattern:  # it has matched the files in its folders as well
-        matches = [match for match in matches if not match.is_dir()]
-    if rules > 1:
-        matches = _without_stray_folders(path, matches)
+    if isinstance(path, Path):
+        found = set(_glob(path, rules)) or set(_glob(member(path, ".idx"), rules))
+        whole = sorted(m for m in found if not any(part.endswith(PARTIAL) for part in m.parts))
+        whole = list(filter(counts, whole))
+        matches += _without_stray_folders(path, whole) if rules > 1 else whole
     if not matches:
         problem = "no file matches" if glob.has_magic(pattern) else "there is no such file"
         raise D3dsError(f"{pattern}: {problem}")
@@ -100,11 +150,15 @@ def _glob(pattern: Path, rules: int) -> Iterator[Path]:
             yield from _glob(Path(glob.escape(str(folder)), *below), rules)
 
 
-def _files_under(top: Path, rules: int) -> list[Path]:
+def _files_under(top: DataPath, rules: int) -> list[DataPath]:
+    if isinstance(top, Url):
+        return list(listing.files_under(top))
+
     def refuse(error: OSError) -> None:
         raise D3dsError(f"cannot read {error.filename}: {error.strerror}")
 
-    return sorted(folder / name for folder, names in _walk(top, rules, refuse) for name in names)
+    walked = _walk(top, rules, refuse)
+    return [*sorted(folder / name for folder, names in walked for name in names)]
 
 
 def _walk(
@@ -136,8 +190,7 @@ def _walk(
 
 def _is_stray(folder: Path) -> bool:
     """A backup, or a link to a folder above, which would bring in all that lies beside the data."""
-    if is_leftover(folder):
-        log.warning("leaving out %s, which looks like a backup or unfinished", folder)
+    if is_backup_folder(folder):
         return True
     if folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve()):
         log.warning("not following the link %s, which leads to a folder that it lies in", folder)
@@ -145,18 +198,18 @@ def _is_stray(folder: Path) -> bool:
     return False
 
 
-def _each_once(pattern: str, files: list[Path]) -> list[Path]:
+def _each_once(pattern: str, files: list[DataPath]) -> list[DataPath]:
     """Of several paths to one file, keep the file's own name rather than a link's."""
-    first: dict[str, Path] = {}
-    for path in sorted(files, key=Path.is_symlink):
-        first.setdefault(os.path.realpath(path), path)
+    first: dict[str, DataPath] = {}
+    for path in sorted(files, key=lambda path: isinstance(path, Path) and path.is_symlink()):
+        first.setdefault(real_name(path), path)
     kept = set(first.values())
     if repeats := [path for path in files if path not in kept]:
         log.warning("%s: leaving out links to files that are read: %s", pattern, some_of(repeats))
     return [path for path in files if path in kept]
 
 
-def _token_prefix(path: Path) -> Path | None:
+def _token_prefix(path: DataPath) -> DataPath | None:
     """The prefix that `path` is, or is one of the files of."""
     if not path.name:
         return None
@@ -168,18 +221,27 @@ def _token_prefix(path: Path) -> Path | None:
     return prefix if path.suffix in SUFFIXES and member(prefix, ".bin").is_file() else None
 
 
-def _shard(path: Path) -> InputFiles:
+def _is_flat(path: DataPath) -> bool:
+    """A `.bin` beside a manifest or a mask has lost its index, which opening it will say."""
+    if path.suffix == ".bin":
+        return not any(path.with_suffix(suffix).exists() for suffix in SUFFIXES[1:])
+    return path.suffix == ".npy"
+
+
+def _shard(path: DataPath, rules: int) -> InputFiles:
+    if rules > 1 and path.is_file() and _is_flat(path):
+        return InputFiles(_name_of(path), path, (), is_flat=True)
     prefix = _token_prefix(path)
     if prefix is None and not path.is_file():
         raise D3dsError(f"{path}: this is not a regular file")
     return InputFiles(_name_of(path), prefix or path, () if prefix else (path,))
 
 
-def _name_of(path: Path) -> str:
+def _name_of(path: DataPath) -> str:
     return path.name.lstrip(".").partition(".")[0] or "data"
 
 
-def _in_folder(folder: Path, shards: list[InputFiles], rules: int) -> list[InputFiles]:
+def _in_folder(folder: DataPath, shards: list[InputFiles], rules: int) -> list[InputFiles]:
     """Join the folder's plain-text files into one shard, which comes last."""
     if rules == 1 and not all(map(_is_plain_text, shards)):
         shards = [shard for shard in shards if not DESCRIPTION.fullmatch(shard.origin.name)]

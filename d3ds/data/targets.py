@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from d3ds.data.prefetch import read_samples
 from d3ds.data.samples import IGNORED, Sample
 from d3ds.errors import D3dsError
 
@@ -15,7 +16,7 @@ def read_targets(
     dataset: Any, ids: np.ndarray, tokens_fn: TokensFn | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The samples' tokens end to end, whether each is a target, and the samples' offsets."""
-    samples = (dataset[index] for index in ids.tolist())
+    samples = read_samples(dataset, ids.tolist())
     tokens, counted = zip(
         *map(_fields, map(tokens_fn, samples) if tokens_fn else samples), strict=True
     )

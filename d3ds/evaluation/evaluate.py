@@ -1,13 +1,12 @@
 """Scoring one model on the tasks that were asked for."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from d3ds.console import log
 from d3ds.data.digest import digest_of, sampled_hash
+from d3ds.data.remote.url import located
 from d3ds.data.sources import find_shards
-from d3ds.data.tokens.token_file import member
 from d3ds.evaluation.items import read_items
 from d3ds.evaluation.perplexity import score_perplexity
 from d3ds.evaluation.request import PERPLEXITY, Scoring
@@ -33,7 +32,7 @@ def evaluate(subject: Subject, scoring: Scoring, reuse: bool = False) -> Iterato
 
                 tokenizer = subject.tokenizer.for_transformers()
                 model = model or harness_model(subject.network, tokenizer, scoring.eval_batch_size)
-                scores = score_task(model, task, Path(files[0]) if files else None, scoring)
+                scores = score_task(model, task, located(files[0]) if files else None, scoring)
             found = Evaluation(task, subject.step or 0, files, settings, basis, scores)
             if subject.run is not None:
                 record_evaluation(subject.run, found)
@@ -42,6 +41,6 @@ def evaluate(subject: Subject, scoring: Scoring, reuse: bool = False) -> Iterato
 
 def _content(task: str, files: list[str], rules: int) -> list[Any]:
     if task != PERPLEXITY:
-        return [read_items(task, Path(file)) for file in files]
+        return [read_items(task, located(file)) for file in files]
     shards = [shard for pattern in files for shard in find_shards(pattern, rules)]
-    return [[sampled_hash(path) for path in s.files or [member(s.origin, ".bin")]] for s in shards]
+    return [[sampled_hash(path) for path in shard.contents] for shard in shards]

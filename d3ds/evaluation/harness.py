@@ -13,6 +13,7 @@ from lm_eval.evaluator import evaluate
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from d3ds.console import log
+from d3ds.data.remote.url import DataPath
 from d3ds.errors import D3dsError
 from d3ds.evaluation.items import read_items
 from d3ds.evaluation.request import Scoring
@@ -49,7 +50,7 @@ def harness_model(network: Any, tokenizer: Any, batch_size: int) -> Any:
     return HFLM(network, tokenizer=tokenizer, batch_size=batch_size)
 
 
-def score_task(model: Any, name: str, file: Path | None, scoring: Scoring) -> dict[str, Any]:
+def score_task(model: Any, name: str, file: DataPath | None, scoring: Scoring) -> dict[str, Any]:
     """`model` is one of the harness's. Every task has an `acc`: its first metric."""
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     datasets.disable_progress_bars()
@@ -80,7 +81,7 @@ def score_task(model: Any, name: str, file: Path | None, scoring: Scoring) -> di
     return {"acc": scores[first], "acc_stderr": scores[f"{first}_stderr"]} | scores | counts
 
 
-def _load(name: str, file: Path | None, scoring: Scoring, positions: int | None) -> Any:
+def _load(name: str, file: DataPath | None, scoring: Scoring, positions: int | None) -> Any:
     path = Path(lm_eval.tasks.__file__).parent / _DEFINITIONS[name]
     config = load_yaml(path, resolve_func=name != "humaneval") | {"task": name}
     if name == "humaneval":  # whose own functions fetch a program from the hub, to run the code
@@ -116,7 +117,7 @@ def _limit_generation(settings: dict[str, Any], asked: int | None, positions: in
     settings["max_gen_toks"] = tokens
 
 
-def _use_items(config: dict[str, Any], items: list[dict[str, Any]], file: Path) -> None:
+def _use_items(config: dict[str, Any], items: list[dict[str, Any]], file: DataPath) -> None:
     """Worked examples that would come from the training split come from the other items."""
     data = datasets.DatasetDict(test=datasets.Dataset.from_list(items))
     config |= {"custom_dataset": lambda **_: data, "test_split": "test"}

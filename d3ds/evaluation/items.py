@@ -1,7 +1,6 @@
 """A task's local file, checked and put into the layout that the task has on the hub."""
 
 import re
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -16,6 +15,7 @@ from pydantic import (
 from d3ds.config.section import describe_error
 from d3ds.data.readers import Reader
 from d3ds.data.records import BrokenRecord, ReadOptions, Record, checked_text, field, unpacked
+from d3ds.data.remote.url import DataPath
 from d3ds.errors import D3dsError
 from d3ds.files import read_text
 
@@ -138,7 +138,7 @@ _LAYOUTS: dict[str, type[BaseModel]] = {
 }
 
 
-def read_items(task: str, path: Path) -> list[Record]:
+def read_items(task: str, path: DataPath) -> list[Record]:
     layout, items = _LAYOUTS[task], []
     keys = list(layout.model_fields)
     try:
@@ -165,7 +165,7 @@ def read_items(task: str, path: Path) -> list[Record]:
     return items
 
 
-def _labels_beside(path: Path, count: int) -> list[Any]:
+def _labels_beside(path: DataPath, count: int) -> list[Any]:
     """PIQA is published with its labels in a file of their own."""
     file = path.with_name(f"{path.name.partition('.')[0]}-labels.lst")
     if not file.is_file():

@@ -1,6 +1,7 @@
 """Perplexity by source, on samples that are cut as the trainer cuts those that it validates on."""
 
 import math
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from d3ds.config.data import DataConfig
 from d3ds.console import log
 from d3ds.data.corpus import Part, open_parts
+from d3ds.data.prefetch import read_samples
 from d3ds.data.records import RULES
 from d3ds.data.samples import collate
 from d3ds.errors import D3dsError
@@ -46,8 +48,8 @@ def _measure(subject: Subject, part: Part, scoring: Scoring) -> np.ndarray:
     """[samples, 2]: each one's summed loss, and its targets. A limit takes evenly spaced ones."""
     count = min(scoring.limit or len(part), len(part))
     ids, rows = np.arange(count) * len(part) // count, []
-    for start in range(0, count, scoring.eval_batch_size):
-        samples = [part[index] for index in ids[start : start + scoring.eval_batch_size]]
+    read = read_samples(part, ids)
+    while samples := list(islice(read, scoring.eval_batch_size)):
         batch = collate(samples, subject.tokenizer.pad_id)
         on_device = {key: value.to(subject.network.device) for key, value in batch.items()}
         sums = [each.double().sum(dim=1) for each in token_losses(subject.network, on_device)]

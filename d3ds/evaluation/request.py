@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import click
@@ -32,6 +31,8 @@ class Scoring:
 
     def files(self) -> dict[str, list[str]]:
         """Each task's files. One with none takes its data from the hub."""
+        from d3ds.data.remote.url import located
+
         files: dict[str, list[str]] = {}
         for entry in self.tasks:
             given, equals, file = entry.partition("=")
@@ -42,11 +43,12 @@ class Scoring:
                 raise D3dsError(f"--task {entry}: name the data, as in {name}=FILE")
             if name in files and name != PERPLEXITY:
                 raise D3dsError(f"--task {name} is given twice")
-            files.setdefault(name, []).extend([str(Path(file).expanduser())] if file else [])
+            files.setdefault(name, []).extend([str(located(file))] if file else [])
         return files
 
     def check(self) -> None:
         """All that can be known without the model."""
+        from d3ds.data.remote.url import located
         from d3ds.data.sources import find_shards
         from d3ds.evaluation.items import read_items
 
@@ -65,7 +67,7 @@ class Scoring:
             if name == "math":
                 require("math_verify", "--task math")
             for file in files:
-                read_items(name, Path(file))
+                read_items(name, located(file))
 
     def settings(self, task: str) -> dict[str, Any]:
         """What, beside the model and the data, decides the task's scores."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from d3ds.data.prefetch import fetching_ahead
 from d3ds.errors import D3dsError
 from d3ds.incident.samples import Samples
 from d3ds.run.terms import Terms, read_terms
@@ -84,7 +85,7 @@ def samples_of_step(path: Path, step: int) -> Iterator[dict[str, Any]]:
         raise D3dsError(f"--step {step}: {path} has trained {has}")
     own, samples = step - stage.first_step - 1, stage.samples
     [ids], records = stage.store.batches(own, own + 1), stage.losses.samples(own)
-    for place, sample in enumerate(ids.tolist()):
+    for place, sample in enumerate(fetching_ahead(samples, ids.tolist())):
         loss = np.nan if records is None else records["loss"][place]
         text, documents = None, []
         if samples:

@@ -5,7 +5,8 @@ transformers nor the user's files, which may have been cleaned since.
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -15,13 +16,16 @@ import numpy as np
 
 from d3ds.config.data import DataConfig
 from d3ds.config.loading import load_config
+from d3ds.config.urls import scheme_of
 from d3ds.console import no_warnings
 from d3ds.data.origins import Origin, Origins, Piece
 from d3ds.data.parts import ChatPart, Concatenation, Part, Segment, TextPart
 from d3ds.data.records import ReadOptions
+from d3ds.data.remote.url import located
 from d3ds.data.sources import InputFiles
 from d3ds.data.tokenizer import Tokenizer, decoder_of, load_tokenizer
 from d3ds.data.tokens.cache import Cache
+from d3ds.data.tokens.flat import FlatIndex
 from d3ds.data.tokens.token_file import PLACES, Domain, TokenFile, member
 from d3ds.errors import D3dsError
 from d3ds.files import check_version, write_atomically, writing_to
@@ -38,22 +42,47 @@ def record_sources(
 ) -> None:
     """Into the stage's store. `parts` are in the order of their samples' ids."""
     path, record = root / LOG / SOURCES, _describe(parts, data, tokenizer)
-    for number, earlier in enumerate(read_json(path)["sources"] if path.exists() else ()):
+    recorded = read_json(path)["sources"] if path.exists() else []
+    _refuse_broken_seals(path, recorded, record["sources"])
+    for number, earlier in enumerate(recorded):
         if number < len(parts) and not parts[number].segments:  # an amendment has removed it
             record["sources"][number] = earlier
     with writing_to(root):
         write_atomically(path, json.dumps(record))
 
 
+def _refuse_broken_seals(path: Path, recorded: list[Any], sources: list[Any]) -> None:
+    """A large token file's digest rests on a few blocks. Its seal notices other changes."""
+
+    def sealed(sources: list[Any]) -> Iterator[tuple[tuple[str, str], dict[str, Any]]]:
+        for own in (own for source in sources for own in source["segments"] if "seal" in own):
+            url = own["origin"] if scheme_of(own["origin"]) else ""  # on disks, it is a checksum
+            yield (own["domain"]["digest"], url), own
+
+    seals = defaultdict(set)
+    for key, own in sealed(recorded):
+        seals[key].add(own["seal"])
+    for key, own in sealed(sources):
+        if key in seals and own["seal"] not in seals[key]:
+            raise D3dsError(
+                f"{own['origin']} has changed since this run began to read it; bring it back. "
+                f"If it was only uploaded again, or the change is meant, delete {path}"
+            )
+
+
 def _describe(parts: Sequence[Part], data: DataConfig, tokenizer: Tokenizer) -> dict[str, Any]:
     def segment(file: TokenFile, domain: Domain, shard: InputFiles, options: ReadOptions) -> Any:
-        return {
+        record: dict[str, Any] = {
             "tokens": str(file.tokens.path.with_suffix("")),
             "domain": domain.model_dump(),
             "origin": str(shard.origin.absolute()),
             "files": [str(path.absolute()) for path in shard.files],
             "options": asdict(options),
         }
+        if isinstance(file.index, FlatIndex):
+            record["flat"] = {"dtype": shard.dtype, "eos": file.index.eos}
+        is_checked_whole = file.manifest and not file.is_remote
+        return record if is_checked_whole else record | {"seal": file.seal}
 
     return {
         "format_version": FORMAT_VERSION,
@@ -78,8 +107,13 @@ def are_tokens_gone(store: Store) -> bool:
     """Whether reading the stage's samples would mean tokenising their files again."""
     path = store.root / LOG / SOURCES
     sources = read_json(path)["sources"] if path.exists() else []
-    prefixes = (Path(segment["tokens"]) for source in sources for segment in source["segments"])
-    return not all(member(prefix, ".idx").exists() for prefix in prefixes)
+    return not all(_has_tokens(own) for source in sources for own in source["segments"])
+
+
+def _has_tokens(segment: dict[str, Any]) -> bool:
+    if scheme_of(segment["tokens"]):  # reading it will tell
+        return True
+    return Path(segment["origin"] if "flat" in segment else segment["tokens"] + ".idx").exists()
 
 
 class Samples:
@@ -109,6 +143,15 @@ class Samples:
     def tokens(self, sample: int) -> np.ndarray:
         which, place = self._ids.locate(sample)
         return self._open(which)[0][place].input_ids
+
+    @cached_property
+    def is_remote(self) -> bool:
+        sources = self._record["sources"]
+        return any(scheme_of(own["tokens"]) for source in sources for own in source["segments"])
+
+    def fetch_ahead(self, sample: int) -> None:
+        which, place = self._ids.locate(sample)
+        self._open(which)[0].fetch_ahead(place)
 
     def pieces(self, sample: int) -> list[Piece]:
         which, place = self._ids.locate(sample)
@@ -150,7 +193,9 @@ class _LazyFile:
         self, recorded: dict[str, Any], cache: Cache, tokenizer: Callable[[], Tokenizer]
     ) -> None:
         self._prefix, self._cache, self._tokenizer = Path(recorded["tokens"]), cache, tokenizer
-        shard = InputFiles("", Path(recorded["origin"]), tuple(map(Path, recorded["files"])))
+        flat, files = recorded.get("flat", {}), tuple(map(located, recorded["files"]))
+        shard = InputFiles("", located(recorded["origin"]), files, bool(flat), flat.get("dtype"))
+        self._eos = flat.get("eos", 0)
         domain, options = Domain(**recorded["domain"]), ReadOptions(**recorded["options"])
         self.segment = Segment(cast(TokenFile, self), domain, shard, options)
 
@@ -160,8 +205,11 @@ class _LazyFile:
     @cached_property
     def _file(self) -> TokenFile:
         _, domain, shard, options = self.segment
-        has_places = not shard.files or member(self._prefix, PLACES).exists()
-        file = self._cache.reopen(self._prefix) if has_places else None
+        file: TokenFile | None = None
+        if not shard.files:
+            file = self._cache.with_index_on_disk(self._cache.in_place(shard, self._eos))
+        elif member(self._prefix, PLACES).exists():
+            file = self._cache.reopen(self._prefix)
         advice = "The run's samples cannot be read without it; bring it back"
         if file is None:
             if missing := [path for path in shard.files if not path.exists()]:

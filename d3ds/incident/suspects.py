@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from d3ds.data.origins import Piece
+from d3ds.data.prefetch import fetching_ahead
 from d3ds.incident.history import StageHistory
 from d3ds.incident.peers import STANDS_OUT, Comparison, Peers
 from d3ds.incident.spikes import BUMP, SPIKE, Rise
@@ -103,7 +104,8 @@ class Examiner:
             return {}
         self._tokens_left[is_high] -= len(compared.ids) * max(samples.seq_len, 1024)
         trained = np.flatnonzero(compared.records["targets"]).tolist()
-        found = {place: repeated_tokens(samples.tokens(compared.ids[place])) for place in trained}
+        places = fetching_ahead(samples, trained, lambda place: [compared.ids[place]])
+        found = {place: repeated_tokens(samples.tokens(compared.ids[place])) for place in places}
         return {place: tokens for place, tokens in found.items() if tokens is not None}
 
     def _words(self, step: int) -> str:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from d3ds.backends.base import Backend
 from d3ds.backends.ranks import sum_over_ranks
 from d3ds.backends.shards import place_in
+from d3ds.data.prefetch import fetching_ahead
 from d3ds.data.samples import Collate
 from d3ds.loading.datasets import Sizes, sizes_of
 from d3ds.loading.layout import Layout, Passes, Work, in_turn
@@ -105,11 +106,13 @@ class Loader:
     def _read(self, batches: Any, steps: Sequence[int]) -> Iterator[list[MicroBatch]]:
         """Each batch's micro-batches, in host memory and with no shares yet."""
         shares, for_requests = tee(map(self._own_share, batches))
-        requests = (
+        requests: Iterator[Request] = (
             Request(key_of("read", self.seed, step, int(ids[read[0]])), ids[read].tolist(), unpad)
             for step, ids, share in zip(steps, batches, for_requests, strict=True)
             for _, read, unpad in share
         )
+        if not self.workers:
+            requests = fetching_ahead(self.dataset, requests, lambda request: request.ids)
         collate = Collator(self.dataset, self.collate_fn, self.layout)
         if self.workers:
             collated = self.workers.map(requests)

@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from d3ds.data.digest import digest_of
+from d3ds.data.prefetch import is_remote
 from d3ds.data.samples import across
 from d3ds.data.targets import TokensFn
 from d3ds.errors import D3dsError
@@ -62,7 +64,9 @@ class SharedDataset:
     """One reader at a time: a user's dataset may hold an open file or a tokenizer."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset, self._lock = dataset, threading.Lock()
+        self._dataset, self.is_remote = dataset, is_remote(dataset)
+        # d3ds's own needs no lock, and one reader's wait for a server must not hold up another.
+        self._lock = nullcontext() if self.is_remote else threading.Lock()
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -70,6 +74,9 @@ class SharedDataset:
     def __getitem__(self, index: int) -> Any:
         with self._lock:
             return self._dataset[index]
+
+    def fetch_ahead(self, index: int) -> None:
+        self._dataset.fetch_ahead(index)
 
     def locked(self, sizes: Sizes) -> Sizes:
         """For a function that may read the dataset too."""

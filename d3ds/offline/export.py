@@ -13,6 +13,7 @@ import numpy as np
 from d3ds.config.loading import load_config
 from d3ds.data.corpus import Corpus
 from d3ds.data.masking import MaskedCorpus, masked
+from d3ds.data.prefetch import read_samples
 from d3ds.data.samples import IGNORED, Sample
 from d3ds.data.tokens.token_file import SUFFIXES, member
 from d3ds.data.tokens.token_writer import Encoded, TokenWriter, writing_tokens
@@ -196,7 +197,7 @@ def _write(
                 if add_ids:
                     add_ids(ids)
                 if writer and order.corpus:
-                    _add_samples(writer, [order.corpus[i] for i in ids.tolist()], is_masked)
+                    _add_samples(writer, list(read_samples(order.corpus, ids.tolist())), is_masked)
         if writer and job:
             writer.finish(dropped=0, skipped=0, rules=job.rules)
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from d3ds.data.corpus import Corpus
+from d3ds.data.prefetch import fetching_ahead
 from d3ds.data.scores import text_score
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.offline.pool import chosen_ids, target_of
@@ -20,7 +21,8 @@ _WORDS = re.compile(r"\w+|[^\w\s]+")
 def text_scores(job: Job, pool: Corpus, ids: np.ndarray, method: str) -> np.ndarray:
     if method == "dsir":
         return dsir(pool, ids, target_of(job, method), job.tokenizer)
-    return np.array([text_score(method, *pool.locate(index), job.tokenizer) for index in ids])
+    places = map(pool.locate, fetching_ahead(pool, ids))
+    return np.array([text_score(method, *place, job.tokenizer) for place in places])
 
 
 def dsir(pool: Corpus, ids: np.ndarray, target: Corpus, tokenizer: Tokenizer) -> np.ndarray:
@@ -33,9 +35,9 @@ def dsir(pool: Corpus, ids: np.ndarray, target: Corpus, tokenizer: Tokenizer) ->
 
     def log_shares(corpus: Corpus) -> np.ndarray:
         counts = np.ones(_BUCKETS)  # one more of each, so that none is impossible
-        for index in chosen_ids(corpus, _FITTED_SAMPLES, seed=0):
+        for index in fetching_ahead(corpus, chosen_ids(corpus, _FITTED_SAMPLES, seed=0)):
             np.add.at(counts, buckets(corpus, index), 1)
         return np.asarray(np.log(counts / counts.sum()))
 
     ratios = log_shares(target) - log_shares(pool)
-    return np.array([ratios[buckets(pool, index)].sum() for index in ids])
+    return np.array([ratios[buckets(pool, index)].sum() for index in fetching_ahead(pool, ids)])

@@ -3,12 +3,11 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import IO
 
 from d3ds.console import log
 from d3ds.data.readers import json_files, tables
-from d3ds.data.readers.parquet import read_parquet
+from d3ds.data.readers.parquet import read_arrow, read_parquet
 from d3ds.data.readers.streams import (
     COMPRESSED_SUFFIXES,
     DAMAGE,
@@ -21,11 +20,12 @@ from d3ds.data.readers.streams import (
     open_text,
 )
 from d3ds.data.records import BrokenRecord, ReadOptions
+from d3ds.data.remote.url import DataPath
 from d3ds.errors import D3dsError
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonlines")
 CSV_SUFFIXES = (".csv", ".tsv")
-RECORD_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet")
+RECORD_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet", ".arrow")
 TEXT_DOCUMENT_CHARS = 4 * 2**20
 
 _START_CHARS = 2**16
@@ -48,7 +48,7 @@ _OBJECT = re.compile(r'\s*\{\s*"[^"\n]*"\s*:')
 _ARRAY_OF_OBJECTS = re.compile(r'\s*\[\s*\{\s*"')
 
 
-def suffix_of(path: Path) -> str:
+def suffix_of(path: DataPath) -> str:
     """`.jsonl` for `a.JSONL.gz`."""
     bare = path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
     return bare.suffix.lower()
@@ -58,7 +58,7 @@ class Reader:
     """Iterates over the numbered records of one open file, whatever its format."""
 
     def __init__(
-        self, path: Path, raw: IO[bytes], options: ReadOptions, also: Sequence[str] = ()
+        self, path: DataPath, raw: IO[bytes], options: ReadOptions, also: Sequence[str] = ()
     ) -> None:
         """`also` are more fields that the records must keep."""
         self._also = also
@@ -84,9 +84,12 @@ class Reader:
             raise D3dsError(f"{self._path}: the file is damaged or cut short ({error})") from None
 
     def _records(self) -> Iterator[Found]:
-        if re.match(rb"PAR1[\x00-\x1f]", self._raw.read(5)):
+        magic = self._raw.read(8)
+        is_arrow = self._options.rules > 1 and re.match(rb"ARROW1\0\0|\xff{4}", magic)
+        if is_arrow or re.match(rb"PAR1[\x00-\x1f]", magic):
             self._unit = "row"
-            yield from read_parquet(self._raw, self._options, self._also)
+            read_rows = read_arrow if is_arrow else read_parquet
+            yield from read_rows(self._raw, self._options, self._also)
             return
         with self._open_text() as text:
             start = text.read(_START_CHARS)

@@ -1,8 +1,12 @@
-"""The rows of a Parquet file, as the records that JSON lines of the same data would give."""
+"""The rows of a Parquet or Arrow file, as the records that the same data in JSON would give."""
 
-from collections.abc import Iterator, Sequence
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import date, datetime, time
 from decimal import Decimal
+from itertools import count
 from typing import IO, Any
 
 from d3ds.data.chat.conversations import shape_of
@@ -12,40 +16,88 @@ from d3ds.data.readers.tables import has_content, no_content, used_columns
 from d3ds.data.records import ReadOptions, plain_name
 from d3ds.extras import MissingExtraError, require
 
+_ROWS = 256
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
 
 def read_parquet(raw: IO[bytes], options: ReadOptions, also: Sequence[str]) -> Iterator[Numbered]:
+    with _reading("Parquet"):
+        import pyarrow.parquet
+
+        file = pyarrow.parquet.ParquetFile(
+            raw, buffer_size=2**20, pre_buffer=False, page_checksum_verification=options.rules > 1
+        )
+        if file.metadata.num_rows:
+            used = _columns_to_read(file.schema_arrow.names, options, also)
+            yield from _rows(file.iter_batches(_ROWS, columns=used, use_threads=False), options)
+
+
+def read_arrow(raw: IO[bytes], options: ReadOptions, also: Sequence[str]) -> Iterator[Numbered]:
+    """Arrow's stream format, which `datasets` writes, or its file format."""
+    with _reading("Arrow"):
+        import pyarrow.ipc
+
+        raw.seek(-len(_END_OF_STREAM), os.SEEK_END)
+        is_closed = raw.read() == _END_OF_STREAM
+        raw.seek(0)
+        is_file = raw.read(6) == b"ARROW1"
+        raw.seek(0)
+        if is_file:
+            file = pyarrow.ipc.open_file(raw)
+            batches = map(file.get_batch, range(file.num_record_batches))
+        elif is_closed:
+            batches = file = pyarrow.ipc.open_stream(raw)
+        else:  # Arrow itself takes a cut between two batches for the end
+            raise BrokenFile("this Arrow file is cut short")
+        used = _columns_to_read(file.schema.names, options, also)
+        yield from _rows(_checked_slices(batches, used), options)
+
+
+@contextmanager
+def _reading(kind: str) -> Iterator[None]:
     try:
-        require("pyarrow", "Parquet")
+        require("pyarrow", kind)
     except MissingExtraError as error:
         raise BrokenFile(str(error)) from None
-    import pyarrow.parquet
+    import pyarrow
 
-    is_corrected = options.rules > 1
     try:
-        file = pyarrow.parquet.ParquetFile(
-            raw, buffer_size=2**20, pre_buffer=False, page_checksum_verification=is_corrected
-        )
-        columns = file.schema_arrow.names
-        if not file.metadata.num_rows:
-            return
-        if not has_content(columns, options):
-            raise no_content(columns, options)
-        more = {plain_name(form) for name in also for form in (name, name.split(".")[0])}
-        if not options.text_field and shape_of(dict.fromkeys(columns, True)):
-            more |= set(filter(names_content, map(plain_name, columns)))  # to warn of them
-        used = [name for name in columns if plain_name(name) in used_columns(options) | more]
-        types = {column.name: column.type for column in file.schema_arrow}
-        batches = file.iter_batches(256, columns=used, use_threads=False)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            if is_corrected:
-                row = {name: _as_json(value, types[name]) for name, value in row.items()}
-            yield number, row
+        yield
     except pyarrow.ArrowException as error:
-        raise BrokenFile(f"this Parquet file is damaged ({error})") from None
+        raise BrokenFile(f"this {kind} file is damaged ({error})") from None
+
+
+def _columns_to_read(columns: list[str], options: ReadOptions, also: Sequence[str]) -> list[str]:
+    if not has_content(columns, options):
+        raise no_content(columns, options)
+    more = {plain_name(form) for name in also for form in (name, name.split(".")[0])}
+    if not options.text_field and shape_of(dict.fromkeys(columns, True)):
+        more |= set(filter(names_content, map(plain_name, columns)))  # to warn of them
+    return [name for name in columns if plain_name(name) in used_columns(options) | more]
+
+
+def _checked_slices(batches: Iterable[Any], columns: list[str]) -> Iterator[Any]:
+    for batch in batches:
+        used = batch.select(columns)
+        used.validate(full=True)  # a damaged offset would crash the process
+        yield from (used.slice(start, _ROWS) for start in range(0, len(used), _ROWS))
+
+
+def _rows(batches: Iterable[Any], options: ReadOptions) -> Iterator[Numbered]:
+    numbers = count(1)
+    for batch in batches:
+        types = {column.name: column.type for column in batch.schema}
+        for row in batch.to_pylist():
+            if options.rules > 1:
+                row = {name: _as_json(value, types[name]) for name, value in row.items()}
+            yield next(numbers), row
 
 
 def _as_json(value: Any, kind: Any) -> Any:
     """`value`, whose Arrow type is `kind`, in the types of JSON."""
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        with suppress(ValueError, RecursionError):  # `datasets` keeps objects of mixed fields so
+            return json.loads(value)
     kind = getattr(kind, "storage_type", kind)  # of an extension type
     if isinstance(value, dict):
         # A struct has the fields of all rows, and fills those that this row lacks with null.

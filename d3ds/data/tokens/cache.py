@@ -3,13 +3,15 @@
 import hashlib
 import json
 import os
+import re
+import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from copy import copy
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -17,12 +19,16 @@ from d3ds.console import log
 from d3ds.data.digest import digest_of
 from d3ds.data.readers import suffix_of
 from d3ds.data.records import RULES, EmptyShard, ReadOptions
+from d3ds.data.remote.url import DataPath, Url
 from d3ds.data.sources import InputFiles
 from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.tokens.flat import open_flat
+from d3ds.data.tokens.megatron import Index, read_index
 from d3ds.data.tokens.prepare import ORIGIN, prepare
-from d3ds.data.tokens.token_file import Survey, TokenFile, member, open_token_file, survey
+from d3ds.data.tokens.survey import THOROUGH, Survey, survey
+from d3ds.data.tokens.token_file import TokenFile, member, open_token_file
 from d3ds.errors import D3dsError
-from d3ds.files import Lock, lock, write_atomically, writing_to
+from d3ds.files import Lock, lock, partial_name, publish, sync, write_atomically, writing_to
 
 SETTLED_SECONDS = 2.0
 """A file this young could change again within one tick of its clock, so its times prove nothing."""
@@ -43,7 +49,7 @@ class Cache:
 
     def __init__(self, folder: Path | None, rules: int = RULES) -> None:
         self._folder = (folder or default_folder()).expanduser() / f"v{rules}"
-        self._waits = True
+        self._rules, self._waits = rules, True
         self._seen_busy: set[Path] = set()
 
     def without_waiting(self) -> "Cache":
@@ -94,7 +100,7 @@ class Cache:
     def tokens(self, shard: InputFiles, tokenizer: Tokenizer, options: ReadOptions) -> TokenFile:
         """A token file as it is, or else the shard's tokens, found by the content of its files."""
         if not shard.files:
-            file = open_token_file(shard.origin, self._survey)
+            file = self.in_place(shard, tokenizer.eos_id)
             file.check_made_by(tokenizer)
             return file
         files, is_built_here = list(shard.files), False
@@ -103,12 +109,43 @@ class Cache:
             nonlocal is_built_here
             before, is_built_here = _stamps(files), True
             prepare([shard], prefix, tokenizer, options, places=True)
-            if _stamps(files) != before:
+            try:
+                for url in (path for path in files if isinstance(path, Url)):
+                    url.check_unchanged()
+                if _stamps(files) != before:
+                    raise D3dsError(f"{shard.origin} changed while it was being read")
+            except D3dsError:
                 member(prefix, ".idx").unlink()
-                raise D3dsError(f"{shard.origin} changed while it was being read")
+                raise
 
         file = self.once(self._entry(shard, tokenizer, options), self.reopen, build)
         return _standing_for(shard, file, repeat_warnings=not is_built_here)
+
+    def in_place(self, shard: InputFiles, eos: int) -> TokenFile:
+        if shard.is_flat:
+            return open_flat(shard.origin, shard.dtype, eos, self._survey)
+        return open_token_file(shard.origin, self._survey, self._rules)
+
+    def with_index_on_disk(self, file: TokenFile) -> TokenFile:
+        """For those who search a remote file's documents. Its index is copied here, once."""
+        url = getattr(file.index.lengths, "path", None)
+        if not isinstance(url, Url):
+            return file
+
+        def load(path: Path) -> Index | None:
+            is_whole = path.exists() and path.stat().st_size == url.entry.size
+            return read_index(path) if is_whole else None
+
+        def build(path: Path) -> None:
+            log.info("copying %s (%.1f MB) to the cache", url, url.entry.size / 1e6)
+            with url.open("rb") as original, partial_name(path).open("wb") as copy:
+                shutil.copyfileobj(original, copy)
+            url.check_unchanged()
+            sync(partial_name(path))
+            publish(partial_name(path), path)
+
+        name = f"indexes/{digest_of(_stamps([url]), file.domains[0].digest)}"
+        return replace(file, index=self.once(name, load, build))
 
     def cached_tokens(
         self, shard: InputFiles, tokenizer: Tokenizer, options: ReadOptions
@@ -127,6 +164,8 @@ class Cache:
 
     def content_of(self, shard: InputFiles) -> str:
         files = list(shard.files)
+        if files and all(isinstance(path, Url) and path.entry.version for path in files):
+            return digest_of(_stamps(files))  # hashing would be a second download
         return str(files and self._remembered("content", files, lambda: _digest_of_files(files)))
 
     def reopen(self, prefix: Path) -> TokenFile | None:
@@ -134,19 +173,20 @@ class Cache:
         if not member(prefix, ".idx").exists():
             return None
         try:
-            return open_token_file(prefix, self._survey)
+            return open_token_file(prefix, self._survey, self._rules)
         except D3dsError as error:
             log.debug("a cache entry is damaged, and is made again: %s", error)
             return None
 
-    def _survey(self, files: list[Path], dtype: np.dtype) -> Survey:
-        checksum, highest = self._remembered("survey", files, lambda: survey(files, dtype))
+    def _survey(self, files: Sequence[DataPath], dtype: np.dtype, blocks: int) -> Survey:
+        what = "survey" if blocks == THOROUGH else "quick-survey"
+        checksum, highest = self._remembered(what, files, lambda: survey(files, dtype, blocks))
         return checksum, highest
 
-    def _remembered(self, what: str, files: list[Path], measure: Callable[[], Any]) -> Any:
+    def _remembered(self, what: str, files: Sequence[DataPath], measure: Callable[[], Any]) -> Any:
         """Read files again only if they have been touched or moved since the last time."""
         stamps = _stamps(files)
-        if time.time() - max(stamp[-1] for stamp in stamps) / 1e9 < SETTLED_SECONDS:
+        if not all(map(_is_telling, stamps)):
             return measure()
         return self.once(
             f"{what}/{digest_of(stamps)}",
@@ -170,18 +210,30 @@ def load_json(path: Path) -> Any:
         return None
 
 
-def _stamps(files: list[Path]) -> list[tuple[str, int, int, int]]:
+def _stamps(files: Sequence[DataPath]) -> list[tuple[Any, ...]]:
+    return list(map(_stamp, files))
+
+
+def _stamp(path: DataPath) -> tuple[Any, ...]:
+    if isinstance(path, Url):  # on the hub, a new commit leaves most files as they are
+        return re.sub(r"@[0-9a-f]{40}/", "/", str(path)), path.entry.size, path.entry.version
     # Unlike the modification time, the change time cannot be set back, as `cp -p` and rsync do.
-    statuses = ((str(path.absolute()), path.stat()) for path in files)
-    return [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in statuses]
+    status = path.stat()
+    return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _digest_of_files(files: list[Path]) -> str:
+def _is_telling(stamp: tuple[Any, ...]) -> bool:
+    """Whether another content would have another stamp."""
+    mark = stamp[-1]
+    return bool(mark) if isinstance(mark, str) else time.time() - mark / 1e9 >= SETTLED_SECONDS
+
+
+def _digest_of_files(files: Sequence[DataPath]) -> str:
     running = hashlib.sha256()
     for path in files:
         try:
             with path.open("rb") as file:
-                running.update(hashlib.file_digest(file, "sha256").digest())
+                running.update(hashlib.file_digest(cast(Any, file), "sha256").digest())
         except OSError as error:
             raise D3dsError(f"cannot read {path}: {error.strerror}") from error
         running.update(os.fsencode(suffix_of(path)))  # it can decide the format

@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 
 from d3ds.console import log
 from d3ds.data.records import EmptyShard, ReadOptions
+from d3ds.data.remote.url import Url
 from d3ds.data.sources import InputFiles
 from d3ds.data.tokenizer import Tokenizer, load_tokenizer
 from d3ds.data.tokens.cache import Busy, Cache
@@ -46,7 +47,7 @@ def open_shards(
     found: dict[Request, TokenFile | EmptyShard] = {}
 
     def look_up(request: Request) -> None:
-        with suppress(Busy):
+        with suppress(Busy, EmptyShard):  # `open_with` comes back to both
             if file := impatient.cached_tokens(request[0], tokenizer, request[1]):
                 found[request] = file
 
@@ -59,7 +60,9 @@ def open_shards(
     def missing() -> list[Request]:
         return [request for request in dict.fromkeys(requests) if request not in found]
 
-    with ThreadPoolExecutor(workers) as threads:  # hashing and reading leave the GIL free
+    is_remote = any(isinstance(shard.origin, Url) for shard, _ in requests)
+    # Hashing and reading leave the GIL free, and a thread that waits for a server needs no core.
+    with ThreadPoolExecutor(_MOST_WORKERS if is_remote else workers) as threads:
         list(threads.map(look_up, missing()))
     sizes = {request: request[0].size() for request in missing() if request[0].files}
     workers = min(workers, len(sizes), sum(sizes.values()) // _BYTES_WORTH_A_PROCESS)

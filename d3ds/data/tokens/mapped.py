@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from d3ds.data.remote.array import RemoteArray
+from d3ds.data.remote.url import DataPath, Url
 from d3ds.errors import D3dsError
 
 MAX_OPEN_FILES = 128
@@ -28,6 +30,15 @@ class MappedArray:
     def __getitem__(self, index: int | slice) -> Any:
         content = _map(self.path, self._identity)
         return np.frombuffer(content, self._dtype, self._count, self._offset)[index]
+
+
+Array = MappedArray | RemoteArray
+
+
+def array_in(path: DataPath, dtype: DTypeLike, count: int, offset: int = 0) -> Array:
+    if isinstance(path, Url):
+        return RemoteArray(path, dtype, count, offset)
+    return MappedArray(path, dtype, count, offset)
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:

@@ -12,7 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from d3ds.data.tokens.mapped import MappedArray
+from d3ds.data.remote.url import DataPath
+from d3ds.data.tokens.mapped import Array, array_in
+from d3ds.data.tokens.survey import first_block
 from d3ds.errors import D3dsError
 
 VERSION = 1
@@ -25,9 +27,9 @@ _CHUNK = 2**18
 @dataclass(frozen=True)
 class Index:
     dtype: np.dtype
-    lengths: MappedArray
-    offsets: MappedArray
-    documents: MappedArray
+    lengths: Array | np.ndarray
+    offsets: Array | np.ndarray
+    documents: Array | np.ndarray
 
     def first_token(self, sequence: int) -> int:
         """Where a sequence starts, in tokens. One past the last sequence gives the total."""
@@ -45,10 +47,9 @@ class Index:
         return offsets[documents[first:end]] // size
 
 
-def read_index(path: Path) -> Index:
+def read_index(path: DataPath) -> Index:
     """Reads only the header, however many sequences there are."""
-    with path.open("rb") as file:
-        header = file.read(_HEADER.size)
+    header = first_block(path, _HEADER.size)
     if len(header) < _HEADER.size or not header.startswith(_MAGIC):
         raise D3dsError(f"{path}: this is not a Megatron index")
     _, version, code, sequences, boundaries = _HEADER.unpack(header)
@@ -60,9 +61,9 @@ def read_index(path: Path) -> Index:
         raise D3dsError(f"{path}: the file is cut short")
     return Index(
         np.dtype(_DTYPES[code]),
-        lengths=MappedArray(path, "<i4", sequences, _HEADER.size),
-        offsets=MappedArray(path, "<i8", sequences, _HEADER.size + 4 * sequences),
-        documents=MappedArray(path, "<i8", boundaries, _HEADER.size + 12 * sequences),
+        lengths=array_in(path, "<i4", sequences, _HEADER.size),
+        offsets=array_in(path, "<i8", sequences, _HEADER.size + 4 * sequences),
+        documents=array_in(path, "<i8", boundaries, _HEADER.size + 12 * sequences),
     )
 
 

@@ -21,8 +21,10 @@ from d3ds.console import log
 from d3ds.data.documents import Document, DocumentReader
 from d3ds.data.readers.streams import COMPRESSED_SUFFIXES
 from d3ds.data.records import EmptyShard, ReadOptions
+from d3ds.data.remote.url import DataPath
 from d3ds.data.sources import InputFiles
 from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.tokens.flat import LONGEST_DOCUMENT, FlatIndex, open_flat
 from d3ds.data.tokens.progress import showing_progress
 from d3ds.data.tokens.token_file import TokenFile, open_token_file
 from d3ds.data.tokens.token_writer import Encoded, writing_tokens
@@ -62,12 +64,15 @@ def prepare(
             if count > 1:
                 log.warning("%s is listed %d times, and read as often", path, count)
         reader, rules = DocumentReader(tokenizer, options, advance), options.rules
-        origins: dict[bool, Path] = {}
+        origins: dict[bool, DataPath] = {}
         empty: list[EmptyShard] = []
         for shard in shards:
             try:
                 if shard.files:
                     batches = _encoded(reader, shard, tokenizer)
+                elif shard.is_flat:
+                    file = open_flat(shard.origin, shard.dtype, tokenizer.eos_id)
+                    batches = _cut_into_documents(file, tokenizer)
                 else:
                     file = open_token_file(shard.origin)
                     batches = _copied(file, tokenizer)
@@ -95,7 +100,7 @@ def prepare(
         )
 
 
-def _warn_of_copies(files: list[Path]) -> None:
+def _warn_of_copies(files: list[DataPath]) -> None:
     """Of files with the same bytes, or the same name but for the suffix of a compression."""
     sizes = {path: path.stat().st_size for path in files}
     repeated = {size for size, count in Counter(sizes.values()).items() if size and count > 1}
@@ -104,7 +109,7 @@ def _warn_of_copies(files: list[Path]) -> None:
         original = path.with_suffix("")
         if path.suffix.lower() in COMPRESSED_SUFFIXES and original in sizes:
             log.warning("%s looks like a copy of %s, and both are read", path, original)
-        elif sizes[path] in repeated:
+        elif sizes[path] in repeated and isinstance(path, Path):
             with suppress(OSError), path.open("rb") as file:  # reading it will report the error
                 content = hashlib.file_digest(file, "sha256").digest()
                 if content in first_with:
@@ -202,3 +207,13 @@ def _copied(file: TokenFile, tokenizer: Tokenizer) -> Iterator[Encoded]:
             file.check_ids(ids.min(initial=0), ids.max(initial=0), tokenizer.vocab_size)
             masks = None if file.mask is None else np.split(file.mask[start:stop], inner)
             yield Encoded([domain.name] * (len(cuts) + 1), np.split(ids, inner), masks)
+
+
+def _cut_into_documents(file: TokenFile, tokenizer: Tokenizer) -> Iterator[Encoded]:
+    """The documents of a token file that has no index."""
+    assert isinstance(file.index, FlatIndex)
+    for start in range(0, len(file.tokens), LONGEST_DOCUMENT):
+        ids = file.tokens[start : start + LONGEST_DOCUMENT]
+        file.check_ids(ids.min(), ids.max(), tokenizer.vocab_size)
+        documents = np.split(ids, 1 + np.flatnonzero(ids[:-1] == file.index.eos))
+        yield Encoded([None] * len(documents), documents, None)

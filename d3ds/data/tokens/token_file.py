@@ -1,21 +1,21 @@
 """Tokenised data: Megatron's `.bin` and `.idx`, and the `.manifest` and `.mask` that d3ds adds."""
 
-import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from pydantic import BaseModel
 
 from d3ds.console import counted, log
-from d3ds.data.records import EmptyShard
+from d3ds.data.records import RULES, EmptyShard
+from d3ds.data.remote.url import DataPath, Url
 from d3ds.data.tokenizer import Tokenizer
-from d3ds.data.tokens.mapped import MappedArray
+from d3ds.data.tokens.mapped import Array, array_in
 from d3ds.data.tokens.megatron import Index, read_index
+from d3ds.data.tokens.survey import QUICK, THOROUGH, Measure, seal_of, survey
 from d3ds.errors import D3dsError
 
 VERSION = 2
@@ -24,8 +24,7 @@ SUFFIXES = (".bin", ".mask", ".manifest", ".idx")
 PLACES = ".places"
 """Only in the cache: each document's place in the files that it was read from."""
 
-_BLOCK_BYTES = 2**16
-_SURVEY_BLOCKS = 2**12
+P = TypeVar("P", bound=DataPath)
 
 
 class Domain(BaseModel, frozen=True):
@@ -55,6 +54,8 @@ class Manifest(BaseModel, frozen=True):
     template: str | None
     """The chat template's fingerprint if these are conversations, which then have a `.mask`."""
     checksum: str
+    quick_checksum: str | None = None
+    """Of fewer blocks, for a copy on a server."""
     domains: list[Domain]
     warnings: list[str] = []
     """Those that reading the input gave."""
@@ -69,11 +70,17 @@ class TokenFile:
     origin: str
     """What messages call it: the user's file that it is, or was made from."""
     index: Index
-    tokens: MappedArray
-    mask: MappedArray | None
+    tokens: Array
+    mask: Array | None
     """One byte for each token: 1 if it is trained on."""
     domains: list[Domain]
     manifest: Manifest | None
+    seal: str
+    """Notices more changes to this copy than the digests do, which hold wherever it lies."""
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.tokens.path, Url)
 
     def summary(self) -> dict[str, Any]:
         counts = ("documents", "tokens", "dropped", "skipped")
@@ -119,77 +126,55 @@ def warn_of_notes(label: str, files: Iterable[TokenFile]) -> None:
         log.warning("%s: in %s, %s", label, counted(count, "conversation"), note)
 
 
-def member(prefix: Path, suffix: str) -> Path:
-    return prefix.with_name(prefix.name + suffix)
+def member(prefix: P, suffix: str) -> P:
+    return cast(P, prefix.with_name(prefix.name + suffix))
 
 
-Survey = tuple[str, int]
-
-
-def survey(files: list[Path], dtype: np.dtype) -> Survey:
-    """A checksum of the files, and the highest token id seen in the first of them.
-
-    Of a file over 256 MiB, this reads 256 MiB in evenly spaced blocks: terabytes open in seconds.
-    """
-    checksum, highest = hashlib.sha256(), 0
-    for path in files:
-        checksum.update(f"{path.stat().st_size}:".encode())
-        for block in _blocks(path):
-            checksum.update(block)
-            if path == files[0]:
-                highest = max(highest, int(np.frombuffer(block, dtype).max()))
-    return checksum.hexdigest()[:32], highest
-
-
-def _blocks(path: Path) -> Iterator[bytes]:
-    count = -(-path.stat().st_size // _BLOCK_BYTES)
-    chosen = min(count, _SURVEY_BLOCKS)
-    with path.open("rb", buffering=0) as file:
-        for place in range(chosen):
-            file.seek(place * (count - 1) // max(chosen - 1, 1) * _BLOCK_BYTES)
-            yield file.read(_BLOCK_BYTES)
-
-
-def surveyed_files(prefix: Path, *, masked: bool) -> list[Path]:
+def surveyed_files(prefix: P, *, masked: bool) -> list[P]:
     suffixes = (".bin", ".idx", ".mask") if masked else (".bin", ".idx")
     return [member(prefix, suffix) for suffix in suffixes]
 
 
-def open_token_file(
-    prefix: Path, measure: Callable[[list[Path], np.dtype], Survey] = survey
-) -> TokenFile:
-    """Check that the files belong together. `measure` is `survey`, or a cache of it."""
+def open_token_file(prefix: DataPath, measure: Measure = survey, rules: int = RULES) -> TokenFile:
+    """Check that the files belong together."""
     try:
-        return _open(prefix, measure)
+        return _open(prefix, measure, rules)
     except OSError as error:
         raise D3dsError(f"cannot read {error.filename or prefix}: {error.strerror}") from error
 
 
-def _open(prefix: Path, measure: Callable[[list[Path], np.dtype], Survey]) -> TokenFile:
+def _open(prefix: DataPath, measure: Measure, rules: int) -> TokenFile:
     index, manifest = read_index(member(prefix, ".idx")), _read_manifest(prefix)
     count = index.first_token(len(index.lengths))
     tokens = _whole(member(prefix, ".bin"), index.dtype, count)
     masked = bool(manifest and manifest.template)
     mask = _whole(member(prefix, ".mask"), np.dtype(bool), count) if masked else None
-    checksum, highest = measure(surveyed_files(prefix, masked=masked), index.dtype)
-    if manifest and manifest.checksum != checksum:
+    files = surveyed_files(prefix, masked=masked)
+    seal = seal_of(files, index.dtype, measure)
+    if manifest is None:
+        digest, highest = measure(files, index.dtype, THOROUGH if rules == 1 else QUICK)
+        documents = len(index.documents) - 1
+        whole = Domain(documents=documents, tokens=count, highest_id=highest, digest=digest)
+        return TokenFile(str(prefix), index, tokens, mask, [whole], None, seal)
+    if isinstance(prefix, Url):
+        is_intact = manifest.quick_checksum in (None, measure(files, index.dtype, QUICK)[0])
+    else:
+        is_intact = manifest.checksum == seal
+    if not is_intact:
         raise D3dsError(f"{prefix}: its files have changed since it was prepared. Prepare it again")
-    documents = len(index.documents) - 1
-    whole = Domain(documents=documents, tokens=count, highest_id=highest, digest=checksum)
-    domains = manifest.domains if manifest else [whole]
-    return TokenFile(str(prefix), index, tokens, mask, domains, manifest)
+    return TokenFile(str(prefix), index, tokens, mask, manifest.domains, manifest, seal)
 
 
-def _whole(path: Path, dtype: np.dtype, count: int) -> MappedArray:
+def _whole(path: DataPath, dtype: np.dtype, count: int) -> Array:
     size, expected = path.stat().st_size, count * dtype.itemsize
     if size != expected:
         raise D3dsError(f"{path}: it has {size:,} bytes, but its index describes {expected:,}")
     if not size:
         raise EmptyShard(f"{path}: the file is empty")
-    return MappedArray(path, dtype, count)
+    return array_in(path, dtype, count)
 
 
-def _read_manifest(prefix: Path) -> Manifest | None:
+def _read_manifest(prefix: DataPath) -> Manifest | None:
     path = member(prefix, ".manifest")
     if not path.exists():
         if member(prefix, ".mask").exists():  # as plain text, the prompts would be trained on

@@ -14,13 +14,13 @@ from d3ds.data.documents import PLACE, Place
 from d3ds.data.records import RULES
 from d3ds.data.tokenizer import Tokenizer
 from d3ds.data.tokens.megatron import write_index
+from d3ds.data.tokens.survey import QUICK, survey
 from d3ds.data.tokens.token_file import (
     PLACES,
     SUFFIXES,
     Domain,
     Manifest,
     member,
-    survey,
     surveyed_files,
 )
 from d3ds.errors import D3dsError
@@ -108,6 +108,7 @@ class TokenWriter:
         count = sum(spill.documents for spill in self._spills.values())
         write_index(member(self.prefix, ".idx"), self._dtype, count, self._lengths)
         first, *others = self._domains()
+        files = surveyed_files(self.prefix, masked=self._masked)
         manifest = Manifest(
             rules=rules,
             notes=dict(notes or {}),
@@ -115,7 +116,8 @@ class TokenWriter:
             tokenizer=self._tokenizer.name,
             vocabulary=self._tokenizer.vocabulary_fingerprint,
             template=self._tokenizer.template_fingerprint if self._masked else None,
-            checksum=survey(surveyed_files(self.prefix, masked=self._masked), self._dtype)[0],
+            checksum=survey(files, self._dtype)[0],
+            quick_checksum=survey(files, self._dtype, QUICK)[0],
             domains=[first.model_copy(update={"dropped": dropped, "skipped": skipped}), *others],
         )
         member(self.prefix, ".manifest").write_text(manifest.model_dump_json(indent=1), "utf-8")

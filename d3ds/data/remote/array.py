@@ -1,0 +1,46 @@
+"""An array in a remote object, read by ranges."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from d3ds.data.remote.ranges import Range, ranges
+from d3ds.data.remote.url import BLOCK_BYTES, Url
+
+_PAGE = 2**11
+"""Numbers that are fetched for a single one: a search goes on to ask for its neighbours."""
+
+
+class RemoteArray:
+    """`count` numbers from byte `offset` of an object. It takes an index, or a plain slice."""
+
+    def __init__(self, path: Url, dtype: DTypeLike, count: int, offset: int = 0) -> None:
+        self.path, self.dtype = path, np.dtype(dtype)
+        self._count, self._offset = count, offset
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if not isinstance(index, slice):
+            page, within = divmod(range(self._count)[index], _PAGE)
+            return self[page * _PAGE : (page + 1) * _PAGE][within]
+        wanted = self._range(index)
+        size = wanted.stop - wanted.start
+        if size <= BLOCK_BYTES:
+            return np.frombuffer(ranges.read(wanted) if size > 0 else b"", self.dtype)
+        starts = range(wanted.start, wanted.stop, BLOCK_BYTES)
+        blocks = (
+            wanted._replace(start=at, stop=min(at + BLOCK_BYTES, wanted.stop)) for at in starts
+        )
+        return np.frombuffer(b"".join(ranges.read(b, keep=False) for b in blocks), self.dtype)
+
+    def fetch_ahead(self, index: slice) -> None:
+        ranges.fetch_ahead(self._range(index))
+
+    def _range(self, index: slice) -> Range:
+        start, stop, step = index.indices(self._count)
+        assert step == 1
+        size = self.dtype.itemsize
+        return self.path.range(self._offset + start * size, self._offset + stop * size)

@@ -1,0 +1,149 @@
+"""Token files with no index: the ids of all documents in a row, with an EOS between them.
+
+OLMo's `.npy` and nanoGPT's `.bin` are bare ids: despite its name, the first has no NumPy header.
+llm.c's `.bin` begins with 256 int32: a magic number, a version and the count of ids. A `.npy` that
+`np.save` wrote, as build-nanogpt's shards are, has NumPy's header.
+"""
+
+import io
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from d3ds.data.digest import digest_of
+from d3ds.data.records import EmptyShard
+from d3ds.data.remote.url import DataPath
+from d3ds.data.tokens.mapped import Array, array_in
+from d3ds.data.tokens.megatron import Index
+from d3ds.data.tokens.survey import QUICK, Measure, first_block, seal_of, survey
+from d3ds.data.tokens.token_file import Domain, TokenFile
+from d3ds.errors import D3dsError
+
+LONGEST_DOCUMENT = 2**20
+"""A document also ends at each multiple of this, so that no search for an EOS is long."""
+
+_LLMC_HEADER_BYTES = 1024
+_LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_LLMC_MAGIC = range(20240101, 20241232)  # all of its formats begin with a date
+_NOT_TOKENS = re.compile(
+    rb"PK\x03\x04|\x1f\x8b\x08|\x28\xb5\x2f\xfd|BZh\d1AY|\xfd7zXZ|PAR1"
+    rb"|(\xef\xbb\xbf)?[\t-\r -~]{32,}\Z"
+)
+_HIGH_HALVES = 16
+"""No vocabulary has 2**20 ids, so the upper half of a 32-bit id is below this."""
+_SEARCH_TOKENS = 2**12
+
+
+class _Layout(NamedTuple):
+    dtype: np.dtype
+    offset: int = 0
+    promised: int | None = None
+    """The number of ids, if a header gives it."""
+
+
+@dataclass(frozen=True)
+class FlatIndex(Index):
+    """Its arrays describe one long document. The real ones are found in the tokens."""
+
+    tokens: Array
+    eos: int
+
+    def documents_within(self, start: int, stop: int) -> np.ndarray:
+        return start + 1 + np.flatnonzero(self.tokens[start:stop][:-1] == self.eos)
+
+    def document_start(self, token: int) -> int:
+        """The first token of the document that holds this one."""
+        limit = token - token % LONGEST_DOCUMENT
+        for page in range(token - token % _SEARCH_TOKENS, limit - 1, -_SEARCH_TOKENS):
+            if len(ends := (found := self._ends_in(page))[found <= token]):
+                return int(ends[-1])
+        return limit
+
+    def document_end(self, token: int) -> int:
+        limit = min(token - token % LONGEST_DOCUMENT + LONGEST_DOCUMENT, len(self.tokens))
+        for page in range(token - token % _SEARCH_TOKENS, limit, _SEARCH_TOKENS):
+            if len(ends := (found := self._ends_in(page))[found > token]):
+                return int(ends[0])
+        return limit
+
+    def _ends_in(self, page: int) -> np.ndarray:
+        return page + 1 + np.flatnonzero(self.tokens[page : page + _SEARCH_TOKENS] == self.eos)
+
+
+def open_flat(path: DataPath, dtype: str | None, eos: int, measure: Measure = survey) -> TokenFile:
+    """`dtype` is the user's word on bare ids. Without it, the first 64 KiB decide."""
+    try:
+        return _open(path, None if dtype is None else np.dtype(dtype), eos, measure)
+    except OSError as error:
+        raise D3dsError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _open(path: DataPath, given: np.dtype | None, eos: int, measure: Measure) -> TokenFile:
+    start, size = first_block(path), path.stat().st_size
+    dtype, offset, promised = _with_header(path, start) or _bare(path, start, given)
+    if given is not None and given != dtype:
+        raise D3dsError(f"{path}: its header says {dtype.name}, not {given.name}. Leave out dtype")
+    count, spare = divmod(size - offset, dtype.itemsize)
+    if spare or count < 0 or promised not in (None, count):
+        expected = f"the {promised:,} ids of its header" if promised else "a whole number of ids"
+        raise D3dsError(
+            f"{path}: its {size:,} bytes do not hold {expected}, as {dtype.name}. "
+            "Is the file cut short?"
+        )
+    if not count:
+        raise EmptyShard(f"{path}: the file is empty")
+    as_bytes = np.dtype("u1")  # a header is no token
+    digest = digest_of(measure([path], as_bytes, QUICK)[0], dtype.str)
+    highest = int(np.frombuffer(start[offset:], dtype).max(initial=0))
+    tokens = array_in(path, dtype, count, offset)
+    index = FlatIndex(dtype, np.array([count]), np.array([0]), np.array([0, 1]), tokens, eos)
+    whole = Domain(documents=1, tokens=count, highest_id=highest, digest=digest)
+    seal = seal_of([path], as_bytes, measure)
+    return TokenFile(str(path), index, tokens, None, [whole], None, seal)
+
+
+def _with_header(path: DataPath, start: bytes) -> _Layout | None:
+    if start.startswith(np.lib.format.MAGIC_PREFIX):
+        return _numpy_layout(path, io.BytesIO(start))
+    magic, version, count = np.frombuffer(start[:12].ljust(12, b"\0"), "<i4").tolist()
+    if magic not in _LLMC_MAGIC:
+        return None
+    if (magic, version) not in _LLMC_DTYPES:
+        raise D3dsError(
+            f"{path}: this file of llm.c (magic number {magic}, version {version}) is not one of "
+            "training tokens"
+        )
+    return _Layout(np.dtype(_LLMC_DTYPES[magic, version]), _LLMC_HEADER_BYTES, count)
+
+
+def _numpy_layout(path: DataPath, file: io.BytesIO) -> _Layout:
+    formats = np.lib.format
+    try:
+        is_first = formats.read_magic(file) == (1, 0)
+        read = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
+        shape, by_columns, dtype = read(file)
+    except ValueError:
+        raise D3dsError(f"{path}: its NumPy header is damaged or cut short") from None
+    if dtype.kind not in "iu" or by_columns:
+        order = " in Fortran order" * by_columns
+        raise D3dsError(f"{path} holds {dtype}{order}, and not rows of integer token ids")
+    return _Layout(dtype, file.tell(), int(np.prod(shape)))
+
+
+def _bare(path: DataPath, start: bytes, given: np.dtype | None) -> _Layout:
+    """Ids that are read at half their width give themselves away: every second one is tiny."""
+    if given is not None:
+        return _Layout(given)
+    if _NOT_TOKENS.match(start):
+        raise D3dsError(
+            f"{path}: this looks like text, an archive or a Git LFS pointer, and not like token "
+            "ids. If it does hold them, name their type with dtype"
+        )
+    for width in (2, 4):
+        pairs = np.frombuffer(start, f"<u{width}", len(start) // (2 * width) * 2).reshape(-1, 2)
+        low, high = pairs.max(axis=0, initial=0).tolist()
+        if not (high == 0 < low or high < _HIGH_HALVES <= low // 16):
+            return _Layout(np.dtype(f"<u{width}"))
+    return _Layout(np.dtype("<u8"))
