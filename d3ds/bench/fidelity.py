@@ -19,8 +19,8 @@ from d3ds.policies.diagnostics import cosine
 from d3ds.train.engine import language_loss
 from d3ds.window import Arrays, Window
 
-_ESTIMATORS = ("hutchinson", "secant", "adam", "fisher", "first_order", "commutator")
-_TARGETS = {"hutchinson": "mean >= 0.65", "secant": "mean >= 0.85"}
+_ESTIMATORS = ("blend", "hutchinson", "secant", "adam", "fisher", "first_order", "commutator")
+_TARGETS = {"blend": "mean >= 0.85", "hutchinson": "mean >= 0.65", "secant": "mean >= 0.85"}
 _DIM = 3500
 
 

@@ -19,11 +19,12 @@ from pydantic import (
 from d3ds.config.section import Section
 
 EstimatorName = Literal[
-    "hutchinson", "secant", "adam", "fisher", "first_order", "lookahead", "commutator"
+    "blend", "hutchinson", "secant", "adam", "fisher", "first_order", "lookahead", "commutator"
 ]
 SolverName = Literal["rsr", "row_sum", "greedy_insertion", "search"]
 
 DEFAULT_WINDOW = 60
+NEWEST_VERSION = 2
 
 
 class ScheduleConfig(Section):
@@ -45,6 +46,10 @@ class ScheduleConfig(Section):
     """Probe only as many windows as cost this share of plain training. Default: probe all."""
     oversample: int = Field(default=2, ge=2)
     """For a selector: how many samples are drawn for each that is trained on."""
+    pool: int = Field(default=1, ge=1, le=64)
+    """For `balance`: how many samples it may choose from for each that is trained on, up to 64."""
+    version: Literal[1, 2] | None = None
+    """Of `balance` and of D3's default estimator. Default: the run's own; 2 for a new run."""
     keep_sketches: PositiveInt | None = None
     """Keep the sketches of this many latest windows. Orders are kept for good. Default: all."""
     watch: bool = False

@@ -10,7 +10,7 @@ import torch
 
 from d3ds.backends.base import Backend, LossFn
 from d3ds.backends.choose import backend_for
-from d3ds.backends.ranks import from_all_ranks, on_rank_zero, rank
+from d3ds.backends.ranks import from_all_ranks, on_all_ranks, on_rank_zero, rank, world_size
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.config.train import LayoutName
 from d3ds.data.corpus import Corpus
@@ -35,11 +35,13 @@ from d3ds.measure.prober import Prober
 from d3ds.order.base import Order
 from d3ds.order.iterable import IterableSource
 from d3ds.order.steered import Steered
+from d3ds.plan.lanes import LanePlans, Share
 from d3ds.plan.planner import Planner
 from d3ds.plan.position import digest
 from d3ds.plan.schedule import Schedule, ScheduleWarning
 from d3ds.plan.tokens import TokenReader
 from d3ds.stopwatch import Stopwatch
+from d3ds.store.reader import stored_identity
 from d3ds.window import Arrays, Measurement, RunInfo, Window
 
 
@@ -126,6 +128,9 @@ def attach(
     backend = backend_for(engine, optimizer, batch_size, micro_batch_size, data_group)
     if backend.needs_whole_steps and loss_fn is not None:
         raise D3dsError("attach: a pipeline is probed with its own loss; leave out loss_fn")
+    root = None if store is None else Path(store).expanduser()
+    if root is not None and (begun := on_rank_zero(lambda: stored_identity(root))):
+        plans = plans.as_begun(begun)
     dataset = Sources(dataset) if has_sources(dataset) else dataset
     _check_schedule(plans, backend, steps, dataset, target)
     laid_out = choose_layout(backend, layout, micro_batch_tokens, sample_loss_fn is not None)
@@ -139,9 +144,7 @@ def attach(
         "model": digest(sorted(backend.sizes.items())),
         "batch_size": backend.batch_size,
         "seed": seed,
-        "window": plans.window,
-        "sketch_dim": plans.settings.sketch_dim,
-        "oversample": plans.oversample if plans.oversample > 1 else None,
+        **plans.identity(),
     }
     drawn: Order
     iterable = workers = epoch = None
@@ -181,7 +184,7 @@ def attach(
         assert prober.gradients  # its shards are checked now, and not hours into the run
     tokens = TokenReader(shared, tokens_fn) if plans.reads_tokens else None
     if tokens is not None and iterable is None:
-        on_rank_zero(tokens.check)
+        tokens.check(on_rank_zero)
 
     def measure(measurements: Iterable[Measurement], window: Window) -> Arrays:
         if not backend.between_steps:
@@ -191,7 +194,6 @@ def attach(
             )
         return prober.measure(list(measurements), window)
 
-    root = None if store is None else Path(store).expanduser()
     watching, steers = None, isinstance(drawn, Steered) and plans.follows is None
     if steers and not (is_map_style(target) and len(target)):
         raise D3dsError(
@@ -206,11 +208,13 @@ def attach(
         identity,
         store=root,
         sources=sources,
+        sizes=[len(part) for part in dataset.parts] if isinstance(dataset, Corpus) else (),
         tokens=tokens,
         measure=measure,
         scores=watching.scorer.scores if watching and watching.scorer else None,
         on_leader=on_rank_zero,
         is_leader=rank() == 0,
+        share=Share(lambda turn, _: turn % world_size() == rank(), _from_all_lanes),
         stopwatch=stopwatch,
     )
     planner.follow(steps)
@@ -220,6 +224,10 @@ def attach(
     seq_len = dataset.parts[0].seq_len if isinstance(dataset, Corpus) else None
     recorder = Recorder(backend, root, seq_len)
     return Scheduler(planner, loader, prober, steps, epoch, iterable, recorder, watching)
+
+
+def _from_all_lanes(work: Callable[[], LanePlans]) -> LanePlans:
+    return {lane: plan for own in from_all_ranks(on_all_ranks(work)) for lane, plan in own.items()}
 
 
 def _check_whole(name: str, value: Any, least: int | None = None) -> None:

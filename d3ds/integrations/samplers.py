@@ -1,9 +1,10 @@
 """`policy: balance` as batch samplers, for trainers whose loop d3ds cannot enter.
 
-Every rank plans the same order by itself, so they need no model and no process group.
+They need no model and no process group. In version 1, every rank plans the whole order. From
+version 2 on, a rank's share is a run of each batch's columns, and it plans only the lanes in it.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,14 +18,17 @@ from d3ds.errors import D3dsError
 from d3ds.integrations.ordering import Ordering
 from d3ds.loading.datasets import SharedDataset, Sources, has_sources
 from d3ds.order.base import From, Order
+from d3ds.order.pool import pooled_sources
 from d3ds.order.scored import StaticOrder
 from d3ds.order.shuffle import Shuffle
+from d3ds.plan.lanes import Share
 from d3ds.plan.planner import Planner
 from d3ds.plan.position import PlannedWindow, Position
 from d3ds.plan.schedule import Schedule
 from d3ds.plan.tokens import TokenReader
 
 _IDS_PER_READ = 1 << 16
+_KEYWORDS = {"version", "window", "decay", "lane_tokens", "candidates", "pool"}
 
 
 class BalancedBatchSampler(torch.utils.data.Sampler[list[int]]):
@@ -43,7 +47,9 @@ class BalancedBatchSampler(torch.utils.data.Sampler[list[int]]):
         tokens_fn: `tokens_fn(sample)` gives the token ids of a sample of any other kind.
         mix: As for `attach`. An epoch is as many steps as the samples would fill.
         order: As for `attach`. A static order spans each epoch, and a curriculum the first.
-        **schedule: `window`, `candidates` or `decay`, as in the config's `schedule:` section.
+        **schedule: `version`, `window`, `decay`, `lane_tokens` or `candidates`, as in the config's
+            `schedule:` section. A sampler keeps no record, so `version` is 1 unless it is given.
+            Also `pool`: each rank then plans every lane, and a resume plans again from step 0.
     """
 
     def __init__(
@@ -73,7 +79,11 @@ class BalancedBatchSampler(torch.utils.data.Sampler[list[int]]):
         size = ordering.size()
         if size < batch_size:
             raise D3dsError(f"{where}: {size} samples are too few for a batch of {batch_size}")
-        self._balancer = _Balancer(self.dataset, batch_size, seed, tokens_fn, schedule, where)
+        own = _columns(batch_size, rank, world_size)
+        self._balancer = _Balancer(self.dataset, batch_size, own, seed, tokens_fn, schedule, where)
+        if self._balancer.schedule.pool > 1:
+            pooled_sources(ordering.ordered(ordering.drawing(batch_size, seed), 1), ())
+        self._sizes = [size for _, size in ordering.sources()]
         self._steps = size // batch_size if drop_last else -(-size // batch_size)
         self._drawing = ordering.drawing(batch_size, seed)
         self._ordered = ordering.ordered(self._drawing, self._steps)
@@ -92,9 +102,17 @@ class BalancedBatchSampler(torch.utils.data.Sampler[list[int]]):
         return (self._steps - self._first_step) * self._split[0]
 
     def __iter__(self) -> Iterator[list[int]]:
-        for batches in self._balancer.windows(self._epoch_order(), self._first_step, self._steps):
-            for batch in batches:
-                yield from batch.reshape(self._split)[:, self._rank].tolist()
+        balancer, (passes, _, micro) = self._balancer, self._split
+        order, before = self._epoch_order(), 0
+        if balancer.schedule.pool > 1:  # what is passed over carries on into the next epoch
+            order, before = self._drawing, self._epoch * self._steps
+        start, stop = before + self._first_step, before + self._steps
+        for batches in balancer.windows(order, start, stop, self._sizes):
+            if balancer.schedule.version == 1:
+                own = batches.reshape(-1, *self._split)[:, :, self._rank]
+            else:
+                own = batches[:, balancer.columns]
+            yield from own.reshape(len(batches) * passes, micro).tolist()
 
     def _epoch_order(self) -> Order:
         drawing, first_step = self._drawing, self._epoch * self._steps
@@ -123,7 +141,8 @@ class MegatronBatchSampler(torch.utils.data.Sampler[list[int]]):
         order: Sample ids to follow, such as `numpy.load` makes of `d3ds export`'s index file.
         seed: Seeds the balancing.
         tokens_fn: As for `BalancedBatchSampler`. Default: a sample's `tokens` or `input_ids`.
-        **schedule: `window`, `candidates` or `decay`, as in the config's `schedule:` section.
+        **schedule: `version`, `window`, `decay`, `lane_tokens` or `candidates`, as in the config's
+            `schedule:` section. A sampler keeps no record, so `version` is 1 unless it is given.
     """
 
     def __init__(
@@ -151,7 +170,17 @@ class MegatronBatchSampler(torch.utils.data.Sampler[list[int]]):
         self.consumed_samples, self._batch_size = consumed_samples, global_batch_size
         self._split, self._rank = (ranks, micro_batch_size), data_parallel_rank
         if self._order is None:
-            self._balancer = _Balancer(dataset, global_batch_size, seed, tokens_fn, schedule, where)
+            if "pool" in schedule:
+                raise D3dsError(
+                    f"{where}: pool: Megatron's dataset holds no more than the run needs"
+                )
+            size, own = global_batch_size, _columns(global_batch_size, self._rank, ranks)
+            self._balancer = _Balancer(dataset, size, own, seed, tokens_fn, schedule, where)
+            if self._balancer.schedule.version > 1 and consumed_samples % size:
+                raise D3dsError(
+                    f"{where}: version 2 resumes only after whole steps, and {consumed_samples} "
+                    f"samples are no multiple of {size}. For a batch that ramps up, use version 1"
+                )
 
     def __len__(self) -> int:
         """As in Megatron: samples, not micro-batches."""
@@ -173,6 +202,9 @@ class MegatronBatchSampler(torch.utils.data.Sampler[list[int]]):
             return
         steps, (first, skipped) = total // size, divmod(consumed, size)
         for batches in self._balancer.windows(_Sequence(lambda ids: ids, size), first, steps):
+            if self._balancer.schedule.version > 1:  # each rank's columns, a micro-batch at a time
+                ranks, micro = self._split
+                batches = batches.reshape(len(batches), ranks, -1, micro).swapaxes(1, 2)
             yield batches.ravel()[skipped:]
             skipped = 0
         yield np.arange(max(steps * size, consumed), total)
@@ -198,27 +230,51 @@ class _Balancer:
         self,
         dataset: Any,
         batch_size: int,
+        columns: range,
         seed: int,
         tokens_fn: TokensFn | None,
         keywords: dict[str, Any],
         where: str,
     ) -> None:
-        for key in keywords.keys() - {"window", "candidates", "decay"}:
+        for key in keywords.keys() - _KEYWORDS:
             raise D3dsError(f"{where}: {key}: unknown keyword")
-        self._schedule = Schedule(
-            ScheduleConfig.parse(keywords | {"policy": "balance"}, f"{where}: ")
-        )
+        version = None if keywords.keys() & {"pool", "lane_tokens"} else 1
+        settings = {"version": version, **keywords, "policy": "balance"}
+        self.schedule = Schedule(ScheduleConfig.parse(settings, f"{where}: "), f"{where}: ")
+        self.columns = columns
+        """This rank's, from version 2 on. The others may be left as they were drawn."""
         self._identity = {"batch_size": batch_size, "seed": seed}
         self._tokens = TokenReader(SharedDataset(dataset), tokens_fn)
         self._tokens.check()
 
-    def windows(self, order: Order, start: int, stop: int) -> Iterator[np.ndarray]:
-        planner = Planner(order, self._schedule, self._identity, tokens=self._tokens, shortest=1)
-        index, skipped = divmod(start, self._schedule.window)
-        planner.open(Position(start - skipped, "", PlannedWindow(index - 1, start - skipped)))
+    def windows(
+        self, order: Order, start: int, stop: int, sizes: Sequence[int] = ()
+    ) -> Iterator[np.ndarray]:
+        schedule, index, first = self.schedule, 0, 0
+        # A pool follows from all that was trained before, in every lane.
+        while schedule.pool == 1 and first + schedule.length_at(first) <= start:
+            index, first = index + 1, first + schedule.length_at(first)
+        share = Share(self._is_own) if schedule.pool == 1 else None
+        planner = Planner(
+            order,
+            schedule,
+            self._identity,
+            sizes=sizes,
+            tokens=self._tokens,
+            share=share,
+            shortest=1,
+        )
+        planner.open(Position(first, "", PlannedWindow(index - 1, first)))
         for batches in planner.windows(stop):
-            yield batches[skipped:]
-            skipped = 0
+            yield batches[max(start - first, 0) :]
+            first += len(batches)
+
+    def _is_own(self, turn: int, lane: range) -> bool:
+        return lane.start < self.columns.stop and self.columns.start < lane.stop
+
+
+def _columns(batch_size: int, rank: int, ranks: int) -> range:
+    return range(rank * batch_size // ranks, (rank + 1) * batch_size // ranks)
 
 
 def _micro_batch_size(where: str, batch: int, micro: int | None, rank: int, ranks: int) -> int:

@@ -23,9 +23,8 @@ from d3ds.order.iterable import IterableSource
 from d3ds.plan.planner import Planner
 from d3ds.plan.position import Position, digest
 from d3ds.plan.schedule import ScheduleWarning
-from d3ds.store.writer import check_identity
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 _UNWEIGHTED = (
     "d3ds: with a layout, micro-batches differ in size. Multiply each one's loss by "
     "scheduler.loss_weight, or the gradient is not the batch's."
@@ -162,6 +161,7 @@ class Scheduler:
             "format_version": STATE_VERSION,
             "identity": dict(self._planner.identity),
             "position": self._planner.position.to_plain(),
+            "pool": self._planner.pool_state(),
             "random": from_all_ranks(randomness.capture()),
             **(self._watching.state() if self._watching else {}),
         } | ({} if self._iterable is None else {"stream": self._iterable.state()})
@@ -169,10 +169,11 @@ class Scheduler:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a `state_dict()`, of any world size. Call it on all ranks, before the loop."""
         check_version("the state given to load_state_dict", state, STATE_VERSION)
-        check_identity("cannot resume from this state", state["identity"], self._planner.identity)
+        self._planner.adopt(state["identity"])
         if self._iterable is not None:
             self._iterable.restore(state["stream"])
         self._planner.open(Position.from_plain(state["position"]))
+        self._planner.restore_pool(state.get("pool"))
         self._planner.record_progress()
         self._forget_loaded()
         if self._watching:
@@ -279,7 +280,7 @@ class Scheduler:
             return planner.upcoming(stop)
         position.history = position.history or digest(weights_checksum(self._backend))
         if self._iterable is not None:
-            window = planner.schedule.window
+            window = planner.schedule.length_at(position.step)
             length = min(window, stop - position.step)
             if not self._iterable.buffer(position.step, length, repeat=self._steps is not None):
                 return np.empty(0)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from itertools import repeat
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from d3ds.console import log
 from d3ds.measure.differences import choose, distance_down, weight_steps
 from d3ds.measure.gradients import Gradients
 from d3ds.measure.prober import FORWARD, Prober, Tensors, stack
-from d3ds.window import SKETCHES, ArraySpec, Measurement, RunInfo, Window, WindowShape
+from d3ds.order.shuffle import permute
+from d3ds.window import SKETCH, SKETCHES, ArraySpec, Measurement, RunInfo, Window, WindowShape
 from d3ds_kernels.hashing import key_of
 
 _GRADIENT_STEP = 1 / 16  # the loss bends far more along a gradient than along random signs
@@ -61,10 +63,15 @@ class Secant(Gradients):
         probe = shape.share(self.probe_size(shape.drawn))
         return super().passes(shape) + probe * (FORWARD + 1 / shape.steps)
 
+    def shared_places(self, window: Window) -> np.ndarray:
+        """Where in the flattened window the shared samples are."""
+        places = np.arange(sum(map(len, window.samples)))
+        return choose(
+            places, self.probe_size(len(window.samples[0])), key_of("secant", window.seed)
+        )
+
     def run(self, prober: Prober, window: Window) -> Tensors:
-        size = self.probe_size(len(window.samples[0]))
-        every_sample = np.concatenate(list(window.samples))
-        [shared] = prober.load([choose(every_sample, size, key_of("secant", window.seed))])
+        [shared] = prober.load([np.concatenate(list(window.samples))[self.shared_places(window)]])
         before = prober.loss(shared)
         direction = [piece.float() / prober.scale for piece in self.step_of(prober, shared)[0]]
         slopes = prober.gradient(shared)
@@ -81,6 +88,36 @@ class Secant(Gradients):
             prober.restore_weights()
             rows.append({**sketches, "bend": 2 * bend / distance**2})
         return stack(rows)
+
+
+class SecantAndMoments(Secant):
+    """A smaller secant, with sketches of Adam's v and its root, which are 0 without Adam.
+
+    `shared_samples[i]` counts the shared samples that batch i holds itself.
+    """
+
+    arrays = MappingProxyType(
+        Secant.arrays
+        | {"second_moment": SKETCH, "moment_root": SKETCH, "shared_samples": ArraySpec(("steps",))}
+    )
+
+    def probe_size(self, batch_size: int) -> int:
+        return math.ceil((self.share or 1 / 4) * batch_size)
+
+    def shared_places(self, window: Window) -> np.ndarray:
+        first = np.arange(self.probe_size(len(window.samples[0])))
+        return permute(first, sum(map(len, window.samples)), key_of("secant", window.seed))
+
+    def run(self, prober: Prober, window: Window) -> dict[str, Any]:
+        moments = prober.second_moments()
+        ends = np.cumsum(list(map(len, window.samples)))
+        rows = np.searchsorted(ends, self.shared_places(window), side="right")
+        return {
+            "second_moment": prober.sketch(moments),
+            "moment_root": prober.sketch([moment.sqrt() for moment in moments]),
+            "shared_samples": np.bincount(rows, minlength=len(window)),
+            **super().run(prober, window),
+        }
 
 
 class Commutator(Measurement):

@@ -19,7 +19,6 @@ from d3ds.data.tokens.token_file import SUFFIXES, member
 from d3ds.data.tokens.token_writer import Encoded, TokenWriter, writing_tokens
 from d3ds.errors import D3dsError
 from d3ds.files import partial_name, publish, sync, writing_to
-from d3ds.plan.position import Position
 from d3ds.run.terms import open_sources, read_terms, require_files
 from d3ds.store.reader import open_stages
 from d3ds.store.writer import check_identity
@@ -147,7 +146,7 @@ def _planned(job: "Job") -> dict[str, list[_Order]]:
                 f"schedule.policy: {stage.schedule.describe()} cannot be planned without a run. "
                 "Train, and export that; or choose a policy that needs no model."
             )
-        train, steps, position = stage.config.train, range(stage.steps), Position()
+        train, steps, planners = stage.config.train, range(stage.steps), list[Any]()
         skipped = {
             n
             for a, b in train.skip_steps
@@ -155,7 +154,7 @@ def _planned(job: "Job") -> dict[str, list[_Order]]:
         }
         orders[stage.name], start = [], 0
         for stretch, stop in by_batch_size(stage, 0, stage.steps, ranks=1):
-            size, plan = stretch.config.train.batch_size, partial(_plan, stretch, position)
+            size, plan = stretch.config.train.batch_size, partial(_plan, stretch, planners)
             orders[stage.name].append(
                 _without(skipped, steps[start:stop], size, plan, stage.corpus)
             )
@@ -164,8 +163,11 @@ def _planned(job: "Job") -> dict[str, list[_Order]]:
     return orders
 
 
-def _plan(stage: "Stage", position: Position, start: int, stop: int) -> Iterator[np.ndarray]:
-    """By the planner of training, so that the order is the one that `d3ds train` would take."""
+def _plan(stage: "Stage", earlier: list[Any], start: int, stop: int) -> Iterator[np.ndarray]:
+    """By the planner of training, so that the order is the one that `d3ds train` would take.
+
+    `earlier` hands the planner on from one batch size of the stage to the next.
+    """
     from d3ds.plan.planner import Planner
     from d3ds.plan.tokens import TokenReader
 
@@ -173,9 +175,12 @@ def _plan(stage: "Stage", position: Position, start: int, stop: int) -> Iterator
     identity = {"batch_size": train.batch_size, "seed": train.seed}
     tokens = TokenReader(stage.corpus, None)
     tokens.check()
-    planner = Planner(stage.order, schedule, identity, tokens=tokens)
-    assert start == position.step, "a plan follows from the windows before it"
-    planner.open(position)
+    planner = Planner(stage.order, schedule, identity, sources=stage.corpus.sources, tokens=tokens)
+    if earlier:
+        planner.open(earlier[-1].position)
+        planner.restore_pool(earlier.pop().pool_state())
+    earlier.append(planner)
+    assert start == planner.position.step, "a plan follows from the windows before it"
     for batches in planner.windows(stop, schedule.settings.step_size or train.lr):
         yield from batches
 

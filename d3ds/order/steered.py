@@ -13,7 +13,7 @@ import numpy as np
 from d3ds.config.order import MixConfig
 from d3ds.config.section import unknown_key_hint
 from d3ds.errors import D3dsError
-from d3ds.order.mixture import Mixture
+from d3ds.order.mixture import Mixture, MixtureComponent
 from d3ds.store.reader import MIX_WEIGHTS
 from d3ds.window import Arrays
 
@@ -77,6 +77,10 @@ class Steered:
         self._check(names, samples)
         self.signature = [self._rate, *self._floors, *self._ceilings, *self._allowed, *weights]
         """All that decides the weights, besides the model and the target."""
+
+    @property
+    def components(self) -> Sequence[MixtureComponent]:
+        return self._start.components
 
     def batches(self, start: int, stop: int) -> np.ndarray:
         raise D3dsError(

@@ -1,6 +1,7 @@
 """A `schedule:` section with its policies loaded: what it measures, costs and ignores."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import to_json
 
-from d3ds.config.schedule import ScheduleConfig
+from d3ds.config.schedule import NEWEST_VERSION, ScheduleConfig
 from d3ds.config.section import describe_error
 from d3ds.errors import D3dsError
+from d3ds.order.base import count_windows, window_end
 from d3ds.policies import choosing
 from d3ds.policies.base import Policy, settings_of
 from d3ds.policies.registry import code_digest
@@ -25,6 +27,8 @@ _HASHED_ORDER = (
     "threshold",
 )
 _NOT_HASHED = ("replay_from", "keep_sketches", "watch")  # they cannot change a plan
+_DEFAULTS_OF_VERSION_1 = (("version", 1), ("estimator", "hutchinson"))
+_FIRST_WINDOW = 16  # steps: soon planned, and long enough to hide the planning of a whole window
 _OF_WATCH = ("watch_dim", "watch_gb")
 
 
@@ -68,15 +72,46 @@ class Schedule:
             raise D3dsError(where + describe_error(error)) from None
         except ValueError as error:
             raise D3dsError(f"{where.rstrip('.: ')}: {error}") from error
+        self.version = settings.version or NEWEST_VERSION
+        for policy in policies:
+            policy._version = self.version
         names = map(choosing.name_of, settings.policies)
         self.steps = [Step(*pair) for pair in zip(names, policies, strict=True)]
         self.window = settings.window or choosing.default_window(policies)
         self.oversample = settings.oversample if policies[0].kind == "select" else 1
         """Samples that are drawn for each that is trained on."""
+        self._has_lanes = policies[0]._lane_tokens is not None
+        self.pool = settings.pool if self._has_lanes else 1
+        """Samples that the first policy chooses from for each that is trained on."""
+        self._check_pool()
         self.follows = policies[0].follows
         self.keeps_order = all(policy.keeps_order for policy in policies)
         self.signature = self._signature()
         """All in it that can change a plan, the code of a user's policies included."""
+
+    def as_begun(self, identity: Mapping[str, Any]) -> "Schedule":
+        """Unless it names a version: with that of the run whose store or state has `identity`."""
+        if self.settings.version or self.settings.pool > 1:
+            return self
+        version = identity.get("version") or 1
+        return Schedule(self.settings.model_copy(update={"version": version}), self._where)
+
+    def identity(self) -> dict[str, int | None]:
+        """What a run must keep of it. None is what the first release had, and did not record."""
+        later = {"oversample": self.oversample, "pool": self.pool, "version": self.version}
+        sizes = {"window": self.window, "sketch_dim": self.settings.sketch_dim}
+        return sizes | {key: value if value > 1 else None for key, value in later.items()}
+
+    def length_at(self, start: int) -> int:
+        """The most steps in the window that begins at this step."""
+        return min(self.window, _FIRST_WINDOW) if self._has_lanes and not start else self.window
+
+    def count_windows(
+        self, start: int, stop: int, drawn: int, epoch: int | None, offset: int = 0
+    ) -> int:
+        """The last three arguments are those of `window_end`."""
+        second = window_end(start, self.length_at(start), drawn, epoch, offset)
+        return (start < stop) + count_windows(second, stop, self.window, drawn, epoch, offset)
 
     @property
     def measurements(self) -> list[Measurement]:
@@ -107,10 +142,12 @@ class Schedule:
         return code_digest(objects) if own else None
 
     def describe(self) -> str:
-        return " then ".join(
+        pool = f", from a pool of {self.pool}" if self.pool > 1 else ""
+        names = (
             step.name + (f" ({', '.join(details)})" if (details := step.policy.details()) else "")
             for step in self.steps
         )
+        return " then ".join(names) + pool
 
     def check(self, run: RunInfo) -> None:
         for step in self.steps:
@@ -123,11 +160,13 @@ class Schedule:
 
     def uses(self) -> list[tuple[str, Any, str | None]]:
         """Each key that is no default, its value, and why it has no effect; None if it has one."""
-        used = {"policy", "window", "watch", *(_OF_WATCH if self.watches else ())}
+        used = {"policy", "window", "version", "watch", *(_OF_WATCH if self.watches else ())}
         if not self.keeps_order:
             used |= {"shadow"}
         if self.oversample > 1:
             used |= {"oversample"}
+        if self.pool > 1:
+            used |= {"pool"}
         if self.measurements:
             used |= {"max_overhead", "step_size"}
         if any(spec.prunable for m in self.measurements for spec in m.arrays.values()):
@@ -175,6 +214,8 @@ class Schedule:
         drawn = batch_size * self.oversample
         shape = WindowShape(steps, batch_size, drawn, self.settings.sketch_dim)
         kept, pruned = LINE_BYTES + 8 * steps * (batch_size + 1), 0
+        if self.pool > 1:
+            kept += 8 * steps * batch_size * (2 * self.pool - 1)
         for step in self.steps:
             kept += 8 * steps * {"select": 2 * drawn, "group": batch_size}.get(step.policy.kind, 0)
             kept += sum(spec.bytes(shape) for spec in step.policy.arrays.values())
@@ -182,6 +223,12 @@ class Schedule:
             kept += sum(s.bytes(own) for s in measurement.arrays.values() if not s.prunable)
             pruned += measurement.stored_bytes(own)
         return windows * kept + min(windows, self.settings.keep_sketches or windows) * pruned
+
+    def _check_pool(self) -> None:
+        if self.settings.pool > 1 and self.version == 1:
+            raise D3dsError(f"{self._where}pool: version 1 has none; leave out one of the two")
+        if self.pool > 1 and self.settings.shadow:
+            raise D3dsError(f"{self._where}pool: it changes the draw, so it cannot be a shadow")
 
     def _shapes(
         self, batch_size: int, ranks: int, steps: int
@@ -202,6 +249,9 @@ class Schedule:
     def _signature(self) -> str:
         left_out = _NOT_HASHED + (() if self.reads_watched else _OF_WATCH)
         values = {key: value for key, value in self._changed().items() if key not in left_out}
+        values["version"] = self.version
+        if self.version == 1:  # which left its defaults out
+            values = {k: v for k, v in values.items() if (k, v) not in _DEFAULTS_OF_VERSION_1}
         if (code := self.code()) is not None:
             values["policy"] = [code] + [
                 [type(step.policy).__name__, vars(step.policy)] for step in self.steps

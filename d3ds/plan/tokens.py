@@ -19,17 +19,32 @@ class TokenReader:
     def __init__(self, dataset: Any, tokens_fn: TokensFn | None) -> None:
         self._dataset, self._tokens_fn = dataset, tokens_fn
         self.may_run_ahead = False
+        self._sample_tokens: float | None = None
 
     def __call__(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return read_targets(self._dataset, np.ravel(ids), self._tokens_fn)
 
-    def check(self) -> None:
+    def check(self, on_leader: Callable[[Callable[[], Any]], Any] = lambda work: work()) -> None:
         """Read a few samples: to fail early, and to learn whether a second thread may read."""
+        self.may_run_ahead, self._sample_tokens = on_leader(self._try)
+
+    def sample_tokens(self, ids: np.ndarray) -> float:
+        """The length of a typical sample: from `check`, or else from the first of these."""
+        if self._sample_tokens is not None:
+            return self._sample_tokens
+        with randomness.seeded(0):
+            return self._mean_length(np.ravel(ids)[:_TRIAL_SAMPLES])
+
+    def _try(self) -> tuple[bool, float]:
         with randomness.seeded(0):
             before = randomness.capture()
-            self(np.linspace(0, len(self._dataset) - 1, _TRIAL_SAMPLES).astype(int))
+            ids = np.linspace(0, len(self._dataset) - 1, _TRIAL_SAMPLES).astype(int)
+            length = self._mean_length(ids)
             # A dataset that draws random numbers would take training's.
-            self.may_run_ahead = randomness.capture() == before
+            return randomness.capture() == before, length
+
+    def _mean_length(self, ids: np.ndarray) -> float:
+        return len(self(ids)[0]) / len(ids)
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:

@@ -13,12 +13,12 @@ from d3ds.config.schedule import EstimatorName, SolverName
 from d3ds.errors import D3dsError
 from d3ds.policies.base import Plan, Policy, settings_of
 from d3ds.policies.diagnostics import cosine
-from d3ds.policies.estimators import ESTIMATORS, Estimate
+from d3ds.policies.estimators import ESTIMATORS, Estimate, sketched_part_of_blend
 from d3ds.policies.solvers import solve
 from d3ds.window import Arrays, ArraySpec, Measurement, RunInfo, Window
 
 _LONGEST_WINDOW = 16_384  # S is then 2 GB in float64
-_HUTCHINSON_SETTINGS = {"probes", "probed_batches", "shrinkage", "curvature_decay", "probe_share"}
+_HUTCHINSON_SETTINGS = {"probes", "probed_batches", "shrinkage", "curvature_decay"}
 
 
 class D3(Policy):
@@ -34,7 +34,11 @@ class D3(Policy):
             "pooled_curvature": ArraySpec(("sketch_dim",), "float64"),
         }
     )
-    estimator: EstimatorName = Field("hutchinson", description="How S is estimated.")
+    estimator: EstimatorName | None = Field(
+        None,
+        description="How S is estimated. "
+        "Default: `blend`; `hutchinson` in version 1, or if any of its own keys is set.",
+    )
     solver: SolverName = Field("rsr", description="How S is turned into an order.")
     precondition: bool = Field(
         False, description="Look ahead by Adam's step: the gradient over the root of its moment."
@@ -50,7 +54,7 @@ class D3(Policy):
         gt=0,
         le=1,
         description="The share of a batch that a curvature probe reads. "
-        "Default: 1/8 for `hutchinson`, 1/2 for `secant`.",
+        "Default: 1/4 for `blend`, 1/8 for `hutchinson`, 1/2 for `secant`.",
     )
     shrinkage: float | None = Field(
         None,
@@ -66,12 +70,20 @@ class D3(Policy):
         description="`hutchinson`: the weight in the pool of the window before, relative to this.",
     )
 
+    @property
+    def _estimator(self) -> EstimatorName:
+        fields = settings_of(D3).model_fields
+        is_tuned = any(getattr(self, key) != fields[key].default for key in _HUTCHINSON_SETTINGS)
+        return self.estimator or ("hutchinson" if is_tuned or self._version == 1 else "blend")
+
     @cached_property
     def needs(self) -> Sequence[Measurement]:  # type: ignore[override]
         from d3ds.measure import curvature, gradients, hutchinson
 
         gradient = gradients.Gradients(self.precondition)
-        match self.estimator:
+        match self._estimator:
+            case "blend":
+                return [curvature.SecantAndMoments(self.precondition, self.probe_share)]
             case "hutchinson":
                 probed = (self.probes, self.probed_batches, self.probe_share)
                 return [gradient, hutchinson.Hutchinson(*probed, repeats=self.shrinkage is None)]
@@ -93,12 +105,13 @@ class D3(Policy):
         )
 
     def unused_settings(self) -> set[str]:
-        used = {"hutchinson": _HUTCHINSON_SETTINGS, "secant": {"probe_share"}}
-        unused = _HUTCHINSON_SETTINGS - used.get(self.estimator, set())
+        unused = set() if self._estimator == "hutchinson" else set(_HUTCHINSON_SETTINGS)
+        if self._estimator not in ("blend", "hutchinson", "secant"):
+            unused.add("probe_share")
         return unused | {"precondition"} if self.estimator == "commutator" else unused
 
     def details(self) -> list[str]:
-        return [self.estimator, self.solver]
+        return [self._estimator, self.solver]
 
     def check(self, run: RunInfo) -> None:
         if run.window > _LONGEST_WINDOW:
@@ -108,7 +121,7 @@ class D3(Policy):
             )
 
     def estimate(self, window: Window) -> Estimate:
-        return ESTIMATORS[self.estimator](window, self)
+        return ESTIMATORS[self._estimator](window, self)
 
     def plan(self, window: Window) -> Plan:
         estimate = self.estimate(window)
@@ -132,5 +145,9 @@ class D3(Policy):
                 {name: value[..., buckets] if value.ndim else value for name, value in own.items()}
                 for own in (window.measured, window.memory)
             )
-            halves.append(self.estimate(replace(window, measured=measured, memory=memory))[0])
+            half, is_blend = (
+                replace(window, measured=measured, memory=memory),
+                self._estimator == "blend",
+            )
+            halves.append(sketched_part_of_blend(half) if is_blend else self.estimate(half)[0])
         return {"agreement": np.array(cosine(*halves), np.float32)}

@@ -5,7 +5,7 @@ of A is symmetric and cancels, so S comes from curvature: A[i, j] ~ gamma^2 / 2 
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from d3ds.window import Arrays, Window
 
 if TYPE_CHECKING:
     from d3ds.policies.d3 import D3
+
+_SECANT_WEIGHT = 0.6
 
 
 class Estimate(NamedTuple):
@@ -94,6 +96,34 @@ def _secant(window: Window, settings: "D3") -> Estimate:
     return Estimate(_advantage(window.step_size**2 / 2 * window["bend"]))
 
 
+def _blend(window: Window, settings: "D3") -> Estimate:
+    """The secant sees all the curvature on a few samples, and the sketches some on many."""
+    bend, own = _standard(window["bend"]), _standard(window["shared_samples"])
+    bend -= own * np.mean(own * bend)  # a sample bends most along its own gradient
+    score = _SECANT_WEIGHT * _standard(bend) + (1 - _SECANT_WEIGHT) * _sketched_bend(window)
+    return Estimate(_advantage(window.step_size**2 / 2 * window["bend"].std() * _standard(score)))
+
+
+def sketched_part_of_blend(window: Window) -> np.ndarray:
+    return _advantage(_sketched_bend(window))
+
+
+def _sketched_bend(window: Window) -> np.ndarray:
+    """g' H g as a standard score, for H from Adam's moment and from the other batches' g g'."""
+    products, squares = window["gradient"] @ window["gradient"].T, window["gradient_squared"]
+    np.fill_diagonal(products, 0)
+    estimates = (
+        squares @ window["second_moment"],
+        squares @ window["moment_root"],
+        np.square(products).sum(axis=1),
+    )
+    return _standard(sum(map(_standard, estimates)))
+
+
+def _standard(values: Any) -> np.ndarray:
+    return (values - values.mean()) / (values.std() or 1)
+
+
 def _lookahead(window: Window, settings: "D3") -> Estimate:
     return Estimate(_advantage(window["loss_change"]))
 
@@ -105,6 +135,7 @@ def _commutator(window: Window, settings: "D3") -> Estimate:
 
 
 ESTIMATORS: dict[EstimatorName, Callable[[Window, "D3"], Estimate]] = {
+    "blend": _blend,
     "hutchinson": _hutchinson,
     "secant": _secant,
     "adam": _adam,

@@ -16,12 +16,14 @@ def ledger(path: Path) -> Iterator[dict[str, Any]]:
     """One entry per trained step. A step that is planned but not yet trained has none."""
     step = 0
     for stage, store in open_stages(path).items():
-        names = ["samples", "left_out"] if store.identity.get("oversample") else ["samples"]
+        has_choice = store.identity.get("oversample") or store.identity.get("pool")
+        names = ["samples", "left_out"] if has_choice else ["samples"]
         columns = (store.batches(0, store.progress()["trained_steps"], name) for name in names)
         skipped = store.skipped()
         for own_step, row in enumerate(zip(*columns, strict=True)):
             step += 1
-            ids = {name: values.tolist() for name, values in zip(names, row, strict=True)}
+            # A pool marks the candidates that it lacked with -1.
+            ids = {name: own[own >= 0].tolist() for name, own in zip(names, row, strict=True)}
             entry = {"step": step, **ids} | ({"stage": stage} if stage else {})
             yield entry | ({"skipped": True} if own_step in skipped else {})
 

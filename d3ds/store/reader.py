@@ -44,6 +44,11 @@ def read_attributes(root: Path) -> dict[str, Any]:
     return dict(attributes)
 
 
+def stored_identity(root: Path) -> dict[str, Any] | None:
+    """Of the run that the store belongs to. None if there is no store yet."""
+    return read_attributes(root).get("identity") if (root / METADATA).is_file() else None
+
+
 def read_skips(root: Path) -> set[int]:
     path = root / LOG / SKIPPED
     return set(read_json(path)) if path.exists() else set()

@@ -20,6 +20,7 @@ from d3ds.data.exclusions import Exclusions
 from d3ds.data.records import RULES
 from d3ds.data.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
+from d3ds.order.pool import pooled_sources
 from d3ds.order.weights import weights_by_step
 from d3ds.plan.position import digest
 from d3ds.plan.schedule import Schedule
@@ -32,7 +33,7 @@ from d3ds.train.ramp import ramp_warning
 from d3ds.train.rehearsal import check_layout, check_model
 from d3ds.train.repeats import repeat_warnings
 from d3ds.train.replaying import check_replay
-from d3ds.train.rules import old_rules_warning, rules_for
+from d3ds.train.rules import old_rules_warning, rules_for, with_version
 from d3ds.train.stages import Stage, plan_stage
 from d3ds.train.start import Start
 from d3ds.watch.projection import why_not_watched
@@ -51,7 +52,7 @@ class Job:
         self.rules = rules or rules_for(config)
         self.deepspeed = deepspeed_json.read_settings(config.deepspeed)
         self.config = config = deepspeed_json.reconcile(config, self.deepspeed, ranks)
-        self.phases = {phase.name: phase for phase in config.phases}
+        self.phases = {p.name: with_version(p, config.output) for p in config.phases}
         self.tokenizer = load_tokenizer(config.data.tokenizer or config.model.name or "bytes")
         longest = max(phase.data.seq_len for phase in config.phases)
         self.architecture = load_architecture(config.model, self.tokenizer, longest)
@@ -200,6 +201,8 @@ class Job:
         )
         for size in {batch_size, *(size for _, size in stage.history[-1].ramp)}:
             stage.schedule.check(replace(run, batch_size=size))
+        if schedule.pool > 1:
+            pooled_sources(stage.order, ())
         steers = stage.config.mix.steer
         if steers and not run.has_target:
             raise D3dsError("mix.steer needs data.target: examples of what the model should learn")
@@ -226,7 +229,6 @@ class Job:
     def _identity(self, stage: Stage) -> dict[str, Any]:
         phase = stage.config
         parts, order = self.open_train(phase.data), phase.order
-        oversample = stage.schedule.oversample
         excluded, skipped = stage.history[-1].masks.excluded, phase.train.skip_steps
         own = sum(map(len, parts))
         sizes = stage.sizes()[: len(parts)]
@@ -248,9 +250,7 @@ class Job:
             "the weights of data.train": digest_of([part.weight for part in parts]),
             "train.batch_size": phase.train.batch_size,
             "train.batch_ramp": digest_of(ramp) if (ramp := stage.history[-1].ramp) else None,
-            "schedule.window": stage.schedule.window,
-            "schedule.sketch_dim": phase.schedule.sketch_dim,
-            "schedule.oversample": oversample if oversample > 1 else None,
+            **{f"schedule.{key}": value for key, value in stage.schedule.identity().items()},
             "mix": mix,
             "order or its scores": by_scores and digest_of(by_scores),
             "the length, which that order depends on,": by_scores

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from d3ds.config.run import RunConfig
+from d3ds.config.run import RunConfig, StageConfig
 from d3ds.console import no_warnings
 from d3ds.data.parts import Part
 from d3ds.data.records import RULES
@@ -73,6 +73,23 @@ def rules_for(config: RunConfig) -> int:
         near = [replayed, *replayed.resolve().parents[:2]]  # a run, its store, or a stage's store
         return rules_of(next((run for run in near if (run / RECORD).is_file()), None))
     return RULES
+
+
+def with_version(phase: StageConfig, run: Path) -> StageConfig:
+    """Unless it names one, its schedule gets the version that the run in this folder began with."""
+    schedule = phase.schedule
+    if schedule.version or schedule.pool > 1 or not (run / RECORD).is_file():
+        return phase
+    try:
+        parts = read_record(run)["identity"]
+    except D3dsError:  # whoever uses the folder says so
+        return phase
+    stages = [
+        parts.get(f"stage {phase.name}"),
+        *(own for key, own in parts.items() if key != "run"),
+    ]
+    version = next(filter(None, stages), {}).get("schedule.version") or 1
+    return phase.model_copy(update={"schedule": schedule.model_copy(update={"version": version})})
 
 
 def old_rules_warning(key: str, used: list[Part], open_new: Callable[[], list[Part]]) -> str | None:

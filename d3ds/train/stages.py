@@ -264,8 +264,14 @@ def _mix(
         for (key, part), slot in zip(replayed.items(), slots, strict=False):
             parts.setdefault(key, part)
             earlier_weights[key] += int(draws[slot])
-    for stage in earlier:
-        if stage.config.mix.steer and parts.keys() & _by_key(stage.corpus.parts).keys():
+    for stage in (s for s in earlier if parts.keys() & _by_key(s.corpus.parts).keys()):
+        if max(stage.schedule.pool, Schedule(config.schedule).pool) > 1:
+            raise D3dsError(
+                f"stage '{config.name}' cannot draw from the sources of '{stage.name}' while "
+                "either has a schedule.pool: samples would repeat. "
+                "Give it other sources, and no replay"
+            )
+        if stage.config.mix.steer:
             raise D3dsError(
                 f"stage '{config.name}' cannot draw from the sources of '{stage.name}', since "
                 "mix.steer decides how far they are read. Give it other sources, and no replay"

@@ -1,7 +1,7 @@
 """For `d3ds check`: the windows that a stage will be planned in, and the wait for the first."""
 
 from d3ds.console import counted
-from d3ds.order.base import count_windows, window_end
+from d3ds.order.base import window_end
 from d3ds.order.steered import Steered
 from d3ds.train.ramp import by_batch_size
 from d3ds.train.stages import Stage
@@ -16,7 +16,7 @@ def windows_of(stage: Stage) -> list[tuple[int, int, int]]:
             windows = order.count_windows(start, stop, length)
         else:
             drawn, offset = stage.drawing.sizes.at(start), getattr(order, "epoch_offset", 0)
-            windows = count_windows(start, stop, length, drawn, order.epoch, offset)
+            windows = stage.schedule.count_windows(start, stop, drawn, order.epoch, offset)
         found.append((size, windows, min(length, stop - start)))
         start = stop
     return found
@@ -29,14 +29,14 @@ def first_wait(stage: Stage, ranks: int) -> str:
     if isinstance(first.order, Steered):
         steps = min(first.order.window_end(0, schedule.window), stop)
     else:
-        steps = min(window_end(0, schedule.window, drawn, first.order.epoch), stop)
+        steps = min(window_end(0, schedule.length_at(0), drawn, first.order.epoch), stop)
     work = []
     if schedule.is_measured(0, size) and (passes := steps * schedule.passes(size, ranks, steps)):
         work.append(f"probes that take as long as {passes:,.1f} plain steps")
     if schedule.reads_tokens:
         sources = stage.history[-1].sources
         mean = sum(source.tokens for source in sources) / sum(source.samples for source in sources)
-        work.append(f"planning on {steps * drawn * mean:,.0f} tokens")
+        work.append(f"planning on {steps * drawn * schedule.pool * mean:,.0f} tokens")
     if not work:
         return "no wait"
     return f"for {counted(steps, 'step')}; training waits for {' and '.join(work)}"

@@ -63,7 +63,7 @@ def add_moments(
 
 
 @njit(cache=True, nogil=True)
-def _geometry(
+def geometry(
     features: np.ndarray, offsets: np.ndarray, metric: np.ndarray, mean: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each sequence, <mean, z> and 1 / |z|."""
@@ -120,7 +120,7 @@ def herd_sparse(
 
     `residual` is the metric times the decayed sum of the z taken, and is updated in place.
     """
-    with_mean, inverse_norm = _geometry(features, offsets, metric, mean)
+    with_mean, inverse_norm = geometry(features, offsets, metric, mean)
     order = np.arange(len(offsets) - 1)
     weighted_mean = (metric * mean).astype(np.float32)
     mean_square = (weighted_mean * mean).sum()
