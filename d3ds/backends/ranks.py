@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from d3ds.backends.waiting import Counters, Interrupted, Stopped, Wait
-from d3ds.errors import D3dsError
+from d3ds.errors import D3dsError, DivergedError
 
 T = TypeVar("T")
 _COUNTERS: WeakKeyDictionary[Any, Counters] = WeakKeyDictionary()  # by process group
@@ -104,5 +104,5 @@ def _portable(error: BaseException) -> Exception:
     if isinstance(error, Interrupted | Stopped):
         return Stopped()
     if isinstance(error, D3dsError):
-        return D3dsError(str(error))
+        return (DivergedError if isinstance(error, DivergedError) else D3dsError)(str(error))
     return RuntimeError(f"rank 0 failed: {error!r}")

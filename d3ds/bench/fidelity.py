@@ -1,6 +1,7 @@
 """How close each estimator comes to the exact look-ahead, and a sketch to the full gradients."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -22,37 +23,30 @@ from d3ds.window import Arrays, Window
 _ESTIMATORS = ("blend", "hutchinson", "secant", "adam", "fisher", "first_order", "commutator")
 _TARGETS = {"blend": "mean >= 0.85", "hutchinson": "mean >= 0.65", "secant": "mean >= 0.85"}
 _DIM = 3500
+MODEL = {
+    "model": llama(64, 2, 128),
+    "data": {"seq_len": 64},
+    "train": {"batch_size": 16, "micro_batch_size": 16, "lr": 3e-3},
+    "deepspeed": "zero0",
+}
 
 
 def run(options: Options, seeds: int = 5) -> list[Figure]:
-    built_in = {
-        "model": llama(64, 2, 128),
-        "data": {"seq_len": 64},
-        "train": {"batch_size": 16, "micro_batch_size": 16, "lr": 3e-3},
-        "deepspeed": "zero0",
-    }
     seeds, steps, windows, length = (1, 3, 1, 3) if options.quick else (seeds, 300, 4, 12)
     samples = defaultdict(list)
     for seed in range(seeds):
-        with workload(options, built_in, f"train.seed={seed}") as load:
+        with workload(options, MODEL, f"train.seed={seed}") as load:
             load.train(steps, seed, policy="shuffle")
-            config, backend = load.stage.config, backend_for(load.engine)
-            loader = Loader(backend, load.stage.corpus, load.job.collate, count_targets)
-            probe = Prober(loader, language_loss, config.schedule.sketch_dim, config.train.seed)
+            probe = prober_of(load)
             memory: Arrays = {}
             for window in range(windows):
                 own_seed = 1000 * (seed + 1) + window
                 load.train(length, own_seed, policy="shuffle")
                 shuffle = Shuffle(len(load.stage.corpus), probe.backend.batch_size, -own_seed)
                 batches = shuffle.batches(0, length)
-                exact = _advantage(load, probe, batches, "lookahead", {}, own_seed)
-                for name in [n for n in _ESTIMATORS if n in (options.estimators or _ESTIMATORS)]:
-                    found = _advantage(load, probe, batches, name, memory, own_seed)
-                    samples[f"{name}: cosine with the exact look-ahead"].append(
-                        cosine(found, exact)
-                    )
-                sort = exact.mean(axis=1)[:, None] - exact.mean(axis=1)
-                samples["the best plain sort: that cosine"].append(cosine(sort, exact))
+                names = [n for n in _ESTIMATORS if n in (options.estimators or _ESTIMATORS)]
+                for name, found in cosines(load, probe, batches, names, memory, own_seed).items():
+                    samples[f"{name}: cosine with the exact look-ahead"].append(found)
             for name, error in _projection_errors(
                 probe, batches, 3 if options.quick else 200
             ).items():
@@ -60,6 +54,27 @@ def run(options: Options, seeds: int = 5) -> list[Figure]:
     return [
         figure(n, values, _TARGETS.get(n.partition(":")[0], "")) for n, values in samples.items()
     ]
+
+
+def prober_of(load: Workload) -> Prober:
+    config, backend = load.stage.config, backend_for(load.engine)
+    loader = Loader(backend, load.stage.corpus, load.job.collate, count_targets)
+    return Prober(loader, language_loss, config.schedule.sketch_dim, config.train.seed)
+
+
+def cosines(
+    load: Workload,
+    probe: Prober,
+    batches: np.ndarray,
+    names: Sequence[str],
+    memory: Arrays,
+    seed: int,
+) -> dict[str, float]:
+    """Of each of these estimators' S with the exact one, and of the best that a sort could do."""
+    exact = _advantage(load, probe, batches, "lookahead", {}, seed)
+    found = {name: _advantage(load, probe, batches, name, memory, seed) for name in names}
+    found["the best plain sort"] = exact.mean(axis=1)[:, None] - exact.mean(axis=1)
+    return {name: cosine(advantage, exact) for name, advantage in found.items()}
 
 
 def _advantage(

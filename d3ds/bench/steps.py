@@ -13,7 +13,7 @@ from d3ds.backends.ranks import from_all_ranks, world_size
 from d3ds.bench.figures import Figure, Options, figure, peak_bytes
 from d3ds.bench.workload import llama, workload
 
-_TARGETS = {"adam": "<= 1.89", "hutchinson": "<= 2.3", "secant": "<= 2.3"}
+_TARGETS = {"blend": "<= 2.1", "adam": "<= 1.89", "hutchinson": "<= 2.3", "secant": "<= 2.3"}
 _STEPS = 20
 _BOOKKEEPING = ("sketch", "all_reduce", "solve", "store")
 

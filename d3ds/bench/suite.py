@@ -22,6 +22,7 @@ _ON_RANKS = (
     "memory",
     "sizing",
     "fidelity",
+    "estimates",
 )
 
 
@@ -36,7 +37,7 @@ def run(name: str, options: Options, ranks: int | None) -> list[Figure]:
     if name not in _ON_RANKS:
         return run_here(name, options)
     ranks = choose_ranks(ranks or gpu_count() or 2)
-    sizes = {"memory": sorted({max(ranks // 2, 1), ranks}), "fidelity": [1]}
+    sizes = {"memory": sorted({max(ranks // 2, 1), ranks}), "fidelity": [1], "estimates": [1]}
     return [
         entry for size in sizes.get(name, [ranks]) for entry in _run_on_ranks(name, options, size)
     ]

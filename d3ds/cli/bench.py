@@ -27,6 +27,7 @@ BENCHMARKS = (
     "scale",
     "fidelity",
     "bucket",
+    "estimates",
 )
 
 
@@ -46,7 +47,7 @@ BENCHMARKS = (
 @click.option(
     "--config",
     metavar="FILE",
-    help="For those, and for fidelity: this run's model and data.",
+    help="For those, and for fidelity and estimates: this run's model and data.",
 )
 @click.option(
     "--set",

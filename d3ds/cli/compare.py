@@ -40,6 +40,7 @@ def compare(ranks: int | None, **options: Any) -> None:
     if trials.unfinished():
         trials.check()
         code = launch("d3ds.compare", request.arguments(), ranks)
+        trials = Trials(request, ranks)  # with the rate that has been tuned since
         exit_unless_done(code, not trials.unfinished())
     if scoring.tasks:
         score_runs(trials.entries, scoring)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from d3ds.compare.scores import paired_scores
-from d3ds.compare.statistics import Curve, interval, verdict
+from d3ds.compare.statistics import Curve, interval, seeds_needed, verdict
 from d3ds.compare.trials import Trial, Trials
 from d3ds.console import table
 from d3ds.errors import D3dsError
@@ -28,6 +28,7 @@ def write_report(trials: Trials) -> dict[str, Any]:
     report = {
         "baseline": trials.baseline,
         "seeds": trials.seeds,
+        "tuning": _tuning(trials),
         "policies": {
             name: _entry(runs, base, curve) | {"scores": scores[name]}
             for name, runs in trials.entries.items()
@@ -40,6 +41,14 @@ def write_report(trials: Trials) -> dict[str, Any]:
     write_comparison(trials.output, report)
     refresh_report(trials.output)
     return report
+
+
+def _tuning(trials: Trials) -> dict[str, Any] | None:
+    if not trials.loss_by_rate:
+        return None
+    tried = sorted(trials.loss_by_rate.items())
+    losses = [[rate, loss if np.isfinite(loss) else None] for rate, loss in tried]
+    return {"lr": trials.tuned_rate(), "losses": losses}
 
 
 def _column(runs: list[Trial], key: str) -> np.ndarray:
@@ -76,6 +85,7 @@ def _entry(runs: list[Trial], base: list[Trial], curve: Curve) -> dict[str, Any]
         "token_gain": gain,
         "token_gain_interval": bounds,
         "token_gain_is_extrapolated": gain is not None and bool(gain > curve.lengths[-1] - 1),
+        "seeds_needed": seeds_needed(losses - curve.losses[0]),
         "verdict": {
             "per_token": verdict(losses - curve.losses[0]),
             "per_second": curve.verdict_at(losses, _time_ratios(runs, base)),
@@ -99,6 +109,14 @@ def describe(report: dict[str, Any]) -> str:
         "per second",
     ]
     notes = [f"{len(report['seeds'])} paired seeds. A negative difference is better."]
+    if tuning := report["tuning"]:
+        tried = (f"{r:g}: {'diverged' if x is None else f'{x:.4f}'}" for r, x in tuning["losses"])
+        notes.append(f"The baseline's best train.lr is {tuning['lr']:g} ({', '.join(tried)}).")
+    for name, entry in list(entries.items())[1:]:
+        if entry["verdict"]["per_token"] == "no evidence":
+            seeds = entry["seeds_needed"]
+            count = f"about {seeds}" if seeds else "over 1,000"
+            notes.append(f"If its difference is real, a verdict on {name} needs {count} seeds.")
     if any(entry["token_gain_is_extrapolated"] for entry in entries.values()):
         notes.append(
             "* Beyond the longest baseline that was trained. Raise --longer to measure it."

@@ -33,11 +33,13 @@ class Request:
     first_seed: int | None
     longer: str
     start: Path | None
+    tune_lr: bool = False
 
     def arguments(self) -> list[str]:
         options = {"policies": self.policies, "seeds": self.seeds, "longer": self.longer}
         options |= {"first-seed": self.first_seed, "from": self.start}
         given = [f"--{name}={value}" for name, value in options.items() if value is not None]
+        given += ["--tune-lr"] if self.tune_lr else []
         return [str(self.config), *given, *(f"--set={override}" for override in self.overrides)]
 
     def entries(self) -> dict[str, dict[str, Any]]:
@@ -116,6 +118,12 @@ def request_options(command: Callable[..., None]) -> Callable[..., Any]:
             show_default=True,
             help="Also train the baseline longer by these shares, to price a gain in tokens. "
             "Or: none.",
+        ),
+        click.option(
+            "--tune-lr",
+            is_flag=True,
+            help="First find the baseline's best learning rate, on two other seeds. "
+            "All entries then use it, unless they name their own.",
         ),
         click.option(
             "--from",

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.stats import t as student
 
 Verdict = Literal["helps", "harms", "no evidence"]
+_MOST_SEEDS = 1000
 _SIZES = np.linspace(np.log(1 / 4), np.log(4), 5545)  # log lengths to try, 0.05% apart
 
 
@@ -20,6 +21,14 @@ def interval(differences: np.ndarray) -> np.ndarray:
 def verdict(differences: np.ndarray) -> Verdict:
     low, high = interval(differences)
     return "helps" if high < 0 else "harms" if low > 0 else "no evidence"
+
+
+def seeds_needed(differences: np.ndarray) -> int | None:
+    """For a verdict 4 times in 5, if the true mean and scatter are these. None above 1,000."""
+    seeds = np.arange(2, _MOST_SEEDS + 1)
+    errors = student.ppf(0.975, seeds - 1) + student.ppf(0.8, seeds - 1)
+    enough = seeds[errors * differences.std(ddof=1) / np.sqrt(seeds) < abs(differences.mean())]
+    return int(enough[0]) if len(enough) else None
 
 
 @dataclass(frozen=True)

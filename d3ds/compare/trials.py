@@ -3,22 +3,30 @@
 import copy
 import gc
 import json
+import math
 import re
 import shutil
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 from d3ds.backends.ranks import on_all_ranks, on_rank_zero, world_size
 from d3ds.compare.request import Request
+from d3ds.compare.tuning import MOST_RATES, SEEDS_FROM_FIRST, at_rate, next_rate
 from d3ds.config.run import RunConfig
 from d3ds.console import log
-from d3ds.errors import D3dsError
+from d3ds.errors import D3dsError, DivergedError
+from d3ds.files import write_atomically
 from d3ds.run.comparison import COMPARISON
 from d3ds.train.folder import RunFolder
 from d3ds.train.job import Job
 from d3ds.train.naming import run_mark
+from d3ds.train.rules import RECORD, begun_as
 from d3ds.train.stopping import StopRequest
+
+_DIVERGED = "diverged.txt"
 
 
 @dataclass(frozen=True)
@@ -30,8 +38,16 @@ class Trial:
         path = self.config.output / "summary.json"
         return json.loads(path.read_text()) if path.exists() else None
 
+    def tuning_loss(self) -> float | None:
+        """None until it has ended, one way or the other."""
+        if (self.config.output / _DIVERGED).exists():
+            return math.inf
+        return (self.summary() or {}).get("valid_loss")
+
 
 class Trials:
+    """All the runs. While the rate is being tuned, only those of the next rate are `unfinished`."""
+
     def __init__(self, request: Request, ranks: int) -> None:
         entries = request.entries()
         self.baseline, base = next(iter(entries.items()))
@@ -41,6 +57,11 @@ class Trials:
         first = job.config.train.seed if request.first_seed is None else request.first_seed
         self.seeds = list(range(first, first + request.seeds))
         self.output, self._job = job.config.output, job
+        self.loss_by_rate: dict[float, float] = {}
+        self.tuning = self._tune(request) if request.tune_lr else []
+        if self.loss_by_rate and not self.tuning:
+            entries = self._entries_at(request, self.tuned_rate())
+            base = entries[self.baseline]
         self.entries = {name: self._by_seed(name, values) for name, values in entries.items()}
         self.longer = [
             self._by_seed(
@@ -49,8 +70,13 @@ class Trials:
             for share in request.longer_shares()
         ]
 
+    def tuned_rate(self) -> float:
+        return min(self.loss_by_rate, key=self.loss_by_rate.__getitem__)
+
     def unfinished(self) -> list[Trial]:
         """Seed by seed, so that a drift in the machine's speed falls on all entries alike."""
+        if self.tuning:
+            return self.tuning
         by_seed = zip(*self.entries.values(), *self.longer, strict=True)
         return [trial for trials in by_seed for trial in trials if trial.summary() is None]
 
@@ -60,14 +86,39 @@ class Trials:
             job.check()
             RunFolder(job).check()
 
-    def _by_seed(self, name: str, values: dict[str, Any]) -> list[Trial]:
+    def _tune(self, request: Request) -> list[Trial]:
+        """Read the losses of the rates that have been tried. Returns the runs to try next."""
+        first, seeds = self._job.config.train.lr, [self.seeds[0] + n for n in SEEDS_FROM_FIRST]
+        if "train.lr=" in self.baseline:
+            raise D3dsError("--tune-lr: give the baseline's rate as train.lr, not in --policies")
+        while (rate := next_rate(first, self.loss_by_rate)) is not None:
+            if len(self.loss_by_rate) == MOST_RATES:
+                raise D3dsError(
+                    f"--tune-lr: {MOST_RATES} rates from {first:g} on have shown no best one. "
+                    f"Start from train.lr={rate:g}"
+                )
+            values = self._entries_at(request, rate)[self.baseline]
+            trials = self._by_seed(f"{self.baseline}, rate {rate:g}", values, seeds)
+            if todo := [trial for trial in trials if trial.tuning_loss() is None]:
+                return todo
+            self.loss_by_rate[rate] = fmean(trial.tuning_loss() or 0 for trial in trials)
+        return []
+
+    def _entries_at(self, request: Request, rate: float) -> dict[str, dict[str, Any]]:
+        overrides = (*request.overrides, *at_rate(self._job.config, rate))
+        return replace(request, overrides=overrides).entries()
+
+    def _by_seed(self, name: str, values: dict[str, Any], seeds: Sequence[int] = ()) -> list[Trial]:
         mark = run_mark(RunConfig.parse(values), self._job, with_seed=False)
         folder = self.output / COMPARISON / (re.sub(r"[^\w.+=]+", "-", name)[:80] + f"-{mark}")
         trials = []
-        for seed in self.seeds:
+        begun = next((path.parent for path in sorted(folder.glob(f"seed-*/{RECORD}"))), None)
+        for seed in seeds or self.seeds:
             own = {**values, "output": str(folder / f"seed-{seed}")}
             own["train"] = {**(values.get("train") or {}), "seed": seed}
-            trials.append(Trial(f"{name}, seed {seed}", RunConfig.parse(own)))
+            config = RunConfig.parse(own)
+            # Seeds that are added later must run the same algorithm as the first.
+            trials.append(Trial(f"{name}, seed {seed}", begun_as(config, begun)))
         return trials
 
 
@@ -87,18 +138,29 @@ def _lengthened(base: dict[str, Any], job: Job, share: float) -> dict[str, Any]:
 
 def train_all(request: Request, stop: StopRequest) -> Trials:
     """Every rank calls this. All the runs share one launch."""
+    while True:
+        trials = on_all_ranks(lambda: Trials(request, world_size()))
+        todo, is_tuning = on_rank_zero(partial(_next_runs, trials))
+        for number, trial in enumerate(todo, 1):
+            log.info("run %d of %d: %s", number, len(todo), trial.label)
+            _train(trial, stop, may_diverge=is_tuning)
+        if not is_tuning:
+            return trials
+
+
+def _next_runs(trials: Trials) -> tuple[list[Trial], bool]:
+    return trials.unfinished(), bool(trials.tuning)
+
+
+def _train(trial: Trial, stop: StopRequest, may_diverge: bool) -> None:
     from d3ds.train.loop import train
 
-    trials = on_all_ranks(lambda: Trials(request, world_size()))
-    todo = on_rank_zero(trials.unfinished)
-    for number, trial in enumerate(todo, 1):
-        log.info("run %d of %d: %s", number, len(todo), trial.label)
-        try:
-            train(trial.config, stop)
-        except D3dsError as error:
+    try:
+        train(trial.config, stop)
+    except D3dsError as error:
+        if not (may_diverge and isinstance(error, DivergedError)):
             raise D3dsError(f"{trial.label}: {error}") from error
-        on_rank_zero(
-            partial(shutil.rmtree, trial.config.output / "checkpoints", ignore_errors=True)
-        )
-        gc.collect()  # the engine is held in reference cycles
-    return trials
+        log.info("%s has diverged", trial.label)
+        on_rank_zero(partial(write_atomically, trial.config.output / _DIVERGED, f"{error}\n"))
+    on_rank_zero(partial(shutil.rmtree, trial.config.output / "checkpoints", ignore_errors=True))
+    gc.collect()  # the engine is held in reference cycles

@@ -3,8 +3,12 @@
 import math
 from collections.abc import Mapping
 
+from d3ds.config.run import RunConfig
+
 RATE_FACTOR = 1.5
-MOST_RATES = 12
+MOST_RATES = 16
+SEEDS_FROM_FIRST = (1000, 1001)
+"""Far from the compared seeds, whose luck must not choose the rate."""
 
 
 def next_rate(first: float, losses: Mapping[float, float]) -> float | None:
@@ -22,3 +26,13 @@ def next_rate(first: float, losses: Mapping[float, float]) -> float | None:
 
 def _rate_at(first: float, place: int) -> float:
     return float(f"{first * RATE_FACTOR**place:.3g}") if place else first
+
+
+def at_rate(config: RunConfig, rate: float) -> tuple[str, ...]:
+    """Overrides that set `train.lr`, and scale Muon's rate and every stage's with it."""
+    parts = {"": config.train} | {f"stages.{n}.": s.train for n, s in enumerate(config.stages)}
+    return tuple(
+        f"{prefix}train.{key}={getattr(train, key) / config.train.lr * rate:.6e}"
+        for prefix, train in parts.items()
+        for key in (("lr", "muon_lr") if train.optimizer == "muon" else ("lr",))
+    )

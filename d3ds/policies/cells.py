@@ -19,6 +19,7 @@ from d3ds_kernels.hashing import key_of
 _RESIDENT_TOKENS = 1 << 26  # 4 bytes each; more are planned in stretches
 _SLOTS_PER_READ = 64
 _SHORTEST_CUT = 4  # steps; the optimizer's momentum hides the order within fewer
+_LENGTH_WEIGHT = 0.25  # beside the counts. Without it, a pool would favour long samples
 _WHOLE_WEIGHT = 0.5  # of matching the pool's mean. Without it, unusual samples are passed over
 
 
@@ -61,7 +62,11 @@ class _Cutter:
         kernels.add_moments(*features, *moments)
         metric, mean = counts.metric_of(moments, self._sequences, targets)
         mean_square = float((metric * mean * mean).sum())
-        self._counts = (*features, metric, mean_square, *kernels.geometry(*features, metric, mean))
+        with_mean, inverse_norm = kernels.geometry(*features, metric, mean)
+        lengths = np.diff(features[1])
+        excess = (lengths - lengths.mean()) / (lengths.std() or 1)
+        excess *= np.sqrt(_LENGTH_WEIGHT * np.mean(inverse_norm**-2))
+        self._counts = (*features, metric, mean_square, with_mean, inverse_norm, excess)
         self._table = np.empty((*metric.shape, CELLS), np.float32)
 
     def order(self, pool: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from d3ds.files import check_version, write_atomically, writing_to
 from d3ds.store.arrays import read_json
 from d3ds.store.log import DamageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 COMPARISON = "compare"
 """The folder of its runs."""
 VERDICTS = f"{COMPARISON}.json"

@@ -16,7 +16,7 @@ from d3ds.backends.deepspeed.state import whole_state_dict
 from d3ds.backends.ranks import on_rank_zero
 from d3ds.data.parts import ChatPart
 from d3ds.data.samples import IGNORED
-from d3ds.errors import D3dsError
+from d3ds.errors import D3dsError, DivergedError
 from d3ds.files import partial_name, publish, sync_tree, writing_to
 from d3ds.loading.losses import token_losses
 from d3ds.train.job import Job
@@ -70,7 +70,7 @@ def _losses(model: Any, ids: torch.Tensor) -> torch.Tensor:
 
 def _require_finite(tensors: Iterable[torch.Tensor], subject: str) -> None:
     if not all(tensor.isfinite().all() for tensor in tensors):
-        raise D3dsError(
+        raise DivergedError(
             f"{subject} not finite, so no model was exported. Lower train.lr, and remove the "
             "last checkpoint; the same command then trains from the one before."
         )

@@ -9,7 +9,7 @@ import numpy as np
 from d3ds.backends.deepspeed.loggers import write_figures
 from d3ds.backends.ranks import rank, sum_over_ranks, world_size
 from d3ds.data.masking import MaskedCorpus
-from d3ds.errors import D3dsError
+from d3ds.errors import DivergedError
 from d3ds.integrations.recording import RecordedStep
 from d3ds.loading.layout import Work
 from d3ds.train.folder import RunFolder
@@ -123,7 +123,7 @@ class Metrics:
     def _require_finite(self, name: str, loss: float) -> None:
         """A step is measured before it is saved, so this keeps the last good checkpoint."""
         if not math.isfinite(loss):
-            raise D3dsError(
+            raise DivergedError(
                 f"the {name} is {loss} at step {self._engine.global_steps}. Lower train.lr; the "
                 "same command then resumes from the last checkpoint."
             )

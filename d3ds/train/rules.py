@@ -92,6 +92,15 @@ def with_version(phase: StageConfig, run: Path) -> StageConfig:
     return phase.model_copy(update={"schedule": schedule.model_copy(update={"version": version})})
 
 
+def begun_as(config: RunConfig, run: Path | None) -> RunConfig:
+    """With the versions of another run that has the same stages."""
+    if run is None:
+        return config
+    phases = [with_version(phase, run) for phase in config.phases]
+    update = {"stages": phases} if config.stages else {"schedule": phases[0].schedule}
+    return config.model_copy(update=update)
+
+
 def old_rules_warning(key: str, used: list[Part], open_new: Callable[[], list[Part]]) -> str | None:
     """How the parts that a run uses for the config's `key` differ from those of a new run."""
     kept = f"{key}: this run keeps the files and tokens that an earlier d3ds gave it"

@@ -49,6 +49,7 @@ def assign_cells(
     mean_square: float,
     with_mean: np.ndarray,
     inverse_norm: np.ndarray,
+    excess: np.ndarray,
     choices: np.ndarray,
     nearness: np.ndarray,
     table: np.ndarray,
@@ -56,10 +57,11 @@ def assign_cells(
     """For each row of `choices`, the sequence in it that is kept, and that one's cell.
 
     It lowers the sum over pairs of cells of `nearness` times the product of their sums of z.
-    `mean_square` is <mean, mean>, and `with_mean` each sequence's <mean, z>. `table` is scratch.
+    `mean_square` is <mean, mean>, and `with_mean` each sequence's <mean, z>. `excess` is one more
+    coordinate of z, for its length. `table` is scratch.
     """
     table[:] = 0
-    targets, along_mean = np.zeros(CELLS), np.zeros(CELLS)  # of each cell's sum
+    targets, along_mean, excesses = np.zeros((3, CELLS))  # of each cell's sum
     kept, cells = np.empty(len(choices), np.int64), np.empty(len(choices), np.int64)
     costs, best = np.empty((CELLS, CELLS)), np.empty((CELLS, CELLS), np.int64)
     sums, scores = np.empty(CELLS, np.float32), np.empty(CELLS)
@@ -81,6 +83,7 @@ def assign_cells(
                 for cell in range(CELLS):
                     product = sums[cell] - targets[cell] * with_mean[sequence]
                     product -= (stop - start) * (along_mean[cell] + targets[cell] * mean_square)
+                    product += excess[sequence] * excesses[cell]
                     product *= inverse_norm[sequence] * typical_norm
                     for other in range(CELLS):
                         scores[other] += nearness[cell, other] * product
@@ -96,6 +99,7 @@ def assign_cells(
                     table[group, bucket, np.uint64(cell)] += metric[group, bucket]
             targets[cell] += stop - start
             along_mean[cell] += with_mean[sequence]
+            excesses[cell] += excess[sequence]
     return kept, cells
 
 

@@ -41,6 +41,14 @@ def test_the_estimate_of_memory_is_near_the_peak(ranks):
     assert 0.8 < figure["median"] < 1.25
 
 
+def test_the_grid_of_estimates(ranks):
+    figures = by_name(ranks[1].first(run_here, "estimates", Options(quick=True)))
+    assert (
+        abs(figures["blend: all cells"]["mean"])
+        <= figures["the best plain sort: all cells"]["mean"]
+    )
+
+
 def test_the_benchmark_of_recording(ranks):
     figures = by_name(ranks[2].first(run_here, "record", Options(quick=True)))
     assert figures["recording: share of a step"]["median"] > 0
@@ -79,9 +87,10 @@ def counted_layouts(options):
 @pytest.mark.slow
 def test_fidelity_meets_its_targets(ranks, shared_data):
     data = f"data.train={shared_data}/pretrain/*.train.jsonl"
-    options = Options(overrides=(data,), estimators=("hutchinson", "secant"))
+    options = Options(overrides=(data,), estimators=("blend", "hutchinson", "secant"))
     found = by_name(ranks[1].first(fidelity.run, options, seeds=2))
     assert found["hutchinson: cosine with the exact look-ahead"]["mean"] >= 0.65
+    assert found["blend: cosine with the exact look-ahead"]["mean"] >= 0.85
     assert found["secant: cosine with the exact look-ahead"]["mean"] >= 0.85
     assert found["the block hash: error of inner products over a dense Gaussian's"]["mean"] < 1.1
 

@@ -93,6 +93,45 @@ def test_a_longer_baseline_has_its_own_whole_schedule(compared):
     assert rates[-1] == pytest.approx(0.001)
 
 
+def tune_on_rank(config):
+    from d3ds.compare.trials import train_all
+    from d3ds.train.stopping import StopRequest
+
+    train_all(Request(config, (), "shuffle,balance", 2, None, "none", None, True), StopRequest())
+
+
+def test_the_baselines_rate_is_tuned_first_on_other_seeds(ranks, tmp_path):
+    config = write_config(tmp_path, train=TRAIN | {"lr": 0.05}, deepspeed="zero0")
+    ranks[1].first(tune_on_rank, config)
+    options = ["--policies=shuffle,balance", "--seeds=2", "--longer=none", "--tune-lr", "--ranks=1"]
+    shown, run = cli("compare", config, *options), tmp_path / "run"
+    found = json.loads((run / "compare.json").read_text())
+    tried, best = dict(found["tuning"]["losses"]), found["tuning"]["lr"]
+    assert min(tried) < best == min(tried, key=tried.get) < max(tried)
+    tuning = sorted(run.glob(f"compare/shuffle-rate-{best:g}-*/seed-*"))
+    assert [path.name for path in tuning] == ["seed-1000", "seed-1001"]
+    assert tried[best] == pytest.approx(np.mean([summary_of(t)["valid_loss"] for t in tuning]))
+    for entry in found["policies"].values():
+        assert max(line["lr"] for line in metrics_of(Path(entry["runs"][1]))) == pytest.approx(best)
+    assert f"best train.lr is {best:g}" in shown
+
+
+def diverge_on_rank(config):
+    from d3ds.compare.trials import Trials, _train
+    from d3ds.train.stopping import StopRequest
+
+    request = Request(config, (), "shuffle,balance", 2, None, "none", None, True)
+    for trial in Trials(request, 1).unfinished():
+        _train(trial, StopRequest(), may_diverge=True)
+    trials = Trials(request, 1)
+    return trials.loss_by_rate, trials.unfinished()[0].config.train.lr
+
+
+def test_tuning_goes_down_from_a_rate_that_diverges(ranks, tmp_path):
+    config = write_config(tmp_path, train=TRAIN | {"lr": 3e12}, deepspeed="zero0")
+    assert ranks[1].first(diverge_on_rank, config) == ({3e12: np.inf}, 2e12)
+
+
 def test_changed_settings_never_reuse_a_result(compared):
     from d3ds.compare.trials import Trials
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_1samp
 
-from d3ds.compare.statistics import Curve, interval, verdict
+from d3ds.compare.statistics import Curve, interval, seeds_needed, verdict
+from d3ds.compare.tuning import next_rate
 
 LENGTHS = np.array([1, 1.1, 1.25])
 
@@ -64,3 +65,22 @@ def test_a_noisy_clock_does_not_make_the_baselines_twin_harmful():
     assert (
         curve.verdict_at(curve.losses[0], np.array([1.07, 0.9, 1.1, 1.02, 0.97])) == "no evidence"
     )
+
+
+def test_the_seeds_needed_give_a_verdict_four_times_in_five():
+    generator = np.random.default_rng(0)
+    pilot = generator.normal(size=5)
+    seeds = seeds_needed((pilot - pilot.mean()) / pilot.std(ddof=1) - 0.6)
+    verdicts = [verdict(generator.normal(-0.6, 1, seeds)) for _ in range(1000)]
+    assert 0.77 < verdicts.count("helps") / 1000 < 0.86
+    assert seeds_needed(np.zeros(3)) is None
+
+
+@pytest.mark.parametrize("best", [1e-4, 9e-4, 1e-3, 0.02])
+def test_tuning_ends_at_the_best_rate_of_its_grid(best):
+    losses = {}
+    while (rate := next_rate(1e-3, losses)) is not None:
+        losses[rate] = np.log(rate / best) ** 2 if rate < 3 * best else np.inf
+    found = min(losses, key=losses.get)
+    assert min(losses) < found < max(losses)
+    assert 1 / 1.23 < found / best < 1.23

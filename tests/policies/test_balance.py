@@ -1,5 +1,6 @@
 import threading
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ from torch.utils.data import DataLoader
 
 import d3ds
 from d3ds.data.targets import read_targets
-from d3ds.policies import balance
+from d3ds.policies import balance, cells, herding, token_counts
 from d3ds.window import Window
 from d3ds_kernels import balance as kernels
+from d3ds_kernels.cells import CELLS, assign_cells
 
 
 def texts(count, seed=0, longest=24):
@@ -22,10 +24,12 @@ def texts(count, seed=0, longest=24):
     return [(rng.zipf(1.5, length) + 7 * rng.integers(4)) % 30 for length in lengths]
 
 
-def grouping(dataset, batch_size, **settings):
+def grouping(dataset, batch_size, version=2, **settings):
     samples = np.arange(len(dataset)).reshape(-1, batch_size)
     window = Window(samples, tokens=partial(read_targets, dataset))
-    return balance.Balance(**settings).plan(window).grouping
+    policy = balance.Balance(**settings)
+    policy._version = version
+    return policy.plan(window).grouping
 
 
 def greedy(vectors, per_step, decay):
@@ -73,13 +77,77 @@ def noise(dataset, batches, decay=0.9):
 
 
 @pytest.mark.parametrize("resident", [1 << 25, 3000], ids=["in memory", "streamed"])
-def test_it_cancels_most_of_the_sampling_noise(monkeypatch, resident):
-    monkeypatch.setattr(balance, "_RESIDENT_TOKENS", resident)
-    monkeypatch.setattr(balance, "_SAMPLES_PER_READ", 50)
+def test_version_1_cancels_most_of_the_sampling_noise(monkeypatch, resident):
+    monkeypatch.setattr(herding, "_RESIDENT_TOKENS", resident)
+    monkeypatch.setattr(token_counts, "_SAMPLES_PER_READ", 50)
+    dataset = texts(1600)
+    batches = grouping(dataset, 8, version=1)
+    assert sorted(batches.ravel()) == list(range(1600))
+    assert noise(dataset, batches) < noise(dataset, np.arange(1600).reshape(-1, 8)) / 5
+
+
+@pytest.mark.parametrize("resident", [1 << 26, 15_000], ids=["at once", "in stretches"])
+def test_cells_cancel_most_of_the_sampling_noise(monkeypatch, resident):
+    monkeypatch.setattr(cells, "_RESIDENT_TOKENS", resident)
     dataset = texts(1600)
     batches = grouping(dataset, 8)
     assert sorted(batches.ravel()) == list(range(1600))
-    assert noise(dataset, batches) < noise(dataset, np.arange(1600).reshape(-1, 8)) / 5
+    assert noise(dataset, batches) < noise(dataset, np.arange(1600).reshape(-1, 8)) / 3
+
+
+@pytest.mark.parametrize("pool", [1, 3])
+def test_no_swap_within_a_round_of_cells_lowers_the_noise(pool):
+    """Against the definition, with every vector formed."""
+    count, generator = 3 * CELLS * pool, np.random.default_rng(0)
+    features, offsets = kernels.hash_features(*read_targets(texts(count), np.arange(count)))
+    moments = token_counts.no_moments()
+    kernels.add_moments(features, offsets, *moments)
+    metric, mean = token_counts.metric_of(moments, count, offsets[-1])
+    used = mean > 0
+    vectors = np.array(
+        [
+            (
+                np.array([np.bincount(own, minlength=1 << 16) for own in features[:, a:b]])
+                - (b - a) * mean
+            )[used]
+            for a, b in pairwise(offsets)
+        ]
+    ) * np.sqrt(metric[used])
+    nearness = generator.random((CELLS, CELLS), np.float32)
+    choices, table = np.arange(count).reshape(-1, pool), np.empty((*metric.shape, CELLS), "f4")
+    geometry = kernels.geometry(features, offsets, metric, mean)
+    excess = generator.normal(0, 0.1, count)
+    counts = (features, offsets, metric, (metric * mean**2).sum(), *geometry, excess)
+    kept, found = assign_cells(*counts, choices, nearness, table)
+
+    norms, vectors = np.linalg.norm(vectors, axis=1), np.column_stack([vectors, excess])
+    sums = np.zeros((CELLS, vectors.shape[1]))
+    for rows in np.arange(len(choices)).reshape(-1, CELLS):
+        members = choices[rows]
+        scaled = (
+            vectors[members] * (norms[members].mean(1, keepdims=True) / norms[members])[..., None]
+        )
+        scores = scaled @ sums.T @ nearness  # [rows, members, cells]
+        costs = scores.min(axis=1)[:, found[rows]]
+        own = np.diag(costs)
+        assert sorted(found[rows]) == list(range(CELLS))
+        np.testing.assert_allclose(
+            scores[np.arange(CELLS), kept[rows] % pool, found[rows]], own, atol=1e-5
+        )
+        assert (costs + costs.T > own + own[:, None] - 1e-5).all()
+        sums[found[rows]] += vectors[kept[rows]]
+
+
+def test_odd_samples_no_longer_gather_at_a_windows_end():
+    """A tenth have rare tokens, so they cancel nothing and a greedy choice passes them over."""
+    generator, last = np.random.default_rng(0), {1: [], 2: []}
+    for seed in range(8):
+        dataset = texts(800, seed)
+        dataset[::10] = generator.integers(100, 60_000, (80, 18))
+        for version, found in last.items():
+            found.extend(grouping(dataset, 8, version)[-3:].ravel() % 10 == 0)
+    deviation = np.sqrt(0.1 * 0.9 / len(last[2]))
+    assert abs(np.mean(last[2]) - 0.1) < 2 * deviation < (np.mean(last[1]) - 0.1) / 2
 
 
 @given(

@@ -1,15 +1,22 @@
-"""Today's code gives the orders that release 0.1.0 gave. record.py says how they were recorded."""
+"""Today's code gives the orders that release 0.1.0 gave. record.py says how they were recorded.
+
+A new run has version 2 of `balance` and of D3's default, so those that are begun here ask for 1.
+Samplers, and the stored runs of test_stored_runs.py, ask for nothing.
+"""
 
 import shutil
+from functools import partial
 
 import pytest
 
+import d3ds
 from tests.released import cases
 from tests.released.recording import FOLDER, recorded
 
 
 @pytest.mark.parametrize("name", cases.LOOPS)
-def test_a_policy_trains_in_the_released_order(name, tmp_path):
+def test_a_policy_trains_in_the_released_order(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(d3ds, "attach", partial(d3ds.attach, version=1))
     expected = recorded("loops")[name]
     loop = cases.Loop(name, tmp_path / "store.zarr", expected["seed"]).train()
     assert cases.ledger(loop.store) == expected["ledger"]
@@ -31,11 +38,14 @@ def released_files(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", cases.SOURCES)
 def test_a_config_draws_the_released_samples(name, released_files):
-    batches = cases.exported("plain.yaml", cases.SOURCES[name], "index.npy")
+    overrides = cases.SOURCES[name]
+    if any("balance" in override for override in overrides):
+        overrides = [*overrides, "schedule.version=1"]
+    batches = cases.exported("plain.yaml", overrides, "index.npy")
     assert batches == recorded("sources")[name]
 
 
 @pytest.mark.parametrize("stage", cases.STAGES)
 def test_a_stage_draws_and_replays_the_released_samples(stage, released_files):
-    batches = cases.exported("staged.yaml", [], "index.npy", stage)
+    batches = cases.exported("staged.yaml", ["schedule.version=1"], "index.npy", stage)
     assert batches == recorded("sources")[f"stage {stage}"]

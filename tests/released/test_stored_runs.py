@@ -35,6 +35,14 @@ def test_a_stopped_loop_goes_on_with_its_stored_plans(name, start, tmp_path):
     cases.command("store", "verify", store)
 
 
+@pytest.mark.parametrize("name", cases.STOPPED_LOOPS)
+def test_without_a_store_its_state_alone_keeps_the_order(name, tmp_path):
+    shutil.unpack_archive(FOLDER / "loops.zip", tmp_path)
+    expected = recorded("loops")[name]
+    loop = cases.Loop(name, None, expected["seed"]).load(tmp_path / name / "state.pt").train()
+    assert loop.losses == pytest.approx(expected["losses"][cases.SAVED_AT :], rel=1e-4)
+
+
 def train_in(folder):
     with contextlib.chdir(folder):
         return train_on_rank(folder / "config.yaml")

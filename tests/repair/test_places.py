@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -22,7 +23,7 @@ SIZES = {"a": 41, "b": 23, "c": 30, "d": 17}
 def config(tmp_path):
     paths = {n: write_text(tmp_path / f"{n}.jsonl", "abcdefgh", size) for n, size in SIZES.items()}
 
-    def config(sources, batch_size=4, policy="balance", **train):
+    def config(sources, batch_size=4, policy="balance", pool=1, **train):
         """`sources` are names, or weights by name."""
         weights = sources if isinstance(sources, dict) else dict.fromkeys(sources)
         listed = [{"path": paths[name], "weight": weight} for name, weight in weights.items()]
@@ -31,7 +32,7 @@ def config(tmp_path):
             "model": GPT2,
             "data": {"train": listed, "seq_len": 16},
             "train": train,
-            "schedule": {"policy": policy, "window": 5},
+            "schedule": {"policy": policy, "window": 5, "pool": pool},
             "output": str(tmp_path / "run"),
         }
 
@@ -105,6 +106,14 @@ def test_nor_while_the_batch_ramps_up(config, tmp_path, seed):
     train_on_paper(ramped(SIZES, 8), step + 90, amend=True)
     assert_even(tmp_path, since=step + 40)
     cli("store", "verify", tmp_path / "run")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nor_from_a_pool(config, tmp_path, seed):
+    pooled = partial(config, pool=3)
+    step = live(tmp_path, random.Random(seed), pooled, lives=8)
+    train_on_paper(pooled(SIZES, batch_size=8), step + 70, amend=True)
+    assert_even(tmp_path, since=step + 25)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -53,12 +53,14 @@ def _train_stretch(folder, stage, stop, state, until):
         stage.schedule,
         identity,
         store=folder.store / stage.name,
+        sizes=[len(part) for part in stage.corpus.parts],
         tokens=TokenReader(stage.corpus, None),
     )
     folder.log_stage(stage, sum(stages.values()) - stages[stage.name])
     with closing(planner):
         resumed = state["position"] and amended_state(state, stage)["position"]
         planner.open(resumed and Position.from_plain(resumed))
+        planner.restore_pool(resumed and state["pool"])
         planner.record_progress()
         while stages[stage.name] < stop and sum(stages.values()) < until:
             planner.upcoming(stop)
@@ -66,6 +68,7 @@ def _train_stretch(folder, stage, stop, state, until):
             stages[stage.name] += 1
             step = sum(stages.values())
             state |= {"identity": identity, "position": planner.position.to_plain()}
+            state["pool"] = planner.pool_state()
             if step % stage.config.train.checkpoint_every == 0 or stages[stage.name] == stage.steps:
                 checkpoint = folder.checkpoints / manifest.checkpoint_name(step)
                 checkpoint.mkdir(parents=True)

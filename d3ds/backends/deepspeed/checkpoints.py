@@ -16,7 +16,7 @@ from d3ds.backends.ranks import from_all_ranks, on_all_ranks, on_rank_zero, rank
 from d3ds.backends.shapes import check_shapes, shapes_of
 from d3ds.backends.waiting import uninterrupted
 from d3ds.console import log
-from d3ds.errors import D3dsError
+from d3ds.errors import D3dsError, DivergedError
 from d3ds.files import partial_name, publish, sync, writing_to
 from d3ds.run import manifest
 from d3ds.store.log import DamageError
@@ -121,7 +121,7 @@ def check_layout(checkpoint: Path, saved: dict[str, Any], current: dict[str, Any
 
 def _check_finite(engine: Any, final: Path) -> None:
     if (where := find_not_finite(engine)) is not None:
-        raise D3dsError(
+        raise DivergedError(
             f"{final} is not saved: some values of {where} are not finite. The earlier "
             "checkpoints are kept. Lower the learning rate, and resume from the last of them."
         )
