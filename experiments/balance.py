@@ -55,17 +55,18 @@ class Setting:
     """Of each source."""
 
 
-_ALL = ("balance", "pool 8", "pool 8, higher rate")
+_BOTH = ("balance", "pool 8")
 _PYTHIA = Setting(64, 16, 128, rate=2e-4, is_pretrained=True, valid_tokens=4096)
-_SHORT = Setting(steps=160, batch=4, rate=3e-3, valid_tokens=2048)
+_SHORT = Setting(steps=100, batch=4, rate=3e-3, valid_tokens=2048)
+_MORE_ARMS = (*_BOTH, "pool 8, higher rate", "version 1")
 SETTINGS = {
-    "scratch": Setting(seeds=8, tuning_seeds=2, arms=(*_ALL, "version 1")),
-    "pythia": replace(_PYTHIA, seeds=5, arms=_ALL),
+    "scratch": Setting(seeds=6, tuning_seeds=2, arms=_BOTH),
+    "pythia": replace(_PYTHIA, seeds=5, arms=_BOTH),
     "short": replace(_SHORT, seeds=8, tuning_seeds=2),
     "1m": replace(_SHORT, width=128, layers=4, rate=2e-3),
     "5m": replace(_SHORT, width=256, layers=6, rate=1e-3, seeds=3),
     "30m": replace(_SHORT, width=512, layers=9, rate=4e-4, seeds=3),
-    "batch-16": replace(_SHORT, batch=16, rate=4e-3),
+    "batch-16": replace(_SHORT, batch=16, rate=4e-3, seeds=6, arms=_MORE_ARMS),
     "batch-64": replace(_SHORT, batch=64, rate=6e-3, seeds=3),
     "length-256": replace(_SHORT, length=256, rate=4e-3),
     "length-2048": replace(_SHORT, batch=2, length=2048, rate=6e-3, seeds=3, valid_tokens=8192),

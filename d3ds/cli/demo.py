@@ -11,28 +11,36 @@ import click
 from d3ds.cli.train import run_training
 
 _RANKS = 2
+_RELEASED_TEXT = "demo-text"  # a demo that d3ds 0.1.0 began goes on with this, and its own config
+_CHARACTERS_PER_KIND = 30_000  # about one epoch, so that the junk is trained on
+_BALANCING = "`balance` regrouped its samples, so that the noise of nearby steps cancels.\n  "
 
 
 @click.command()
 @click.option("--output", type=click.Path(path_type=Path), default="runs/demo", show_default=True)
 def demo(output: Path) -> None:
-    """Train a tiny model with D3 on 2 CPU ranks, on built-in text. Needs no download."""
+    """Train a tiny model on 2 CPU ranks, and find the junk in its text. Needs no download."""
     from glob import escape
 
     from d3ds.data.demo_text import write_demo_text
     from d3ds.data.tokens.cache import default_folder
 
-    text = default_folder() / "demo-text"
-    write_demo_text(text)
-    paths = {
-        f"data.{split}": f"{escape(str(text))}/*.{split}.jsonl" for split in ("train", "valid")
-    }
-    overrides = [
-        f"{key}={json.dumps(path)}" for key, path in (paths | {"output": str(output)}).items()
-    ]
     os.environ["DS_ACCELERATOR"] = "cpu"
-    run_training(_shipped_config(), _RANKS, tuple(overrides))
+    config, settings = output / "config.yaml", {"output": str(output)}
+    if _is_released(output):
+        write_demo_text(default_folder() / _RELEASED_TEXT)
+    else:
+        config, text = _shipped_config(), default_folder() / "demo-corpus"
+        write_demo_text(text, _CHARACTERS_PER_KIND, has_junk=True)
+        for split in ("train", "valid"):
+            settings[f"data.{split}"] = f"{escape(str(text))}/*.{split}.jsonl"
+    run_training(config, _RANKS, tuple(f"{k}={json.dumps(v)}" for k, v in settings.items()))
     click.echo(_what_happened(output))
+
+
+def _is_released(run: Path) -> bool:
+    config = run / "config.yaml"
+    return config.is_file() and f"/{_RELEASED_TEXT}/" in config.read_text()
 
 
 def _shipped_config() -> Path:
@@ -54,22 +62,40 @@ def _what_happened(run: Path) -> str:
     removed = np.mean([window.figures["violation_removed"] for window in windows.ordered])
     probing = windows.seconds["probe"]
     by_source = ", ".join(f"{name} {v['loss']:.2f}" for name, v in summary["valid"].items())
+    balancing = "" if _is_released(run) else _BALANCING
     program = sys.argv[0] if Path(sys.argv[0]).name == "d3ds" else "d3ds"
     d3ds, folder = shlex.quote(program), shlex.quote(str(run))
     return f"""
 What happened
   A tiny Llama trained for {summary["steps"]} steps on {_RANKS} ranks under ZeRO-3.
   Its loss fell from {first_loss:.2f} to {summary["valid_loss"]:.2f} on held-out text ({by_source}).
-  For each of {windows.count} windows, the ranks sketched their gradient shards and rank 0 solved
-  an order. That removed {removed:.0%} of the shuffle's estimated ordering cost.
+  {balancing}For each of {windows.count} windows, the ranks sketched their gradient shards.
+  From those, rank 0 solved D3's order, which removed {removed:.0%} of the estimated ordering cost.
   Probes took {probing:.0f} of the {summary["train_seconds"]:.0f} seconds of training.
-  One run does not show whether the order beat a shuffle.
+  One run does not show whether this beat a shuffle; `d3ds compare` does.
+
+What went wrong, from each sample's loss
+{_findings(run)}
 
 What to try next
-  {d3ds} ledger {folder}  # the samples of each step
-  {d3ds} solve {folder} --window 1 --solver greedy_insertion  # a stored window, solved again
-  {d3ds} train {folder}/config.yaml --ranks 1 --set train.steps=180  # go on, on one rank
+  {d3ds} spikes {folder} > exclude.jsonl  # the documents behind spikes
+  {d3ds} rewind {folder} --step 20  # go back, and then go on without them, on one rank:
+  {d3ds} train {folder}/config.yaml --amend --set data.exclude=exclude.jsonl --ranks 1
+  {d3ds} show {folder} --step 30  # the samples of a step
   Then copy {folder}/config.yaml, and point data.train at your own files.
 
 The report, to open in a browser
   {write_report(run).resolve()}"""
+
+
+def _findings(run: Path) -> str:
+    from d3ds.incident.diagnosis import diagnose
+    from d3ds.incident.history import read_history
+
+    blamed = [document.as_json() for document in diagnose(read_history(run)).documents]
+    lines = [
+        f"  Line {each['line']} of {Path(each['file']).name} stood out in {len(each['steps'])} "
+        f"steps. At step {each['step']}: {each['text'][:24]!a}"
+        for each in blamed[:3]
+    ]
+    return "\n".join(lines) or "  No document stood out."

@@ -12,17 +12,26 @@ from d3ds.files import write_atomically, writing_to
 _CHARACTERS_PER_KIND = 400_000
 _DOCUMENT_CHARACTERS = 2000
 _VALID_EVERY = 10
+_JUNK, _JUNK_BYTES = ("help", 7), 800
 
 
-def write_demo_text(folder: Path) -> None:
-    """Write KIND.train.jsonl and KIND.valid.jsonl, the same on every call."""
+def write_demo_text(
+    folder: Path, characters: int = _CHARACTERS_PER_KIND, has_junk: bool = False
+) -> None:
+    """Write KIND.train.jsonl and KIND.valid.jsonl, the same on every call.
+
+    With `has_junk`, one training document is random bytes, as from a failed download.
+    """
     for kind, pieces in {"code": _library(), "help": _help(), "arithmetic": _sums()}.items():
         text = ""
-        while len(text) < _CHARACTERS_PER_KIND and (piece := next(pieces, None)) is not None:
+        while len(text) < characters and (piece := next(pieces, None)) is not None:
             text += piece
         splits = {"train": "", "valid": ""}
         for number, start in enumerate(range(0, len(text), _DOCUMENT_CHARACTERS)):
-            record = json.dumps({"text": text[start : start + _DOCUMENT_CHARACTERS]})
+            document = text[start : start + _DOCUMENT_CHARACTERS]
+            if has_junk and (kind, number) == _JUNK:
+                document = random.Random(0).randbytes(_JUNK_BYTES).decode("latin-1")
+            record = json.dumps({"text": document})
             splits["train" if number % _VALID_EVERY else "valid"] += record + "\n"
         with writing_to(folder):
             folder.mkdir(parents=True, exist_ok=True)

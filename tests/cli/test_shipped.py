@@ -34,6 +34,7 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     run = tmp_path / "runs" / "demo"
     assert summary_of(run)["valid_loss"] < metrics_of(run)[0]["loss"] - 2
     assert cli("store", "verify", run) == "2 windows verified\n"
+    assert "each sample's loss\n  Line 7 of help.train.jsonl stood out" in result.stdout
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/**/*.yaml")), ids=lambda path: path.name)
