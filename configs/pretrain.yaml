@@ -11,5 +11,5 @@ data:
   valid: [../shared/data/pretrain/*.valid.jsonl]
 train: {steps: 600, batch_size: 32, lr: 3e-3, checkpoint_every: 100, eval_every: 200, eval_samples: 256}
 deepspeed: zero3
-schedule: {policy: d3, estimator: hutchinson, solver: rsr, window: 60, sketch_dim: 3500}
+schedule: {policy: d3, solver: rsr, window: 60, sketch_dim: 3500}
 output: runs/pretrain

@@ -15,8 +15,6 @@ from d3ds.window import Arrays, Window
 if TYPE_CHECKING:
     from d3ds.policies.d3 import D3
 
-_SECANT_WEIGHT = 0.6
-
 
 class Estimate(NamedTuple):
     """S, and what the next window's estimate starts from."""
@@ -99,8 +97,11 @@ def _secant(window: Window, settings: "D3") -> Estimate:
 def _blend(window: Window, settings: "D3") -> Estimate:
     """The secant sees all the curvature on a few samples, and the sketches some on many."""
     bend, own = _standard(window["bend"]), _standard(window["shared_samples"])
-    bend -= own * np.mean(own * bend)  # a sample bends most along its own gradient
-    score = _SECANT_WEIGHT * _standard(bend) + (1 - _SECANT_WEIGHT) * _sketched_bend(window)
+    # A sample bends most along its own gradient. Some of what looks like that is chance.
+    bend = _standard(bend - own * np.mean(own * bend) / 2)
+    sketched = _sketched_bend(window)
+    # On a young model the sketches can point the wrong way, so they count as far as they agree.
+    score = bend + max(np.mean(bend * sketched), 0) * sketched
     return Estimate(_advantage(window.step_size**2 / 2 * window["bend"].std() * _standard(score)))
 
 
