@@ -30,6 +30,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "shuffle": {"policy": "shuffle"},
     "balance": {"policy": "balance"},
     "pool 8": {"policy": "balance", "pool": 8},
+    "8 lanes": {"policy": "balance", "lane_tokens": 500},
     "version 1": {"policy": "balance", "version": 1},
 }
 
@@ -67,7 +68,7 @@ SETTINGS = {
     "5m": replace(_SHORT, width=256, layers=6, rate=1e-3, seeds=3),
     "30m": replace(_SHORT, width=512, layers=9, rate=4e-4, seeds=3),
     "batch-16": replace(_SHORT, batch=16, rate=4e-3, seeds=6, arms=_MORE_ARMS),
-    "batch-64": replace(_SHORT, batch=64, rate=6e-3, seeds=3),
+    "batch-64": replace(_SHORT, batch=64, rate=6e-3, seeds=3, arms=(*_BOTH, "8 lanes")),
     "length-256": replace(_SHORT, length=256, rate=4e-3),
     "length-2048": replace(_SHORT, batch=2, length=2048, rate=6e-3, seeds=3, valid_tokens=8192),
     "muon": replace(_SHORT, batch=16, rate=6e-3, has_muon=True),
