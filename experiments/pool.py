@@ -2,7 +2,7 @@
 
 python -m experiments.pool [--data ../shared/data/pretrain] [--tokenizer runs/bpe-1024]
 
-A sample is a paragraph of up to 128 tokens. Its loss is that of a small model trained on other text.
+A sample is a paragraph of up to 128 tokens. Its loss is under a small model of other text.
 """
 
 import argparse
