@@ -69,8 +69,10 @@ def _rehearsed(text: _Text, pool: int, quick: bool) -> list[Figure]:
     ranks, window, pause = (8, 17, 0) if quick else (512, 480, _STEP_SECONDS)
     with rank_zero_of(ranks), tempfile.TemporaryDirectory(dir=".") as scratch:
         engine, steps = Engine(llama_7b(1)), 16 + 2 * window
-        settings = {"policy": "balance", "pool": pool, "window": window, "steps": steps}
-        scheduler = d3ds.attach(engine, text, store=Path(scratch, "store"), **settings)
+        store = Path(scratch, "store")
+        scheduler = d3ds.attach(
+            engine, text, store=store, policy="balance", pool=pool, window=window, steps=steps
+        )
         text.reads, waits = 0, []
         for _ in scheduler:
             waits.append(scheduler.figures["seconds"])

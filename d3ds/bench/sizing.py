@@ -17,7 +17,7 @@ from d3ds.train.memory import estimate_memory
 _NARROW = ("model.settings.hidden_size=128", "model.settings.intermediate_size=344")
 _LONG = (*_NARROW, "data.seq_len=2048")
 _D3 = ("schedule.policy=d3", "schedule.estimator=hutchinson")
-_CASES = {
+_CASES: dict[str, tuple[int, *tuple[str, ...]]] = {
     **{
         f"ZeRO-{stage}, {precision}": (stage, f"train.precision={precision}")
         for precision in ("fp32", "bf16")

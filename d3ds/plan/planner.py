@@ -211,7 +211,7 @@ class Planner:
             if step.measurements:
                 assert self._measure is not None
                 window = replace(window, measured=self._measure(step.measurements, window))
-            plan = partial(self._plan, step, window)
+            plan: Callable[[], Plan] = partial(self._plan, step, window)
             if step.policy._lane_tokens is not None:
                 plan = self._plan_in_lanes(step, window, drawn.index)
             batches, memory = self._on_leader(

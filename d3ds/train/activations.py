@@ -1,6 +1,6 @@
 """What a forward pass keeps for the backward pass, counted on a stand-in for the model."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ def activations_of(
         network, _, layers = stand_in(plain, architecture, dtype)
         with _saved_by_layer(network, list(layers)) as saved:
             language_loss(network, Collate(0)([Sample(ids, ids)]))
-    by_layer: dict[Any, float] = Counter()
+    by_layer: dict[Any, float] = defaultdict(float)
     for layer, tensor in saved.values():
         is_scores = tensor.ndim > 2 and tensor.shape[-2:] == (counted, counted)
         if not (is_scores and has_fused_attention):
@@ -69,11 +69,12 @@ def _saved_by_layer(network: Any, layers: list[Any]) -> Iterator[dict[int, tuple
     saved: dict[int, tuple[Any, Any]] = {}
     entered: list[Any] = [None]
 
-    def note(tensor: torch.Tensor) -> None:
+    def note(tensor: torch.Tensor) -> torch.Tensor:
         if (address := tensor.untyped_storage().data_ptr()) not in weights:
             saved.setdefault(address, (entered[-1], tensor))
+        return tensor.detach()
 
-    with ExitStack() as hooks, torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
+    with ExitStack() as hooks, torch.autograd.graph.saved_tensors_hooks(note, lambda own: own):
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(lambda own, _: entered.append(own)))
             hooks.enter_context(layer.register_forward_hook(lambda *_: entered.append(None)))

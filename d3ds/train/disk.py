@@ -74,7 +74,8 @@ def _cache_bytes(job: Job) -> int:
     parts = [part for stage in job.listed for part in stage.corpus.parts]
     parts += [part for own in job.valid.values() for part in own]
     parts += [part for name in job.phases if (target := job.target(name)) for part in target.parts]
-    made = {s.file.tokens.path for part in parts for s in part.segments if s.shard.files}
+    segments = [segment for part in parts for segment in part.segments if segment.shard.files]
+    made = {path for each in segments if isinstance(path := each.file.tokens.path, Path)}
     stems = {path.stem for path in made}
     entries = (entry for folder in {path.parent for path in made} for entry in folder.iterdir())
     return sum(entry.stat().st_size for entry in entries if entry.stem in stems)

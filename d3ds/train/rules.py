@@ -88,7 +88,8 @@ def with_version(phase: StageConfig, run: Path) -> StageConfig:
         parts.get(f"stage {phase.name}"),
         *(own for key, own in parts.items() if key != "run"),
     ]
-    version = next(filter(None, stages), {}).get("schedule.version") or 1
+    recorded: dict[str, Any] = next(filter(None, stages), {})
+    version = recorded.get("schedule.version") or 1
     return phase.model_copy(update={"schedule": schedule.model_copy(update={"version": version})})
 
 

@@ -171,7 +171,7 @@ def _steps_for_tokens(tokens: int, drawing: build.Drawing, terms: Terms) -> int:
     if terms.is_closed:
         return terms.drawn_from
     drawn = partial(_tokens_drawn, drawing, terms)
-    return bisect_left(range(2**60), tokens, lo=terms.drawn_from, key=drawn)
+    return bisect_left(range(2**60), Fraction(tokens), lo=terms.drawn_from, key=drawn)
 
 
 def _tokens_drawn(drawing: build.Drawing, terms: Terms, steps: int) -> Fraction:
