@@ -103,22 +103,25 @@ def test_a_state_and_store_of_version_1_resume(ranks, tmp_path):
     assert ranks[1].first(resume_from_version_1, store) == stored[4:]
 
 
-def run_with_a_poisoned_probe(store):
+def run_with_a_poisoned_probe(store, estimator):
     engine, passes = Setup(3, micro=3).engine(), []
+    poisoned = (4 if estimator == "blend" else 2, 1)  # a pass that takes a batch's gradient
+    settings = SETTINGS | {"estimator": estimator}
 
     def loss_fn(engine, batch):
         passes.append(None)
-        return engine(**batch) * (torch.nan if (len(passes), dist.get_rank()) == (2, 1) else 1)
+        return engine(**batch) * (torch.nan if (len(passes), dist.get_rank()) == poisoned else 1)
 
     with logged_messages() as messages:
         scheduler = d3ds.attach(
-            engine, token_dataset(), store=store, steps=6, loss_fn=loss_fn, **SETTINGS
+            engine, token_dataset(), store=store, steps=6, loss_fn=loss_fn, **settings
         )
         return train(engine, scheduler), messages
 
 
-def test_a_non_finite_probe_on_one_rank_keeps_that_windows_shuffled_order(ranks, tmp_path):
-    (losses, messages), _ = ranks[2].run(run_with_a_poisoned_probe, tmp_path)
+@pytest.mark.parametrize("estimator", ["blend", "hutchinson"])
+def test_a_non_finite_probe_on_one_rank_keeps_the_shuffled_order(ranks, tmp_path, estimator):
+    (losses, messages), _ = ranks[2].run(run_with_a_poisoned_probe, tmp_path, estimator)
     assert messages == ["window 0 keeps its shuffled order: the probe's gradient is not finite"]
     assert np.isfinite(losses).all()
     shuffled = Shuffle(60, 6, seed=0).batches(0, 3).tolist()
@@ -155,7 +158,7 @@ def test_refusals_name_their_cause_on_every_rank(ranks, tmp_path):
     (tmp_path / "notes.txt").touch()
     causes = [
         "windw: unknown key; did you mean 'window'?",
-        "estimator: should be 'hutchinson'",
+        "estimator: should be 'blend', 'hutchinson'",
         "optimizer and batch_size are needed",
         "map-style or an iterable dataset",
         "batch_size is 4, but the engine's config says 6",

@@ -61,7 +61,7 @@ def assert_close(found, wanted):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"estimator": "lookahead"}, {}, {"shrinkage": 0}, {"probes": 2}],
+    [{"estimator": "lookahead"}, {"estimator": "hutchinson"}, {"shrinkage": 0}, {"probes": 2}],
     ids=["lookahead", "hutchinson", "unpooled", "two probes"],
 )
 def test_estimators_of_each_batchs_own_curvature(measure, settings):

@@ -25,7 +25,7 @@ from tests.support.runs import (
     write_text,
 )
 
-IN_STEP_6 = 28  # on 2 ranks, a full window is 11 probe passes and 3 steps
+IN_STEP_6 = 23  # on 2 ranks, a full window is 9 probe passes and 3 steps; the first is not counted
 
 
 def commits_of(run):
@@ -104,8 +104,8 @@ def test_a_window_planned_for_other_weights_is_replaced(ranks, crashed):
 
 def test_stop_requests_in_a_step_in_a_probe_and_in_the_second_epoch(ranks, tmp_path, whole):
     config = write_config(tmp_path, train={"checkpoint_every": 100})
-    # The second request comes in the third window's probe, which is dropped at its 5th pass.
-    for stop_at, step, windows in [(12, 1, 1), (18, 6, 2), (23, 10, 5)]:
+    # The second request comes in the third window's probe, which is dropped.
+    for stop_at, step, windows in [(9, 1, 1), (16, 6, 2), (20, 10, 5)]:
         log = ranks[2].first(train_on_rank, config, stop_at=stop_at)
         assert f"stopped after step {step};" in log
         assert len(samples_of(tmp_path / "run")) == len(metrics_of(tmp_path / "run")) == step
@@ -145,8 +145,8 @@ def test_other_ranks_and_micro_batches(ranks, tmp_path, stage):
     train = {"steps": 8, "weight_decay": 1.0}
     config = write_config(tmp_path, model=model, train=train, deepspeed=f"zero{stage}")
     ranks[2].run(train_on_rank, config, f"output={tmp_path / 'whole'}")
-    assert "after step 2" in ranks[2].first(train_on_rank, config, stop_at=13)
-    assert "stopped" in ranks[1].first(train_on_rank, config, stop_at=13)
+    assert "after step 2" in ranks[2].first(train_on_rank, config, stop_at=10)
+    assert "stopped" in ranks[1].first(train_on_rank, config, stop_at=11)
     assert "finished" in ranks[2].first(train_on_rank, config, "train.micro_batch_size=1")
     assert_equal_to_rounding(tmp_path / "run", tmp_path / "whole")
     assert not list((tmp_path / "run").rglob("*.partial"))
