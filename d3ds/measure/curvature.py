@@ -70,13 +70,16 @@ class Secant(Gradients):
             places, self.probe_size(len(window.samples[0])), key_of("secant", window.seed)
         )
 
+    def distance(self, prober: Prober, slope: float, loss: float) -> float:
+        return distance_down(prober, slope, loss)
+
     def run(self, prober: Prober, window: Window) -> Tensors:
         [shared] = prober.load([np.concatenate(list(window.samples))[self.shared_places(window)]])
         before = prober.loss(shared)
         direction = [piece.float() / prober.scale for piece in self.step_of(prober, shared)[0]]
         slopes = prober.gradient(shared)
         slope = prober.total(torch.dot(*pair) for pair in zip(direction, slopes, strict=True))
-        distance = distance_down(prober, slope, prober.total([before]))
+        distance = self.distance(prober, slope, prober.total([before]))
         del direction
         rows = []
         for batch in prober.load(window.samples):
@@ -107,6 +110,10 @@ class SecantAndMoments(Secant):
     def shared_places(self, window: Window) -> np.ndarray:
         first = np.arange(self.probe_size(len(window.samples[0])))
         return permute(first, sum(map(len, window.samples)), key_of("secant", window.seed))
+
+    def distance(self, prober: Prober, slope: float, loss: float) -> float:
+        # On so few samples, bf16's rounding of the loss would hide the bend of a shorter step.
+        return (4 if prober.dtype == torch.bfloat16 else 1) * super().distance(prober, slope, loss)
 
     def run(self, prober: Prober, window: Window) -> dict[str, Any]:
         moments = prober.second_moments()

@@ -74,7 +74,7 @@ class Schedule:
             raise D3dsError(f"{where.rstrip('.: ')}: {error}") from error
         self.version = settings.version or NEWEST_VERSION
         for policy in policies:
-            policy._version = self.version
+            object.__setattr__(policy, "_version", self.version)  # a user's may be frozen
         names = map(choosing.name_of, settings.policies)
         self.steps = [Step(*pair) for pair in zip(names, policies, strict=True)]
         self.window = settings.window or choosing.default_window(policies)

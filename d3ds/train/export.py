@@ -45,7 +45,8 @@ def export_model(engine: Any, job: Job, folder: Path) -> None:
 
     def write_and_check() -> None:
         shutil.rmtree(draft, ignore_errors=True)
-        _require_finite([trained], "the model's loss is")
+        # A model can diverge to a loss in the millions while every weight stays finite.
+        _require_finite([trained.double().mean().exp()], "the model's perplexity is")
         with writing_to(folder):
             _write(job, weights, draft)
             weights.clear()  # so that the host holds one copy at a time

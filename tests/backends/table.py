@@ -12,8 +12,8 @@ from tests.backends.megatron_engine import Megatron
 from tests.backends.torch_engines import Ddp, Engine, OneProcess
 from tests.support.engines import OFFLOAD, SETUPS, Setup
 
-ESTIMATORS = ("secant", "lookahead", "commutator", "adam", "fisher", "first_order")
-"""Beside the default, `hutchinson`, which every engine runs."""
+ESTIMATORS = ("hutchinson", "secant", "lookahead", "commutator", "adam", "fisher", "first_order")
+"""Beside the default, `blend`, which every engine runs."""
 TRACE, FAILED_PROBE, RESUME = "trace", "failed probe", "resume"
 
 

@@ -140,7 +140,7 @@ def probe_with_an_error_in_the_backward_pass():
         wanted = loop.weights()
     with Fsdp().start(dropout=0.0) as loop:
         try:
-            plan(loop.attach(loss_fn=loss_fn))
+            plan(loop.attach(loss_fn=loss_fn, estimator="hutchinson"))
         except TimeoutError:
             loop.train(loop.attach(policy="shuffle", steps=2))
         return loop.weights(), wanted
