@@ -154,7 +154,8 @@ def test_check_shows_the_arithmetic_and_the_trained_tokens(tmp_path):
     assert (row[1], row[5]) == ("40", "4.00")
     assert int(row[6]) > 0  # truncated
     assert "[[abab" in shown
-    assert "expected cost 2.33 times" in shown  # a gradient, and 4/3 probes of 2 x 1/8 of a batch
+    # A gradient, and on a quarter of a batch: a forward pass, and 7/3 passes for the window of 3.
+    assert "expected cost 2.28 times" in shown
     assert not (tmp_path / "run").exists()
 
 

@@ -146,7 +146,7 @@ def test_under_autotp_it_measures_what_one_rank_does(ranks, tmp_path):
     ranks[2].run(run, tmp_path / "split", {"shadow": True}, **split)
     ranks[1].run(run, tmp_path / "whole", {"shadow": True})
     stores = (tmp_path / name / "sketches.zarr" for name in ("split", "whole"))
-    assert_same_measurements(*stores, "gradient", "curvature")
+    assert_same_measurements(*stores, "gradient", "bend")
 
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2, "bf16": True}

@@ -178,7 +178,7 @@ def test_trained_weights_loaded_in_16_bits_train_as_those_cast_later(ranks, tmp_
         schedule=SHUFFLE,
     )
     ranks[2].run(train_on_rank, config)
-    cast_later = ("d3ds.train.engine._DTYPES", {"bf16": torch.float32})
+    cast_later = ("d3ds.train.engine.DTYPES", {"bf16": torch.float32})
     ranks[2].run(patched_training, *cast_later, config, f"output={tmp_path / 'cast'}")
     assert metrics_of(tmp_path / "run") == metrics_of(tmp_path / "cast")
     log = ranks[2].first(train_as_if_large, config, f"output={tmp_path / 'large'}")
