@@ -88,6 +88,9 @@ class Engine(GradientAccess):
     def backward(self, loss_fn: LossFn, inputs: Iterable[Any], weights: Sequence[float]) -> None:
         list(inputs)
 
+    def losses(self, loss_fn: LossFn, inputs: Iterable[Any], count: int) -> torch.Tensor:
+        return 1 + torch.rand(len(list(inputs)))
+
     def gradients(self) -> list[torch.Tensor]:
         return list(torch.randn(len(self.shards), 1))
 

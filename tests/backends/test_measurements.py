@@ -94,8 +94,9 @@ def test_gradient_sketches_are_those_of_autograd_on_the_whole_model(on, stores, 
 @pytest.mark.parametrize("case", IN_FP32, ids=str)
 def test_a_run_measures_and_trains_as_one_process_does(stores, case):
     store, wanted = stores(case) / "run", stores(case, unsplit=True) / "run"
-    names = ("gradient", "gradient_squared", "bend", "moment_root", "advantage")
-    assert_same_measurements(store, wanted, *names)
+    assert_same_measurements(store, wanted, "gradient", "gradient_squared", "bend", "moment_root")
+    # The last bit of an fp32 loss is 0.001 of bend here, and a window's bends lie 0.3 apart.
+    assert_same_measurements(store, wanted, "advantage", tolerance=2e-2)
     np.testing.assert_array_equal(stored(store, "samples"), stored(wanted, "samples"))
 
 

@@ -114,7 +114,7 @@ def test_a_run_that_diverges_keeps_finite_weights_and_never_finishes(ranks, tmp_
         tmp_path, model=LLAMA, train=train, data=data, deepspeed="zero0", schedule=SHUFFLE
     )
     log, run = ranks[1].first(train_on_rank, config), tmp_path / "run"
-    assert "D3dsError" in log
+    assert "DivergedError" in log
     assert not (run / "model").exists()
     assert not (run / "summary.json").exists()
     [saved] = run.glob("checkpoints/*/*model_states.pt")
