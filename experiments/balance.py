@@ -25,12 +25,12 @@ from d3ds.compare.statistics import Curve, interval
 from d3ds.compare.tuning import next_rate
 
 PYTHIA, HEAD = "EleutherAI/pythia-14m", 2048
-TUNING_SEED = 100
+TUNING_SEED, BASE_SEED = 100, 1000
 ARMS: dict[str, dict[str, Any]] = {
     "shuffle": {"policy": "shuffle"},
     "balance": {"policy": "balance"},
     "pool 8": {"policy": "balance", "pool": 8},
-    "8 lanes": {"policy": "balance", "lane_tokens": 500},
+    "8 lanes": {"policy": "balance", "lane_tokens": 250},
     "version 1": {"policy": "balance", "version": 1},
 }
 
@@ -45,6 +45,8 @@ class Setting:
     rate: float = 4e-3
     """Where tuning starts."""
     is_pretrained: bool = False
+    is_continued: bool = False
+    """All seeds start from one model, which has trained on 1.2 million shuffled tokens."""
     has_muon: bool = False
     is_averaged: bool = False
     """A constant rate, and a moving average of the weights in place of its decay."""
@@ -60,19 +62,25 @@ _BOTH = ("balance", "pool 8")
 _PYTHIA = Setting(64, 16, 128, rate=2e-4, is_pretrained=True, valid_tokens=4096)
 _SHORT = Setting(steps=100, batch=4, rate=3e-3, valid_tokens=2048)
 _MORE_ARMS = (*_BOTH, "pool 8, higher rate", "version 1")
+_CONTINUED = Setting(150, 32, rate=3e-3, is_continued=True, seeds=3, arms=_BOTH)
 SETTINGS = {
-    "scratch": Setting(seeds=6, tuning_seeds=2, arms=_BOTH),
+    "scratch": Setting(seeds=6, tuning_seeds=2, arms=(*_BOTH, "version 1")),
+    "continued": replace(_CONTINUED, seeds=4, arms=(*_MORE_ARMS, "8 lanes")),
     "pythia": replace(_PYTHIA, seeds=5, arms=_BOTH),
+    "pythia-512": replace(_PYTHIA, steps=48, batch=8, length=512, rate=9e-5, seeds=3, arms=_BOTH),
+    "batch-8": replace(_CONTINUED, batch=8, rate=1.3e-3, seeds=4),
+    "batch-96": replace(_CONTINUED, batch=96, rate=4.5e-3, arms=("balance",)),
+    "length-512": replace(_CONTINUED, batch=4, length=512),
+    "length-2048": replace(_CONTINUED, batch=1, length=2048),
+    "muon": replace(_CONTINUED, has_muon=True),
+    "averaged": replace(_CONTINUED, is_averaged=True),
     "short": replace(_SHORT, seeds=8, tuning_seeds=2),
-    "1m": replace(_SHORT, width=128, layers=4, rate=2e-3),
-    "5m": replace(_SHORT, width=256, layers=6, rate=1e-3, seeds=3),
-    "30m": replace(_SHORT, width=512, layers=9, rate=4e-4, seeds=3),
-    "batch-16": replace(_SHORT, batch=16, rate=4e-3, seeds=6, arms=_MORE_ARMS),
-    "batch-64": replace(_SHORT, batch=64, rate=6e-3, seeds=3, arms=(*_BOTH, "8 lanes")),
-    "length-256": replace(_SHORT, length=256, rate=4e-3),
-    "length-2048": replace(_SHORT, batch=2, length=2048, rate=6e-3, seeds=3, valid_tokens=8192),
-    "muon": replace(_SHORT, batch=16, rate=6e-3, has_muon=True),
-    "averaged": replace(_SHORT, batch=16, rate=4e-3, is_averaged=True),
+    "short-1m": replace(_SHORT, width=128, layers=4, rate=2e-3),
+    "short-5m": replace(_SHORT, width=256, layers=6, rate=1e-3, seeds=3),
+    "short-30m": replace(_SHORT, width=512, layers=9, rate=4e-4, seeds=3),
+    "short-16": replace(_SHORT, batch=16, rate=4e-3, seeds=6, arms=_MORE_ARMS),
+    "short-muon": replace(_SHORT, batch=16, rate=6e-3, has_muon=True),
+    "short-averaged": replace(_SHORT, batch=16, rate=4e-3, is_averaged=True),
 }
 
 
@@ -101,21 +109,24 @@ class Bed:
         }
         self.samples = torch.cat(list(self.sources.values()))
         self.labels = torch.arange(int(self.samples.max()) + 1)
-        if setting.is_pretrained:
-            self._cut_pythia()
+        self.start = self._cut_pythia() if setting.is_pretrained else None
+        if setting.is_continued:
+            before = Setting(steps=600, batch=2048 // setting.length, length=setting.length)
+            self.start, _ = Bed(before, data, tokenizer).fit("shuffle", BASE_SEED, before.rate, 0)
 
-    def _cut_pythia(self) -> None:
+    def _cut_pythia(self) -> Any:
         """For speed: a head of the commonest tokens, and an embedding that is not trained."""
-        self.pythia = AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float32)
-        counts = torch.bincount(self.samples.ravel(), minlength=self.pythia.config.vocab_size)
-        common, head = counts.topk(HEAD).indices, self.pythia.get_output_embeddings()
+        pythia = AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float32)
+        counts = torch.bincount(self.samples.ravel(), minlength=pythia.config.vocab_size)
+        common, head = counts.topk(HEAD).indices, pythia.get_output_embeddings()
         head.weight = torch.nn.Parameter(head.weight.data[common])
-        self.pythia.get_input_embeddings().requires_grad_(False)
+        pythia.get_input_embeddings().requires_grad_(False)
         self.labels = torch.full_like(counts, -100).index_put_((common,), torch.arange(HEAD))
+        return pythia
 
     def model(self, seed: int) -> Any:
-        if self.setting.is_pretrained:
-            return copy.deepcopy(self.pythia)
+        if self.start is not None:
+            return copy.deepcopy(self.start)
         torch.manual_seed(seed)
         width, layers = self.setting.width, self.setting.layers
         sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
@@ -137,7 +148,7 @@ class Bed:
         muon = [torch.optim.Muon(inner, rate, adjust_lr_fn="match_rms_adamw")] if inner else []
         return [adam, *muon]
 
-    def train(self, arm: str, seed: int, rate: float, longer: float) -> dict[str, Any]:
+    def fit(self, arm: str, seed: int, rate: float, longer: float) -> tuple[Any, list[float]]:
         """Warm up for a twentieth of the steps, and decay to 0 over the last third."""
         steps, model = round(self.setting.steps * (1 + longer)), self.model(seed)
         optimizers, losses = self.optimizers(model, rate), []
@@ -165,7 +176,11 @@ class Bed:
             if averaged:
                 averaged.update_parameters(model)
             losses.append(round(loss.item(), 3))
-        valid = self.validate(averaged or model)
+        return averaged or model, losses
+
+    def train(self, arm: str, seed: int, rate: float, longer: float) -> dict[str, Any]:
+        model, losses = self.fit(arm, seed, rate, longer)
+        valid = self.validate(model)
         return {"loss": np.mean(list(valid.values())), "valid": valid, "train": losses}
 
 
