@@ -62,14 +62,14 @@ _BOTH = ("balance", "pool 8")
 _PYTHIA = Setting(64, 16, 128, rate=2e-4, is_pretrained=True, valid_tokens=4096)
 _SHORT = Setting(steps=100, batch=4, rate=3e-3, valid_tokens=2048)
 _MORE_ARMS = (*_BOTH, "pool 8, higher rate", "version 1")
-_CONTINUED = Setting(150, 32, rate=3e-3, is_continued=True, seeds=3, arms=_BOTH)
+_CONTINUED = Setting(150, 32, rate=9e-4, is_continued=True, seeds=3, arms=_BOTH)
 SETTINGS = {
-    "scratch": Setting(seeds=6, tuning_seeds=2, arms=(*_BOTH, "version 1")),
-    "continued": replace(_CONTINUED, seeds=4, arms=(*_MORE_ARMS, "8 lanes")),
-    "pythia": replace(_PYTHIA, seeds=5, arms=_BOTH),
+    "scratch": Setting(seeds=6, tuning_seeds=2, arms=_MORE_ARMS),
+    "continued": replace(_CONTINUED, rate=3e-3, seeds=4, arms=(*_MORE_ARMS, "8 lanes")),
+    "pythia": replace(_PYTHIA, seeds=5, arms=(*_BOTH, "pool 8, higher rate")),
     "pythia-512": replace(_PYTHIA, steps=48, batch=8, length=512, rate=9e-5, seeds=3, arms=_BOTH),
-    "batch-8": replace(_CONTINUED, batch=8, rate=1.3e-3, seeds=4),
-    "batch-96": replace(_CONTINUED, batch=96, rate=4.5e-3, arms=("balance",)),
+    "batch-8": replace(_CONTINUED, batch=8, rate=4e-4, seeds=4),
+    "batch-96": replace(_CONTINUED, batch=96, rate=1.3e-3, arms=("pool 8",)),
     "length-512": replace(_CONTINUED, batch=4, length=512),
     "length-2048": replace(_CONTINUED, batch=1, length=2048),
     "muon": replace(_CONTINUED, has_muon=True),
