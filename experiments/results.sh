@@ -1,4 +1,5 @@
-# The comparisons behind docs/results.md. Run it from the checkout, with the environment active.
+# The comparisons of other methods in docs/results.md, in version 1 of the algorithms.
+# Run it from the checkout, with the environment active.
 # Usage: sh experiments/results.sh NAME...    Each resumes, and ends with its table.
 set -eu
 
@@ -11,7 +12,7 @@ compare() { # NAME CONFIG POLICY... -- OPTION...
     done
     shift
     d3ds compare "configs/compare/$config.yaml" --set "output=runs/compare-$name" \
-        --policies "$policies" --ranks 1 "$@"
+        --set schedule.version=1 --policies "$policies" --ranks 1 "$@"
 }
 
 part_trained() {

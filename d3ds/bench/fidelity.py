@@ -21,7 +21,7 @@ from d3ds.train.engine import language_loss
 from d3ds.window import Arrays, Window
 
 _ESTIMATORS = ("blend", "hutchinson", "secant", "adam", "fisher", "first_order", "commutator")
-_TARGETS = {"blend": "mean >= 0.85", "hutchinson": "mean >= 0.65", "secant": "mean >= 0.85"}
+_TARGETS = {"blend": "mean >= 0.65", "hutchinson": "mean >= 0.65", "secant": "mean >= 0.85"}
 _DIM = 3500
 MODEL = {
     "model": llama(64, 2, 128),

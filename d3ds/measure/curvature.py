@@ -105,7 +105,10 @@ class SecantAndMoments(Secant):
     )
 
     def probe_size(self, batch_size: int) -> int:
-        return math.ceil((self.share or 1 / 4) * batch_size)
+        if self.share:
+            return math.ceil(self.share * batch_size)
+        # On a young model, one sample alone can bend against the rest of the window.
+        return max(math.ceil(batch_size / 4), min(2, batch_size))
 
     def shared_places(self, window: Window) -> np.ndarray:
         first = np.arange(self.probe_size(len(window.samples[0])))
