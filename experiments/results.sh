@@ -25,16 +25,8 @@ part_trained() {
 small_batch="--set train.batch_size=16 --set train.micro_batch_size=16 --set train.lr=4e-3"
 for experiment in "$@"; do
     case $experiment in
-    scratch)
-        compare scratch scratch balance -- --seeds 20 --first-seed 5 --longer 0.25
-        ;;
     small-batch)
-        compare small-batch scratch balance balance:window=60 d3 -- --seeds 4 $small_batch
-        ;;
-    larger)
-        compare larger scratch balance -- --seeds 3 --longer 0.25 $small_batch --set train.lr=2e-3 \
-            --set model.settings.hidden_size=128 --set model.settings.num_hidden_layers=4 \
-            --set model.settings.intermediate_size=352
+        compare small-batch scratch d3 -- --seeds 4 $small_batch
         ;;
     ablations)
         part_trained
@@ -96,9 +88,6 @@ for experiment in "$@"; do
             -- --seeds 5 --longer 1,3 --from runs/part-trained \
             --set data.target=../shared/data/pretrain/math.train.jsonl \
             --set data.valid=../shared/data/pretrain/math.valid.jsonl
-        ;;
-    pythia)
-        compare pythia pythia balance -- --seeds 4 --longer 0.25
         ;;
     *)
         echo "error: there is no experiment '$experiment'" >&2

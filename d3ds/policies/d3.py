@@ -54,7 +54,7 @@ class D3(Policy):
         gt=0,
         le=1,
         description="The share of a batch that a curvature probe reads. "
-        "Default: 1/4 for `blend`, 1/8 for `hutchinson`, 1/2 for `secant`.",
+        "Default: 1/4 for `blend` (2 samples at least), 1/8 for `hutchinson`, 1/2 for `secant`.",
     )
     shrinkage: float | None = Field(
         None,
