@@ -15,6 +15,7 @@ from d3ds.bench.workload import llama, workload
 
 _TARGETS = {"blend": "<= 2.1", "adam": "<= 1.89", "hutchinson": "<= 2.3", "secant": "<= 2.3"}
 _STEPS = 20
+_PRICED_BY_WINDOW = ("blend", "hutchinson", "lookahead")  # so these are timed on a whole one
 _BOOKKEEPING = ("sketch", "all_reduce", "solve", "store")
 
 
@@ -42,8 +43,7 @@ def run_step(options: Options) -> list[Figure]:
         for round_ in range(1 if options.quick else 4):
             for name, chosen in _schedules(estimators).items():
                 store = Path(scratch, f"{name}-{round_}")
-                # Only these two pay a price for each window, and need a whole one to be timed.
-                steps = window if name in ("hutchinson", "lookahead") else min(window, _STEPS)
+                steps = window if name in _PRICED_BY_WINDOW else min(window, _STEPS)
                 spent = load.train(steps, round_, store=store, **chosen)._planner.stopwatch.seconds
                 seconds[name].append(spent["all"] / steps)
                 shares[name].append(sum(spent[part] for part in _BOOKKEEPING) / spent["all"])
