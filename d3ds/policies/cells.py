@@ -13,7 +13,7 @@ from d3ds.policies import token_counts as counts
 from d3ds.policies.base import Plan
 from d3ds.window import Window
 from d3ds_kernels import balance as kernels
-from d3ds_kernels.cells import CELLS, assign_cells
+from d3ds_kernels.cells import CELLS, assign_cells, new_table
 from d3ds_kernels.hashing import key_of
 
 _RESIDENT_TOKENS = 1 << 26  # 4 bytes each; more are planned in stretches
@@ -67,7 +67,7 @@ class _Cutter:
         excess = (lengths - lengths.mean()) / (lengths.std() or 1)
         excess *= np.sqrt(_LENGTH_WEIGHT * np.mean(inverse_norm**-2))
         self._counts = (*features, metric, mean_square, with_mean, inverse_norm, excess)
-        self._table = np.empty((*metric.shape, CELLS), np.float32)
+        self._table = new_table(metric.shape)
 
     def order(self, pool: int) -> np.ndarray:
         """One of each `pool` consecutive sequences, in training order."""

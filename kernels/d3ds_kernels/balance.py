@@ -52,14 +52,18 @@ def add_moments(
     """Add each sequence's counts to `sums`, and their squares to `squares`."""
     counts = np.zeros(BUCKETS, np.int32)
     for group in range(len(features)):
+        totals = np.zeros((BUCKETS, 2), np.int64)  # both in one cache line
         for sequence in range(len(offsets) - 1):
             buckets = features[group, offsets[sequence] : offsets[sequence + 1]]
             for bucket in buckets:
-                counts[bucket] += 1
+                count = counts[bucket]
+                counts[bucket] = count + 1
+                totals[bucket, 0] += 1
+                totals[bucket, 1] += 2 * count + 1  # (count + 1)^2 - count^2
             for bucket in buckets:
-                sums[group, bucket] += counts[bucket]
-                squares[group, bucket] += counts[bucket] ** 2
                 counts[bucket] = 0
+        sums[group] += totals[:, 0]
+        squares[group] += totals[:, 1]
 
 
 @njit(cache=True, nogil=True)
@@ -75,11 +79,13 @@ def geometry(
             buckets = features[group, offsets[sequence] : offsets[sequence + 1]]
             for bucket in buckets:
                 counts[bucket] += 1
+            product, square = with_mean[sequence], squares[sequence]  # so they stay in registers
             for bucket in buckets:
                 weighted = np.float64(metric[group, bucket]) * counts[bucket]
-                with_mean[sequence] += weighted * mean[group, bucket]
-                squares[sequence] += weighted * counts[bucket]
+                product += weighted * mean[group, bucket]
+                square += weighted * counts[bucket]
                 counts[bucket] = 0
+            with_mean[sequence], squares[sequence] = product, square
     targets = offsets[1:] - offsets[:-1]
     mean_square = (metric.astype(np.float64) * mean * mean).sum()
     squares += targets * (targets * mean_square - 2 * with_mean)

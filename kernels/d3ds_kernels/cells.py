@@ -8,6 +8,7 @@ Features are as in `balance.py`. The table holds, for each bucket, the metric ti
 count. A row is one SIMD vector, so one pass over a sequence scores it against all cells.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,15 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 CELLS = 32
+
+
+def new_table(shape: tuple[int, ...]) -> np.ndarray:
+    """Scratch for `assign_cells`. Aligned, a row lies in two cache lines and not three."""
+    row_bytes = 4 * CELLS
+    size = math.prod(shape) * row_bytes
+    memory = np.empty(size + row_bytes, np.uint8)
+    start = -memory.ctypes.data % row_bytes
+    return memory[start : start + size].view(np.float32).reshape(*shape, CELLS)
 
 
 @intrinsic
@@ -64,9 +74,12 @@ def assign_cells(
     targets, along_mean, excesses = np.zeros((3, CELLS))  # of each cell's sum
     kept, cells = np.empty(len(choices), np.int64), np.empty(len(choices), np.int64)
     costs, best = np.empty((CELLS, CELLS)), np.empty((CELLS, CELLS), np.int64)
-    sums, scores = np.empty(CELLS, np.float32), np.empty(CELLS)
+    scores = np.empty(CELLS)
     for first in range(0, len(choices), CELLS):
         rows = choices[first : first + CELLS]
+        sums = np.zeros((*rows.shape, CELLS), np.float32)
+        if first:  # until then the table is all zeros
+            _score(table, features, offsets, rows, sums)
         costs[:] = 0  # of the rows that a last, short round lacks
         for row in range(len(rows)):
             # Members compete at one length, or those of large norm would win too often.
@@ -74,14 +87,11 @@ def assign_cells(
             for sequence in rows[row]:
                 typical_norm += 1 / inverse_norm[sequence] / rows.shape[1]
             costs[row] = np.inf
-            for sequence in rows[row]:
+            for member, sequence in enumerate(rows[row]):
                 start, stop = offsets[sequence], offsets[sequence + 1]
-                sums[:] = 0
-                for group in range(len(features)):
-                    _add_rows(table[group], features[group, start:stop], sums)
                 scores[:] = 0
                 for cell in range(CELLS):
-                    product = sums[cell] - targets[cell] * with_mean[sequence]
+                    product = sums[row, member, cell] - targets[cell] * with_mean[sequence]
                     product -= (stop - start) * (along_mean[cell] + targets[cell] * mean_square)
                     product += excess[sequence] * excesses[cell]
                     product *= inverse_norm[sequence] * typical_norm
@@ -93,14 +103,43 @@ def assign_cells(
         for row, cell in enumerate(_swapped(costs)[: len(rows)]):
             sequence = best[row, cell]
             kept[first + row], cells[first + row] = sequence, cell
-            start, stop = offsets[sequence], offsets[sequence + 1]
-            for group in range(len(features)):
-                for bucket in features[group, start:stop]:
-                    table[group, bucket, np.uint64(cell)] += metric[group, bucket]
-            targets[cell] += stop - start
+            targets[cell] += offsets[sequence + 1] - offsets[sequence]
             along_mean[cell] += with_mean[sequence]
             excesses[cell] += excess[sequence]
+        if first + CELLS < len(choices):  # nothing would read what the last round adds
+            placed = slice(first, first + CELLS)
+            _place(table, features, offsets, metric, kept[placed], cells[placed])
     return kept, cells
+
+
+@njit(cache=True, nogil=True)
+def _score(
+    table: np.ndarray, features: np.ndarray, offsets: np.ndarray, rows: np.ndarray, sums: np.ndarray
+) -> None:
+    """Add to `sums` the product of each sequence's counts with each cell's.
+
+    It takes one group at a time, so that its part of the table stays in the processor's cache.
+    """
+    for group in range(len(features)):
+        for (row, member), sequence in np.ndenumerate(rows):
+            buckets = features[group, offsets[sequence] : offsets[sequence + 1]]
+            _add_rows(table[group], buckets, sums[row, member])
+
+
+@njit(cache=True, nogil=True)
+def _place(
+    table: np.ndarray,
+    features: np.ndarray,
+    offsets: np.ndarray,
+    metric: np.ndarray,
+    sequences: np.ndarray,
+    cells: np.ndarray,
+) -> None:
+    """Add each sequence's counts to its cell, from the group that `_score` left in the cache."""
+    for group in range(len(features) - 1, -1, -1):
+        for sequence, cell in zip(sequences, cells):  # noqa: B905 (Numba has no `strict`)
+            for bucket in features[group, offsets[sequence] : offsets[sequence + 1]]:
+                table[group, bucket, np.uint64(cell)] += metric[group, bucket]
 
 
 @njit(cache=True, nogil=True)

@@ -14,7 +14,7 @@ from d3ds.data.targets import read_targets
 from d3ds.policies import balance, cells, herding, token_counts
 from d3ds.window import Window
 from d3ds_kernels import balance as kernels
-from d3ds_kernels.cells import CELLS, assign_cells
+from d3ds_kernels.cells import CELLS, assign_cells, new_table
 
 
 def texts(count, seed=0, longest=24):
@@ -114,7 +114,7 @@ def test_no_swap_within_a_round_of_cells_lowers_the_noise(pool):
         ]
     ) * np.sqrt(metric[used])
     nearness = generator.random((CELLS, CELLS), np.float32)
-    choices, table = np.arange(count).reshape(-1, pool), np.empty((*metric.shape, CELLS), "f4")
+    choices, table = np.arange(count).reshape(-1, pool), new_table(metric.shape)
     geometry = kernels.geometry(features, offsets, metric, mean)
     excess = generator.normal(0, 0.1, count)
     counts = (features, offsets, metric, (metric * mean**2).sum(), *geometry, excess)
