@@ -8,4 +8,5 @@ if [ "${1:-}" = fast ]; then
     shift
     set -- --fast -rfE "$@"
 fi
+export OMP_NUM_THREADS=1  # or the two workers' threads wait for each other
 exec .venv/bin/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder "$@"
