@@ -32,6 +32,10 @@ for name in "$@"; do
             --set train.steps=45 --set train.decay_steps=15 --output $files/$name.regmix.json
         rivals=$rivals,shuffle:mix.weights=$files/doremi.json
         rivals=$rivals,shuffle:mix.weights=$files/$name.regmix.json
+        # Steering for as long as DSIR takes to score and then train.
+        d3ds compare $model $aim --set output=runs/compare-steering-$name-longer --seeds 3 \
+            --set train.steps=440 --set train.decay_steps=147 \
+            --longer none --policies shuffle,shuffle:mix.steer=true
         ;;
     broad)
         rivals=$rivals,balance:mix.steer=true
