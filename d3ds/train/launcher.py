@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -17,6 +18,7 @@ from d3ds.errors import D3dsError
 from d3ds.train.stopping import PARENT_VARIABLE, STOP_SIGNALS, STOPPED_EXIT_CODE
 
 DEVICE_FILES = Path("/dev")
+_PORTS = range(10_000, 29_000)  # below those that Linux gives to any socket that names none
 
 
 def gpu_count() -> int:
@@ -110,6 +112,11 @@ def _ask_ranks_to_stop(processes: set[psutil.Process]) -> None:
 
 
 def free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return int(listener.getsockname()[1])
+    """One that is still free when rank 0 has done its imports and binds it."""
+    for port in random.SystemRandom().sample(_PORTS, 100):  # not seeded, or two jobs would agree
+        with suppress(OSError), socket.create_server(("", port)):
+            return port
+    raise D3dsError(
+        f"found no free port from {_PORTS[0]} to {_PORTS[-1]}. "
+        "Start the job with `deepspeed --master_port PORT`."
+    )

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Client, Listener, wait
 from pathlib import Path
 
@@ -71,13 +72,14 @@ class Ranks:
 
     def stop(self):
         if self._launcher is not None:
-            os.killpg(self._launcher.pid, signal.SIGKILL)
+            with suppress(ProcessLookupError):
+                os.killpg(self._launcher.pid, signal.SIGKILL)
             self._launcher.wait()
             self._launcher = None
 
     def _start(self):
         with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/link") as listener:
-            listener._listener._socket.settimeout(TIMEOUT)
+            listener._listener._socket.settimeout(1)
             command, environment = self._launch(self.size, listener.address)
             self._launcher = subprocess.Popen(
                 command,
@@ -85,7 +87,15 @@ class Ranks:
                 env=environment,
                 start_new_session=True,
             )
-            links = [listener.accept() for _ in range(self.size)]
+            links = []
+            for _ in range(TIMEOUT):
+                with suppress(TimeoutError):
+                    links.append(listener.accept())
+                if len(links) == self.size or self._launcher.poll() is not None:
+                    break
+            if len(links) < self.size:
+                self.stop()  # so that the next test starts its own
+                raise AssertionError(f"{len(links)} of {self.size} ranks started")
             self._links = sorted(links, key=lambda link: link.recv())
 
 
