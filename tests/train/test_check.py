@@ -104,8 +104,9 @@ def bytes_in(folder):
         ["deepspeed=zero1", "train.precision=bf16", "model.freeze=['*.mlp.*']"],
         pytest.param(["deepspeed=zero0", "train.precision=fp32"], marks=pytest.mark.variant),
         pytest.param(["deepspeed=zero0", "train.precision=bf16"], marks=pytest.mark.variant),
-        pytest.param(
-            ["deepspeed=zero3", "train.precision=bf16", "model.lora={}"], marks=pytest.mark.variant
+        pytest.param(  # with fewer weights than buckets, sketches would be zeros that compress
+            ["deepspeed=zero3", "train.precision=bf16", "model.lora={rank: 64}"],
+            marks=pytest.mark.variant,
         ),
     ],
 )
@@ -122,8 +123,11 @@ def test_the_disk_the_warm_up_and_the_first_window_are_a_real_runs(ranks, tmp_pa
 
     assert disk.cache == bytes_in(next((tmp_path / "cache").glob("v*/tokens")))
     assert disk.checkpoints == len(list(run.glob("checkpoints/step-*")))
-    assert disk.checkpoint == pytest.approx(bytes_in(run / "checkpoints"), rel=0.1)
-    assert disk.model == pytest.approx((run / "model/model.safetensors").stat().st_size, rel=0.05)
+    # The estimate leaves out the policy's memory, which follows sketch_dim and not the model.
+    (state,) = run.glob("checkpoints/*/scheduler-*.json")
+    of_the_engine = bytes_in(run / "checkpoints") - state.stat().st_size
+    assert disk.checkpoint == pytest.approx(of_the_engine, rel=0.1)
+    assert disk.model == pytest.approx(bytes_in(run / "model"), rel=0.05)
     assert 0.7 * disk.store < bytes_in(run / "sketches.zarr") < disk.store
     assert "warm-up: 2 steps, to a learning rate of 0.01; then cosine, to 0.001" in shown
     assert [line["lr"] for line in metrics_of(run)][1::2] == pytest.approx([0.01, 0.001])
