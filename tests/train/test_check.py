@@ -123,6 +123,7 @@ def test_the_disk_the_warm_up_and_the_first_window_are_a_real_runs(ranks, tmp_pa
 
     assert disk.cache == bytes_in(next((tmp_path / "cache").glob("v*/tokens")))
     assert disk.checkpoints == len(list(run.glob("checkpoints/step-*")))
+    assert disk.checkpoint == pytest.approx(bytes_in(run / "checkpoints"), rel=0.1)
     # The estimate leaves out the policy's memory, which follows sketch_dim and not the model.
     (state,) = run.glob("checkpoints/*/scheduler-*.json")
     of_the_engine = bytes_in(run / "checkpoints") - state.stat().st_size
