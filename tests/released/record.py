@@ -12,7 +12,6 @@ import os
 import random
 import runpy
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,8 @@ from pathlib import Path
 import cases
 import yaml
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from d3ds.train.launcher import free_port
 
 RECORDED = Path(__file__).resolve().parent / "recorded"
 NUDGES = 6
@@ -208,10 +209,8 @@ def runs():
         with contextlib.chdir(name):
             write_data()
             write_config("config.yaml", **RUNS[name])
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                port = free.getsockname()[1]
             launcher = [Path(sys.executable).with_name("deepspeed"), "--hostfile", os.devnull]
-            launcher += [f"--num_gpus={ranks}", f"--master_port={port}", "--no_local_rank"]
+            launcher += [f"--num_gpus={ranks}", f"--master_port={free_port()}", "--no_local_rank"]
             subprocess.run([*launcher, __file__, str(killed_at), RECORDED / name], check=True)
             metrics = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
             stage = "talk" if "stages" in RUNS[name] else ""
