@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 import d3ds
 from d3ds.compare.statistics import Curve, interval
 from d3ds.compare.tuning import next_rate
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.tokens.tokenizer import load_tokenizer
 
 PYTHIA, HEAD = "EleutherAI/pythia-14m", 2048
 TUNING_SEED, BASE_SEED = 100, 1000

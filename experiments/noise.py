@@ -16,12 +16,12 @@ import torch
 from d3ds.backends.shards import ParamShard
 from d3ds.config.loading import load_config
 from d3ds.console import table
-from d3ds.data.samples import collate
-from d3ds.data.targets import read_targets
+from d3ds.data.samples.sample import collate
+from d3ds.data.samples.targets import read_targets
+from d3ds.job.job import Job
 from d3ds.measure.sketcher import Sketcher
+from d3ds.model.build import build_model
 from d3ds.policies import balance
-from d3ds.train.job import Job
-from d3ds.train.model import build_model
 from d3ds.window import Window
 
 WARM_STEPS, DIM = 30, 3500

@@ -39,7 +39,7 @@ STEPS_TO_SETTLE = WINDOW * max(BATCH_SIZES) // 3
 LAST_STEPS = STEPS_TO_SETTLE + max(SIZES.values()) // 3 + 2 * WINDOW
 FORKS = multiprocessing.get_context("fork")
 SLOW_IMPORTS = (
-    *("d3ds.train.loop", "d3ds.train.intake", "d3ds.integrations.attach", "zarr"),
+    *("d3ds.train.loop", "d3ds.job.loading", "d3ds.integrations.attach", "zarr"),
     *("deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.module_inject.auto_ep_layer"),
     *("torch.utils.cpp_extension", "transformers.models.gpt2.modeling_gpt2"),
 )
@@ -90,7 +90,7 @@ def be_a_rank(folder: Path, life: int, place: dict[str, int], amend: bool, doom:
 
 
 def be_a_rewind(run: Path, step: int, doom: int) -> None:
-    from d3ds.train.rewind import rewind
+    from d3ds.run.rewind import rewind
 
     die_at(doom)
     rewind(run, step)

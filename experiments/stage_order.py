@@ -19,10 +19,10 @@ from d3ds.config.loading import read_values
 from d3ds.config.run import RunConfig
 from d3ds.config.schedule import EstimatorName
 from d3ds.console import table
-from d3ds.data.sources import find_shards
+from d3ds.data.readers.sources import find_shards
 from d3ds.experimental.stage_order import stage_advantage
+from d3ds.job.job import Job
 from d3ds.train.engine import build_engine, language_loss
-from d3ds.train.job import Job
 from d3ds.train.loop import train
 from d3ds.train.process import run_rank
 from d3ds.train.stopping import StopRequest

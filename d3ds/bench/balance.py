@@ -11,7 +11,7 @@ import torch
 import d3ds
 from d3ds.bench.figures import Figure, Options, figure, peak_bytes, seconds_of
 from d3ds.bench.rehearsal import SAMPLES_PER_RANK, SEQ_LEN, Engine, llama_7b, rank_zero_of
-from d3ds.data.targets import read_targets
+from d3ds.data.samples.targets import read_targets
 from d3ds.policies.balance import Balance
 from d3ds.window import Window
 

@@ -13,7 +13,7 @@ from d3ds.bench.local_s3 import NO_MINIO, client_settings, find_minio, local_s3
 from d3ds.bench.workload import Workload, llama, workload
 from d3ds.config.data import SourceConfig
 from d3ds.console import log
-from d3ds.data.corpus import Corpus
+from d3ds.data.samples.corpus import Corpus
 
 _DELAY_SECONDS = 0.05
 _URL = "s3://bench/tokens.bin"

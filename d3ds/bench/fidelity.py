@@ -10,7 +10,7 @@ import torch
 from d3ds.backends.choose import backend_for
 from d3ds.bench.figures import Figure, Options, figure
 from d3ds.bench.workload import Workload, llama, workload
-from d3ds.data.samples import count_targets
+from d3ds.data.samples.sample import count_targets
 from d3ds.loading.batches import Loader
 from d3ds.measure.prober import Prober
 from d3ds.measure.sketcher import Sketcher

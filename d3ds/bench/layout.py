@@ -22,11 +22,11 @@ from d3ds.backends.ranks import on_rank_zero, rank, sum_over_ranks, world_size
 from d3ds.bench.figures import Figure, Options, figure, seconds_of
 from d3ds.bench.workload import Workload, llama, workload
 from d3ds.console import log
-from d3ds.data.samples import Sample, count_targets
+from d3ds.data.samples.sample import Sample, count_targets
 from d3ds.loading.layout import Layout
 from d3ds.loading.unpadded import SAMPLE_LENGTHS, prepare_model, unpad
+from d3ds.model.loss import language_loss
 from d3ds.order.shuffle import Shuffle
-from d3ds.train.loss import language_loss
 
 _PER_RANK = 8
 _SAMPLES = 50 * _PER_RANK  # what group_by_length sorts at a time

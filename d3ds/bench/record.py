@@ -11,8 +11,8 @@ from d3ds.backends.ranks import from_all_ranks
 from d3ds.bench.figures import Figure, Options, figure, seconds_of
 from d3ds.bench.workload import Workload, llama, workload
 from d3ds.integrations.scheduler import Scheduler
+from d3ds.model.loss import language_loss
 from d3ds.store.losses import SAMPLE, STEP
-from d3ds.train.loss import language_loss
 from d3ds.train.tally import source_losses, unreported_norm
 
 _WARM_STEPS = 3

@@ -11,8 +11,8 @@ from deepspeed.accelerator import get_accelerator
 from d3ds.backends.ranks import from_all_ranks, world_size
 from d3ds.bench.figures import Figure, Options, figure, peak_bytes
 from d3ds.bench.workload import llama, workload
+from d3ds.check.memory import estimate_memory
 from d3ds.train.engine import choose_precision
-from d3ds.train.memory import estimate_memory
 
 _NARROW = ("model.settings.hidden_size=128", "model.settings.intermediate_size=344")
 _LONG = (*_NARROW, "data.seq_len=2048")

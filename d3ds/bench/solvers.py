@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from d3ds.bench.figures import Figure, Options, figure, in_turns, seconds_of
-from d3ds.data.matrix import read_matrix
+from d3ds.data.readers.matrix import read_matrix
 from d3ds.files import read_text
 from d3ds.policies.solvers import SOLVERS, cost, solve, swaps_for
 from d3ds_kernels.hashing import below, key_of, splitmix

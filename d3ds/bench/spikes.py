@@ -13,9 +13,9 @@ import numpy as np
 from d3ds.bench.figures import Figure, Options, figure, in_turns
 from d3ds.bench.report import write_config, write_store
 from d3ds.config.data import DataConfig
-from d3ds.data.corpus import Corpus, open_parts
 from d3ds.data.demo_text import write_demo_text
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.samples.corpus import Corpus, open_parts
+from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.incident.samples import record_sources
 from d3ds.run.timeline import TIMELINE, append_event
 from d3ds.store.losses import SAMPLE, STEP, pack_slices, step_checksum

@@ -13,13 +13,13 @@ from d3ds.bench.figures import Options
 from d3ds.config.loading import apply_override, read_values
 from d3ds.config.run import RunConfig
 from d3ds.data.demo_text import write_demo_text
-from d3ds.data.samples import count_targets
+from d3ds.data.samples.sample import count_targets
 from d3ds.data.tokens.cache import default_folder
 from d3ds.integrations.attach import attach
 from d3ds.integrations.scheduler import Scheduler
+from d3ds.job.job import Job
 from d3ds.plan.schedule import ScheduleWarning
 from d3ds.train.engine import build_engine, language_loss
-from d3ds.train.job import Job
 
 PRETRAINED = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 

@@ -10,16 +10,16 @@ import torch
 
 from d3ds.backends.shapes import check_shapes
 from d3ds.console import log
-from d3ds.data.records import ReadOptions
-from d3ds.data.samples import IGNORED, Sample, collate, count_targets
-from d3ds.data.sources import InputFiles, find_shards
+from d3ds.data.readers.records import ReadOptions
+from d3ds.data.readers.sources import InputFiles, find_shards
+from d3ds.data.samples.sample import IGNORED, Sample, collate, count_targets
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.token_file import TokenFile
 from d3ds.errors import D3dsError
 from d3ds.evaluation.subject import Subject
+from d3ds.model.build import freeze
+from d3ds.model.checkpoint import Start
 from d3ds.store.watched import WatchLog
-from d3ds.train.model import freeze
-from d3ds.train.start import Start
 from d3ds.watch.projection import Projection
 
 _POINTS = 4

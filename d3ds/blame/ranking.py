@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from d3ds.console import log
-from d3ds.data.origins import Origin, Piece
+from d3ds.data.samples.origins import Origin, Piece
 from d3ds.errors import D3dsError
 from d3ds.incident.history import StageHistory, read_history
 from d3ds.store.sample_sketches import read_samples

@@ -24,7 +24,7 @@ def blame(run: Path, query: str, top: int, raised: bool) -> None:
     Into a pipe or a file, each is one line of JSON, and that file is a valid data.exclude.
     """
     from d3ds.blame import ranking
-    from d3ds.data.sources import find_shards
+    from d3ds.data.readers.sources import find_shards
 
     find_shards(query)  # a typo fails before the model is loaded
     print_entries(ranking.blame(run, query, top, raised))

@@ -21,7 +21,7 @@ def compare(ranks: int | None, **options: Any) -> None:
 
     With --task, each run's model is also scored, as by `d3ds eval`.
     """
-    from d3ds.train.intake import warn_about
+    from d3ds.job.loading import warn_about
 
     scoring = Scoring(**{field.name: options.pop(field.name) for field in fields(Scoring)})
     request = Request(**options)

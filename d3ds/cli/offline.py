@@ -86,7 +86,7 @@ def select(
     launch = _Launch(config, ranks, (*overrides, *_WITHOUT_OWN_FILES, *named), output, scores)
 
     from d3ds.config.order import OrderConfig
-    from d3ds.data.scores import scores_for, write_per_sample
+    from d3ds.data.samples.scores import scores_for, write_per_sample
     from d3ds.data.tokens.cache import Cache
     from d3ds.offline import select as choosing
     from d3ds.offline.pool import pool_of
@@ -179,7 +179,7 @@ class _Launch:
         loaded = load_config(config, overrides)  # before the slow imports
         check_output(output, chain([other_input], inputs_of(config, loaded)))
 
-        from d3ds.train.job import Job
+        from d3ds.job.job import Job
         from d3ds.train.launcher import choose_ranks
 
         self.job = Job(loaded, choose_ranks(ranks))

@@ -48,7 +48,7 @@ def order(
     overrides: tuple[str, ...],
 ) -> None:
     """Write the lines of the JSONL file IN to OUT in a static order, each with its bytes."""
-    from d3ds.data.lines import reorder_lines
+    from d3ds.data.readers.lines import reorder_lines
     from d3ds.data.remote.url import located
     from d3ds.order.static import arrange
     from d3ds.run.outputs import check_output

@@ -13,7 +13,7 @@ from d3ds.console import log
 @click.option("--step", type=click.IntRange(min=0), required=True, help="The last step to keep.")
 def rewind(run: Path, step: int) -> None:
     """Take RUN back to its newest checkpoint not after a step. What came after is set aside."""
-    from d3ds.train import rewind
+    from d3ds.run import rewind
 
     reached, aside = rewind.rewind(run, step)
     rest = f"what came after is in {aside}" if aside else "nothing came after"

@@ -20,7 +20,7 @@ def solve(matrix: Path, solver: SolverName, window: int | None, seed: int | None
 
     MATRIX is a .npy file, a CSV table, a LOLIB file, or, with --window, a run or its store.
     """
-    from d3ds.data.matrix import read_matrix
+    from d3ds.data.readers.matrix import read_matrix
     from d3ds.policies import solvers
     from d3ds.store.reader import Store, find_root
     from d3ds.window import window_seed

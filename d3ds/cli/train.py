@@ -66,13 +66,13 @@ def check(
     gpu_memory: float | None,
 ) -> None:
     """Show what CONFIG would do, and fail on anything that would fail later. Needs no GPU."""
-    from d3ds.train.intake import load_and_warn
+    from d3ds.job.loading import load_and_warn
 
     with _logged_warnings() as logged:
         loaded = load_and_warn(config, overrides)
 
+        from d3ds.check.preview import preview
         from d3ds.train.launcher import choose_ranks
-        from d3ds.train.preview import preview
 
         click.echo(preview(loaded, ranks or choose_ranks(None), amend, gpu_memory, logged))
 
@@ -103,10 +103,10 @@ def run_training(
     # Before the slow imports, so that a typo fails at once. Rank 0 gives the warnings.
     loaded = load_to_train(config, overrides)
 
-    from d3ds.train.folder import RunFolder
-    from d3ds.train.job import Job
+    from d3ds.job.folder import RunFolder
+    from d3ds.job.job import Job
+    from d3ds.run.rewind import finish_rewind
     from d3ds.train.launcher import choose_ranks, launch
-    from d3ds.train.rewind import finish_rewind
 
     finish_rewind(loaded.output)
     job = Job(loaded, choose_ranks(ranks))

@@ -19,10 +19,10 @@ from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.errors import D3dsError, DivergedError
 from d3ds.files import write_atomically
+from d3ds.job.folder import RunFolder
+from d3ds.job.job import Job
+from d3ds.job.naming import run_mark
 from d3ds.run.comparison import COMPARISON
-from d3ds.train.folder import RunFolder
-from d3ds.train.job import Job
-from d3ds.train.naming import run_mark
 from d3ds.train.stopping import StopRequest
 
 _DIVERGED = "diverged.txt"

@@ -6,8 +6,8 @@ from typing import Any
 
 from d3ds.console import log
 from d3ds.data.digest import digest_of
+from d3ds.data.readers.sources import find_shards
 from d3ds.data.remote.url import located
-from d3ds.data.sources import find_shards
 from d3ds.data.tokens.cache import Cache
 from d3ds.evaluation.items import read_items
 from d3ds.evaluation.perplexity import score_perplexity

@@ -14,7 +14,14 @@ from pydantic import (
 
 from d3ds.config.section import describe_error
 from d3ds.data.readers import Reader
-from d3ds.data.records import BrokenRecord, ReadOptions, Record, checked_text, field, unpacked
+from d3ds.data.readers.records import (
+    BrokenRecord,
+    ReadOptions,
+    Record,
+    checked_text,
+    field,
+    unpacked,
+)
 from d3ds.data.remote.url import DataPath
 from d3ds.errors import D3dsError
 from d3ds.files import read_text, reading

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from d3ds.config.data import DataConfig
-from d3ds.data.corpus import Part, open_parts
-from d3ds.data.prefetch import read_samples
-from d3ds.data.samples import collate
+from d3ds.data.samples.corpus import Part, open_parts
+from d3ds.data.samples.prefetch import read_samples
+from d3ds.data.samples.sample import collate
 from d3ds.errors import D3dsError
 from d3ds.evaluation.request import Scoring
 from d3ds.evaluation.subject import Subject

@@ -48,8 +48,8 @@ class Scoring:
 
     def check(self) -> None:
         """All that can be known without the model."""
+        from d3ds.data.readers.sources import find_shards
         from d3ds.data.remote.url import located
-        from d3ds.data.sources import find_shards
         from d3ds.evaluation.items import read_items
 
         for name, files in self.files().items():

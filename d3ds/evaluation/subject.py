@@ -14,16 +14,16 @@ from d3ds.backends.shapes import check_shapes
 from d3ds.config.loading import load_config
 from d3ds.config.run import RunConfig
 from d3ds.config.train import ModelConfig
-from d3ds.data.tokenizer import Tokenizer, load_tokenizer
+from d3ds.data.tokens.tokenizer import Tokenizer, load_tokenizer
 from d3ds.errors import D3dsError
+from d3ds.model.build import build_model, for_cpu, load_architecture
+from d3ds.model.checkpoint import Start
+from d3ds.model.parameters import Choices
+from d3ds.model.weights import load_trained
 from d3ds.run import manifest
+from d3ds.run.rewind import REWOUND
 from d3ds.store.arrays import read_json
 from d3ds.train.launcher import check_gpus
-from d3ds.train.model import build_model, for_cpu, load_architecture
-from d3ds.train.parameters import Choices
-from d3ds.train.rewind import REWOUND
-from d3ds.train.start import Start
-from d3ds.train.weights import load_trained
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from transformers import AutoModelForCausalLM
 
 from d3ds.backends.ranks import on_all_ranks, on_rank_zero, sum_over_ranks, world_size
 from d3ds.config.run import RunConfig
-from d3ds.data.samples import IGNORED
+from d3ds.data.samples.sample import IGNORED
 from d3ds.experimental.proxies import proxy_config, source_names, train_proxy
+from d3ds.job.job import Job
+from d3ds.job.stages import Stage
 from d3ds.loading.batches import MicroBatch
 from d3ds.loading.losses import token_losses
 from d3ds.order.weights import write_weights
-from d3ds.train.job import Job
 from d3ds.train.objectives import Objective
-from d3ds.train.stages import Stage
 from d3ds.train.stopping import StopRequest
 
 _STEP_SIZE = 1.0

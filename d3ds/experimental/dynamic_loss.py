@@ -8,12 +8,12 @@ import torch
 
 from d3ds.backends.ranks import sum_over_ranks, world_size
 from d3ds.config.train import TrainConfig
+from d3ds.job.rates import warmup_steps
+from d3ds.job.stages import Stage
 from d3ds.loading.batches import MicroBatch
 from d3ds.loading.losses import losses_from_logits, token_losses
-from d3ds.train.loss import router_loss, run_model
+from d3ds.model.loss import router_loss, run_model
 from d3ds.train.objectives import Objective
-from d3ds.train.rates import warmup_steps
-from d3ds.train.stages import Stage
 
 
 class DynamicLoss(Objective):

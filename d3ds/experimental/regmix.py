@@ -13,8 +13,8 @@ from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.experimental.proxies import proxy_config, source_names, train_proxy
 from d3ds.extras import require
+from d3ds.job.job import Job
 from d3ds.order.weights import write_weights
-from d3ds.train.job import Job
 from d3ds.train.stopping import StopRequest
 
 Predictor = Callable[[np.ndarray], np.ndarray]

@@ -11,12 +11,12 @@ from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import on_rank_zero
 from d3ds.config.schedule import EstimatorName
 from d3ds.console import log
-from d3ds.data.corpus import Corpus
+from d3ds.data.samples.corpus import Corpus
+from d3ds.job.job import Job
+from d3ds.job.layout import loader_for
 from d3ds.measure.prober import Prober
 from d3ds.policies.d3 import D3
 from d3ds.policies.solvers import solve
-from d3ds.train.job import Job
-from d3ds.train.layout import loader_for
 from d3ds.window import Window
 from d3ds_kernels.hashing import key_of
 

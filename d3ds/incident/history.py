@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from d3ds.data.prefetch import fetching_ahead
+from d3ds.data.samples.prefetch import fetching_ahead
 from d3ds.errors import D3dsError
 from d3ds.incident.samples import Samples
 from d3ds.run.terms import Terms, read_terms

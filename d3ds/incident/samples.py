@@ -19,16 +19,16 @@ from d3ds.config.data import DataConfig
 from d3ds.config.loading import load_config
 from d3ds.config.urls import scheme_of
 from d3ds.console import log, no_warnings
-from d3ds.data.origins import Origin, Origins, Piece
-from d3ds.data.parts import ChatPart, Concatenation, Part, Segment, TextPart
-from d3ds.data.records import ReadOptions
+from d3ds.data.readers.records import ReadOptions
+from d3ds.data.readers.sources import InputFiles
 from d3ds.data.remote.url import located
-from d3ds.data.sources import InputFiles
-from d3ds.data.tokenizer import Tokenizer, decoder_of, load_tokenizer
+from d3ds.data.samples.origins import Origin, Origins, Piece
+from d3ds.data.samples.parts import ChatPart, Concatenation, Part, Segment, TextPart
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.flat import FlatIndex
 from d3ds.data.tokens.survey import WHOLE
 from d3ds.data.tokens.token_file import Domain, TokenFile, seals_of
+from d3ds.data.tokens.tokenizer import Tokenizer, decoder_of, load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.files import check_version, write_atomically, writing_to
 from d3ds.incident.unrecorded import ANY_VOCABULARY, recognised_parts

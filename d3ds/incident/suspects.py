@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from d3ds.data.origins import Piece
-from d3ds.data.prefetch import fetching_ahead
+from d3ds.data.samples.origins import Piece
+from d3ds.data.samples.prefetch import fetching_ahead
 from d3ds.incident.history import StageHistory
 from d3ds.incident.peers import STANDS_OUT, Comparison, Peers
 from d3ds.incident.spikes import BUMP, SPIKE, Rise

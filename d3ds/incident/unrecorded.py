@@ -7,11 +7,11 @@ from pathlib import Path
 from d3ds import migrations
 from d3ds.config.run import RunConfig, StageConfig
 from d3ds.console import no_warnings
-from d3ds.data.corpus import Corpus, open_parts
 from d3ds.data.digest import digest_of
-from d3ds.data.parts import Part
-from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.samples.corpus import Corpus, open_parts
+from d3ds.data.samples.parts import Part
 from d3ds.data.tokens.cache import Cache
+from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 from d3ds.order.build import keys_of
 from d3ds.run.terms import AbsentPart

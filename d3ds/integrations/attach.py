@@ -13,7 +13,7 @@ from d3ds.backends.ranks import from_all_ranks, on_all_ranks, on_rank_zero, rank
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.config.section import local_path
 from d3ds.config.train import LayoutName
-from d3ds.data.corpus import Corpus
+from d3ds.data.samples.corpus import Corpus
 from d3ds.errors import D3dsError
 from d3ds.integrations.default_policy import left_out_keys, names_an_order
 from d3ds.integrations.laying_out import choose_layout, count_labels, pad_collate

@@ -6,7 +6,7 @@ from typing import Any
 
 from d3ds import randomness
 from d3ds.config.schedule import ScheduleConfig
-from d3ds.data.targets import TokensFn, has_tokens
+from d3ds.data.samples.targets import TokensFn, has_tokens
 from d3ds.loading.datasets import is_map_style
 from d3ds.store.arrays import METADATA
 from d3ds.store.reader import stored_identity

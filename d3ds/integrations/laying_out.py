@@ -8,7 +8,7 @@ import torch
 
 from d3ds.backends.base import Backend
 from d3ds.config.train import LayoutName
-from d3ds.data.samples import IGNORED
+from d3ds.data.samples.sample import IGNORED
 from d3ds.errors import D3dsError
 from d3ds.loading.layout import Layout
 from d3ds.loading.positions import longrope_limit, rotate_by_own_length

@@ -10,8 +10,8 @@ import numpy as np
 
 from d3ds.config.order import STEERING_KEYS, MixConfig, OrderConfig
 from d3ds.data.digest import digest_of
-from d3ds.data.scores import as_selection
-from d3ds.data.targets import TokensFn, read_targets
+from d3ds.data.samples.scores import as_selection
+from d3ds.data.samples.targets import TokensFn, read_targets
 from d3ds.errors import D3dsError
 from d3ds.loading.datasets import Sources, fingerprint
 from d3ds.order import build

@@ -14,7 +14,7 @@ from d3ds.backends.loop import split_batch
 from d3ds.backends.ranks import launched_ranks
 from d3ds.config.keys import misplaced_key_hint
 from d3ds.config.schedule import ScheduleConfig
-from d3ds.data.targets import TokensFn
+from d3ds.data.samples.targets import TokensFn
 from d3ds.errors import D3dsError
 from d3ds.integrations.ordering import Ordering
 from d3ds.loading.datasets import SharedDataset, Sources, has_sources

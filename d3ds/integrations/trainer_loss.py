@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map
 
 from d3ds.backends.base import Backend
 from d3ds.backends.ranks import from_all_ranks
-from d3ds.data.samples import IGNORED
+from d3ds.data.samples.sample import IGNORED
 from d3ds.loading.datasets import is_map_style
 from d3ds.randomness import seeded
 

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_map_only
 from d3ds.backends.base import Backend
 from d3ds.backends.ranks import sum_over_ranks
 from d3ds.backends.shards import place_in
-from d3ds.data.prefetch import fetching_ahead
-from d3ds.data.samples import Collate
+from d3ds.data.samples.prefetch import fetching_ahead
+from d3ds.data.samples.sample import Collate
 from d3ds.loading.datasets import Sizes, sizes_of
 from d3ds.loading.layout import Layout, Passes, Work, in_turn
 from d3ds.loading.unpadded import SAMPLE_LENGTHS

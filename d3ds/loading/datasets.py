@@ -12,9 +12,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from d3ds.data.digest import digest_of
-from d3ds.data.prefetch import is_remote
-from d3ds.data.samples import across
-from d3ds.data.targets import TokensFn
+from d3ds.data.samples.prefetch import is_remote
+from d3ds.data.samples.sample import across
+from d3ds.data.samples.targets import TokensFn
 from d3ds.errors import D3dsError
 from d3ds.randomness import seeded
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from d3ds.data.samples import IGNORED, ROUTER_MASK
+from d3ds.data.samples.sample import IGNORED, ROUTER_MASK
 from d3ds.errors import D3dsError
 
 

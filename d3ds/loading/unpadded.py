@@ -16,7 +16,7 @@ import torch
 from d3ds.backends.base import Backend
 from d3ds.backends.ranks import from_all_ranks
 from d3ds.console import log
-from d3ds.data.samples import IGNORED
+from d3ds.data.samples.sample import IGNORED
 from d3ds.loading.positions import row_limit
 from d3ds.randomness import seeded
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from d3ds.config.loading import load_config
-from d3ds.data.corpus import Corpus
-from d3ds.data.masking import MaskedCorpus, masked
-from d3ds.data.prefetch import read_samples
-from d3ds.data.samples import IGNORED, Sample
+from d3ds.data.samples.corpus import Corpus
+from d3ds.data.samples.masking import MaskedCorpus, masked
+from d3ds.data.samples.prefetch import read_samples
+from d3ds.data.samples.sample import IGNORED, Sample
 from d3ds.data.tokens.token_file import SUFFIXES, member
 from d3ds.data.tokens.token_writer import Encoded, TokenWriter, writing_tokens
 from d3ds.errors import D3dsError
@@ -25,8 +25,8 @@ from d3ds.store.reader import open_stages
 from d3ds.store.writer import check_identity
 
 if TYPE_CHECKING:
-    from d3ds.train.job import Job
-    from d3ds.train.stages import Stage
+    from d3ds.job.job import Job
+    from d3ds.job.stages import Stage
 
 _STEPS_PER_WRITE = 64
 
@@ -71,7 +71,7 @@ def export(
 
 
 def _open_job(source: Path, overrides: tuple[str, ...]) -> "Job":
-    from d3ds.train.job import Job
+    from d3ds.job.job import Job
 
     config = source if source.is_file() else source / "config.yaml"
     if not config.is_file():
@@ -133,7 +133,7 @@ def _without(
 
 
 def _planned(job: "Job") -> dict[str, list[_Order]]:
-    from d3ds.train.ramp import by_batch_size
+    from d3ds.job.ramp import by_batch_size
 
     names = job.fixed_order()
     if names is None:

@@ -13,15 +13,15 @@ from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import on_all_ranks, on_rank_zero, rank, world_size
 from d3ds.config.run import RunConfig
 from d3ds.console import log
-from d3ds.data.corpus import Corpus
+from d3ds.data.samples.corpus import Corpus
 from d3ds.errors import D3dsError
+from d3ds.job.job import Job
+from d3ds.job.layout import loader_for
 from d3ds.measure.gradients import GroupGradients
 from d3ds.measure.losses import SampleLosses
 from d3ds.measure.prober import Prober, Tensors
 from d3ds.offline.pool import chosen_ids, pool_of, target_of, write_scores
 from d3ds.train.engine import build_engine, language_loss
-from d3ds.train.job import Job
-from d3ds.train.layout import loader_for
 from d3ds.train.stopping import StopRequest
 from d3ds.watch.batched import BatchedSketcher
 from d3ds.window import ArraySpec, Measurement, Window

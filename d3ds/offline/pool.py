@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from d3ds.data.corpus import Corpus
-from d3ds.data.scores import write_per_sample
+from d3ds.data.samples.corpus import Corpus
+from d3ds.data.samples.scores import write_per_sample
 from d3ds.errors import D3dsError
+from d3ds.job.job import Job
 from d3ds.order.shuffle import Shuffle
-from d3ds.train.job import Job
 
 
 def pool_of(job: Job) -> Corpus:

@@ -6,12 +6,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from d3ds.data.corpus import Corpus
-from d3ds.data.prefetch import fetching_ahead
-from d3ds.data.scores import text_score
-from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.samples.corpus import Corpus
+from d3ds.data.samples.prefetch import fetching_ahead
+from d3ds.data.samples.scores import text_score
+from d3ds.data.tokens.tokenizer import Tokenizer
+from d3ds.job.job import Job
 from d3ds.offline.pool import chosen_ids, target_of
-from d3ds.train.job import Job
 
 _BUCKETS = 10_000
 _FITTED_SAMPLES = 100_000

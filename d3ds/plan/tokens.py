@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from d3ds import randomness
-from d3ds.data.targets import TokensFn, read_targets
+from d3ds.data.samples.targets import TokensFn, read_targets
 
 T = TypeVar("T")
 _TRIAL_SAMPLES = 32

@@ -18,9 +18,9 @@ from d3ds import migrations
 from d3ds.config.data import DataConfig
 from d3ds.config.run import RUN_RECORD
 from d3ds.data.digest import digest_of
-from d3ds.data.masking import Masks
-from d3ds.data.parts import Part, Stats
-from d3ds.data.samples import IGNORED, Sample
+from d3ds.data.samples.masking import Masks
+from d3ds.data.samples.parts import Part, Stats
+from d3ds.data.samples.sample import IGNORED, Sample
 from d3ds.errors import D3dsError
 from d3ds.store.arrays import read_json
 from d3ds.store.log import DamageError

@@ -21,7 +21,7 @@ def main(config: Path, overrides: tuple[str, ...], amend: bool, print_saved_step
     """Train as CONFIG says, or go on with that run. Start it with the deepspeed launcher."""
 
     def work(stop: StopRequest) -> None:
-        from d3ds.train.intake import load_and_warn
+        from d3ds.job.loading import load_and_warn
         from d3ds.train.loop import train
 
         train(load_and_warn(config, overrides), stop, amend=amend)

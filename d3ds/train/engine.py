@@ -14,15 +14,15 @@ from d3ds.backends.deepspeed.checkpoints import start_from
 from d3ds.backends.deepspeed.state import load_whole_state_dict
 from d3ds.backends.ranks import on_rank_zero, rank
 from d3ds.console import log
-from d3ds.data.parts import ChatPart
+from d3ds.data.samples.parts import ChatPart
 from d3ds.errors import D3dsError
+from d3ds.job.job import Job
+from d3ds.model.build import DTYPES, base_model, load_architecture, make_trainable
+from d3ds.model.lora import chat_tokens, untrained_rows
+from d3ds.model.loss import language_loss
+from d3ds.model.parameters import Choices
 from d3ds.randomness import seed_all
 from d3ds.run.manifest import checkpoints_in, read_manifest
-from d3ds.train.job import Job
-from d3ds.train.lora import chat_tokens, untrained_rows
-from d3ds.train.loss import language_loss
-from d3ds.train.model import DTYPES, base_model, load_architecture, make_trainable
-from d3ds.train.parameters import Choices
 from d3ds_kernels.hashing import key_of
 
 __all__ = ["build_engine", "language_loss"]

@@ -14,28 +14,28 @@ from d3ds.backends.deepspeed.state import set_batch_size
 from d3ds.backends.ranks import on_all_ranks, on_rank_zero, rank, sum_over_ranks, world_size
 from d3ds.config.run import RunConfig
 from d3ds.console import log
-from d3ds.data.samples import count_targets
+from d3ds.data.samples.sample import count_targets
 from d3ds.incident.samples import checksum_share, record_sources
 from d3ds.integrations.recording import RecordedStep
+from d3ds.job.defaults import describe_recorded
+from d3ds.job.folder import RunFolder
+from d3ds.job.job import Job
+from d3ds.job.layout import layout_name
+from d3ds.job.rates import learning_rate
+from d3ds.job.replaying import followed, stretches
+from d3ds.job.stages import Stage
 from d3ds.loading.layout import Work
+from d3ds.model.export import export_model
+from d3ds.model.loss import language_loss
 from d3ds.report.page import REPORT, refresh_report
 from d3ds.run.retention import save_interval
 from d3ds.run.timeline import append_event
 from d3ds.store.writer import list_stages, record_left_out
-from d3ds.train.defaults import describe_recorded
 from d3ds.train.engine import build_engine
-from d3ds.train.export import export_model
-from d3ds.train.folder import RunFolder
 from d3ds.train.guard import RECENT_STEPS, Guard
-from d3ds.train.job import Job
-from d3ds.train.layout import layout_name
-from d3ds.train.loss import language_loss
 from d3ds.train.metrics import Metrics
 from d3ds.train.objectives import Objective
 from d3ds.train.progress import stage_progress
-from d3ds.train.rates import learning_rate
-from d3ds.train.replaying import followed, stretches
-from d3ds.train.stages import Stage
 from d3ds.train.state import Checkpoints, amended_state
 from d3ds.train.stopping import Stopped, StopRequest
 from d3ds.train.tally import Tally

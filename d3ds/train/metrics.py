@@ -8,14 +8,14 @@ import numpy as np
 
 from d3ds.backends.deepspeed.loggers import write_figures
 from d3ds.backends.ranks import rank, sum_over_ranks, world_size
-from d3ds.data.masking import MaskedCorpus
+from d3ds.data.samples.masking import MaskedCorpus
 from d3ds.errors import DivergedError
 from d3ds.integrations.recording import RecordedStep
+from d3ds.job.folder import RunFolder
+from d3ds.job.job import Job
+from d3ds.job.stages import Stage
 from d3ds.loading.layout import Work
-from d3ds.train.folder import RunFolder
-from d3ds.train.job import Job
 from d3ds.train.progress import log_validation, monitored
-from d3ds.train.stages import Stage
 from d3ds.train.state import State
 from d3ds.train.tally import Tally, source_losses
 from d3ds.train.validation import validate

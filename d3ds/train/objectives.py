@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from d3ds.backends.ranks import world_size
+from d3ds.job.stages import Stage
 from d3ds.loading.batches import MicroBatch
-from d3ds.train.loss import router_loss, run_model
-from d3ds.train.stages import Stage
+from d3ds.model.loss import router_loss, run_model
 
 
 class Objective:

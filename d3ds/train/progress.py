@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from d3ds.backends.ranks import rank
 from d3ds.console import log
-from d3ds.train.stages import Stage
+from d3ds.job.stages import Stage
 
 
 @contextmanager

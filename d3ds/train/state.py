@@ -9,9 +9,9 @@ from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
 from d3ds.integrations.scheduler import Scheduler
-from d3ds.train.folder import RunFolder
-from d3ds.train.job import Job
-from d3ds.train.stages import Stage
+from d3ds.job.folder import RunFolder
+from d3ds.job.job import Job
+from d3ds.job.stages import Stage
 
 STATE_VERSION = 2
 

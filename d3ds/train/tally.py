@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from d3ds.data.corpus import Corpus
+from d3ds.data.samples.corpus import Corpus
 from d3ds.integrations.recording import RecordedStep
 from d3ds.loading.batches import MicroBatch
 

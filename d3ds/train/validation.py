@@ -8,11 +8,11 @@ import torch
 
 from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import sum_over_ranks
-from d3ds.data.corpus import Part
+from d3ds.data.samples.corpus import Part
+from d3ds.job.job import Job
+from d3ds.job.layout import loader_for
 from d3ds.loading.batches import Loader
-from d3ds.train.job import Job
-from d3ds.train.layout import loader_for
-from d3ds.train.loss import router_loss, run_model
+from d3ds.model.loss import router_loss, run_model
 
 
 def validation_sources(job: Job) -> dict[str, tuple[str, Part]]:

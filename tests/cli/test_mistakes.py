@@ -12,8 +12,8 @@ from d3ds.config.loading import apply_override, load_config
 from d3ds.config.run import RunConfig
 from d3ds.config.train import TrainConfig
 from d3ds.errors import D3dsError
-from d3ds.train.job import Job
-from d3ds.train.rates import learning_rate
+from d3ds.job.job import Job
+from d3ds.job.rates import learning_rate
 from tests.support.runs import cli, write_chats, write_config
 
 

@@ -14,11 +14,11 @@ from d3ds.config.loading import dump_config, load_config, load_to_train
 from d3ds.config.order import METHODS, MixConfig, OrderConfig
 from d3ds.config.yaml_file import dump_yaml, parse_yaml
 from d3ds.errors import D3dsError
+from d3ds.job.deepspeed_json import read_settings
+from d3ds.job.unused import unused_keys
 from d3ds.order.scored import Curriculum
 from d3ds.order.static import arrange
 from d3ds.order.weights import weights_by_step, write_weights
-from d3ds.train.deepspeed_json import read_settings
-from d3ds.train.unused import unused_keys
 from tests.support.engines import logged_messages
 from tests.support.runs import cli, snapshot, write_config
 

@@ -10,12 +10,12 @@ import pytest
 from d3ds.blame import query
 from d3ds.config.loading import load_config
 from d3ds.config.order import MixConfig
-from d3ds.data.exclusions import Exclusions
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.samples.exclusions import Exclusions
+from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
+from d3ds.job.deepspeed_json import read_settings, reconcile
+from d3ds.job.job import Job
 from d3ds.order.weights import weights_by_step
-from d3ds.train.deepspeed_json import read_settings, reconcile
-from d3ds.train.job import Job
 from tests.support.runs import write_config, write_records
 
 

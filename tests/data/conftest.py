@@ -5,8 +5,8 @@ import pytest
 
 from d3ds.config.data import DataConfig
 from d3ds.console import log
-from d3ds.data.corpus import open_parts
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.samples.corpus import open_parts
+from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
 
 

@@ -14,7 +14,7 @@ import pytest
 from backports import zstd
 
 from d3ds.data.readers import Reader, streams
-from d3ds.data.records import ReadOptions
+from d3ds.data.readers.records import ReadOptions
 from d3ds.errors import D3dsError
 
 COMPRESSIONS = {

@@ -16,12 +16,12 @@ from d3ds.bench.figures import Options
 from d3ds.bench.local_s3 import NO_MINIO, Relay, client_settings, find_minio, local_s3
 from d3ds.bench.suite import run_here
 from d3ds.config.loading import load_config
-from d3ds.data import prefetch
-from d3ds.data.corpus import Corpus
-from d3ds.data.prefetch import read_samples
+from d3ds.data.readers.sources import find_shards
 from d3ds.data.remote import access, ranges, url
-from d3ds.data.sources import find_shards
-from d3ds.data.targets import read_targets
+from d3ds.data.samples import prefetch
+from d3ds.data.samples.corpus import Corpus
+from d3ds.data.samples.prefetch import read_samples
+from d3ds.data.samples.targets import read_targets
 from d3ds.errors import D3dsError
 from tests.support.runs import assert_identical, cli, train_on_rank, write_config
 
@@ -351,7 +351,7 @@ def test_a_run_moves_to_a_bucket_and_outlives_its_server(ranks, server, write, u
     written = log.encode() + b"".join(p.read_bytes() for p in run.rglob("*") if p.is_file())
     assert server.key.encode() not in written and server.secret.encode() not in written
 
-    from d3ds.train.job import Job
+    from d3ds.job.job import Job
 
     listed = write("exclude.jsonl", [d for sample in shown for d in sample["documents"]])
     job = Job(load_config(config, [*data_in(there), f"data.exclude={listed}"]), 1)

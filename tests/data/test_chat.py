@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 from d3ds.data.chat.conversations import conversation_of
 from d3ds.data.chat.render import ChatFormat
-from d3ds.data.records import BrokenRecord
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.readers.records import BrokenRecord
+from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
 
 EOS = "<|endoftext|>"

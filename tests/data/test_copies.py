@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from d3ds.config.loading import load_config
-from d3ds.data.exclusions import Exclusions
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.samples.exclusions import Exclusions
+from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
-from d3ds.train.job import Job
+from d3ds.job.job import Job
 from tests.support.runs import cli, write_config
 
 BYTES = load_tokenizer("bytes")

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from d3ds.data.corpus import Corpus
+from d3ds.data.samples.corpus import Corpus
 from d3ds.data.tokens import cache
 from d3ds.data.tokens.mapped import MAX_OPEN_FILES
 from d3ds.errors import D3dsError
@@ -26,7 +26,8 @@ def stream(dataset):
 def python(code, *arguments):
     prelude = (
         "import sys; from d3ds.config.data import DataConfig; from d3ds.console import show_logs\n"
-        "from d3ds.data.corpus import open_parts; from d3ds.data.tokenizer import load_tokenizer\n"
+        "from d3ds.data.samples.corpus import open_parts\n"
+        "from d3ds.data.tokens.tokenizer import load_tokenizer\n"
         "show_logs(); c = DataConfig(train=sys.argv[1], cache=sys.argv[2], seq_len=4)\n"
         "[part] = open_parts(c.train, c, load_tokenizer('bytes'), vocab_size=257)\n"
     )

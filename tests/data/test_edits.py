@@ -9,9 +9,9 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 import d3ds
 from d3ds.config.data import DataConfig
-from d3ds.data import scores
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.samples import scores
 from d3ds.data.tokens import cache, survey
+from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.incident.samples import check_unedited, checksum_share, record_sources
 from d3ds.loading import checksums

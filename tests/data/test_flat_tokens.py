@@ -13,10 +13,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from d3ds.data.origins import Origin, Origins
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.samples.origins import Origin, Origins
 from d3ds.data.tokens import flat
 from d3ds.data.tokens.token_file import open_token_file
+from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.incident.samples import record_sources
 from tests.support.runs import cli

@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from d3ds.data.sources import find_shards
+from d3ds.data.readers.sources import find_shards
 from d3ds.errors import D3dsError
 from tests.support.runs import cli
 

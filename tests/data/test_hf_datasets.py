@@ -66,7 +66,7 @@ def test_a_saved_dataset_gives_its_rows_and_no_cached_ones(parts, texts, tmp_pat
 
 def test_a_split_is_chosen_and_never_guessed_for_validation(texts):
     from d3ds.config.data import DataConfig
-    from d3ds.data.corpus import open_parts
+    from d3ds.data.samples.corpus import open_parts
 
     splits = {"train": TEXT[:9], "test": TEXT[9:]}
     saved = datasets.DatasetDict({k: datasets.Dataset.from_list(v) for k, v in splits.items()})

@@ -8,12 +8,12 @@ import shutil
 import numpy as np
 import pytest
 
-from d3ds.data.origins import Origin, Origins
-from d3ds.data.records import ReadOptions
-from d3ds.data.sources import find_shards
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.readers.records import ReadOptions
+from d3ds.data.readers.sources import find_shards
+from d3ds.data.samples.origins import Origin, Origins
 from d3ds.data.tokens.megatron import write_index
 from d3ds.data.tokens.prepare import prepare
+from d3ds.data.tokens.tokenizer import load_tokenizer
 
 BYTES = load_tokenizer("bytes")
 

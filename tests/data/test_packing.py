@@ -4,8 +4,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from d3ds.data import packing
-from d3ds.data.samples import collate, count_targets
+from d3ds.data.samples import packing
+from d3ds.data.samples.sample import collate, count_targets
 
 CHATS = [
     {"prompt": "q" * (1 + i % 7), "completion": chr(97 + i) * (1 + 5 * i % 23)} for i in range(20)

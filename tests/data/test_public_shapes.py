@@ -7,10 +7,10 @@ import pytest
 
 from d3ds.config.run import RunConfig
 from d3ds.data.chat.render import ChatFormat
-from d3ds.data.corpus import open_parts
-from d3ds.data.scores import scores_for
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.samples.corpus import open_parts
+from d3ds.data.samples.scores import scores_for
 from d3ds.data.tokens.cache import Cache
+from d3ds.data.tokens.tokenizer import load_tokenizer
 from tests.support.chats import answer, source, user, with_template
 
 PAIR = {"instruction": "Q?", "response": "A."}

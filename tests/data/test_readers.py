@@ -12,11 +12,11 @@ from backports import zstd
 from hypothesis import given
 from hypothesis import strategies as st
 
-from d3ds.data.documents import DocumentReader
 from d3ds.data.readers import TEXT_DOCUMENT_CHARS, Reader, json_files
-from d3ds.data.records import MAX_DEPTH, MAX_RECORD_CHARS, ReadOptions
-from d3ds.data.sources import find_shards
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.readers.records import MAX_DEPTH, MAX_RECORD_CHARS, ReadOptions
+from d3ds.data.readers.sources import find_shards
+from d3ds.data.tokens.documents import DocumentReader
+from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
 
 TEXTS = ["Café, s'il vous plaît", 'She said "no";\nthen left.', " a|b\tc \u2028 😀"]

@@ -10,8 +10,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from d3ds.data.chat.conversations import conversation_of
 from d3ds.data.chat.render import ChatFormat
-from d3ds.data.records import BrokenRecord, unpacked
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.readers.records import BrokenRecord, unpacked
+from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
 from tests.support.chats import TOOLS, answer, source, user, with_template
 

@@ -13,7 +13,7 @@ from transformers.utils import chat_template_utils
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from d3ds.data.chat.render import ChatFormat
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.tokens.tokenizer import load_tokenizer
 from tests.support.chats import (
     ANSWER,
     ARGUMENT,

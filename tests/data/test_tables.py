@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from d3ds.data.readers import Reader
-from d3ds.data.records import ReadOptions
+from d3ds.data.readers.records import ReadOptions
 from d3ds.errors import D3dsError
 
 

@@ -12,8 +12,8 @@ from click.testing import CliRunner
 
 from d3ds.bench.prepare import write_sparse_tokens
 from d3ds.cli.prepare import prepare
-from d3ds.data.tokenizer import load_tokenizer
 from d3ds.data.tokens.token_file import open_token_file
+from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.files import lock
 

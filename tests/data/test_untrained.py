@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
 from tests.support.chats import with_bos
 

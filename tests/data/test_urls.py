@@ -7,8 +7,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from d3ds.config.data import DataConfig
+from d3ds.data.readers.sources import find_shards
 from d3ds.data.remote import access, url
-from d3ds.data.sources import find_shards
 from d3ds.errors import D3dsError
 from d3ds.evaluation.request import Scoring
 
@@ -36,7 +36,7 @@ TEXT = [{"text": f"document number {n}"} for n in range(40)]
     ],
 )
 def test_a_url_with_a_secret_is_refused_without_being_repeated(write, parts, text):
-    from d3ds.data.exclusions import Exclusions
+    from d3ds.data.samples.exclusions import Exclusions
 
     for attempt in (
         lambda: DataConfig.parse({"train": "a", "valid": [{"path": text}]}),

@@ -6,7 +6,7 @@ import pytest
 
 from d3ds.config.loading import load_config
 from d3ds.errors import D3dsError
-from d3ds.train.job import Job
+from d3ds.job.job import Job
 from tests.support.runs import cli, write_config
 
 

@@ -8,7 +8,7 @@ import pytest
 from d3ds.config.loading import load_config
 from d3ds.data.tokens.token_file import open_token_file
 from d3ds.errors import D3dsError
-from d3ds.train.job import Job
+from d3ds.job.job import Job
 from tests.support.neighbours import run_example
 from tests.support.runs import LLAMA, cli, samples_of, train_on_rank, write_chats, write_config
 

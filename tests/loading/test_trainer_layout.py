@@ -9,7 +9,7 @@ import transformers
 
 from d3ds import D3dsError
 from d3ds.config.loading import load_config
-from d3ds.train.job import Job
+from d3ds.job.job import Job
 from tests.support.runs import (
     LLAMA,
     assert_equal_to_rounding,

@@ -10,14 +10,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from d3ds.config.loading import load_config
-from d3ds.data.scores import read_per_sample
+from d3ds.data.samples.scores import read_per_sample
 from d3ds.errors import D3dsError
 from d3ds.experimental import regmix
 from d3ds.experimental.doremi import DoReMi
 from d3ds.experimental.proxies import proxy_config
+from d3ds.job.job import Job
 from d3ds.offline.model_scores import datamodel
 from d3ds.offline.select import select
-from d3ds.train.job import Job
 from d3ds.train.stopping import StopRequest
 from tests.support.runs import LLAMA, cli, train_on_rank, write_config, write_records, write_text
 from tests.train.test_methods import loss_of

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import d3ds
-from d3ds.data.targets import read_targets
+from d3ds.data.samples.targets import read_targets
 from d3ds.policies import balance, herding, token_counts
 from d3ds.window import Window
 from d3ds_kernels import balance as kernels

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from d3ds.data.matrix import read_matrix
+from d3ds.data.readers.matrix import read_matrix
 from d3ds.errors import D3dsError
 from d3ds.policies.solvers import SOLVERS, cost, solve
 from tests.support.runs import cli

@@ -15,8 +15,8 @@ import yaml
 import d3ds
 from d3ds.config.loading import load_config
 from d3ds.errors import D3dsError
+from d3ds.job.job import Job
 from d3ds.run.manifest import checkpoint_step, checkpoints_in
-from d3ds.train.job import Job
 from tests.released import cases
 from tests.released.cases import FIRST, RELEASES, SECOND, trained_samples, unpack
 from tests.support.runs import cli, metrics_of, snapshot, train_in

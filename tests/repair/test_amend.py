@@ -11,10 +11,10 @@ import yaml
 from d3ds import open_run
 from d3ds.config.loading import load_config
 from d3ds.errors import D3dsError
+from d3ds.job.job import Job
 from d3ds.run.timeline import read_timeline
 from d3ds.store.contents import ledger
 from d3ds.store.watched import WatchLog
-from d3ds.train.job import Job
 from tests.released.cases import FIRST, trained_samples, unpack
 from tests.repair.conftest import write_plain_config
 from tests.support.runs import (

@@ -9,10 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from d3ds.config.loading import load_config
-from d3ds.data.samples import collate
+from d3ds.data.samples.sample import collate
+from d3ds.job.job import Job
+from d3ds.model.build import build_model
 from d3ds.store.contents import ledger
-from d3ds.train.job import Job
-from d3ds.train.model import build_model
 from tests.support.runs import (
     LLAMA,
     assert_identical,

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from d3ds.config.loading import load_config
-from d3ds.data.masking import in_repeats
-from d3ds.data.samples import IGNORED
+from d3ds.data.samples.masking import in_repeats
+from d3ds.data.samples.sample import IGNORED
 from d3ds.errors import D3dsError
-from d3ds.train.job import Job
+from d3ds.job.job import Job
 from tests.support.runs import write_config, write_records
 
 

@@ -12,7 +12,7 @@ from d3ds import open_run
 from d3ds.errors import D3dsError
 from d3ds.order import shuffle
 from d3ds.run.manifest import checkpoint_step, checkpoints_in
-from d3ds.train.rewind import rewind
+from d3ds.run.rewind import rewind
 from tests.support.paper_runs import train_on_paper
 from tests.support.runs import GPT2, cli, write_text
 

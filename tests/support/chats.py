@@ -5,7 +5,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.tokens.tokenizer import load_tokenizer
 
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
 STOCK = sorted(path.stem for path in FOLDER.glob("*.jinja") if "_training" not in path.stem)

@@ -7,15 +7,15 @@ import json
 from contextlib import closing
 
 from d3ds.config.run import RunConfig
+from d3ds.job.folder import RunFolder
+from d3ds.job.job import Job
+from d3ds.job.replaying import stretches
 from d3ds.plan.planner import Planner
 from d3ds.plan.position import Position
 from d3ds.plan.tokens import TokenReader
 from d3ds.run import manifest
 from d3ds.run.retention import save_interval
 from d3ds.store.writer import list_stages
-from d3ds.train.folder import RunFolder
-from d3ds.train.job import Job
-from d3ds.train.replaying import stretches
 from d3ds.train.state import amended_state
 
 

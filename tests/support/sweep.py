@@ -12,14 +12,14 @@ from safetensors.torch import load_file
 
 from d3ds.backends.choose import backend_for
 from d3ds.config.loading import load_config
-from d3ds.data.samples import IGNORED, Sample
+from d3ds.data.samples.sample import IGNORED, Sample
 from d3ds.errors import D3dsError
-from d3ds.train.export import write_model
-from d3ds.train.job import Job
-from d3ds.train.layout import loader_for
-from d3ds.train.loss import language_loss
-from d3ds.train.model import build_model
-from d3ds.train.parameters import Choices
+from d3ds.job.job import Job
+from d3ds.job.layout import loader_for
+from d3ds.model.build import build_model
+from d3ds.model.export import write_model
+from d3ds.model.loss import language_loss
+from d3ds.model.parameters import Choices
 from tests.support.runs import write_chats, write_config
 from tests.support.tiny_models import save_tiny_model
 

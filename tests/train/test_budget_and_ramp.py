@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from d3ds import open_run
 from d3ds.config.loading import load_config
 from d3ds.errors import D3dsError
+from d3ds.job.job import Job
 from d3ds.order.ramp import BatchSizes
 from d3ds.order.shuffle import Shuffle
-from d3ds.train.job import Job
 from tests.support.paper_runs import train_on_paper
 from tests.support.runs import (
     LLAMA,

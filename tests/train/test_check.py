@@ -11,16 +11,16 @@ import pytest
 import torch
 
 from d3ds import open_run
+from d3ds.check.activations import activations_of
+from d3ds.check.disk import estimate_disk
+from d3ds.check.memory import estimate_memory
 from d3ds.config.loading import load_config
 from d3ds.config.train import ModelConfig
 from d3ds.console import log, show_logs
-from d3ds.data.samples import collate
-from d3ds.train.activations import activations_of
-from d3ds.train.disk import estimate_disk
-from d3ds.train.job import Job
+from d3ds.data.samples.sample import collate
+from d3ds.job.job import Job
+from d3ds.model.loss import language_loss
 from d3ds.train.launcher import launch_command
-from d3ds.train.loss import language_loss
-from d3ds.train.memory import estimate_memory
 from tests.support.runs import LLAMA, cli, metrics_of, train_on_rank, write_config, write_text
 from tests.train.test_models import EXPERTS, FLASH, built, conversations, small
 

@@ -10,7 +10,7 @@ from d3ds.config.deepspeed import check_supported
 from d3ds.config.loading import load_config
 from d3ds.config.train import TrainConfig
 from d3ds.errors import D3dsError
-from d3ds.train import deepspeed_json
+from d3ds.job import deepspeed_json
 from tests.support.runs import cli, metrics_of, train_on_rank, write_config
 
 OFFLOAD = {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}

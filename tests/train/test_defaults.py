@@ -8,13 +8,13 @@ import yaml
 
 from d3ds.config.loading import dump_config, load_config
 from d3ds.errors import D3dsError
+from d3ds.job.defaults import with_defaults
+from d3ds.job.job import Job
+from d3ds.job.naming import run_mark
+from d3ds.job.unused import unused_keys
+from d3ds.model.checkpoint import Start
 from d3ds.run import manifest
 from d3ds.run.timeline import append_event
-from d3ds.train.defaults import with_defaults
-from d3ds.train.job import Job
-from d3ds.train.naming import run_mark
-from d3ds.train.start import Start
-from d3ds.train.unused import unused_keys
 from tests.support.runs import GPT2, cli, metrics_of, train_on_rank, write_records, write_text
 
 TRAINED = {"name": "some/model"}

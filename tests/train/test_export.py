@@ -10,8 +10,8 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from d3ds.config.loading import load_config
-from d3ds.data.tokenizer import load_tokenizer
-from d3ds.train.job import Job
+from d3ds.data.tokens.tokenizer import load_tokenizer
+from d3ds.job.job import Job
 from tests.support.runs import (
     GPT2,
     LLAMA,
@@ -60,7 +60,7 @@ def test_a_tied_model_with_adapters_on_its_ends_is_exported_whole(ranks, tmp_pat
 def test_a_wrong_export_is_not_published_and_loses_no_training(ranks, tmp_path):
     model = TIED | {"lora": {"targets": ["lm_head"]}}
     config = write_config(tmp_path, model=model, train={"steps": 2, "lr": 0.05}, schedule=SHUFFLE)
-    log = ranks[2].first(patched_training, "d3ds.train.export._untie_if_adapted", id, config)
+    log = ranks[2].first(patched_training, "d3ds.model.export._untie_if_adapted", id, config)
     run = tmp_path / "run"
     assert "is not the trained model" in log
     assert not (run / "model").exists()
@@ -209,7 +209,7 @@ def train_and_count(config, *changes):
     """d3ds's own reads of a tensor's value, and the threads that collated its micro-batches."""
     import sys
 
-    from d3ds.data.samples import Collate
+    from d3ds.data.samples.sample import Collate
 
     reads, threads, collate = [], [], Collate.__call__
 
@@ -229,7 +229,7 @@ def train_and_count(config, *changes):
                 "tolist",
             )
             # `count_targets` is given batches that are still on the host.
-            if is_read and caller.startswith("d3ds.") and caller != "d3ds.data.samples":
+            if is_read and caller.startswith("d3ds.") and caller != "d3ds.data.samples.sample":
                 reads.append(caller)
             return function(*arguments, **keywords or {})
 

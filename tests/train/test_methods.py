@@ -8,13 +8,13 @@ import torch
 import zarr
 
 from d3ds.config.loading import load_config
-from d3ds.data.samples import collate
+from d3ds.data.samples.sample import collate
 from d3ds.errors import D3dsError
 from d3ds.experimental.dynamic_loss import dynamic_weights
+from d3ds.job.job import Job
+from d3ds.model.build import build_model
 from d3ds.order.shuffle import Shuffle
 from d3ds.store.contents import ledger
-from d3ds.train.job import Job
-from d3ds.train.model import build_model
 from tests.support.runs import (
     LLAMA,
     assert_equal_to_rounding,

@@ -10,16 +10,16 @@ from transformers import modeling_flash_attention_utils as flash
 
 from d3ds.config.loading import load_config
 from d3ds.config.train import ModelConfig, TrainConfig
-from d3ds.data.samples import Collate, Sample
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.samples.sample import Collate, Sample
+from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.experimental.dynamic_loss import DynamicLoss, dynamic_weights
+from d3ds.job.job import Job
 from d3ds.loading.batches import MicroBatch
-from d3ds.train.job import Job
-from d3ds.train.loss import language_loss
-from d3ds.train.model import build_model, collate_for, load_architecture
+from d3ds.model.build import build_model, collate_for, load_architecture
+from d3ds.model.dry_run import rehearse
+from d3ds.model.loss import language_loss
 from d3ds.train.objectives import Objective
-from d3ds.train.rehearsal import rehearse
 from tests.support.runs import LLAMA, cli, write_chats, write_config
 from tests.support.sweep import pack
 

@@ -6,10 +6,10 @@ import torch
 
 import d3ds
 from d3ds.config.loading import load_config
-from d3ds.data.samples import collate
+from d3ds.data.samples.sample import collate
+from d3ds.job.job import Job
+from d3ds.model.build import build_model
 from d3ds.store.losses import LossLog, unpack_slices
-from d3ds.train.job import Job
-from d3ds.train.model import build_model
 from tests.support.runs import LLAMA, metrics_of, train_on_rank, write_chats, write_config
 
 

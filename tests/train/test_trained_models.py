@@ -12,15 +12,15 @@ from safetensors.torch import load_file, save_file
 
 from d3ds.config.loading import load_config
 from d3ds.config.train import ModelConfig
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.evaluation.subject import Subject
+from d3ds.job.job import Job
+from d3ds.model.build import build_model, load_architecture
+from d3ds.model.export import write_model
+from d3ds.model.lora import untrained_rows
+from d3ds.model.parameters import Choices
 from d3ds.run import manifest
-from d3ds.train.export import write_model
-from d3ds.train.job import Job
-from d3ds.train.lora import untrained_rows
-from d3ds.train.model import build_model, load_architecture
-from d3ds.train.parameters import Choices
 from tests.support.runs import LLAMA, metrics_of, train_on_rank, write_config, write_records
 from tests.support.tiny_models import save_tiny_model
 
@@ -211,7 +211,7 @@ def train_as_the_releases_did(config, *changes):
     """They grouped by the number of axes alone, and did not use `rope_theta`."""
     with (
         mock.patch.object(Choices, "of", lambda *_: Choices()),
-        mock.patch("d3ds.train.model.keywords_for", lambda *_, **__: {}),
+        mock.patch("d3ds.model.build.keywords_for", lambda *_, **__: {}),
     ):
         return train_on_rank(config, *changes)
 

@@ -11,11 +11,11 @@ import zarr
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from d3ds.config.loading import load_config
-from d3ds.data.samples import collate
+from d3ds.data.samples.sample import collate
+from d3ds.job.job import Job
+from d3ds.model.build import build_model
 from d3ds.order.shuffle import Shuffle
 from d3ds.policies.solvers import cost
-from d3ds.train.job import Job
-from d3ds.train.model import build_model
 from tests.support.runs import (
     GPT2,
     LLAMA,

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import d3ds
-from d3ds.data.tokenizer import load_tokenizer
+from d3ds.data.tokens.tokenizer import load_tokenizer
 from tests.support.engines import logged_messages
 from tests.support.runs import LLAMA, cli, train_on_rank, write_config, write_records
 from tests.watch.reference import gradient_of, projected

@@ -10,7 +10,7 @@ import yaml
 import d3ds
 from d3ds.config.loading import load_config
 from d3ds.errors import D3dsError
-from d3ds.train.job import Job
+from d3ds.job.job import Job
 from tests.support.runs import (
     LLAMA,
     assert_equal_to_rounding,

@@ -9,7 +9,7 @@ from d3ds.data.chat.conversations import Conversation
 from d3ds.data.chat.marks import Marked, Stretch
 from d3ds.data.chat.probes import ANSWER, CALL, MARK, QUESTION, RESULT, probe
 from d3ds.data.chat.template import ChatTemplate, Span, shared_length
-from d3ds.data.records import BrokenRecord
+from d3ds.data.readers.records import BrokenRecord
 
 
 class LeadIn(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any
 
 from d3ds.data.chat.probes import ANSWER, QUESTION, RESULT, SYSTEM, calling, probe
 from d3ds.data.chat.template import ChatTemplate
-from d3ds.data.records import BrokenRecord, map_values
+from d3ds.data.readers.records import BrokenRecord, map_values
 
 ESCAPE = "~d3ds^"
 """Plain ASCII, so that a template's `tojson` leaves it as it is."""

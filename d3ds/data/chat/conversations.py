@@ -17,7 +17,14 @@ from d3ds.data.chat.turns import (
     tools_in,
 )
 from d3ds.data.chat.unread import is_material, is_quoted, refuse_unread, unread_content
-from d3ds.data.records import BrokenRecord, Record, is_missing, kind_of, unpacked, with_plain_names
+from d3ds.data.readers.records import (
+    BrokenRecord,
+    Record,
+    is_missing,
+    kind_of,
+    unpacked,
+    with_plain_names,
+)
 
 _PREFERENCES = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
 SHAPES = (

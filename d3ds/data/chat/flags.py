@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from d3ds.data.records import BrokenRecord, Record, plain_name
+from d3ds.data.readers.records import BrokenRecord, Record, plain_name
 
 _TRAIN_FLAGS = ("train", "training", "trainable", "kto_tag")
 _WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask")

@@ -14,7 +14,7 @@ from d3ds.data.chat.conversations import TOOL_FIELDS, Conversation
 from d3ds.data.chat.template import KEPT_THINK_END, ChatTemplate
 from d3ds.data.chat.turns import MESSAGE_KEYS, Message
 from d3ds.data.chat.unread import names_content
-from d3ds.data.records import BrokenRecord, map_values
+from d3ds.data.readers.records import BrokenRecord, map_values
 
 Kind = Literal["content", "reasoning", "think block", "call", "field", "tool", "option"]
 

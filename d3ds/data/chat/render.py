@@ -14,8 +14,8 @@ from d3ds.data.chat.probes import ANSWER, CALL, MARK, QUESTION, probe
 from d3ds.data.chat.template import Span
 from d3ds.data.chat.template_fallbacks import attempts_for, rewritten
 from d3ds.data.chat.turn_fields import fit_fields
-from d3ds.data.records import BrokenRecord, Record, checked_text
-from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.readers.records import BrokenRecord, Record, checked_text
+from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 
 _TRIMMED_FROM_HISTORY = {

@@ -12,7 +12,7 @@ from typing import Any
 from d3ds.data.chat.conversations import Conversation
 from d3ds.data.chat.probes import ANSWER, ARGUMENT, MARK, QUESTION, REASONING, RESULT, probe
 from d3ds.data.chat.turns import Message, as_json
-from d3ds.data.records import BrokenRecord
+from d3ds.data.readers.records import BrokenRecord
 
 Span = tuple[int, int]
 """The start and end of some characters in a text."""

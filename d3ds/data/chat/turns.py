@@ -5,7 +5,7 @@ import re
 from typing import Any, TypeGuard
 
 from d3ds.data.chat.flags import TURN_FLAGS, is_trained
-from d3ds.data.records import (
+from d3ds.data.readers.records import (
     BrokenRecord,
     Record,
     is_missing,

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from d3ds.data.chat.turns import ROLES, Message
-from d3ds.data.records import BrokenRecord, Record, is_missing, unpacked
+from d3ds.data.readers.records import BrokenRecord, Record, is_missing, unpacked
 
 _MATERIAL = "choice|option|ending|history|passage|document|context|ctx|table|image|video|audio"
 _SAID = """

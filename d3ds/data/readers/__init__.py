@@ -7,6 +7,7 @@ from typing import IO
 
 from d3ds.data.readers import json_files, tables
 from d3ds.data.readers.parquet import read_arrow, read_parquet
+from d3ds.data.readers.records import BrokenRecord, ReadOptions
 from d3ds.data.readers.streams import (
     COMPRESSED_SUFFIXES,
     BrokenFile,
@@ -16,7 +17,6 @@ from d3ds.data.readers.streams import (
     naming_faults,
     open_text,
 )
-from d3ds.data.records import BrokenRecord, ReadOptions
 from d3ds.data.remote.url import DataPath
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonlines")

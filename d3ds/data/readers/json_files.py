@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from d3ds.data.readers.streams import BrokenFile, Numbered, bounded_lines
-from d3ds.data.records import (
+from d3ds.data.readers.records import (
     MAX_RECORD_CHARS,
     TOO_DEEP,
     TOO_LONG,
@@ -15,6 +14,7 @@ from d3ds.data.records import (
     kind_of,
     within_depth,
 )
+from d3ds.data.readers.streams import BrokenFile, Numbered, bounded_lines
 
 _DECODER = json.JSONDecoder(strict=False)  # takes a raw tab inside a string
 _BLANK = (

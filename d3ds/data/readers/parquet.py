@@ -11,9 +11,9 @@ from typing import IO, Any
 
 from d3ds.data.chat.conversations import shape_of
 from d3ds.data.chat.unread import names_content
+from d3ds.data.readers.records import ReadOptions, plain_name
 from d3ds.data.readers.streams import BrokenFile, Numbered
 from d3ds.data.readers.tables import has_content, no_content, used_columns
-from d3ds.data.records import ReadOptions, plain_name
 from d3ds.extras import MissingExtraError, require
 
 _ROWS = 256

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from backports import zstd
 
-from d3ds.data.records import MAX_RECORD_CHARS, BrokenRecord, Record
+from d3ds.data.readers.records import MAX_RECORD_CHARS, BrokenRecord, Record
 from d3ds.errors import D3dsError
 from d3ds.files import encoding_of
 

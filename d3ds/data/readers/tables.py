@@ -10,14 +10,14 @@ from typing import IO
 
 from d3ds.console import counted
 from d3ds.data.chat.conversations import OPTIONAL_FIELDS, SHAPES
-from d3ds.data.readers.streams import BrokenFile, Numbered, bounded_lines
-from d3ds.data.records import (
+from d3ds.data.readers.records import (
     MAX_RECORD_CHARS,
     TOO_LONG,
     BrokenRecord,
     ReadOptions,
     plain_name,
 )
+from d3ds.data.readers.streams import BrokenFile, Numbered, bounded_lines
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 10

@@ -17,17 +17,17 @@ import numpy as np
 
 from d3ds.console import log
 from d3ds.data.digest import digest_of
-from d3ds.data.documents import PLACE
 from d3ds.data.readers import suffix_of
-from d3ds.data.records import EmptyShard, ReadOptions
+from d3ds.data.readers.records import EmptyShard, ReadOptions
+from d3ds.data.readers.sources import InputFiles
 from d3ds.data.remote.url import DataPath, Url
-from d3ds.data.sources import InputFiles
-from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.tokens.documents import PLACE
 from d3ds.data.tokens.flat import open_flat
 from d3ds.data.tokens.megatron import Index, read_index
 from d3ds.data.tokens.prepare import ORIGIN, prepare
 from d3ds.data.tokens.survey import Survey, survey
 from d3ds.data.tokens.token_file import PLACES, TokenFile, member, open_token_file
+from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 from d3ds.files import Lock, lock, partial_name, publish, sync, write_atomically, writing_to
 

@@ -17,14 +17,14 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from d3ds.console import log
-from d3ds.data.records import EmptyShard, ReadOptions
+from d3ds.data.readers.records import EmptyShard, ReadOptions
+from d3ds.data.readers.sources import InputFiles
 from d3ds.data.remote.url import Url
-from d3ds.data.sources import InputFiles
-from d3ds.data.tokenizer import Tokenizer, load_tokenizer
 from d3ds.data.tokens.cache import Busy, Cache
 from d3ds.data.tokens.prepare import usable_cores
 from d3ds.data.tokens.progress import showing_progress
 from d3ds.data.tokens.token_file import TokenFile
+from d3ds.data.tokens.tokenizer import Tokenizer, load_tokenizer
 from d3ds.errors import D3dsError
 
 Request = tuple[InputFiles, ReadOptions]

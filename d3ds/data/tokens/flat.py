@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from d3ds.data.digest import digest_of
-from d3ds.data.records import EmptyShard
+from d3ds.data.readers.records import EmptyShard
 from d3ds.data.remote.url import DataPath
 from d3ds.data.tokens.mapped import Array, array_in
 from d3ds.data.tokens.megatron import Index

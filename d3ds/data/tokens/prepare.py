@@ -15,17 +15,17 @@ from pathlib import Path
 import numpy as np
 
 from d3ds.console import log
-from d3ds.data.clutter import some_of
-from d3ds.data.documents import Document, DocumentReader
-from d3ds.data.records import EmptyShard, ReadOptions
+from d3ds.data.readers.ignored_files import some_of
+from d3ds.data.readers.records import EmptyShard, ReadOptions
+from d3ds.data.readers.sources import InputFiles
 from d3ds.data.remote.url import DataPath
-from d3ds.data.sources import InputFiles
-from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.tokens.documents import Document, DocumentReader
 from d3ds.data.tokens.flat import LONGEST_DOCUMENT, FlatIndex, open_flat
 from d3ds.data.tokens.progress import showing_progress
 from d3ds.data.tokens.token_file import TokenFile, open_token_file
 from d3ds.data.tokens.token_writer import Encoded, writing_tokens
-from d3ds.data.unique import UniqueReader
+from d3ds.data.tokens.tokenizer import Tokenizer
+from d3ds.data.tokens.unique import UniqueReader
 from d3ds.errors import D3dsError
 
 ORIGIN = "<input>"

@@ -12,12 +12,12 @@ from pydantic import BaseModel
 
 from d3ds import migrations
 from d3ds.console import counted, log
-from d3ds.data.records import EmptyShard
+from d3ds.data.readers.records import EmptyShard
 from d3ds.data.remote.url import DataPath, Url
-from d3ds.data.tokenizer import Tokenizer
 from d3ds.data.tokens.mapped import Array, array_in
 from d3ds.data.tokens.megatron import Index, read_index
 from d3ds.data.tokens.survey import QUICK, WHOLE, Measure, Seal, survey
+from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 
 VERSION = 3

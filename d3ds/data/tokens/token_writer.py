@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from d3ds.data.digest import digest_of
-from d3ds.data.documents import PLACE, Place
-from d3ds.data.tokenizer import Tokenizer
+from d3ds.data.tokens.documents import PLACE, Place
 from d3ds.data.tokens.megatron import write_index
 from d3ds.data.tokens.survey import QUICK, survey
 from d3ds.data.tokens.token_file import (
@@ -22,6 +21,7 @@ from d3ds.data.tokens.token_file import (
     member,
     surveyed_files,
 )
+from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 from d3ds.files import lock, partial_name, publish, sync, writing_to
 

@@ -1,0 +1,91 @@
+"""What a forward pass keeps for the backward pass, counted on a stand-in for the model."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from d3ds.config.train import ModelConfig
+from d3ds.data.samples.sample import Collate, Sample
+from d3ds.integrations.laying_out import width_of
+from d3ds.model.loss import language_loss
+from d3ds.model.meta_model import VOCABULARY, stand_in
+
+_MOST_TOKENS = 256
+_PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Bytes, for one pass."""
+
+    kept: float
+    """From the forward pass until the backward pass begins, without the logits."""
+    layer: float
+    """Those of the largest layer, whether they are kept or computed again."""
+
+
+def activations_of(
+    model: ModelConfig,
+    architecture: Any,
+    dtype: torch.dtype,
+    rows: int,
+    length: int,
+    seq_len: int,
+    has_fused_attention: bool,
+) -> Activations:
+    """Of `rows` sequences of `length` tokens. Fused attention keeps no matrix of scores."""
+    counted = (min(seq_len, _MOST_TOKENS) - 1) | 1  # odd, so that no width is taken for it
+    ids = np.arange(counted) % VOCABULARY
+    with torch.random.fork_rng(devices=[]), torch.enable_grad(), _WithoutProducts():
+        plain = model.model_copy(update={"activation_checkpointing": False})
+        network, _, layers = stand_in(plain, architecture, dtype)
+        with _saved_by_layer(network, list(layers)) as saved:
+            language_loss(network, Collate(0)([Sample(ids, ids)]))
+    by_layer: dict[Any, float] = defaultdict(float)
+    for layer, tensor in saved.values():
+        is_scores = tensor.ndim > 2 and tensor.shape[-2:] == (counted, counted)
+        if not (is_scores and has_fused_attention):
+            growth = (length / counted) ** (2 if is_scores else 1)
+            by_layer[layer] += rows * growth * tensor.untyped_storage().nbytes()
+    by_layer[None] -= rows * length * VOCABULARY * torch.float32.itemsize  # the stand-in's logits
+    inputs = rows * length * width_of(architecture) * dtype.itemsize
+    kept = by_layer[None] + sum(
+        count * (inputs if model.activation_checkpointing else by_layer[layer])
+        for layer, count in layers.items()
+    )
+    return Activations(kept, max((by_layer[layer] for layer in layers), default=0))
+
+
+@contextmanager
+def _saved_by_layer(network: Any, layers: list[Any]) -> Iterator[dict[int, tuple[Any, Any]]]:
+    """By address, each tensor that autograd saves inside, after the layer that does; or None."""
+    weights = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
+    saved: dict[int, tuple[Any, Any]] = {}
+    entered: list[Any] = [None]
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        if (address := tensor.untyped_storage().data_ptr()) not in weights:
+            saved.setdefault(address, (entered[-1], tensor))
+        return tensor.detach()
+
+    with ExitStack() as hooks, torch.autograd.graph.saved_tensors_hooks(note, lambda own: own):
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda own, _: entered.append(own)))
+            hooks.enter_context(layer.register_forward_hook(lambda *_: entered.append(None)))
+        yield saved
+
+
+class _WithoutProducts(TorchDispatchMode):
+    """Inside, matrix products are zeros. Only shapes count, and a wide model would take long."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket not in _PRODUCTS:
+            return func(*args, **kwargs or {})
+        left, right = args[-2:]
+        return left.new_zeros(*left.shape[:-1], right.shape[-1])

@@ -1,0 +1,212 @@
+"""`d3ds check`: what a config would do, worked out without a GPU."""
+
+from collections.abc import Collection
+from itertools import groupby, takewhile
+
+import numpy as np
+
+from d3ds.check.needs import Needs
+from d3ds.check.windows import first_wait, windows_of
+from d3ds.config.deepspeed import lookup
+from d3ds.config.run import RunConfig
+from d3ds.console import counted, table
+from d3ds.data.samples.parts import Part, TextPart
+from d3ds.data.samples.sample import IGNORED, Sample
+from d3ds.data.tokens.tokenizer import Tokenizer
+from d3ds.job.defaults import describe_recorded
+from d3ds.job.folder import RunFolder
+from d3ds.job.job import Job
+from d3ds.job.layout import predicted_layout, predicted_work
+from d3ds.job.rates import learning_rate, warmup_steps
+from d3ds.job.seq_len import document_lengths
+from d3ds.job.stages import Stage
+from d3ds.loading.layout import Layout
+from d3ds.order.steered import Steered
+from d3ds.run.retention import save_interval
+from d3ds.train.validation import validation_ids, validation_sources
+from d3ds.watch.keeping import describe_watch
+from d3ds.watch.steering import PROBE_SHARE
+
+_EXAMPLE_CHARACTERS = 1500
+_STEERED = "mix: those are the starting shares; steering will move them toward data.target"
+_COLUMNS = ("documents", "tokens", "samples", "share", "epochs", "truncated", "dropped", "skipped")
+
+
+def preview(
+    config: RunConfig, ranks: int, amend: bool, gpu_gb: float | None, logged: Collection[str]
+) -> str:
+    """`logged` collects the warnings that go to the log meanwhile, for the verdict to count."""
+    job = Job(config, ranks)
+    job.check()
+    folder = RunFolder(job, amend)
+    folder.check()
+    parameters = list(job.skeleton.parameters())
+    lines = [
+        f"model: {job.architecture.model_type}, {sum(p.numel() for p in parameters):,} parameters, "
+        f"{sum(p.numel() for p in parameters if p.requires_grad):,} trained, ZeRO-{job.zero_stage}",
+        f"tokenizer: {job.tokenizer.name}, {job.tokenizer.vocab_size:,} tokens",
+        f"output: {folder.path}" + (" (already finished)" if folder.is_finished() else ""),
+    ]
+    if kept := describe_recorded(config):
+        lines.append(kept)
+    if folder.amendment is not None:
+        lines.append(f"amendment: {folder.amendment.describe()}")
+    if config.stage_order == "influence":
+        lines.append("stages: shown as listed; influence will choose their order")
+    for stage in job.listed:
+        lines += ["", *_describe(job, stage)]
+    needs = Needs(job, gpu_gb)
+    lines += ["", *needs.describe(), *(f"not checked: {what}" for what in needs.unchecked())]
+    warnings = [*folder.warnings(), *needs.warnings]
+    lines += [f"warning: {warning}" for warning in warnings]
+    count = len({*warnings, *logged})
+    return "\n".join([*lines, "", _verdict(count, bool(job.cuts()), bool(needs.warnings))])
+
+
+def _verdict(warnings: int, has_cuts: bool, may_not_fit: bool) -> str:
+    if not warnings:
+        return "No problems found."
+    harms = ["data.seq_len cuts conversations short"] if has_cuts else []
+    harms += ["the run may not fit"] if may_not_fit else []
+    but = f", but {' and '.join(harms)}" if harms else ""
+    return f"The config is valid{but}. Read the {counted(warnings, 'warning')} above."
+
+
+def _describe(job: Job, stage: Stage) -> list[str]:
+    train, schedule = stage.config.train, stage.schedule
+    assert train.micro_batch_size is not None
+    passes = train.batch_size // (train.micro_batch_size * job.ranks)
+    windows = sum(count for _, count, _ in windows_of(stage))
+    share, longest = schedule.measured_share(train.batch_size), min(schedule.window, stage.steps)
+    cost = 1 + share * schedule.passes(train.batch_size, job.ranks, longest)
+    if isinstance(stage.order, Steered):
+        cost += PROBE_SHARE
+    method = f", probing {share:.0%} of the windows" if share < 1 else ""
+    valid = ", ".join(
+        f"{name} ({len(validation_ids(part, train.eval_samples)):,})"
+        for name, part in validation_sources(job).values()
+    )
+    example = _first_drawn(stage)
+    first_part, _ = stage.corpus.locate(example)
+    return [
+        *([f"stage {stage.name}"] if stage.name else []),
+        f"batch: {counted(train.batch_size, 'sequence')} = {counted(job.ranks, 'rank')} x "
+        f"{train.micro_batch_size} per micro-batch x {counted(passes, 'accumulation step')}, "
+        f"of up to {stage.config.data.seq_len} tokens",
+        *_ramp(stage),
+        _layout(job, stage),
+        f"steps: {stage.steps:,}, in {counted(windows, 'window')} of up to {schedule.window}; "
+        f"{stage.tokens():,} tokens",
+        _rates(job, stage),
+        f"checkpoints: every {counted(save_interval(stage.steps, train.checkpoint_every), 'step')}",
+        _sources(stage),
+        *([_STEERED] if stage.config.mix.steer else []),
+        f"validation samples: {valid or 'none'}",
+        f"schedule: {schedule.describe()}{method}; "
+        f"expected cost {cost:.2f} times plain training, counting model passes",
+        f"first plan: {first_wait(stage, job.ranks)}",
+        *([_watched(job, stage)] if schedule.watches else []),
+        f"example from {first_part.name}, with the trained tokens in [[ ]]:",
+        _example(stage.corpus[example], job.tokenizer),
+    ]
+
+
+def _ramp(stage: Stage) -> list[str]:
+    if not (ramp := stage.history[-1].ramp):
+        return []
+    first, (end, _) = ramp[0][1], ramp[-1]
+    return [
+        f"ramp: from {counted(first, 'sequence')}, in {counted(len(ramp), 'increase')}; "
+        f"the full batch from step {end + 1:,} on"
+    ]
+
+
+def _rates(job: Job, stage: Stage) -> str:
+    train = stage.config.train
+    if scheduler := lookup(job.deepspeed, "scheduler.type"):
+        settings = job.deepspeed_settings("fp32", on_gpu=False)
+        steps = lookup(settings, "scheduler.params.warmup_num_steps")
+        length = "" if steps is None else f"{counted(steps, 'step')}, "
+        return f"warm-up: {length}by the {scheduler} of {job.config.deepspeed}"
+    steps = warmup_steps(train, stage.steps)
+    text = f"warm-up: {counted(steps, 'step')}, to a learning rate of {train.lr:g}"
+    if steps >= stage.steps:
+        return f"{text}; training ends before that"
+    last = learning_rate(train, stage.steps, stage.steps)
+    return f"{text}; then {train.lr_schedule}" + (f", to {last:g}" if last != train.lr else "")
+
+
+def _layout(job: Job, stage: Stage) -> str:
+    layout, reason = predicted_layout(job, stage)
+
+    def described(layout: Layout) -> str:
+        return "padding {padding:.2f}, waiting {waiting:.2f}".format(
+            **predicted_work(job, stage, layout).ratios()
+        )
+
+    text = f"layout: {layout.mode}" + (f", since {reason}" if reason else "")
+    if layout.micro_batch_tokens:
+        text += f", in passes of up to {layout.micro_batch_tokens:,} positions"
+    text += f"; expected {described(layout)} times the least"
+    if layout.mode != "fixed":
+        text += f" (fixed: {described(Layout('fixed', layout.width))})"
+    return text
+
+
+def _watched(job: Job, stage: Stage) -> str:
+    sizes = stage.steps, stage.config.train.batch_size, len(stage.corpus.parts)
+    return describe_watch(job.skeleton, stage.config.schedule, *sizes)
+
+
+def _first_drawn(stage: Stage) -> int:
+    if stage.config.order.subset is not None:
+        return int(stage.allowed()[0])
+    removed = takewhile(lambda source: not source.drawable, stage.history[-1].sources)
+    return sum(source.samples for source in removed)
+
+
+def _sources(stage: Stage) -> str:
+    parts, draws = stage.corpus.parts, stage.draws()
+    if stage.config.order.subset is None:
+        used = [(part.stats.documents, part.stats.tokens) for part in parts]
+    else:
+        kept = stage.corpus.by_part(~stage.is_left_out())
+        used = [_kept_counts(part, marks) for part, marks in zip(parts, kept, strict=True)]
+    rows = [
+        [
+            part.name,
+            *(f"{count:,}" for count in (*counts, size)),
+            f"{drawn / sum(draws):.1%}",
+            f"{drawn / (size or len(part)):.2f}",
+            *(f"{n:,}" for n in (part.stats.truncated, part.stats.dropped, part.stats.skipped)),
+        ]
+        for part, counts, drawn, size in zip(parts, used, draws, stage.sizes(), strict=True)
+    ]
+    return table(["source", *_COLUMNS], rows)
+
+
+def _kept_counts(part: Part, is_kept: np.ndarray) -> tuple[int, int]:
+    """The documents that have a token in the kept samples, and the tokens of those samples."""
+    places = np.flatnonzero(is_kept)
+    if isinstance(part, TextPart):
+        seq_len = len(part[0].input_ids)
+        ends = np.cumsum(document_lengths(part.segments), dtype=np.int64)
+        starts = np.append(0, ends[:-1])
+        before_start = np.searchsorted(places, starts // seq_len)
+        up_to_end = np.searchsorted(places, (ends - 1) // seq_len, side="right")
+        return int((up_to_end > before_start).sum()), len(places) * seq_len
+    documents = tokens = 0
+    for sample in map(part.__getitem__, places.tolist()):
+        documents += 1 if sample.position_ids is None else int((sample.position_ids == 0).sum())
+        tokens += len(sample.input_ids)
+    return documents, tokens
+
+
+def _example(sample: Sample, tokenizer: Tokenizer) -> str:
+    is_trained = [False, *(sample.labels[1:] != IGNORED)]
+    text = ""
+    for trained, run in groupby(zip(is_trained, sample.input_ids, strict=True), lambda p: p[0]):
+        piece = tokenizer.decode([token for _, token in run])
+        text += f"[[{piece}]]" if trained else piece
+    half = _EXAMPLE_CHARACTERS // 2
+    return text if len(text) <= 2 * half else f"{text[:half]} ... {text[-half:]}"

@@ -1,0 +1,1 @@
+"""From token files to training samples: cutting, packing, masking and scoring them."""

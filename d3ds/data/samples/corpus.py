@@ -1,0 +1,194 @@
+"""From the sources of a config to one map-style dataset of samples."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from d3ds.config.data import DataConfig, SourceConfig
+from d3ds.console import log
+from d3ds.data.chat.flags import if_flag
+from d3ds.data.digest import digest_of
+from d3ds.data.readers.records import EmptyShard, ReadOptions
+from d3ds.data.readers.sources import find_shards
+from d3ds.data.samples.copies import HeldOut, without_copies
+from d3ds.data.samples.parts import ChatPart, Concatenation, Part, Segment, Stats, TextPart
+from d3ds.data.samples.sample import Sample, across
+from d3ds.data.tokens.cache import Cache
+from d3ds.data.tokens.cache_workers import Request, open_shards
+from d3ds.data.tokens.prepare import mixed_kinds
+from d3ds.data.tokens.token_file import TokenFile, warn_of_notes
+from d3ds.data.tokens.tokenizer import Tokenizer
+from d3ds.errors import D3dsError
+
+__all__ = ["Corpus", "Part", "Stats", "open_parts"]
+
+
+class Corpus:
+    """The samples of several parts, numbered one part after another."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = list(parts)
+        self.fingerprint = digest_of([part.fingerprint for part in parts])
+        self._samples = Concatenation(map(len, parts))
+        self.is_remote = any(part.is_remote for part in parts)
+
+    def __len__(self) -> int:
+        return self._samples.total
+
+    def __getitem__(self, index: int) -> Sample:
+        part, place = self.locate(index)
+        return part[place]
+
+    def fetch_ahead(self, index: int) -> None:
+        part, place = self.locate(index)
+        part.fetch_ahead(place)
+
+    @property
+    def sources(self) -> list[tuple[str, int]]:
+        """Each one's name and number of samples."""
+        return [(part.name, len(part)) for part in self.parts]
+
+    def locate(self, index: int) -> tuple[Part, int]:
+        which, place = self._samples.locate(index)
+        return self.parts[which], place
+
+    def lengths(self, ids: np.ndarray) -> np.ndarray:
+        return across([part.lengths for part in self.parts], self._samples.ends, ids)
+
+    def part_of(self, index: int) -> int:
+        return self._samples.locate(index)[0]
+
+    def parts_of(self, ids: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._samples.ends, ids, side="right")
+
+    def by_part(self, per_sample: np.ndarray) -> list[np.ndarray]:
+        return np.split(per_sample, np.cumsum([len(part) for part in self.parts])[:-1])
+
+
+def open_parts(
+    sources: list[SourceConfig],
+    settings: DataConfig,
+    tokenizer: Tokenizer,
+    *,
+    vocab_size: int,
+    held_out: Iterable[Part] = (),
+) -> list[Part]:
+    """One part for each name, in the order of first mention. `vocab_size` is the model's."""
+    cache = Cache(settings.cache)
+    held = [segment for part in held_out for segment in part.segments]
+    entries = open_segments(sources, settings, tokenizer, held)
+    by_name: dict[str, list[Segment]] = defaultdict(list)
+    for name, segment in (item for entry in entries for item in entry):
+        segment.file.check_ids(0, segment.domain.highest_id, vocab_size)
+        by_name[name].append(segment)
+    parts = {name: _part(name, by_name[name], settings, vocab_size, cache) for name in by_name}
+    _share_weights(sources, entries, parts, by_name)
+    return list(parts.values())
+
+
+def open_segments(
+    sources: list[SourceConfig],
+    settings: DataConfig,
+    tokenizer: Tokenizer,
+    held_out: Iterable[Segment] = (),
+) -> list[list[tuple[str, Segment]]]:
+    """For each entry, its segments with their sources' names. Tokenises what is not cached yet.
+
+    Copies, and the files of `held_out`, are left out. Any number of processes may call this at
+    once, and share the work.
+    """
+    cache, held = Cache(settings.cache), HeldOut(held_out)
+    scores = if_flag(settings.score_field)  # no other name changes the tokens
+    requests = []
+    for source in sources:  # all are found first, so that a typo fails before hours of work
+        options = ReadOptions(source.text_field, source.domain_field, settings.skip_broken, scores)
+        shards = find_shards(source, "train" if sources is settings.train else None)
+        requests.append(held.removed_from([(shard, options) for shard in shards]))
+    files: dict[Request, TokenFile | EmptyShard] = {}
+
+    def open_new() -> None:
+        """A folder of text that has lost a file is a new shard."""
+        new = [request for own in requests for request in own if request not in files]
+        files.update(open_shards(new, tokenizer, cache))
+
+    open_new()
+    requests = [held.removed_from(own, files) for own in requests]
+    open_new()
+    requests = without_copies(requests, files)
+    open_new()
+    for request, file in files.items():
+        if isinstance(file, TokenFile) and (settings.separate_documents or file.mask is not None):
+            files[request] = cache.with_index_on_disk(file)
+    entries = [
+        list(_named_segments(source, own, files))
+        for source, own in zip(sources, requests, strict=True)
+    ]
+    for source, own, entry in zip(sources, requests, entries, strict=True):
+        opened = [files[request] for request in own]
+        warn_of_notes(source.path, (file for file in opened if isinstance(file, TokenFile)))
+        for empty in (file for file in opened if isinstance(file, EmptyShard)):
+            if not any(entries) or (source.weight is not None and not entry):
+                raise empty
+            log.warning("%s, and is left out", empty)
+    return entries
+
+
+def _named_segments(
+    source: SourceConfig, requests: list[Request], files: dict[Request, TokenFile | EmptyShard]
+) -> Iterator[tuple[str, Segment]]:
+    for shard, options in requests:
+        file = files[shard, options]
+        if isinstance(file, EmptyShard):
+            continue
+        for domain in file.domains:
+            if source.domain_field and domain.name is None:
+                raise D3dsError(
+                    f"{file.origin}: this token file has no domains for `domain_field` to pick. "
+                    "Write it with `d3ds prepare --domain-field`"
+                )
+            name = source.name or domain.name or shard.name
+            if source.name and source.domain_field:
+                name = f"{source.name}/{domain.name}"
+            yield name, Segment(file, domain, shard, options)
+
+
+def _part(
+    name: str, segments: list[Segment], settings: DataConfig, vocab_size: int, cache: Cache
+) -> Part:
+    origins = {segment.file.mask is not None: segment.file.origin for segment in segments}
+    if len(origins) > 1:
+        raise mixed_kinds(text=origins[False], conversations=origins[True])
+    part: Part
+    if True in origins:
+        part = ChatPart(name, segments, settings.seq_len, settings.packing, cache)
+        problem = f"none of its {part.stats.dropped:,} conversations has an answer within"
+    else:
+        part = TextPart(name, segments, settings.seq_len, vocab_size, settings.separate_documents)
+        problem = f"its {part.stats.tokens:,} tokens are too few for one sample of"
+    if len(part) == 0:
+        raise D3dsError(
+            f"{segments[0].file.origin} (source '{name}'): {problem} "
+            f"data.seq_len = {settings.seq_len} tokens"
+        )
+    return part
+
+
+def _share_weights(
+    sources: list[SourceConfig],
+    entries: list[list[tuple[str, Segment]]],
+    parts: dict[str, Part],
+    by_name: dict[str, list[Segment]],
+) -> None:
+    """Divide each entry's weight by samples. Where entries share a part, tokens apportion it."""
+    samples_per_token = {
+        name: len(part) / sum(segment.domain.tokens for segment in by_name[name])
+        for name, part in parts.items()
+    }
+    for source, entry in zip(sources, entries, strict=True):
+        if source.weight is None:
+            continue
+        samples = [(name, samples_per_token[name] * s.domain.tokens) for name, s in entry]
+        total = sum(count for _, count in samples)
+        for name, count in samples:
+            parts[name].weight = (parts[name].weight or 0.0) + source.weight * (count / total)

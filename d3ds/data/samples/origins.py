@@ -1,0 +1,191 @@
+"""From a sample to the files and lines of its documents, and back.
+
+Beside each token file in the cache lies a table with the place of each document. It holds a file's
+number in its shard and no path, so a moved or copied file shares the entry and keeps its own name.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from d3ds.data.remote.url import real_name
+from d3ds.data.samples.packing import NEIGHBOURHOOD
+from d3ds.data.samples.parts import ChatPart, Concatenation, Part, Segment
+from d3ds.data.tokens.documents import PLACE, Place
+from d3ds.data.tokens.flat import FlatIndex
+from d3ds.data.tokens.mapped import MappedArray
+from d3ds.data.tokens.token_file import PLACES, member
+
+
+class Origin(NamedTuple):
+    """Where a document begins."""
+
+    file: str
+    line: int
+    """From 1. In Parquet and Arrow it is the row. In a token file it is the document's number or,
+    where that has no index, the number of the document's first token."""
+    item: int = 1
+    """From 1, among the records that begin on that line, as in a JSON array on one line."""
+
+    def as_json(self) -> dict[str, Any]:
+        fields = {"file": self.file, "line": self.line}
+        return fields | {"item": self.item} if self.item > 1 else fields
+
+
+class Piece(NamedTuple):
+    """Tokens `start` to `stop` of a part's sample, which are all of one document."""
+
+    sample: int
+    start: int
+    stop: int
+    origin: Origin
+
+
+class Origins:
+    """Looks up the documents of one part's samples by bisection, without reading its files."""
+
+    def __init__(self, part: Part) -> None:
+        self._part = part
+        self._segments = [
+            (_FlatDocuments if segment.shard.is_flat else _Documents)(segment)
+            for segment in part.segments
+        ]
+
+    def in_sample(self, sample: int) -> list[Piece]:
+        """In the order of their tokens. `sample` is numbered within the part."""
+        if isinstance(self._part, ChatPart):
+            return list(self._conversations_in(self._part, sample))
+        seq_len, pieces, start = self._part.seq_len, [], 0
+        while start < seq_len:
+            which, token = self._tokens.locate(sample * seq_len + start)
+            documents = self._segments[which]
+            number = documents.holding_token(token)
+            stop = min(seq_len, start + documents.end(number) - token)
+            pieces.append(Piece(sample, start, stop, documents.origin(number)))
+            start = stop
+        return pieces
+
+    def of_document(self, origin: Origin) -> list[Piece] | None:
+        """The pieces of samples that a document fills. None if the part has no such document.
+
+        The list is empty for one that no sample holds, such as a text after the last full sample.
+        """
+        found: list[Piece] | None = None
+        for which, file in self._files.get(real_name(origin.file), ()):
+            number = self._segments[which].find(Place(file, origin.line, origin.item))
+            if number is not None:
+                found = (found or []) + self._pieces_of(which, number)
+        return found
+
+    def reads(self, file: str) -> bool:
+        """Whether `file` is one of the part's, by any path to it."""
+        return real_name(file) in self._files
+
+    @cached_property
+    def _files(self) -> dict[str, list[tuple[int, int]]]:
+        """For each file, its segments and its number in each."""
+        found = defaultdict(list)
+        for which, (_, _, shard, _) in enumerate(self._part.segments):
+            for number, path in enumerate(shard.files):
+                found[real_name(path)].append((which, number))
+            if not shard.files:
+                for suffix in ("", ".bin", ".idx"):
+                    found[real_name(member(shard.origin, suffix))].append((which, 0))
+        return found
+
+    @cached_property
+    def _tokens(self) -> Concatenation:
+        return Concatenation(segment.domain.tokens for segment in self._part.segments)
+
+    def _conversations_in(self, part: ChatPart, sample: int) -> Iterator[Piece]:
+        which, place = part._samples.locate(sample)
+        documents, start = self._segments[which], 0
+        for number in part._tables[which][place]:
+            length = min(documents.end(number) - documents.start(number), part.seq_len)
+            yield Piece(sample, start, start + length, documents.origin(number))
+            start += length
+
+    def _pieces_of(self, which: int, number: int) -> list[Piece]:
+        part, documents = self._part, self._segments[which]
+        origin = documents.origin(number)
+        if isinstance(part, ChatPart):
+            table, among = part._tables[which], number // NEIGHBOURHOOD
+            first = bisect_left(table.members[:], among, key=lambda n: n // NEIGHBOURHOOD)
+            at = first + np.flatnonzero(table.members[first : first + NEIGHBOURHOOD] == number)
+            if not len(at):
+                return []
+            sample = part._samples._starts[which] + bisect_right(table.bounds[:], at[0]) - 1
+            return [piece for piece in self.in_sample(sample) if piece.origin == origin]
+        seq_len, before = part.seq_len, self._tokens._starts[which]
+        start, stop = before + documents.start(number), before + documents.end(number)
+        return [
+            Piece(n, max(start - n * seq_len, 0), min(stop - n * seq_len, seq_len), origin)
+            for n in range(start // seq_len, min(-(-stop // seq_len), len(part)))
+            if stop > start
+        ]
+
+
+class _Documents:
+    """The documents of one segment, numbered from 0: where each lies in the tokens and files."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+        self._file, self._shard = segment.file, segment.shard
+        self._first, self._numbers = segment.domain.first_document, range(segment.domain.documents)
+
+    def start(self, number: int) -> int:
+        """Among the segment's tokens. Another tool's document may be of several sequences."""
+        sequence = int(self._file.index.documents[self._first + number])
+        return self._file.index.first_token(sequence) - self._segment.domain.first_token
+
+    def end(self, number: int) -> int:
+        return self.start(number + 1)
+
+    def holding_token(self, token: int) -> int:
+        return bisect_right(self._numbers, token, key=self.start) - 1
+
+    def origin(self, number: int) -> Origin:
+        file, line, item = self._place(number)
+        return Origin(str(self._shard.contents[file].absolute()), line, item)
+
+    def find(self, place: Place) -> int | None:
+        number = bisect_left(self._numbers, place, key=self._place)
+        return number if number in self._numbers and self._place(number) == place else None
+
+    def _place(self, number: int) -> Place:
+        if not self._shard.files:
+            return Place(0, self._first + number + 1, 1)
+        return Place(*self._places[self._first + number].tolist())
+
+    @cached_property
+    def _places(self) -> MappedArray:
+        path, count = self._file.tokens.path.with_suffix(PLACES), len(self._file.index.lengths)
+        assert isinstance(path, Path)  # in the cache
+        return MappedArray(path, PLACE, count)
+
+
+class _FlatDocuments(_Documents):
+    """Counting them would read the whole file, so a document goes by its first token."""
+
+    @property
+    def _index(self) -> FlatIndex:
+        return cast(FlatIndex, self._file.index)
+
+    def start(self, number: int) -> int:
+        return number
+
+    def end(self, number: int) -> int:
+        return self._index.document_end(number)
+
+    def holding_token(self, token: int) -> int:
+        return self._index.document_start(token)
+
+    def find(self, place: Place) -> int | None:
+        token = place.line - 1
+        is_inside = place.item == 1 and token < self._segment.domain.tokens
+        return token if is_inside and self.holding_token(token) == token else None

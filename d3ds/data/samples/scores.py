@@ -1,0 +1,155 @@
+"""A number for each sample: from the text, from the records, or from a file.
+
+Files hold one array for each source, under the source's fingerprint. So they follow the data
+through moves, mixtures and stages, and never pass for those of other data.
+"""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from d3ds import migrations
+from d3ds.config.order import OrderConfig
+from d3ds.data.digest import digest_of
+from d3ds.data.samples.corpus import Corpus
+from d3ds.data.samples.parts import Part, Segment, TextPart
+from d3ds.data.samples.prefetch import fetching_ahead
+from d3ds.data.tokens.cache import Cache
+from d3ds.data.tokens.tokenizer import Tokenizer
+from d3ds.data.tokens.unique import UniqueReader
+from d3ds.errors import D3dsError
+from d3ds.files import check_version, write_atomically, writing_to
+
+FORMAT_VERSION = 2
+TEXT_SCORES = ("length", "compression")
+_CHECKSUM = "checksum-"
+
+
+def text_score(method: str, part: Part, index: int, tokenizer: Tokenizer) -> float:
+    """`compression` is the compressed size over the size: higher for text that is more complex."""
+    ids = part[index].input_ids
+    if method == "length":
+        return len(ids)
+    text = tokenizer.decode(ids).encode()
+    return len(zlib.compress(text, wbits=-15)) / max(len(text), 1)
+
+
+def scores_for(
+    parts: Sequence[Part], settings: OrderConfig, tokenizer: Tokenizer, cache: Cache
+) -> np.ndarray:
+    """Of the parts' samples in a row. NaN stands for one that was not scored."""
+    name = settings.score or ""
+    if settings.score_field is None and name not in TEXT_SCORES:
+        return read_per_sample(Path(name), "scores", parts)
+
+    def compute(part: Part) -> np.ndarray:
+        if settings.score_field is None:
+            ids = fetching_ahead(part, range(len(part)))
+            return np.array([text_score(name, part, index, tokenizer) for index in ids], float)
+        by_document = [_field_scores(s, settings.score_field, tokenizer) for s in part.segments]
+        return part.per_sample(by_document)
+
+    def cached(part: Part) -> np.ndarray:
+        files = [cache.content_of(s.shard) for s in part.segments if settings.score_field]
+        key = digest_of(part.fingerprint, name, settings.score_field, files)
+
+        def load(path: Path) -> np.ndarray | None:
+            try:
+                return read_per_sample(path, "scores", [part])
+            except D3dsError:
+                return None
+
+        return cache.once(
+            f"scores/{key}",
+            load,
+            lambda path: write_per_sample(path, "scores", [part], compute(part)),
+        )
+
+    return np.concatenate([cached(part) for part in parts])
+
+
+def _field_scores(segment: Segment, field: str, tokenizer: Tokenizer) -> np.ndarray:
+    if not segment.shard.files:
+        raise D3dsError(
+            f"order.score_field: {segment.shard.origin} is a token file, with no fields"
+        )
+    documents = UniqueReader(tokenizer, segment.options, lambda _: None, field).read(segment.shard)
+    return np.array([d.score for d in documents if d.domain == segment.domain.name])
+
+
+def write_per_sample(path: Path, kind: str, parts: Sequence[Part], values: np.ndarray) -> None:
+    pieces = Corpus(parts).by_part(values)
+    arrays: dict[str, Any] = {
+        part.fingerprint: piece for part, piece in zip(parts, pieces, strict=True)
+    }
+    arrays |= {_CHECKSUM + part.fingerprint: own for part in parts if (own := part.checksum())}
+    content = io.BytesIO()
+    np.savez(content, allow_pickle=False, format_version=FORMAT_VERSION, kind=kind, **arrays)
+    with writing_to(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content.getvalue())
+
+
+def read_per_sample(path: Path, kind: str, parts: Sequence[Part]) -> np.ndarray:
+    """`kind` is `scores` or `selection`. A bare `.npy` must cover exactly these parts."""
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if not isinstance(loaded, np.ndarray):
+            with loaded:
+                loaded = _from_archive(path, kind, parts, loaded)
+    except OSError as error:
+        raise D3dsError(f"cannot read the {kind} in {path}: {error.strerror}") from None
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise D3dsError(f"{path} is damaged, or is no .npz or .npy file") from None
+    size = sum(map(len, parts))
+    if loaded.shape != (size,) or loaded.dtype.kind not in "biuf":
+        raise D3dsError(f"{path} holds {loaded.dtype} of shape {loaded.shape}, not {size} numbers")
+    return as_selection(loaded, str(path)) if kind == "selection" else loaded.astype(np.float64)
+
+
+def as_selection(values: np.ndarray, origin: str) -> np.ndarray:
+    """Scores or sample ids would count as true almost everywhere, and so keep all samples."""
+    if values.dtype != bool and not np.isin(values, (0, 1)).all():
+        raise D3dsError(
+            f"{origin} holds other numbers than 0 and 1, so it is no selection. Give true or false "
+            "for each sample; `d3ds select --scores` makes that of scores"
+        )
+    return values.astype(bool)
+
+
+def _from_archive(
+    path: Path, kind: str, parts: Sequence[Part], archive: np.lib.npyio.NpzFile
+) -> np.ndarray:
+    header = {key: archive[key].item() for key in ("format_version", "kind") if key in archive}
+    check_version(path, header, FORMAT_VERSION)
+    if header.get("kind") != kind:
+        raise D3dsError(f"{path} holds {header.get('kind')}, not {kind}")
+    return np.concatenate([_of_part(path, part, archive) for part in parts])
+
+
+def _of_part(path: Path, part: Part, archive: np.lib.npyio.NpzFile) -> np.ndarray:
+    name = next((name for name in _names_of(part) if name in archive), None)
+    if name is None:
+        raise D3dsError(
+            f"{path} has nothing for the source '{part.name}': it was made for other data, "
+            "another tokenizer or another seq_len, or by an earlier d3ds whose tokens differ"
+        )
+    if _CHECKSUM + name in archive and part.checksum() not in (
+        None,
+        archive[_CHECKSUM + name].item(),
+    ):
+        raise D3dsError(f"the source '{part.name}' has been edited since {path} was made")
+    return np.asarray(archive[name])
+
+
+def _names_of(part: Part) -> Iterator[str]:
+    """A run of the first release keeps its own names for sources. Files under either name fit."""
+    yield part.fingerprint
+    if isinstance(part, TextPart):
+        yield part.fingerprint_of([segment.domain.digest for segment in part.segments])
+        yield migrations.sampled_fingerprint(part)

@@ -1,0 +1,184 @@
+"""From the records of files to texts that are ready for the tokenizer."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import IO, NamedTuple, cast
+
+import numpy as np
+
+from d3ds.console import log
+from d3ds.data.chat.conversations import shape_of
+from d3ds.data.chat.flags import RECORD_FLAGS, rejecting_flag, without_flags
+from d3ds.data.chat.render import ChatFormat
+from d3ds.data.chat.template import Span
+from d3ds.data.readers import TEXT_DOCUMENT_CHARS, Reader
+from d3ds.data.readers.records import (
+    BrokenRecord,
+    EmptyShard,
+    ReadOptions,
+    Record,
+    domain_of,
+    field,
+    plain_name,
+    score_of,
+    text_of,
+    with_plain_names,
+)
+from d3ds.data.readers.sources import InputFiles
+from d3ds.data.remote.url import DataPath, Url
+from d3ds.data.tokens.tokenizer import Tokenizer
+from d3ds.errors import D3dsError
+
+MAX_DOMAINS = 1000
+_WARNINGS = 10
+_FILES_AHEAD = 16
+
+
+class Place(NamedTuple):
+    """Where a record begins: the file's number in its shard, and then as in `Origin`."""
+
+    file: int
+    line: int
+    item: int
+
+
+PLACE = np.dtype([("file", "<u4"), ("line", "<u8"), ("item", "<u4")])
+
+
+class Document(NamedTuple):
+    """One text or conversation, ready for the tokenizer."""
+
+    domain: str | None
+    text: str
+    spans: list[Span] | None
+    """The characters to train on, in a conversation. None for plain text."""
+    place: Place
+    score: float | None = None
+
+
+class DocumentReader:
+    """Reads shards one after another, and counts the records that it leaves out."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        options: ReadOptions,
+        advance: Callable[[int], None],
+        score_field: str | None = None,
+    ) -> None:
+        self._score_field = score_field
+        self._tokenizer, self._options, self._advance = tokenizer, options, advance
+        named = (options.text_field, options.domain_field, options.score_field)
+        self._not_flags = {plain_name(name) for name in named if name} & RECORD_FLAGS
+        self._domains: set[str] = set()
+        self._is_chat: bool | None = None
+        self._continues_rendered = False
+        self.dropped = self.skipped = 0
+        self.notes: Counter[str] = Counter()
+        """What the user should be warned of, and for how many conversations each holds."""
+        self.warnings: list[str] = []
+        """Kept with the tokens, since the process that reads may be one that shows none."""
+
+    def read(self, shard: InputFiles) -> Iterator[Document]:
+        found, skipped_before, dropped_before = False, self.skipped, self.dropped
+        for file, path in enumerate(shard.files):
+            if file + _FILES_AHEAD < len(shard.files) and isinstance(path, Url):
+                cast(Url, shard.files[file + _FILES_AHEAD]).fetch_ahead()
+            with _open(path) as raw:
+                for document in self._read_file(file, path, raw):
+                    found = True
+                    yield document
+        if not found:
+            if broken := self.skipped - skipped_before:
+                raise D3dsError(f"{shard.origin}: all {broken:,} records are broken")
+            cause = " to train on" if self.dropped > dropped_before else ""
+            raise EmptyShard(f"{shard.origin}: it is empty, with no text{cause}")
+
+    def _read_file(self, file: int, path: DataPath, raw: IO[bytes]) -> Iterator[Document]:
+        also = [*RECORD_FLAGS, *filter(None, [self._score_field])]
+        reader, done = Reader(path, raw, self._options, also), 0
+        self._is_chat, self._continues_rendered = None, False
+        place = Place(file, 0, 0)
+        for count, (number, record) in enumerate(reader):
+            place = Place(file, number, place.item + 1 if number == place.line else 1)
+            try:
+                document = self._document(record, place)
+            except BrokenRecord as error:
+                self._skip(f"{reader.place(number)}: {error}")
+                continue
+            if len(self._domains) > MAX_DOMAINS:
+                raise D3dsError(
+                    f"{reader.place(number)}: the field '{self._options.domain_field}' has more "
+                    f"than {MAX_DOMAINS:,} values, too many for domains"
+                )
+            if document.text and self._score_field and isinstance(record, dict):
+                try:  # never skipped: the tokens are made, and each document needs its score
+                    yield document._replace(score=score_of(record, self._score_field))
+                except BrokenRecord as error:
+                    raise D3dsError(f"{reader.place(number)}: {error}") from None
+            elif document.text:
+                yield document
+            else:
+                self.dropped += 1
+            if count % 256 == 0:
+                self._advance(raw.tell() - done)
+                done = raw.tell()
+        self._advance(path.stat().st_size - done)
+
+    def _document(self, record: Record | BrokenRecord, place: Place) -> Document:
+        if isinstance(record, BrokenRecord):
+            raise record
+        is_chat = self._is_chat
+        if is_chat is None:  # a file's first good record decides, so a stray field changes nothing
+            is_chat = self._starts_conversations(record)
+        fields, spans, domain = record, None, None
+        if self._not_flags:
+            fields = without_flags(record, self._not_flags, is_chat=is_chat)
+        if is_chat:
+            text, spans = self._chat_format.format_record(fields, self.notes)
+        else:
+            text = self._escaped(text_of(record, self._options.text_key))
+            text = "" if rejecting_flag(with_plain_names(fields), is_chat=False) else text
+        if self._options.domain_field:
+            self._domains.add(domain := domain_of(record, self._options.domain_field))
+        self._is_chat = is_chat
+        return Document(domain, text, spans, place)
+
+    def _escaped(self, text: str) -> str:
+        """Plain text whose control tokens stay text, unless a chat template has written it."""
+        control = self._tokenizer.control_tokens
+        is_rendered = self._continues_rendered or text.lstrip().startswith(control.tokens)
+        # A long text file comes in pieces, which begin and end anywhere.
+        self._continues_rendered = is_rendered and len(text) >= TEXT_DOCUMENT_CHARS
+        return text if is_rendered else control.escape_document(text)
+
+    def _starts_conversations(self, record: Record) -> bool:
+        if self._options.text_field:
+            return False
+        if field(record, "text") is None:  # then one that lacks a value is a broken conversation
+            return shape_of(dict.fromkeys(record, True)) is not None
+        if (shape := shape_of(record)) and field(record, "text"):
+            log.info("reading %s as a conversation, and not the field 'text'", " and ".join(shape))
+        return shape is not None
+
+    @cached_property
+    def _chat_format(self) -> ChatFormat:
+        return ChatFormat(self._tokenizer)
+
+    def _skip(self, problem: str) -> None:
+        if not self._options.skip_broken:
+            raise D3dsError(
+                f"{problem}. To skip such records, set skip_broken (--skip-broken)"
+            ) from None
+        self.skipped += 1
+        if self.skipped <= _WARNINGS:
+            log.warning("skipped %s", problem)
+            self.warnings.append(f"skipped {problem}")
+
+
+def _open(path: DataPath) -> IO[bytes]:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise D3dsError(f"cannot read {path}: {error.strerror}") from error

@@ -1,0 +1,1 @@
+"""A config with its defaults filled in, its files opened and its stages planned."""

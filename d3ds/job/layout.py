@@ -1,0 +1,90 @@
+"""The layout that a job's steps get, and what `d3ds check` predicts of it."""
+
+import math
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from d3ds.backends.base import Backend
+from d3ds.config.train import LayoutName, TrainConfig
+from d3ds.data.samples.parts import TextPart
+from d3ds.data.samples.sample import count_targets
+from d3ds.integrations.laying_out import choose_layout, width_of, with_router_loss
+from d3ds.job.job import Job
+from d3ds.job.stages import Stage
+from d3ds.loading.batches import Loader
+from d3ds.loading.layout import Layout, Passes, Work
+from d3ds.loading.unpadded import language_model_in, why_padding_is_needed
+
+_PREDICTED_SAMPLES = 100_000
+_PREDICTED_STEPS = 200
+
+
+def layout_name(job: Job, train: TrainConfig) -> LayoutName:
+    """`train.layout`, with `auto` made `fixed` where no other would be both equal and faster."""
+    name = with_router_loss(train.layout or "auto", job.architecture, train.micro_batch_tokens)
+    parts = (part for stage in job.as_new for part in stage.corpus.parts)
+    is_even = all(isinstance(part, TextPart) and not part.packed for part in parts)
+    return "fixed" if name == "auto" and is_even and train.micro_batch_tokens is None else name
+
+
+def loader_for(backend: Backend, job: Job, dataset: Any) -> Loader:
+    """For passes beside training, over samples of any stage. Every rank calls this."""
+    phases = job.phases.values()
+    train = min((phase.train for phase in phases), key=lambda t: t.micro_batch_tokens or np.inf)
+    longest = max(phase.data.seq_len for phase in phases)
+    bound = train.micro_batch_tokens and max(train.micro_batch_tokens, longest)
+    layout = choose_layout(backend, layout_name(job, train), bound, has_own_sample_loss=False)
+    return Loader(backend, dataset, job.collate, count_targets, layout=layout)
+
+
+def predicted_layout(job: Job, stage: Stage) -> tuple[Layout, str | None]:
+    """And why its samples are padded, if the model's classes say that they must be."""
+    train, reason = stage.config.train, None
+    name = layout_name(job, train)
+    if name in ("auto", "unpadded"):
+        attention = job.architecture._attn_implementation
+        reason = why_padding_is_needed(language_model_in(job.skeleton), attention)
+    mode = name if name != "auto" else "grouped" if reason else "unpadded"
+    return Layout(mode, width_of(job.architecture), train.micro_batch_tokens), reason
+
+
+def predicted_work(job: Job, stage: Stage, layout: Layout) -> Work:
+    works = (layout.work(*step) for step in _predicted_steps(job, stage, layout))
+    return reduce(Work.plus, works)
+
+
+class Pass(NamedTuple):
+    """One micro-batch on one rank."""
+
+    rows: int
+    length: int
+    """Of each row. Without padding there is one row, of all the samples."""
+    is_repeated: bool
+    """Whether a step has more passes than one, so that gradients wait through the next."""
+
+
+def largest_pass(job: Job, stage: Stage) -> Pass:
+    """The one with the most token positions."""
+    layout, _ = predicted_layout(job, stage)
+    shapes, most_passes = [], 1
+    for sizes, passes in _predicted_steps(job, stage, layout):
+        most_passes = max(most_passes, len(passes))
+        is_joined = layout.mode == "unpadded" and not layout.is_in_turn(sizes)
+        for tokens in (sizes[part, 0] for parts in passes for part in parts if len(part)):
+            shapes.append((1, tokens.sum()) if is_joined else (len(tokens), tokens.max()))
+    rows, length = max(shapes, key=math.prod)
+    return Pass(rows, int(length), most_passes > 1)
+
+
+def _predicted_steps(job: Job, stage: Stage, layout: Layout) -> Iterator[tuple[np.ndarray, Passes]]:
+    """The sizes and passes of the stage's first steps after any amendment or ramp, as drawn."""
+    train = stage.config.train
+    assert train.micro_batch_size is not None
+    steps = min(stage.steps, _PREDICTED_STEPS, _PREDICTED_SAMPLES // train.batch_size + 1)
+    first = max([stage.history[-1].drawn_from, *(end for end, _ in stage.drawing.ramp)])
+    for drawn in stage.drawing.batches(first, first + steps):
+        sizes = stage.corpus.lengths(drawn[: train.batch_size])
+        yield sizes, layout.arrange(sizes, job.ranks, train.micro_batch_size)

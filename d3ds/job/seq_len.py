@@ -1,0 +1,124 @@
+"""The length of a sample where a config names none, and what a length cuts off."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from d3ds.config.data import DataConfig
+from d3ds.config.deepspeed import lookup
+from d3ds.config.run import RunConfig, StageConfig
+from d3ds.data.samples.corpus import open_segments
+from d3ds.data.samples.parts import ChatPart, Part, Segment
+from d3ds.data.tokens.tokenizer import Tokenizer
+from d3ds.errors import D3dsError
+from d3ds.job.deepspeed_json import fixed_by
+
+_MOST_CUT = 0.01
+_TOKENS_IN_A_PASS = 4096
+
+
+def has_seq_len(phase: StageConfig) -> bool:
+    return "seq_len" in phase.data.model_fields_set
+
+
+def with_seq_len(config: RunConfig, tokenizer: Tokenizer, positions: int | None) -> RunConfig:
+    """Give each stage without one the longest conversation, up to the model's `positions`.
+
+    Stages with conversations share one length, since a source keeps its place from stage to stage
+    only while it is cut the same way. A stage of plain text gets the schema's default.
+    """
+    for_text, needed = DataConfig.model_fields["seq_len"].default, {}
+    for phase in (phase for phase in config.phases if not has_seq_len(phase)):
+        segments = _segments_read_by(phase, config, tokenizer)
+        if chats := [segment for segment in segments if segment.file.mask is not None]:
+            lengths = document_lengths(chats)
+            _refuse_many_cuts(lengths, positions, config, phase.name)
+            has_text = len(chats) < len(segments)
+            needed[phase.name] = max(int(lengths.max()), for_text if has_text else 2)
+    phases = []
+    for phase in config.phases:
+        length = max(needed.values()) if phase.name in needed else for_text
+        data = phase.data.model_copy(update={"seq_len": min(length, positions or length)})
+        phases.append(phase if has_seq_len(phase) else phase.model_copy(update={"data": data}))
+    return config.with_phases(phases)
+
+
+def with_bounded_passes(config: RunConfig, written: RunConfig, in_json: Any) -> RunConfig:
+    """Bound a pass by tokens where neither its samples' length nor their number was `written`.
+
+    Else a few long conversations could put 8 times the model's context into one pass.
+    """
+    passes = lookup(in_json, "gradient_accumulation_steps")
+    if "micro_batch_size" in fixed_by(in_json) or passes not in (None, "auto"):
+        return config
+    phases = []
+    for phase, given in zip(config.phases, written.phases, strict=True):
+        train, bound = phase.train, max(phase.data.seq_len, _TOKENS_IN_A_PASS)
+        is_chosen = has_seq_len(given) or given.train.micro_batch_size or train.micro_batch_tokens
+        is_large = (train.micro_batch_size or 1) * phase.data.seq_len > bound
+        if is_large and not is_chosen and train.layout != "fixed":
+            train = train.model_copy(update={"micro_batch_tokens": bound})
+        phases.append(phase.model_copy(update={"train": train}))
+    return config.with_phases(phases)
+
+
+def describe_cuts(parts: Iterable[Part], key: str) -> list[str]:
+    """A line for each source under the config's `key` that `seq_len` takes tokens from."""
+    lines = []
+    for part in parts:
+        if not isinstance(part, ChatPart) or not (part.stats.truncated or part.stats.dropped):
+            continue
+        lengths, cut = document_lengths(part.segments), part.stats.truncated
+        if too_long := int((lengths > part.seq_len).sum()):  # one with no answer is dropped too
+            lines.append(
+                f"data.seq_len = {part.seq_len} is too short for '{part.name}' in {key}: of its "
+                f"{len(lengths):,} conversations, {cut:,} lose their end and {too_long - cut:,} "
+                f"are left out. The longest has {lengths.max():,} tokens"
+            )
+    return lines
+
+
+def _segments_read_by(phase: StageConfig, config: RunConfig, tokenizer: Tokenizer) -> list[Segment]:
+    """Of its own sources, and of those that it may replay."""
+
+    def segments(stage: StageConfig, key: str, held_out: Iterable[Segment] = ()) -> list[Segment]:
+        entries = open_segments(getattr(stage.data, key), stage.data, tokenizer, held_out)
+        return [segment for entry in entries for _, segment in entry]
+
+    stages = [phase]
+    if phase.replay or phase.blend_steps:
+        place = [stage.name for stage in config.stages].index(phase.name)
+        stages = config.stages if config.stage_order == "influence" else config.stages[: place + 1]
+    held = {s.name: segments(s, "valid") + segments(s, "target") for s in config.phases}
+    of_all = [segment for own in held.values() for segment in own]
+    return held[phase.name] + [s for stage in stages for s in segments(stage, "train", of_all)]
+
+
+def document_lengths(segments: list[Segment]) -> np.ndarray:
+    """The tokens of each document, uncut."""
+    return np.concatenate(
+        [
+            file.index.lengths[domain.first_document : domain.first_document + domain.documents]
+            for file, domain, *_ in segments
+        ]
+    )
+
+
+def _refuse_many_cuts(
+    lengths: np.ndarray, positions: int | None, config: RunConfig, stage: str
+) -> None:
+    cut = 0 if positions is None else int((lengths > positions).sum())
+    if cut <= _MOST_CUT * len(lengths):
+        return
+    where = f"stage '{stage}': " if stage else ""
+    whole = (
+        "choose a model with a longer context"
+        if config.model.name or config.model.checkpoint
+        else f"set it to {lengths.max()}, and raise any limit of positions in model.settings"
+    )
+    raise D3dsError(
+        f"{where}data.seq_len: {cut:,} of {len(lengths):,} conversations are longer than the "
+        f"model's {positions} positions, and the longest has {lengths.max()} tokens. To train on "
+        f"them cut short, set data.seq_len to {positions}. To keep them whole, {whole}."
+    )

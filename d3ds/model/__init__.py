@@ -1,0 +1,1 @@
+"""The transformers model: building it, adapting it with LoRA, and exporting it."""

@@ -1,0 +1,76 @@
+"""Loading a trained model's weights. transformers draws those that it misses afresh; we refuse."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.modeling_utils import LoadStateDictConfig, load_state_dict
+
+from d3ds.errors import D3dsError
+from d3ds.files import read_users_json
+from d3ds.model.errors import blaming
+
+# What DistributedDataParallel and torch.compile put into the names of a model that they wrap.
+_UNWRAPPED = {r"^module\.": "", r"_orig_mod\.": ""}
+
+
+def load_trained(name: str, *, strict: bool = True, **keywords: Any) -> Any:
+    """`from_pretrained`. Only if not `strict` may weights be missing or left over."""
+    with blaming(f"cannot load {name}"):
+        network, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, key_mapping=_UNWRAPPED, output_loading_info=True, **keywords
+        )
+    if strict:
+        _require_whole(name, network, report)
+    return network
+
+
+def check_weights(name: str, saved: dict[str, torch.Tensor], skeleton: Any) -> None:
+    """Raise what `load_trained` would, by loading tensors of the meta device into `skeleton`."""
+    renamings = get_model_conversion_mapping(skeleton, _UNWRAPPED)
+    options = LoadStateDictConfig(device_map={"": "meta"}, weight_mapping=renamings)
+    transformers.logging.disable_progress_bar()
+    report, _ = convert_and_load_state_dict_in_model(skeleton, saved, options)
+    skeleton.mark_tied_weights_as_initialized(report)
+    skeleton.tie_weights(missing_keys=report.missing_keys, recompute_mapping=False)
+    skeleton._adjust_missing_and_unexpected_keys(report)
+    _require_whole(name, skeleton, report.to_dict())
+
+
+def read_headers(folder: Path) -> dict[str, torch.Tensor]:
+    """The tensors that are saved in `folder`, on the meta device."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        files = set(folder.glob(name))
+        if not files and (index := folder / f"{name}.index.json").is_file():
+            files = {folder / shard for shard in read_users_json(index)["weight_map"].values()}
+        if files:
+            break
+    saved: dict[str, torch.Tensor] = {}
+    for path in sorted(files):
+        with blaming(f"model.name: cannot read {path}"):
+            saved |= load_state_dict(path, map_location="meta")
+    return saved
+
+
+def _require_whole(name: str, network: Any, report: dict[str, Any]) -> None:
+    advice = "Check model.settings and the model's config.json"
+    for key, found, needed in sorted(report["mismatched_keys"]):
+        raise D3dsError(
+            f"{name} holds {key} in the shape {tuple(found)}, and the model needs "
+            f"{tuple(needed)}. {advice}."
+        )
+    missing, unused = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
+    if missing:
+        others = f", and holds others, such as {unused[0]}" if unused else ""
+        raise D3dsError(
+            f"{name} lacks {len(missing)} of the model's {len(network.state_dict())} tensors, "
+            f"such as {missing[0]}{others}. {advice}, or save the whole model again."
+        )
+    # Whole modules may be left out, such as a vision tower or a value head. A part of one may not.
+    linear = {path for path, own in network.named_modules() if isinstance(own, torch.nn.Linear)}
+    for key in unused:
+        if key.rpartition(".")[0] in linear:
+            raise D3dsError(f"{name} holds {key}, which the model would drop. {advice}.")
