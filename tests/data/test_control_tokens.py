@@ -134,7 +134,7 @@ def test_plain_text_keeps_tokens_only_where_they_are_meant(write, parts, qwen, t
 
 
 def test_a_long_rendered_text_file_keeps_its_tokens_in_every_piece(write, parts, qwen, monkeypatch):
-    for module in ("documents", "readers"):
+    for module in ("tokens.documents", "readers"):
         monkeypatch.setattr(f"d3ds.data.{module}.TEXT_DOCUMENT_CHARS", 50)
     text = "<|im_start|>user\nSome words\nand more\nof them<|im_end|> \n.\n" * 9
     [part] = parts(write("a.txt", text), tokenizer=qwen)

@@ -106,7 +106,7 @@ def test_a_copied_folder_shares_the_cache_and_keeps_its_names(write, parts, tmp_
 @pytest.mark.parametrize("packing", [False, True])
 def test_conversations(write, parts, monkeypatch, packing):
     for module in ("packing", "origins"):
-        monkeypatch.setattr(f"d3ds.data.{module}.NEIGHBOURHOOD", 7)
+        monkeypatch.setattr(f"d3ds.data.samples.{module}.NEIGHBOURHOOD", 7)
     answers = [word * (n % 5) + word for n, word in enumerate(words(2))]
     records = [
         {"prompt": "q" * (300 if n == 9 else 1), "response": a} for n, a in enumerate(answers)

@@ -19,7 +19,7 @@ from d3ds.data.digest import digest_of
 from d3ds.data.readers.records import BrokenRecord
 from d3ds.errors import D3dsError
 
-DEFAULT_TEMPLATE = Path(__file__).parent / "chat" / "default_template.jinja"
+DEFAULT_TEMPLATE = Path(__file__).parents[1] / "chat" / "default_template.jinja"
 
 
 class Tokenizer(ABC):
