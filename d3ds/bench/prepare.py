@@ -15,12 +15,12 @@ import numpy as np
 from d3ds.bench.figures import Figure, Options, figure, in_turns, peak_bytes
 from d3ds.config.data import DataConfig
 from d3ds.data.chat.conversations import conversation_of
+from d3ds.data.prefix import member
 from d3ds.data.readers.records import ReadOptions
 from d3ds.data.readers.sources import find_shards
 from d3ds.data.samples.corpus import Corpus, open_parts
 from d3ds.data.tokens.megatron import write_index
 from d3ds.data.tokens.prepare import prepare
-from d3ds.data.tokens.token_file import member
 from d3ds.data.tokens.tokenizer import Tokenizer, load_tokenizer
 
 _DOCUMENT_CHARS = 4000

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from d3ds.console import log
+from d3ds.data.prefix import SUFFIXES
 from d3ds.data.readers import RECORD_SUFFIXES, suffix_of
 from d3ds.data.remote.url import DataPath
-from d3ds.data.tokens.token_file import SUFFIXES
 from d3ds.errors import D3dsError
 from d3ds.files import PARTIAL
 

@@ -9,8 +9,7 @@ from decimal import Decimal
 from itertools import count
 from typing import IO, Any
 
-from d3ds.data.chat.conversations import shape_of
-from d3ds.data.chat.unread import names_content
+from d3ds.data.fields import names_content, shape_among
 from d3ds.data.readers.records import ReadOptions, plain_name
 from d3ds.data.readers.streams import BrokenFile, Numbered
 from d3ds.data.readers.tables import has_content, no_content, used_columns
@@ -71,7 +70,7 @@ def _columns_to_read(columns: list[str], options: ReadOptions, also: Sequence[st
     if not has_content(columns, options):
         raise no_content(columns, options)
     more = {plain_name(form) for name in also for form in (name, name.split(".")[0])}
-    if not options.text_field and shape_of(dict.fromkeys(columns, True)):
+    if not options.text_field and shape_among(map(plain_name, columns)):
         more |= set(filter(names_content, map(plain_name, columns)))  # to refuse them
     return [name for name in columns if plain_name(name) in used_columns(options) | more]
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from d3ds.config.data import SourceConfig
+from d3ds.data.prefix import SUFFIXES, member
 from d3ds.data.readers import RECORD_SUFFIXES, suffix_of
 from d3ds.data.readers.globbing import files_under, matching
 from d3ds.data.readers.hf_datasets import is_hub_name, is_saved, named_files, saved_files
 from d3ds.data.readers.ignored_files import some_of, without_clutter
 from d3ds.data.remote.url import DataPath, Url, located, real_name, side_by_side
-from d3ds.data.tokens.token_file import SUFFIXES, member
 from d3ds.errors import D3dsError
 from d3ds.files import reading
 

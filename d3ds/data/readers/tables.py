@@ -9,7 +9,7 @@ from itertools import islice
 from typing import IO
 
 from d3ds.console import counted
-from d3ds.data.chat.conversations import OPTIONAL_FIELDS, SHAPES
+from d3ds.data.fields import OPTIONAL_FIELDS, SHAPES
 from d3ds.data.readers.records import (
     MAX_RECORD_CHARS,
     TOO_LONG,
