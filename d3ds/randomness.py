@@ -1,4 +1,4 @@
-"""This process's random generators (Python's, NumPy's and torch's) as one state."""
+"""Saving, seeding and restoring the generators of Python, NumPy and torch together."""
 
 import random
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch
 
 
 def capture() -> dict[str, Any]:
-    """The state in plain strings and numbers, so that any checkpoint format can hold it."""
+    """Return the state as plain strings and numbers, which any checkpoint format can hold."""
     version, words, gauss = random.getstate()
     numpy_state: Any = np.random.get_state()
     state = {
@@ -69,13 +69,13 @@ def using(state: dict[str, Any]) -> Iterator[None]:
 
 
 def _accelerator() -> tuple[str, Any]:
-    """The name and the module of torch's accelerator: "cuda" and `torch.cuda`, for example."""
+    """Return the name and module of torch's accelerator, such as "cuda" and `torch.cuda`."""
     device = torch.accelerator.current_accelerator() or torch.device("cpu")
     return device.type, torch.get_device_module(device)
 
 
 def _is_in_use(accelerator: Any) -> bool:
-    """Asking for the generator would start the device, which a loader's worker must not do."""
+    """Tell whether the device is initialised. A loader's worker must not initialise it."""
     if not hasattr(accelerator, "get_rng_state"):
         return False
     return bool(getattr(accelerator, "is_initialized", accelerator.is_available)())

@@ -1,4 +1,4 @@
-"""Where scheduling spends its time."""
+"""A timer for the phases of planning."""
 
 import time
 from collections import defaultdict
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 class Stopwatch:
-    """Seconds by name, on the host's clock. Names may nest: `probe` includes `sketch`."""
+    """Adds up wall-clock seconds by name. Names may nest: `probe` includes `sketch`."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)

@@ -1,4 +1,4 @@
-"""What planning is made of: a window, the measurements taken of it, and facts about the run."""
+"""The types that policies, measurements and the store share."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ ReadTokens = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 
 def window_seed(run_seed: int, index: int) -> int:
-    from d3ds_kernels.hashing import key_of  # it loads the compiler
+    from d3ds_kernels.hashing import key_of  # imported late, since it loads Numba
 
     return key_of("window", run_seed, index)
 
@@ -26,29 +26,29 @@ def _tokens_not_asked_for(ids: np.ndarray) -> Any:
 
 @dataclass(frozen=True)
 class Window:
-    """The L batches that are planned together. `window[name]` is one of its measurements."""
+    """A window is L batches that are planned together. `window[name]` reads a measurement."""
 
     samples: np.ndarray
-    """[L, B] sample ids, one batch to a row. For a selector, B counts the candidates."""
+    """[L, B] The sample ids, one batch to a row. For a selector, B counts the candidates."""
     measured: Arrays = field(default_factory=dict)
-    """What the policy needs, by array name. Rows follow `samples`."""
+    """The measured arrays, by name. Their rows follow `samples`."""
     memory: Arrays = field(default_factory=dict)
-    """What the plans of earlier windows left for this one."""
+    """The arrays that the plans of earlier windows left in `Plan.memory`."""
     step_size: float = 0
-    """The look-ahead step: by default the peak learning rate."""
+    """The size of a look-ahead step, which by default is the peak learning rate."""
     seed: int = 0
-    """For any random choice. It is the same on every rank and after every restart."""
+    """The seed for any random choice. It is the same on every rank and after every restart."""
     tokens: ReadTokens = _tokens_not_asked_for
     """`tokens(ids)` gives those samples' tokens end to end, which of them are targets, and each
     sample's offset. It is a function because a window's text may not fit in memory."""
     progress: np.ndarray = field(default_factory=lambda: np.empty(0))
-    """[L] how far each step is through the run, from 0 to 1."""
+    """[L] The fraction of the run that is done at each step, from 0 to 1."""
     oversample: int = 1
-    """For a selector: how many candidates a row holds for each sample that is kept."""
+    """The number of candidates that a selector gets for each sample that it keeps."""
 
     @property
     def batch_size(self) -> int:
-        """The samples that a step trains on."""
+        """The number of samples that a step trains on."""
         return self.samples.shape[1] // self.oversample
 
     def __len__(self) -> int:
@@ -69,28 +69,28 @@ class WindowShape:
 
     steps: int
     batch_size: int
-    """Samples that a step trains on."""
+    """The number of samples that a step trains on."""
     drawn: int
-    """Samples in a row of `Window.samples`: more than a batch for a selector."""
+    """The number of samples in a row of `Window.samples`. For a selector it exceeds the batch."""
     sketch_dim: int
     ranks: int = 1
 
     def share(self, samples: int) -> float:
-        """A pass over `samples`, in passes over a batch. No rank can sit a pass out."""
+        """Return the cost of a pass over `samples`, in batches. Idle ranks count as working."""
         return math.ceil(samples / self.ranks) * self.ranks / self.batch_size
 
 
 @dataclass(frozen=True)
 class ArraySpec:
-    """How one window's array is stored."""
+    """The shape, type and lifetime of an array that is stored for each window."""
 
     shape: tuple[str | int, ...]
-    """Numbers, or the names of `WindowShape`'s sizes, as in `("steps", "sketch_dim")`."""
+    """Each size is a number or a field of `WindowShape`, as in `("steps", "sketch_dim")`."""
     dtype: str = "float32"
     prunable: bool = False
-    """Whether `keep_sketches` deletes it from old windows."""
+    """Whether `keep_sketches` deletes the array from old windows."""
     stored: bool = True
-    """False for a measurement's array that only the policy gets."""
+    """Whether the array goes into the store. Otherwise only the policy sees it."""
 
     def bytes(self, shape: WindowShape) -> int:
         if not self.stored:
@@ -105,33 +105,33 @@ SKETCHES = ArraySpec(("steps", "sketch_dim"), prunable=True)
 
 @dataclass(frozen=True)
 class RunInfo:
-    """What a policy or a measurement may want to check before training starts."""
+    """Facts about a run, which policies and measurements may check before it starts."""
 
     batch_size: int
     window: int
     """The most steps that a window will hold."""
     steps: int | None = None
-    """None where the loop runs epoch by epoch."""
+    """The length of the run, or None if the loop runs epoch by epoch."""
     is_iterable: bool = False
     """Whether the dataset can be read only in order."""
     has_target: bool = False
     optimizer: str | None = None
-    """The name of its class, where that is known."""
+    """The optimizer's class name, if it is known."""
     has_16_bit_weights: bool = False
 
 
 class Measurement:
-    """Numbers about a window that take passes through the model. A policy lists it in `needs`."""
+    """A measurement runs the model on a window. A policy lists it in `needs`."""
 
     arrays: Mapping[str, ArraySpec] = MappingProxyType({})
-    """What `run` returns."""
+    """The arrays that `run` returns, by name."""
     needs_gradients = True
-    """False if it runs forward passes only, which every engine allows."""
+    """Whether `run` makes backward passes. Forward passes work on every engine."""
     needs_watch = False
-    """Whether it reads what `watch` has seen, which it then turns on."""
+    """Whether `run` reads the sketches of `watch`, which is then turned on."""
 
     def run(self, prober: Any, window: Window) -> Mapping[str, Any]:
-        """Measure the window. Every rank calls this, and training never notices.
+        """Measure the window. Every rank calls this, and training is not affected.
 
         The prober's tensors are this rank's parts. Return tensors, and they are summed over the
         ranks in one all-reduce. A NumPy array is taken as whole.
@@ -139,16 +139,16 @@ class Measurement:
         raise NotImplementedError
 
     def passes(self, shape: WindowShape) -> float:
-        """The cost for each step, in forward and backward passes over a batch."""
+        """Return the cost per step, in forward and backward passes over a batch."""
         raise NotImplementedError
 
     def budgeted_passes(self, shape: WindowShape) -> float:
-        """What `max_overhead` charges. A change of it changes the order of resumed runs."""
+        """Return the cost that `max_overhead` charges. Changing it reorders resumed runs."""
         return self.passes(shape)
 
     def stored_bytes(self, shape: WindowShape) -> int:
-        """Of its prunable arrays in one window."""
+        """Return the size of one window's prunable arrays."""
         return sum(spec.bytes(shape) for spec in self.arrays.values() if spec.prunable)
 
     def check(self, run: RunInfo) -> None:
-        """Raise `D3dsError` if it cannot work in this run."""
+        """Raise `D3dsError` if the measurement cannot work in this run."""

@@ -14,7 +14,7 @@ from d3ds.console import log
 from d3ds.stopwatch import Stopwatch
 from d3ds_kernels import sketch as cpu_kernels
 from d3ds_kernels.hashing import key_of
-from d3ds_kernels.layout import Layout
+from d3ds_kernels.runs import Runs
 
 Kernel = Callable[[Sequence[torch.Tensor], bool], torch.Tensor]
 
@@ -45,7 +45,7 @@ class Sketcher:
         return self._sketch(vector, squares=True)
 
     def signs(self, seed: int, devices: Iterable[torch.device]) -> list[torch.Tensor]:
-        """This rank's part of one vector of random signs, which no sharding changes."""
+        """Return this rank's part of one vector of random signs, which no sharding changes."""
         return [
             self._signs_of(shard, key_of(seed, shard.name), device)
             for shard, device in zip(self._shards, devices, strict=True)
@@ -53,7 +53,7 @@ class Sketcher:
 
     def _signs_of(self, shard: ParamShard, key: int, device: torch.device) -> torch.Tensor:
         starts, _ = shard.runs()
-        cut = shard.cut if len(starts) > 1 else None  # then all are drawn, and its own picked
+        cut = shard.cut if len(starts) > 1 else None  # draw them all, then pick the shard's
         start, count = (int(starts[0]), len(shard)) if cut is None else (0, cut.rows * cut.width)
         signs = self._try_triton(device, lambda gpu: gpu.random_signs(key, start, count, device))
         if signs is None:
@@ -73,22 +73,22 @@ class Sketcher:
 
             def on_gpu(gpu: ModuleType) -> torch.Tensor:
                 if device not in self._gpu_kernels:
-                    self._gpu_kernels[device] = gpu.TritonSketch(self._layout, self.dim, device)
+                    self._gpu_kernels[device] = gpu.TritonSketch(self._runs, self.dim, device)
                 return self._gpu_kernels[device](pieces, squares)
 
             sketch = self._try_triton(device, on_gpu)
             if sketch is None:
-                sketch = cpu_kernels.CpuSketch(self._layout, self.dim)(_on_host(pieces), squares)
+                sketch = cpu_kernels.CpuSketch(self._runs, self.dim)(_on_host(pieces), squares)
             return sketch.to(device)
 
     @cached_property
-    def _layout(self) -> Layout:
-        return _layout_of(self._shards, self._seed)
+    def _runs(self) -> Runs:
+        return _runs_of(self._shards, self._seed)
 
     def _try_triton(
         self, device: torch.device, work: Callable[[ModuleType], torch.Tensor]
     ) -> torch.Tensor | None:
-        """The result of `work` on the module of GPU kernels, or None where they cannot run."""
+        """Call `work` with the module of GPU kernels. Return None if they cannot run."""
         if device.type != "cuda" or self.triton_failure is not None:
             return None
         try:
@@ -106,21 +106,21 @@ class Sketcher:
             return None
 
 
-def _layout_of(shards: list[ParamShard], seed: int) -> Layout:
+def _runs_of(shards: list[ParamShard], seed: int) -> Runs:
     starts, lengths = zip(*(shard.runs() for shard in shards), strict=True)
     tensors = np.repeat(np.arange(len(shards)), list(map(len, starts)))
     keys = np.array([key_of("sketch", seed, shard.name) for shard in shards], np.uint64)
-    offsets = np.concatenate([np.cumsum(own) - own for own in lengths])
-    return Layout(keys[tensors], np.concatenate(starts), np.concatenate(lengths), tensors, offsets)
+    offsets = np.concatenate([np.cumsum(counts) - counts for counts in lengths])
+    return Runs(keys[tensors], np.concatenate(starts), np.concatenate(lengths), tensors, offsets)
 
 
 def _on_host(pieces: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Each copy waits for the device, so many pieces are joined and travel in one."""
+    """Copy the pieces to the host in a few large transfers, since each waits for the device."""
     if pieces[0].device.type == "cpu":
         return pieces
     ends = np.cumsum([len(piece) for piece in pieces])
     copies: list[torch.Tensor] = []
-    for _, places in groupby(range(len(pieces)), key=lambda n: ends[n] // _ELEMENTS_PER_COPY):
-        group = [pieces[place] for place in places]
+    for _, indices in groupby(range(len(pieces)), key=lambda n: ends[n] // _ELEMENTS_PER_COPY):
+        group = [pieces[index] for index in indices]
         copies += torch.cat(group).cpu().split([len(piece) for piece in group])
     return copies

@@ -52,10 +52,6 @@ class Balance(Policy):
     def default_window(self) -> int | None:
         return WINDOW_ON_TOKENS if self.features == "tokens" else None
 
-    @property
-    def _lane_tokens(self) -> int | None:
-        return self.lane_tokens if self.features == "tokens" else None
-
     def unused_settings(self) -> set[str]:
         return {"candidates", "group_size"} if self.features == "tokens" else {"lane_tokens"}
 

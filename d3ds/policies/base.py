@@ -1,4 +1,4 @@
-"""What a policy is, and what it returns."""
+"""The base class of policies, and the plan that a policy returns."""
 
 import inspect
 from collections.abc import Hashable, Mapping, Sequence
@@ -17,73 +17,82 @@ from d3ds.window import Arrays, ArraySpec, Measurement, RunInfo, Window
 
 @dataclass(frozen=True)
 class Plan:
-    """A policy's answer. It is applied in this order: `selection`, `grouping`, `order`."""
+    """A policy's result. The planner applies `selection`, then `grouping`, then `order`."""
 
     order: np.ndarray | None = None
-    """[L] rows of the window, in training order. Default: as they are."""
+    """[L] The window's rows in training order. By default they keep their order."""
     grouping: np.ndarray | None = None
-    """[L, B] new batches, as places in the flattened window. Each place occurs once."""
+    """[L, B] New batches, as indices into the flattened window. Each index occurs once."""
     selection: np.ndarray | None = None
-    """From a selector: for each row, places in it, with those to train on first."""
+    """A selector lists column indices for each row. The first `batch_size` are trained on."""
     findings: Arrays = field(default_factory=dict)
-    """Arrays to store beside the order."""
+    """These arrays are stored beside the order."""
     memory: Arrays = field(default_factory=dict)
-    """Arrays for later windows, which checkpoints keep too. Keep no other state in a policy."""
+    """These arrays reach later windows and checkpoints. A policy must keep no other state."""
     fallback: str | None = None
-    """Why the policy gave up. The window then stays as it was."""
+    """The reason why the policy gave up, in which case the window stays as it was drawn."""
 
 
 class Policy:
-    """Decides a window's order. Subclass it, say what it `needs`, and write `plan`.
+    """A policy decides a window's order. Subclass it, list what it `needs`, and write `plan`.
 
     Its settings are its annotated class attributes or, if it has an `__init__`, that method's
     keywords. A config gives them as keys of `schedule`.
     """
 
     kind: ClassVar[Literal["select", "group", "order"]] = "order"
-    """Its place in a list of policies: a selector, then those that make batches, then the rest."""
+    """A list of policies runs the selector first, then those that group, then those that order."""
     needs: Sequence[str | Measurement] = ()
-    """What to measure before `plan`: names such as `gradient`, or measurements of your own."""
+    """The measurements that `plan` reads: names such as `gradient`, or `Measurement` objects."""
     arrays: ClassVar[Mapping[str, ArraySpec]] = MappingProxyType({})
-    """How to store its findings and its memory. Any that it leaves out are stored as they come."""
+    """The storage format of findings and memory. Unlisted arrays are stored as they are."""
     plans_ahead: ClassVar[bool] = False
-    """For a policy that needs only `tokens`: whether `plan` may run in a second thread while the
-    window before trains. It must then read no `step_size` and draw no global random numbers."""
+    """Whether `plan` may run in a second thread while the previous window trains. The policy must
+    then need only `tokens`, read no `step_size` and draw no global random numbers."""
+    lane_tokens: int | None = None
+    """A grouping policy that needs only `tokens` may set this, to be planned by all ranks at once.
+
+    Each batch is then cut into lanes, which are fixed columns of at least this many tokens. `plan`
+    gets one lane as its window, on any rank. Annotate it in a subclass to make it a setting.
+    """
     keeps_order: ClassVar[bool] = False
-    """Whether it leaves every window as it was drawn."""
+    """Whether the policy leaves every window as it was drawn."""
 
     def __init__(self, **settings: Any) -> None:
         checked = settings_of(type(self)).parse(settings, where=f"{type(self).__name__}: ")
         vars(self).update(checked)
 
     def plan(self, window: Window) -> Plan:
-        """Runs on rank 0. The same window must give the same plan."""
+        """Plan a window, on rank 0 unless it is a lane. The same window must give the same plan."""
         raise NotImplementedError
 
     def check(self, run: RunInfo) -> None:
-        """Raise `D3dsError` if it cannot work in this run."""
+        """Raise `D3dsError` if the policy cannot work in this run."""
 
     @property
     def default_window(self) -> int | None:
-        """The window when it is the only policy. A selector chooses at the current weights."""
+        """The default window length when no other policy is listed.
+
+        A selector gets 1, so that it chooses at the current weights.
+        """
         return 1 if self.kind == "select" else None
 
     @property
     def follows(self) -> Path | None:
-        """A run whose stored order takes the place of the shuffle."""
+        """The run whose stored order replaces the shuffle, if there is one."""
         return None
 
     @property
     def _lane_tokens(self) -> int | None:
-        """Given by a policy that can plan lanes of a batch apart, and can choose from a pool."""
-        return None
+        has_lanes = self.kind == "group" and self.needs in ("tokens", ["tokens"], ("tokens",))
+        return self.lane_tokens if has_lanes else None
 
     def unused_settings(self) -> set[str]:
-        """Those that its other settings leave without effect."""
+        """Return the names of the settings that have no effect, given the others."""
         return set()
 
     def details(self) -> list[str]:
-        """What `d3ds check` and the report say after its name."""
+        """Return the words that `d3ds check` and the report print after the policy's name."""
         return []
 
 
@@ -92,7 +101,7 @@ class _Settings(Section):
 
 
 def settings_of(kind: type[Policy]) -> type[Section]:
-    """The schema of a policy's settings."""
+    """Return the schema of a policy's settings."""
     return _schema(cast(Hashable, kind))  # mypy mistakes the class's hash for its instances'
 
 
@@ -100,9 +109,12 @@ def settings_of(kind: type[Policy]) -> type[Section]:
 def _schema(kind: Any) -> type[Section]:
     fields: dict[str, Any] = {}
     if kind.__init__ is Policy.__init__:
+        subclasses = (base for base in kind.__mro__ if base is not Policy)
+        annotated = {name for base in subclasses for name in inspect.get_annotations(base)}
+        members = set(dir(Policy)) - (annotated & {"lane_tokens"})
         for name, hint in get_type_hints(kind, include_extras=True).items():
             is_setting = not (name.startswith("_") or ClassVar in (hint, get_origin(hint)))
-            if is_setting and not hasattr(Policy, name):
+            if is_setting and name not in members:
                 fields[name] = (hint, getattr(kind, name, ...))
     else:
         for name, given in inspect.signature(kind, eval_str=True).parameters.items():

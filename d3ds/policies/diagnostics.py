@@ -1,4 +1,4 @@
-"""How far an advantage matrix S, and the order made from it, can be trusted. NaN where S is 0."""
+"""Statistics of an advantage matrix S and of the order solved from it. Each is NaN if S is 0."""
 
 import math
 
@@ -16,19 +16,19 @@ def diagnose(advantage: np.ndarray, order: np.ndarray) -> dict[str, float]:
 
 
 def violation_removed(advantage: np.ndarray, order: np.ndarray) -> float:
-    """The share of the shuffled order's cost that `order` does not have."""
+    """Return the share of the shuffled order's cost that `order` removes."""
     return 1 - _ratio(cost(advantage, order), cost(advantage, np.arange(len(order))))
 
 
 def sort_share(advantage: np.ndarray) -> float:
-    """The share of S's sum of squares that the best S[i, j] = c[i] - c[j] explains."""
+    """Return the share of S's sum of squares that the best fit S[i, j] = c[i] - c[j] explains."""
     exact = advantage.astype(np.float64)
     scores = exact.mean(axis=1)
     return _ratio(np.square(scores[:, None] - scores).sum(), np.square(exact).sum())
 
 
 def cyclic_triples(advantage: np.ndarray) -> float:
-    """The share of triples of batches that no order satisfies. Pure noise gives a quarter."""
+    """Return the share of triples of batches that form a cycle. Pure noise gives a quarter."""
     before = (advantage > 0).astype(np.float64)
     triples = math.comb(len(advantage), 3) * bool(before.any())
     return _ratio(np.sum(before @ before * before.T) / 3, triples)

@@ -1,8 +1,8 @@
-"""Herding: take next the sample that best cancels the sampling noise of those taken so far.
+"""Herding takes next the sample that best cancels the sampling noise of those taken so far.
 
-Left alone, herding puts off the samples that cancel little, and those have the highest loss. So it
-keeps a few traits of the samples level, such as their tokens' rarity, and the samples that are
-still left for last are spread over the whole window.
+Plain herding postpones the samples that cancel little, and those have the highest loss. So this
+version also balances a few statistics of the samples (`traits`), such as their tokens' rarity, and
+spreads the last few samples over the whole window.
 """
 
 from collections.abc import Iterator
@@ -16,15 +16,16 @@ from d3ds.window import Window
 from d3ds_kernels import balance as kernels
 from d3ds_kernels.hashing import key_of
 
-_SCORED_TOKENS = 1 << 28  # for a window: with few tokens, more candidates are affordable
+_SCORED_TOKENS = 1 << 28  # a window's budget; short samples allow more candidates
 _FEWEST_CANDIDATES, _MOST_CANDIDATES = 32, 96
 _TRAIT_WEIGHT = 0.006  # of each trait, as a share of a typical sample's squared norm
 _LEFTOVER_SHARE = 0.03
-_RESIDENT_TOKENS = 1 << 26  # 4 bytes each; more are planned in stretches
+_RESIDENT_TOKENS = 1 << 26  # at 4 bytes each; a larger window is planned in parts
 _SLOTS_PER_READ = 64
 
 
 def plan_on_gradients(window: Window, candidates: int, decay: float) -> Plan:
+    """Herd groups of samples by the sketches of their gradients."""
     sketches = window["group_gradient"]
     per_step, vectors = sketches.shape[1], sketches.reshape(-1, sketches.shape[2])
     centred = (vectors - vectors.mean(axis=0)).astype(np.float32)
@@ -35,23 +36,26 @@ def plan_on_gradients(window: Window, candidates: int, decay: float) -> Plan:
 
 
 def plan_on_tokens(window: Window, decay: float) -> Plan:
-    """With a pool, column `k * B + j` of the window is the k-th sample offered to slot j."""
+    """Herd samples by their token counts.
+
+    With a pool, column `k * B + j` of the window is the k-th candidate for slot j.
+    """
     size, pool = window.batch_size, window.oversample
     offered = window.samples.reshape(len(window), pool, size).transpose(0, 2, 1)
-    members, places, first = [], [], 0
-    for stretch in _stretches(offered, window):
+    members, indices, first = [], [], 0
+    for part in _resident_parts(offered, window):
         key = np.uint64(key_of("balance", window.seed, first))
-        slots, member = np.divmod(_herd(stretch, size, pool, decay, key), pool)
+        slots, member = np.divmod(_herd(part, size, pool, decay, key), pool)
         members.append(member[np.argsort(slots)])
-        places.append(first + slots)
+        indices.append(first + slots)
         first += len(slots)
     selection = np.concatenate(members).reshape(-1, size) * size + np.arange(size)
-    grouping = np.concatenate(places).reshape(-1, size)
+    grouping = np.concatenate(indices).reshape(-1, size)
     return Plan(grouping=grouping, selection=selection if pool > 1 else None)
 
 
-def _stretches(offered: np.ndarray, window: Window) -> Iterator[counts.Features]:
-    """The features of as many whole steps as may be held at once."""
+def _resident_parts(offered: np.ndarray, window: Window) -> Iterator[counts.Features]:
+    """Yield the window's features in runs of whole steps that fit in memory."""
     steps = -(-_SLOTS_PER_READ // window.batch_size)
     held: list[counts.Features] = []
     targets = 0
@@ -59,14 +63,14 @@ def _stretches(offered: np.ndarray, window: Window) -> Iterator[counts.Features]
         chunks = list(counts.read_chunks(offered[start : start + steps].ravel(), window.tokens))
         held, targets = held + chunks, targets + counts.targets_in(chunks)
         if targets >= _RESIDENT_TOKENS or start + steps >= len(offered):
-            stretch, held, targets = counts.joined(held), [], 0
-            yield stretch
+            part, held, targets = counts.joined(held), [], 0
+            yield part
 
 
 def _herd(
     features: counts.Features, batch_size: int, pool: int, decay: float, key: np.uint64
 ) -> np.ndarray:
-    """One of each `pool` consecutive sequences, in training order."""
+    """Choose one of every `pool` consecutive sequences, and return them in training order."""
     space = counts.Space.of(features)
     traits = _whitened(space.traits) * np.sqrt(_TRAIT_WEIGHT * np.mean(space.norms**2))
     inverse_norms = 1 / np.sqrt(space.norms**2 + np.square(traits).sum(axis=1))
@@ -82,15 +86,15 @@ def _herd(
 
 
 def _spread_leftovers(order: np.ndarray) -> np.ndarray:
-    """Move the last entries, which had little competition, to evenly spaced places."""
+    """Move the last entries, which had little competition, to evenly spaced positions."""
     count = int(len(order) * _LEFTOVER_SHARE)
     chosen, leftovers = np.split(order, [len(order) - count])
-    places = (2 * np.arange(count) + 1) * len(chosen) // (2 * count or 1)
-    return np.insert(chosen, places, leftovers[permute(np.arange(count), count or 1, 0)])
+    indices = (2 * np.arange(count) + 1) * len(chosen) // (2 * count or 1)
+    return np.insert(chosen, indices, leftovers[permute(np.arange(count), count or 1, 0)])
 
 
 def _whitened(columns: np.ndarray) -> np.ndarray:
-    """Uncorrelated columns of mean 0 and variance 1 with the same span. Constant ones drop out."""
+    """Return uncorrelated columns of mean 0 and variance 1 that span the non-constant ones."""
     scaled = columns / np.maximum(np.linalg.norm(columns, axis=0), 1e-9)
-    basis, scales, _ = np.linalg.svd(scaled - scaled.mean(axis=0), full_matrices=False)
-    return np.ascontiguousarray(basis[:, scales > 1e-4]) * np.sqrt(len(columns))
+    vectors, scales, _ = np.linalg.svd(scaled - scaled.mean(axis=0), full_matrices=False)
+    return np.ascontiguousarray(vectors[:, scales > 1e-4]) * np.sqrt(len(columns))

@@ -15,13 +15,13 @@ _SEARCH_READS = 200_000_000  # work is counted, not timed, so that a seed fixes 
 
 
 def solve(advantage: np.ndarray, solver: SolverName, seed: int = 0) -> np.ndarray:
-    """An order of low `cost`, for any square matrix: a table of LOLIB need not be antisymmetric."""
+    """Return an order of low `cost`. The matrix need not be antisymmetric."""
     gains = np.maximum(advantage.astype(np.float64), 0)
     return SOLVERS[solver](np.ascontiguousarray(gains - gains.T), seed)
 
 
 def cost(advantage: np.ndarray, order: np.ndarray) -> float:
-    """The sum of the positive S[i, j] whose j is placed before i."""
+    """Return the sum of the positive S[i, j] whose j is placed before i."""
     ordered = advantage[np.ix_(order, order)].astype(np.float64)
     return float(np.tril(np.maximum(ordered, 0), -1).sum())
 
@@ -42,7 +42,7 @@ def _rsr(advantage: np.ndarray, seed: int) -> np.ndarray:
 
 
 def _greedy_insertion(advantage: np.ndarray, seed: int) -> np.ndarray:
-    """Insert each item where it costs least among those already placed; the latest such place."""
+    """Insert each item where it costs least among those already placed. Ties go last."""
     order: list[int] = []
     for item in range(len(advantage)):
         cost_at = np.concatenate([[0], np.cumsum(advantage[item, order])])

@@ -1,4 +1,4 @@
-"""Token counts in place of gradients: reading them, and the inner product between them."""
+"""Hashed counts of tokens and token pairs, which serve as a cheap proxy for gradients."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from d3ds.window import ReadTokens
 from d3ds_kernels import balance as kernels
 
 Features = tuple[np.ndarray, np.ndarray]
-"""The buckets of all target tokens, [2, tokens], and each sequence's offset in them."""
+"""The hash buckets of all target tokens, [2, tokens], and each sequence's offset in them."""
 
 _GROUP_WEIGHTS = np.array([[1.0], [4.0]])  # of tokens, and of pairs
 _DAMPING = 1.5e-4  # per target: a feature rarer than this gets no more weight
@@ -19,22 +19,22 @@ _SAMPLES_PER_READ = 512
 
 @dataclass(frozen=True)
 class Space:
-    """What herding needs to know of each sequence's centred counts, z = counts - targets * mean."""
+    """The geometry of the sequences' centred counts, z = counts - targets * mean."""
 
     metric: np.ndarray
-    """Each feature's weight in an inner product."""
+    """The weight of each feature in an inner product."""
     mean: np.ndarray
-    """Each feature's count per target."""
+    """The mean count of each feature per target token."""
     with_mean: np.ndarray
-    """<mean, z>"""
+    """The product <mean, z> of each sequence."""
     norms: np.ndarray
-    """|z|"""
+    """The norm |z| of each sequence."""
     traits: np.ndarray
-    """[sequences, 4]: the length, |z|, and how rare the tokens and the pairs are."""
+    """[sequences, 4] The length, the norm, and the rarity of the tokens and of the pairs."""
 
     @classmethod
     def of(cls, features: Features) -> Self:
-        """Like Adam, the metric divides by the root of the mean square count."""
+        """Fit the metric, which divides by the root mean square count as Adam does."""
         buckets, offsets = features
         sequences, targets = len(offsets) - 1, max(buckets.shape[1], 1)
         sums, squares = np.zeros((2, len(_GROUP_WEIGHTS), kernels.BUCKETS))
@@ -47,7 +47,7 @@ class Space:
         rarity = -np.log(np.maximum(sums, 1))
         rarity = (rarity - (rarity * mean).sum(axis=1, keepdims=True)).astype(np.float32)
         groups = (slice(0, 1), slice(1, 2))
-        rarities = [kernels.sums_over(buckets[own], offsets, rarity[own]) for own in groups]
+        rarities = [kernels.sums_over(buckets[group], offsets, rarity[group]) for group in groups]
         traits = np.column_stack([np.diff(offsets), norms, *rarities])
         return cls(metric, mean, with_mean, norms, traits)
 

@@ -21,7 +21,7 @@ _PRICE_RATE = 1 / 200  # for each sequence taken
 def hash_features(
     tokens: np.ndarray, counted: np.ndarray, offsets: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each counted token, and its pair with the token before. Also each sequence's offset."""
+    """Hash each target token and its pair with the previous one. Return buckets and offsets."""
     features, ends = np.empty((2, len(tokens)), np.uint16), np.zeros(len(offsets), np.int64)
     for sequence in range(len(offsets) - 1):
         end = ends[sequence]
@@ -60,7 +60,7 @@ def add_moments(
 def geometry(
     features: np.ndarray, offsets: np.ndarray, metric: np.ndarray, mean: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each sequence, <mean, z> and |z|."""
+    """Return <mean, z> and |z| for each sequence."""
     size = len(offsets) - 1
     with_mean, squares = np.zeros(size), np.zeros(size)
     counts = np.zeros(BUCKETS, np.int32)
@@ -84,7 +84,7 @@ def geometry(
 
 @njit(cache=True, nogil=True)
 def _gathered_sum(vector: np.ndarray, features: np.ndarray, start: int, stop: int) -> float:
-    """Four running sums, so that an addition need not wait for the one before."""
+    """Sum `vector` at these features. Four accumulators let the additions overlap."""
     a = b = c = d = np.float32(0)
     for group in range(len(features)):
         values, buckets = vector[group], features[group, start:stop]
@@ -101,7 +101,7 @@ def _gathered_sum(vector: np.ndarray, features: np.ndarray, start: int, stop: in
 
 @njit(cache=True, nogil=True)
 def sums_over(features: np.ndarray, offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """For each sequence, the sum of `values` at its features."""
+    """Return the sum of `values` over each sequence's features."""
     sums = np.empty(len(offsets) - 1)
     for sequence in range(len(sums)):
         sums[sequence] = _gathered_sum(values, features, offsets[sequence], offsets[sequence + 1])
@@ -123,30 +123,30 @@ def herd_sparse(
     decay: float,
     key: np.uint64,
 ) -> np.ndarray:
-    """One sequence of each row of `slots`, in the order taken.
+    """Take one sequence from each row of `slots`, and return them in the order taken.
 
-    The sequences of `candidates` unused rows compete for each place. `with_mean` is each
+    The sequences of `candidates` unused rows compete for each position. `with_mean` is each
     sequence's <mean, z>.
     """
     rows, taken_sequences = np.arange(len(slots)), np.empty(len(slots), np.int64)
-    # The metric times the decayed sum of the z taken. Within a step it gets the counts only: the
-    # mean's part is owed until the step's end.
-    residual, owed = np.zeros_like(metric), 0
+    # The residual is the metric times the decayed sum of the z taken. Within a step only the sparse
+    # counts are added. The dense mean is subtracted once at its end, for the `pending` targets.
+    residual, pending = np.zeros_like(metric), 0
     trait_sums, prices = np.zeros(traits.shape[1]), np.zeros(traits.shape[1])
     weighted_mean = (metric * mean).astype(np.float32)
     mean_square, along_mean = (weighted_mean * mean).sum(), 0.0
     for taken in range(len(slots)):
-        best_place, best, least = taken, slots[rows[taken], 0], np.inf
+        best_index, best, least = taken, slots[rows[taken], 0], np.inf
         for draw in range(min(candidates, len(rows) - taken)):
-            place = _candidate(key, taken, draw, candidates, len(rows))
-            for sequence in slots[rows[place]]:
+            index = _candidate(key, taken, draw, candidates, len(rows))
+            for sequence in slots[rows[index]]:
                 start, stop = offsets[sequence], offsets[sequence + 1]
                 product = _gathered_sum(residual, features, start, stop)
-                product -= (stop - start) * along_mean + owed * with_mean[sequence]
+                product -= (stop - start) * along_mean + pending * with_mean[sequence]
                 score = (product + _dot(prices, traits[sequence])) * inverse_norm[sequence]
                 if score < least:
-                    best_place, best, least = place, sequence, score
-        rows[best_place], taken_sequences[taken] = rows[taken], best
+                    best_index, best, least = index, sequence, score
+        rows[best_index], taken_sequences[taken] = rows[taken], best
         start, stop = offsets[best], offsets[best + 1]
         for group in range(len(features)):
             for bucket in features[group, start:stop]:
@@ -154,22 +154,22 @@ def herd_sparse(
         trait_sums += traits[best]
         prices += traits[best] + _PRICE_RATE * trait_sums
         along_mean += with_mean[best] + (stop - start) * mean_square
-        owed += stop - start
+        pending += stop - start
         if (taken + 1) % per_step == 0:
-            _settle(residual.reshape(-1), weighted_mean.reshape(-1), owed, decay)
-            along_mean, owed = decay * (along_mean - owed * mean_square), 0
+            _end_step(residual.reshape(-1), weighted_mean.reshape(-1), pending, decay)
+            along_mean, pending = decay * (along_mean - pending * mean_square), 0
     return taken_sequences
 
 
 @njit(cache=True, nogil=True)
-def _settle(residual: np.ndarray, weighted_mean: np.ndarray, owed: int, decay: float) -> None:
+def _end_step(residual: np.ndarray, weighted_mean: np.ndarray, pending: int, decay: float) -> None:
     for at in range(len(residual)):
-        residual[at] = np.float32(decay) * (residual[at] - np.float32(owed) * weighted_mean[at])
+        residual[at] = np.float32(decay) * (residual[at] - np.float32(pending) * weighted_mean[at])
 
 
 @njit(cache=True, nogil=True, inline="always")
 def _candidate(key: np.uint64, taken: int, draw: int, candidates: int, size: int) -> int:
-    """A place from `taken` on: each in turn where few are left, and else a random one."""
+    """Pick an index from `taken` on: each in turn if few are left, and else a random one."""
     if size - taken <= candidates:
         return taken + draw
     return taken + int(np.int64(below(splitmix(key, taken * candidates + draw), size - taken)))
@@ -179,16 +179,16 @@ def _candidate(key: np.uint64, taken: int, draw: int, candidates: int, size: int
 def herd_dense(
     vectors: np.ndarray, per_step: int, candidates: int, decay: float, key: np.uint64
 ) -> np.ndarray:
-    """The order in which to take the rows of `vectors`, which are centred."""
+    """Return the herding order of the rows of `vectors`, which must be centred."""
     order, residual = np.arange(len(vectors)), np.zeros(vectors.shape[1], vectors.dtype)
     inverse_norm = np.array([1 / np.sqrt(max(_dot(row, row), 1e-30)) for row in vectors])
     for taken in range(len(order)):
         best, least = taken, np.inf
         for draw in range(min(candidates, len(order) - taken)):
-            place = _candidate(key, taken, draw, candidates, len(order))
-            score = _dot(residual, vectors[order[place]]) * inverse_norm[order[place]]
+            index = _candidate(key, taken, draw, candidates, len(order))
+            score = _dot(residual, vectors[order[index]]) * inverse_norm[order[index]]
             if score < least:
-                best, least = place, score
+                best, least = index, score
         order[taken], order[best] = order[best], order[taken]
         residual += vectors[order[taken]]
         if (taken + 1) % per_step == 0:

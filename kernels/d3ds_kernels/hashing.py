@@ -14,7 +14,7 @@ BLOCK = 64
 
 
 def key_of(*parts: int | str) -> int:
-    """A 64-bit key for a seed and names, the same on every machine."""
+    """Hash seeds and names to a 64-bit key that is the same on every machine."""
     text = "\0".join(str(part) for part in parts)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
@@ -29,5 +29,5 @@ def splitmix(key: np.uint64, index: int) -> np.uint64:
 
 @njit(cache=True, inline="always")
 def below(word: np.uint64, limit: int) -> np.uint64:
-    """A number in [0, limit), from the word's top half and without a division."""
+    """Map the top half of a random word to [0, limit), without a division."""
     return ((word >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32)

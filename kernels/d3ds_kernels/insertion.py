@@ -13,7 +13,7 @@ _PATIENCE = 300  # kicks without a new best, after which a worse order is taken 
 def iterate_insertion(
     advantage: np.ndarray, start: np.ndarray, sweeps: int, key: np.uint64
 ) -> np.ndarray:
-    """Descend to a local optimum, kick it by a few random swaps, and repeat. Returns the best."""
+    """Descend to a local optimum, perturb it by random swaps, and repeat. Return the best order."""
     size, rounding = len(start), 1e-12 * np.abs(advantage).max()
     best, current, trial = start.copy(), start.copy(), start.copy()
     best_cost = current_cost = trial_cost = 0.0  # relative to the start
@@ -40,30 +40,30 @@ def iterate_insertion(
 
 @njit(cache=True, nogil=True)
 def _sweep(advantage: np.ndarray, order: np.ndarray, rounding: float) -> float:
-    """Move each item to its best place. Returns the change in cost."""
+    """Move each item to its best position, and return the change in cost."""
     total = 0.0
     for item in order.copy():
         row, source = advantage[item], 0
         # The cost of each gap between items, relative to the gap before the first.
-        running = least = own = 0.0
+        running = least = current = 0.0
         gap = 0
-        for place in range(len(order)):
-            other = np.uint64(order[place])
+        for position in range(len(order)):
+            other = np.uint64(order[position])
             if other == np.uint64(item):
-                source, own = place, running
+                source, current = position, running
             running += row[other]
             if running < least:
-                least, gap = running, place + 1
-        if least < own - rounding:
+                least, gap = running, position + 1
+        if least < current - rounding:
             total += _move(advantage, order, source, gap - (gap > source))
     return total
 
 
 @njit(cache=True, nogil=True)
 def _move(advantage: np.ndarray, order: np.ndarray, source: int, target: int) -> float:
-    item, way, change = order[source], 1 if target > source else -1, 0.0
-    for place in range(source, target, way):
-        order[place] = order[place + way]
-        change += way * advantage[item, order[place]]
+    item, direction, change = order[source], 1 if target > source else -1, 0.0
+    for position in range(source, target, direction):
+        order[position] = order[position + direction]
+        change += direction * advantage[item, order[position]]
     order[target] = item
     return change

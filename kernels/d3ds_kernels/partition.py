@@ -1,7 +1,7 @@
-"""Sharing samples among ranks and passes, so that the ranks of a pass finish together.
+"""Bin packing of samples onto ranks and passes, so that the ranks of a pass finish together.
 
-Both functions take the samples from the dearest to the cheapest, and give each one's bin. Bin b is
-rank `b % ranks` in pass `b // ranks`. With at least as many samples as bins, none stays empty.
+Both functions take the samples in order of falling cost, and return each one's bin. Bin b is rank
+`b % ranks` in pass `b // ranks`. With at least as many samples as bins, none stays empty.
 """
 
 import numpy as np
@@ -12,15 +12,16 @@ from numba import njit
 def fill_unpadded(
     costs: np.ndarray, tokens: np.ndarray, ranks: int, passes: int, most_tokens: int
 ) -> np.ndarray:
-    """Where a bin costs the sum of its samples. It adds passes if `most_tokens` needs them.
+    """Fill bins that cost the sum of their samples. Add passes if `most_tokens` needs them.
 
-    Each sample goes to the lightest rank (longest processing time first). A pass lasts at least as
-    long as its dearest sample, so each is filled up to that, or to an even share of what is left.
+    Each sample goes to the least loaded rank (longest processing time first). A pass lasts at least
+    as long as its costliest sample, so bins are filled to that level, or to an even share of the
+    remaining cost.
     """
     bins = np.full(len(costs), -1)
-    left, cost_left, tokens_left, turn = len(costs), costs.sum(), tokens.sum(), 0
+    left, cost_left, tokens_left, pass_index = len(costs), costs.sum(), tokens.sum(), 0
     while left:
-        later_bins = max(passes - turn - 1, 0) * ranks
+        later_bins = max(passes - pass_index - 1, 0) * ranks
         loads, held = np.zeros(ranks), np.zeros(ranks, np.int64)
         level, lightest = cost_left / (later_bins + ranks), 0
         for sample in range(len(costs)):
@@ -37,12 +38,12 @@ def fill_unpadded(
                     rank = _lightest_with_room(loads, held, most_tokens - tokens[sample])
                     if rank < 0:
                         continue
-            bins[sample] = turn * ranks + rank
+            bins[sample] = pass_index * ranks + rank
             loads[rank] += cost
             held[rank] += tokens[sample]
             left, cost_left, tokens_left = left - 1, cost_left - cost, tokens_left - tokens[sample]
             lightest = int(loads.argmin())
-        turn += 1
+        pass_index += 1
     return bins
 
 
@@ -59,7 +60,7 @@ def _lightest_with_room(loads: np.ndarray, held: np.ndarray, most_held: int) -> 
 def fill_padded(
     costs: np.ndarray, tokens: np.ndarray, ranks: int, passes: int, most_tokens: int
 ) -> np.ndarray:
-    """Where a bin's samples are padded to its longest. Neighbours by length then share a bin.
+    """Fill bins whose samples are padded to the longest, so that similar lengths share a bin.
 
     Bisection finds the least cost of a bin with which the samples fit.
     """
@@ -79,7 +80,7 @@ def fill_padded(
 def _cut(
     costs: np.ndarray, tokens: np.ndarray, most_cost: float, most_tokens: int, count: int
 ) -> np.ndarray:
-    """Runs of samples within both bounds. The last stand alone, if `count` bins need them."""
+    """Cut the samples into runs within both bounds. The last go alone, to fill `count` bins."""
     bins, first = np.zeros(len(costs), np.int64), 0
     for sample in range(1, len(costs)):
         size, current = sample - first + 1, bins[sample - 1]

@@ -26,7 +26,7 @@ def bucket(key: int, index: int, dim: int) -> int:
 
 
 def sketch(values: Iterable[float], key: int, start: int, dim: int) -> np.ndarray:
-    """The sketch of `values`, which are elements `start`, `start + 1`, ... of one parameter."""
+    """Sketch `values`, which are elements `start`, `start + 1`, ... of one parameter."""
     result = np.zeros(dim)
     for index, value in enumerate(values, start):
         result[bucket(key, index, dim)] += sign(key, index) * float(value)

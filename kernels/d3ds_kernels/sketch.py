@@ -10,7 +10,7 @@ from numba import carray, njit, types
 from numba.extending import intrinsic
 
 from d3ds_kernels.hashing import BLOCK, below, splitmix
-from d3ds_kernels.layout import Layout
+from d3ds_kernels.runs import Runs
 
 # Sums run in float32, for speed, and move to float64 often enough that rounding stays near 1e-6.
 _FLUSH_BLOCKS = 1 << 14
@@ -20,24 +20,24 @@ _AHEAD = 8192  # bytes; the stores to random buckets mislead some processors' ow
 
 
 class CpuSketch:
-    """Sketches host tensors of one layout, in one pass on one core."""
+    """Sketches host tensors whose elements `runs` describes, in one pass on one core."""
 
-    def __init__(self, layout: Layout, dim: int) -> None:
-        self._layout, self._dim = layout, dim
+    def __init__(self, runs: Runs, dim: int) -> None:
+        self._runs, self._dim = runs, dim
 
     def __call__(self, pieces: Sequence[torch.Tensor], squares: bool) -> torch.Tensor:
-        """The sketch, and with `squares` that of the squares: [1 or 2, dim], in float64."""
+        """Return [1 or 2, dim] in float64: the sketch, and with `squares` that of the squares."""
         if pieces[0].dtype == torch.float16:  # not every processor can widen it
             pieces = [piece.float() for piece in pieces]
         like = np.empty(0, np.uint16 if pieces[0].dtype == torch.bfloat16 else np.float32)
-        layout, sums = self._layout, np.zeros((1 + squares, self._dim))
-        runs = (layout.addresses(pieces), layout.keys, layout.starts, layout.lengths)
-        _add_runs(like, *runs, sums[0], sums[1] if squares else None)
+        runs, sums = self._runs, np.zeros((1 + squares, self._dim))
+        tables = (runs.addresses(pieces), runs.keys, runs.starts, runs.lengths)
+        _add_runs(like, *tables, sums[0], sums[1] if squares else None)
         return torch.from_numpy(sums)
 
 
 def random_signs(key: int, start: int, count: int) -> torch.Tensor:
-    """The int8 signs of elements `start` to `start + count`, however the parameter is sharded."""
+    """Return the int8 signs of `count` elements from `start` on. No sharding changes them."""
     lead = start % BLOCK
     blocks = -(-(lead + count) // BLOCK)
     return torch.from_numpy(_block_signs(np.uint64(key), start // BLOCK, blocks)[lead:][:count])
@@ -71,7 +71,7 @@ def _add_runs(
     linear: np.ndarray,
     square: np.ndarray | None,
 ) -> None:
-    """By address, so that one call serves any number of tensors. uint16 stands for bfloat16."""
+    """Add runs by their addresses, so that one call serves all tensors. uint16 means bfloat16."""
     dim = len(linear)
     # A block may run past the last bucket. The overhang wraps round when the sums are flushed.
     linear_sums = np.zeros(dim + BLOCK, np.float32)
@@ -149,8 +149,8 @@ def _add_block(
                 terms = build.bitcast(build.shl(bits, words([16] * _LANES)), numbers)
             else:
                 terms = build.load(lanes(0, 1, half, numbers), align=4, typ=numbers)
-            own_signs = build.trunc(build.lshr(arguments[2], ir.IntType(64)(half)), word)
-            first_lane = build.insert_element(words(None), own_signs, word(0))
+            half_signs = build.trunc(build.lshr(arguments[2], ir.IntType(64)(half)), word)
+            first_lane = build.insert_element(words(None), half_signs, word(0))
             all_lanes = build.shuffle_vector(first_lane, words(None), words(None))
             to_sign_bit = build.shl(all_lanes, words([31 - lane for lane in range(_LANES)]))
             flips = build.and_(to_sign_bit, words([-(2**31)] * _LANES))

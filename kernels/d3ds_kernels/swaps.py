@@ -14,9 +14,9 @@ def refine_by_swaps(advantage: np.ndarray, order: np.ndarray, swaps: int, key: n
     Few swaps are kept, so running sums price each in constant time, and only those kept cost more.
     """
     size, rounding = len(order), 1e-12 * np.abs(advantage).max()
-    before = np.zeros((size + 1, size))  # [p, a]: a's advantage over the items before place p
-    for place in range(size):
-        before[place + 1] = before[place] - advantage[order[place]]
+    before = np.zeros((size + 1, size))  # [p, a]: a's advantage over the items before index p
+    for position in range(size):
+        before[position + 1] = before[position] - advantage[order[position]]
     for attempt in range(swaps):
         one = below(splitmix(key, 2 * attempt), size)
         other = below(splitmix(key, 2 * attempt + 1), size)
@@ -26,6 +26,6 @@ def refine_by_swaps(advantage: np.ndarray, order: np.ndarray, swaps: int, key: n
         change -= before[right, late] - before[left, late]  # which includes the pair itself
         if change < -rounding:
             order[left], order[right] = late, early
-            for place in range(np.int64(left) + 1, np.int64(right) + 1):
+            for position in range(np.int64(left) + 1, np.int64(right) + 1):
                 for item in range(size):
-                    before[place, item] += advantage[early, item] - advantage[late, item]
+                    before[position, item] += advantage[early, item] - advantage[late, item]

@@ -17,7 +17,7 @@ import triton.language as tl
 from numba import njit
 
 from d3ds_kernels.hashing import BLOCK, below, splitmix
-from d3ds_kernels.layout import Layout
+from d3ds_kernels.runs import Runs
 
 ROWS = 64  # whole blocks of a 16-bit type that a program reads at a time
 _PARTIAL_ROWS = 4  # the same for partial blocks, of which a bucket has few
@@ -27,12 +27,12 @@ _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16:
 
 
 class TritonSketch:
-    """Sketches tensors of one layout on one device, without making the host wait."""
+    """Sketches tensors whose elements `runs` describes, without making the host wait."""
 
-    def __init__(self, layout: Layout, dim: int, device: torch.device) -> None:
-        keys, starts, stops = layout.keys, layout.starts, layout.starts + layout.lengths
-        self._layout, self._device = layout, device
-        self._runs = self._on_device(keys.view(np.int64), starts, stops)
+    def __init__(self, runs: Runs, dim: int, device: torch.device) -> None:
+        keys, starts, stops = runs.keys, runs.starts, runs.starts + runs.lengths
+        self._runs, self._device = runs, device
+        self._tables = self._on_device(keys.view(np.int64), starts, stops)
         self._lists = {
             partial: self._on_device(*_blocks_by_bucket(keys, starts, stops, dim, partial))
             for partial in (False, True)
@@ -43,14 +43,14 @@ class TritonSketch:
         self._pointers: list[int] = []
 
     def __call__(self, pieces: Sequence[torch.Tensor], squares: bool) -> torch.Tensor:
-        """The sketch, and with `squares` that of the squares: [1 or 2, dim], in float64."""
+        """Return [1 or 2, dim] in float64: the sketch, and with `squares` that of the squares."""
         dtype, dim = pieces[0].dtype, len(self._sources)
         pointers = [dtype.itemsize, *(piece.data_ptr() for piece in pieces)]
         if pointers != self._pointers:  # flat buffers stay put, so this is rare
-            # Where element 0 of each run's parameter would be.
-            origins = self._layout.addresses(pieces) - self._layout.starts * dtype.itemsize
+            # An origin is the address that element 0 of a run's parameter would have.
+            origins = self._runs.addresses(pieces) - self._runs.starts * dtype.itemsize
             unaligned = np.cumsum(np.append(0, origins % 16 != 0))
-            self._pointers, self._places = pointers, self._on_device(origins, unaligned)
+            self._pointers, self._origins = pointers, self._on_device(origins, unaligned)
         by_lane = torch.zeros((1 + squares, dim, BLOCK), dtype=torch.float64, device=self._device)
         for partial, (entries, bounds) in self._lists.items():
             if len(entries) == 0:
@@ -61,10 +61,10 @@ class TritonSketch:
             with torch.cuda.device_of(sums):  # Triton launches on the current device
                 sum_blocks[(dim, splits)](
                     sums,
-                    *self._places,
+                    *self._origins,
                     entries,
                     bounds,
-                    *self._runs,
+                    *self._tables,
                     TYPE=_TYPES[dtype],
                     SQUARES=squares,
                     PARTIAL=partial,
@@ -78,7 +78,7 @@ class TritonSketch:
 
 
 def random_signs(key: int, start: int, count: int, device: torch.device) -> torch.Tensor:
-    """The int8 signs of elements `start` to `start + count`, as the CPU's kernel gives them."""
+    """Return the int8 signs of `count` elements from `start` on, as the CPU kernel does."""
     lead = start % BLOCK
     programs = -(-(lead + count) // (ROWS * BLOCK))
     signs = torch.empty(programs * ROWS * BLOCK, dtype=torch.int8, device=device)
@@ -91,7 +91,7 @@ def random_signs(key: int, start: int, count: int, device: torch.device) -> torc
 def _blocks_by_bucket(
     keys: np.ndarray, starts: np.ndarray, stops: np.ndarray, dim: int, partial: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A counting sort of the whole or the partial blocks, by their first bucket.
+    """Sort the whole or the partial blocks by their first bucket, with a counting sort.
 
     Bucket b has the entries from bounds[b] to bounds[b + 1].
     """
@@ -111,7 +111,7 @@ def _blocks_by_bucket(
 
 @njit(cache=True, nogil=True)
 def _blocks_of(start: int, stop: int, partial: bool) -> np.ndarray:
-    """The blocks that elements `start` to `stop` fill, or those that they fill in part."""
+    """Return the blocks that elements `start` to `stop` fill wholly, or with `partial` in part."""
     if not partial:
         return np.arange((start + BLOCK - 1) // BLOCK, stop // BLOCK)
     ends = np.unique(np.array([start, stop - 1]) // BLOCK)
@@ -120,7 +120,7 @@ def _blocks_of(start: int, stop: int, partial: bool) -> np.ndarray:
 
 @triton.jit
 def _is_negative(key: tl.tensor, block: tl.tensor) -> tl.tensor:
-    """[blocks, 64]: the bits of SplitMix64's output 2 * block."""
+    """Return [blocks, 64] sign bits, from output 2 * block of SplitMix64."""
     x = key.to(tl.uint64) + (2 * block + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
@@ -132,7 +132,7 @@ def _is_negative(key: tl.tensor, block: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _shifted(lower: tl.tensor, upper: tl.tensor, bits: tl.tensor) -> tl.tensor:
-    """The 64 bits that begin `bits` into `lower`. A single shift by 64 would be undefined."""
+    """Return the 64 bits that begin `bits` into `lower`. One shift by 64 would be undefined."""
     return (lower >> bits) | ((upper << 1) << (63 - bits))
 
 
@@ -140,7 +140,7 @@ def _shifted(lower: tl.tensor, upper: tl.tensor, bits: tl.tensor) -> tl.tensor:
 def _load_whole_blocks(
     address: tl.tensor, wanted: tl.tensor, any_unaligned: tl.tensor, TYPE: tl.constexpr
 ) -> tl.tensor:
-    """[blocks, 64]: the elements at each address.
+    """Load [blocks, 64] elements, one block from each address.
 
     Each 16 bytes of an unaligned block lie across two aligned vectors, and are shifted together
     in registers. Every vector that is read holds a part of the block, so it is in a mapped page.
@@ -209,10 +209,10 @@ def sum_blocks(
         if SQUARES:
             square += signed * values
         at += splits * ROWS
-    place = (split * dim + bucket).to(tl.int64) * 64 + lane
-    tl.store(sums + place, tl.sum(linear, 0))
+    index = (split * dim + bucket).to(tl.int64) * 64 + lane
+    tl.store(sums + index, tl.sum(linear, 0))
     if SQUARES:
-        tl.store(sums + (splits * dim).to(tl.int64) * 64 + place, tl.sum(square, 0))
+        tl.store(sums + (splits * dim).to(tl.int64) * 64 + index, tl.sum(square, 0))
 
 
 @triton.jit(do_not_specialize=["key_high", "key_low", "first_block"])

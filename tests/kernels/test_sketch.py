@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from d3ds_kernels import reference
 from d3ds_kernels.hashing import key_of
-from d3ds_kernels.layout import Layout
+from d3ds_kernels.runs import Runs
 from d3ds_kernels.sketch import CpuSketch, random_signs
 
 keys = st.integers(0, 2**64 - 1)
@@ -18,7 +18,7 @@ starts = st.integers(0, 200) | st.integers(2**40, 2**40 + 200)
 
 def sketch(values, key, start, dim, squares=True):
     layout = np.array([key], np.uint64), np.array([start]), np.array([len(values)])
-    return CpuSketch(Layout(*layout, np.array([0]), np.array([0])), dim)(
+    return CpuSketch(Runs(*layout, np.array([0]), np.array([0])), dim)(
         [torch.as_tensor(values)], squares
     ).numpy()
 

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from d3ds_kernels import reference, triton_sketch
 from d3ds_kernels.hashing import key_of
-from d3ds_kernels.layout import Layout
+from d3ds_kernels.runs import Runs
 
 CPU = torch.device("cpu")
 LAYOUTS = [
@@ -32,7 +32,7 @@ def interpret():
             tensors = [torch.cat(pieces[:2]), *pieces[2:]]
             homes, offsets = np.arange(len(keys)).clip(1) - 1, np.zeros_like(starts)
             offsets[1] = lengths[0]
-            runs = Layout(keys, starts, lengths, homes, offsets)
+            runs = Runs(keys, starts, lengths, homes, offsets)
             kernel = triton_sketch.TritonSketch(runs, dim, CPU)
             found = kernel(tensors, squares=True)
             for power in (1, 2):
@@ -50,7 +50,7 @@ def interpret():
 def interpret_each_alignment():
     """Beside an aligned shard, and between NaNs that a read too far would bring in."""
     keys, starts, lengths = np.array([3, 4], np.uint64), np.array([0, 59]), np.array([4500, 200])
-    layout = Layout(keys, starts, lengths, np.arange(2), np.zeros(2, int))
+    layout = Runs(keys, starts, lengths, np.arange(2), np.zeros(2, int))
     for dtype in (torch.float32, torch.bfloat16):
         aligned, values = (torch.randn(length).to(dtype) for length in lengths)
         kernel, found = triton_sketch.TritonSketch(layout, 1, CPU), []
@@ -90,7 +90,7 @@ def compile_for_gpus():
 
     triton.runtime.KernelInterface.__getitem__ = compile_only
     keys, starts, lengths = np.array([3, 4], np.uint64), np.array([0, 5]), np.array([4096, 999])
-    layout = Layout(keys, starts, lengths, np.arange(2), np.zeros(2, int))
+    layout = Runs(keys, starts, lengths, np.arange(2), np.zeros(2, int))
     for capability, dtype in [(80, torch.float16), (90, torch.bfloat16), (90, torch.float32)]:
         triton.runtime.driver.set_active(CompilingDriver(capability))
         kernels.clear()

@@ -1,4 +1,4 @@
-"""Where the elements that a kernel reads are, in memory and in their parameters."""
+"""The contiguous runs of elements that a sketch kernel reads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 
 
 @dataclass(frozen=True)
-class Layout:
+class Runs:
     """Run i is `lengths[i]` elements of tensor `tensors[i]`, from `offsets[i]` on.
 
     They are the elements from `starts[i]` on of the parameter whose key is `keys[i]`.
