@@ -1,1 +1,1 @@
-"""From a training engine to this rank's shards of its weights and gradients. Private."""
+"""Backends give one interface to each engine's ranks, weights and gradients. They are private."""

@@ -1,4 +1,4 @@
-"""The backend for what a user hands to `attach`. Only the framework in use is imported."""
+"""Chooses the backend for an engine or a model. Only the framework in use is imported."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,15 +19,17 @@ def backend_for(
     micro_batch_size: int | None = None,
     data_group: Group = None,
 ) -> Backend:
-    """With access to gradients where d3ds can read this engine's, and else without."""
-    homes = {kind.__module__ + "." + kind.__name__ for kind in type(engine).__mro__}
-    if "deepspeed.runtime.engine.DeepSpeedEngine" in homes:
+    """Return a backend that reads the engine's gradients if possible, else a forward-only one."""
+    classes = {kind.__module__ + "." + kind.__name__ for kind in type(engine).__mro__}
+    if "deepspeed.runtime.engine.DeepSpeedEngine" in classes:
         from d3ds.backends.deepspeed.zero import engine_backend, engine_loop
 
         backend = _either(partial(engine_backend, engine), partial(engine_loop, engine))
         for name, given in [("batch_size", batch_size), ("micro_batch_size", micro_batch_size)]:
-            if given not in (None, own := getattr(backend, name)):
-                raise D3dsError(f"attach: {name} is {given}, but the engine's config says {own}")
+            if given not in (None, configured := getattr(backend, name)):
+                raise D3dsError(
+                    f"attach: {name} is {given}, but the engine's config says {configured}"
+                )
         return backend
     if not isinstance(engine, torch.nn.Module):
         raise D3dsError(
@@ -44,25 +46,25 @@ def backend_for(
             "each would train alone on the same samples. Call "
             "torch.distributed.init_process_group first, and wrap the model, as in DDP."
         )
-    given_loop = (engine, optimizer, batch_size, micro_batch_size)
-    if any(home.startswith("megatron.") for home in homes):
+    loop = (engine, optimizer, batch_size, micro_batch_size)
+    if any(name.startswith("megatron.") for name in classes):
         from d3ds.backends.megatron import MegatronBackend, MegatronLoop
 
-        return _either(partial(MegatronBackend, *given_loop), partial(MegatronLoop, *given_loop))
+        return _either(partial(MegatronBackend, *loop), partial(MegatronLoop, *loop))
     from d3ds.backends.plain import TorchBackend, TorchLoop, fsdp_modules
 
-    without = partial(TorchLoop, *given_loop, data_group)
+    forward_only = partial(TorchLoop, *loop, data_group)
     if fsdp_modules(engine):
         from d3ds.backends.fsdp import FsdpBackend
 
-        return _either(partial(FsdpBackend, *given_loop, data_group), without)
-    return _either(partial(TorchBackend, *given_loop, data_group), without)
+        return _either(partial(FsdpBackend, *loop, data_group), forward_only)
+    return _either(partial(TorchBackend, *loop, data_group), forward_only)
 
 
-def _either(with_gradients: Callable[[], Backend], without: Callable[[], Backend]) -> Backend:
+def _either(with_gradients: Callable[[], Backend], forward_only: Callable[[], Backend]) -> Backend:
     try:
         return with_gradients()
     except Unsupported as refusal:
-        backend = without()
+        backend = forward_only()
         backend.why_no_gradients = str(refusal)
         return backend

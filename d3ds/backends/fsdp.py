@@ -1,8 +1,8 @@
-"""PyTorch's FSDP2 (`fully_shard`), on a plain or a hybrid mesh.
+"""The backend for PyTorch's FSDP2 (`fully_shard`), on a plain or a hybrid mesh.
 
-A probe goes through FSDP's own passes, which leave each rank its piece of the gradient in `.grad`.
-The loop's gradients, hooks and accumulation switches are set aside meanwhile. On a hybrid mesh
-several ranks hold the same piece, and each of them owns a part of it.
+A probe goes through FSDP's own passes, which leave each rank its shard of the gradient in `.grad`.
+The loop's gradients, hooks and accumulation flags are set aside meanwhile. On a hybrid mesh several
+ranks hold the same shard, and each of them owns a part of it.
 """
 
 import math
@@ -14,17 +14,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Shard
 
-from d3ds.backends.base import (
-    LARGEST_PROBE_SCALE,
-    GradientAccess,
-    LossFn,
-    moment_of,
-    patched,
-    unsupported,
-)
-from d3ds.backends.plain import TorchLoop, check_same_weights, fsdp_groups, fsdp_modules
+from d3ds.backends.base import LossFn, patched, unsupported
+from d3ds.backends.plain import TorchGradients, check_same_weights, fsdp_groups, fsdp_modules
 from d3ds.backends.ranks import world_size
-from d3ds.backends.shards import Cut, Group, ParamShard, Replicas, local, whole_sizes
+from d3ds.backends.shards import Cut, Group, ParamShard, Replicas, local, unwrapped, whole_sizes
 
 _REDUCE_EVERY_PASS = {
     "reduce_grads": True,
@@ -34,8 +27,8 @@ _REDUCE_EVERY_PASS = {
 }
 
 
-class FsdpBackend(TorchLoop, GradientAccess):
-    """A module under `fully_shard`. Parameters that FSDP leaves whole count as replicated."""
+class FsdpBackend(TorchGradients):
+    """Reads a module under `fully_shard`. Parameters that FSDP ignores count as replicated."""
 
     def __init__(self, *loop: Any) -> None:
         super().__init__(*loop)
@@ -46,9 +39,8 @@ class FsdpBackend(TorchLoop, GradientAccess):
         by_group: dict[Group, list[ParamShard]] = {}
         self._whole, self._unreplicated = [], []
         for name, parameter in self._optimized():
-            # As in the model before it was wrapped, since a parameter's name keys its sketch.
-            name = name.replace("_checkpoint_wrapped_module.", "").replace("_orig_mod.", "")
-            held = ParamShard(name, parameter, 0, local(parameter).numel(), _cut_of(parameter))
+            size = local(parameter).numel()
+            held = ParamShard(unwrapped(name), parameter, 0, size, _cut_of(parameter))
             if not isinstance(parameter, DTensor):
                 self._whole.append(held)
             elif (group := self._replica_group(parameter)) is None:
@@ -77,7 +69,7 @@ class FsdpBackend(TorchLoop, GradientAccess):
                 raise unsupported(f"FSDP2 with quantized trainable weights, such as {name}")
 
     def _replica_group(self, parameter: DTensor) -> Group:
-        """The ranks that hold the same piece; None where no other does."""
+        """Return the group of ranks that hold the same shard, or None if no other rank does."""
         for axis, placement in enumerate(parameter.placements):
             if placement.is_replicate() and parameter.device_mesh.size(axis) > 1:
                 if local(parameter).device.type != self.device.type:
@@ -93,11 +85,6 @@ class FsdpBackend(TorchLoop, GradientAccess):
             and getattr(getattr(p, "_unsharded_param", None), "grad", None) is None
             for p in self._managed.values()
         )
-
-    @property
-    def gradient_scale(self) -> float:
-        """In case FSDP computes in fp16. A power of two changes nothing else."""
-        return LARGEST_PROBE_SCALE
 
     def dtype_of(self, parameter: torch.Tensor) -> torch.dtype:
         managed = self._managed.get(id(parameter))
@@ -146,11 +133,8 @@ class FsdpBackend(TorchLoop, GradientAccess):
         for parameter in self._trainable:
             parameter.grad = None
 
-    def second_moments(self) -> list[torch.Tensor]:
-        return [moment_of(self.optimizer, s.parameter, s.start, len(s)) for s in self.shards]
-
     def _drop_unreduced_gradients(self) -> None:
-        """Those that an error in the middle of a backward pass leaves behind."""
+        """Drop the gradients that an error in the middle of a backward pass leaves behind."""
         for managed in self._managed.values():
             managed.unsharded_accumulated_grad = None
             if hasattr(managed, "_unsharded_param"):
@@ -158,7 +142,7 @@ class FsdpBackend(TorchLoop, GradientAccess):
 
 
 def _parameter_of(managed: Any) -> torch.Tensor:
-    """From the module: loading weights may replace it, which FSDP notices in its first pass."""
+    """Ask the module, since loading weights may replace a parameter before FSDP notices."""
     return getattr(managed._module_info.module, managed._module_info.param_name)
 
 
@@ -177,7 +161,7 @@ def _cut_of(parameter: torch.Tensor) -> Cut | None:
 
 
 def _gradient_of(parameter: torch.Tensor) -> torch.Tensor:
-    """This rank's piece, with zeros where the loss does not depend on the parameter."""
+    """Return this rank's gradient shard, or zeros if the loss does not use the parameter."""
     if parameter.grad is None:
         return torch.zeros_like(local(parameter))
     return local(parameter.grad).to_dense()
@@ -185,7 +169,7 @@ def _gradient_of(parameter: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def _gradient_set_aside(parameter: Any) -> Iterator[None]:
-    """Hide its gradient, and its hooks, which may step an optimizer during the backward pass."""
+    """Hide a parameter's gradient and its hooks, which may step an optimizer during backward."""
     gradient, hooks = parameter.grad, parameter._post_accumulate_grad_hooks or {}
     kept = dict(hooks)
     parameter.grad = None

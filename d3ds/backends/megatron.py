@@ -1,4 +1,4 @@
-"""Megatron-Core: its DistributedDataParallel's gradient buffers, under tensor parallelism."""
+"""Backends for Megatron-Core, which keeps gradients in its DistributedDataParallel's buffers."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,7 +27,7 @@ from d3ds.window import Measurement
 
 
 class MegatronLoop(LoopBackend):
-    """Megatron's DistributedDataParallel under any parallelism."""
+    """Runs forward passes through Megatron's DistributedDataParallel."""
 
     def __init__(
         self, model: Any, optimizer: Any, batch_size: int, micro_batch_size: int | None
@@ -75,11 +75,13 @@ class MegatronBackend(MegatronLoop, GradientAccess):
         self._twins = Twins()
         counted = [s for s in held if s.cut is not None or place_in(model.tp_group)[0] == 0]
         self._replicas = Replicas(counted, self.data_group)
-        self.shards = self._reduced_here(counted) if self._is_distributed else self._replicas.shards
+        self.shards = (
+            self._scattered_shards(counted) if self._is_distributed else self._replicas.shards
+        )
 
-    def _reduced_here(self, held: list[ParamShard]) -> list[ParamShard]:
-        """A bucket is reduced and scattered in equal pieces, whatever parameters it holds."""
-        own, size = place_in(self.data_group)
+    def _scattered_shards(self, held: list[ParamShard]) -> list[ParamShard]:
+        """Return this rank's shards. A bucket is scattered in equal pieces across parameters."""
+        rank, size = place_in(self.data_group)
         shards = []
         for whole in held:
             parameter: Any = whole.parameter
@@ -87,7 +89,7 @@ class MegatronBackend(MegatronLoop, GradientAccess):
                 self.model.param_to_bucket_group[parameter].param_to_bucket[parameter].grad_data
             )
             length = bucket.numel() // size
-            start = own * length - (parameter.main_grad.storage_offset() - bucket.storage_offset())
+            start = rank * length - (parameter.main_grad.storage_offset() - bucket.storage_offset())
             shards += whole.narrowed(start, start + length)
         return shards
 
@@ -107,7 +109,7 @@ class MegatronBackend(MegatronLoop, GradientAccess):
 
     @contextmanager
     def probing(self) -> Iterator[None]:
-        """A probe that is not finite costs its window's order, and must not end the run."""
+        """Turn off Megatron's checks: a probe that is not finite must not end the run."""
         unchecked = {"check_for_nan_in_grad": False, "check_for_large_grads": False}
         with patched(self.model.config, timers=None), patched(self.model.ddp_config, **unchecked):
             try:
@@ -135,22 +137,22 @@ class MegatronBackend(MegatronLoop, GradientAccess):
         return [moment_of(self.optimizer, *self._master(s), len(s)) for s in self.shards]
 
     def _master(self, shard: ParamShard) -> tuple[torch.Tensor, int]:
-        """The optimizer's own tensor, and where the shard begins in it."""
-        places = getattr(self._wrapper, "model_param_group_index_map", None)
-        if places is None:
+        """Return the optimizer's master tensor, and the shard's offset in it."""
+        indices = getattr(self._wrapper, "model_param_group_index_map", None)
+        if indices is None:
             return getattr(shard.parameter, "main_param", shard.parameter), shard.start
-        group, place = places[shard.parameter]
-        return self.optimizer.param_groups[group]["params"][place], 0
+        group, index = indices[shard.parameter]
+        return self.optimizer.param_groups[group]["params"][index], 0
 
 
 def _cut_of(parameter: Any, group: Any) -> Cut | None:
     """With a stride of 2, as in a gated MLP, a rank holds its share of each half."""
-    own, size = place_in(group)
+    rank, size = place_in(group)
     if size == 1 or not getattr(parameter, "tensor_model_parallel", False):
         return None
     rows, stride = math.prod(parameter.shape[: parameter.partition_dim]), parameter.partition_stride
     block = parameter.numel() // rows // stride
-    columns = tuple(((part * size + own) * block, block) for part in range(stride))
+    columns = tuple(((part * size + rank) * block, block) for part in range(stride))
     return Cut(rows, block * stride * size, columns)
 
 

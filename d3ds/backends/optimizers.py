@@ -1,4 +1,4 @@
-"""Several optimizers seen as one, and which optimizers keep Adam's second moment."""
+"""A view of several optimizers as one, and tests for Adam's second moment."""
 
 from collections import ChainMap
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _AND = " and "
 
 
 class Optimizers:
-    """Those that a loop steps together, such as Muon for the matrices and AdamW for the rest."""
+    """Joins the optimizers that a loop steps together, such as Muon and AdamW."""
 
     def __init__(self, given: Any) -> None:
         self.members = list(given) if isinstance(given, list | tuple) and given else [given]
@@ -33,7 +33,7 @@ class Optimizers:
 
     @property
     def state(self) -> Mapping[torch.Tensor, Any]:
-        # Copies, since a lookup in an optimizer's own defaultdict would add an entry to it.
+        # The states are copied, since a lookup in an optimizer's defaultdict would add an entry.
         return ChainMap(*(dict(member.state) for member in self.members))
 
     @property
@@ -42,12 +42,12 @@ class Optimizers:
 
 
 def is_muon(name: str) -> bool:
-    """Whether the optimizer of this name is Muon for some weights, as `MuonWithAuxAdam` is."""
+    """Tell whether the named optimizer uses Muon for some weights, as `MuonWithAuxAdam` does."""
     return "muon" in name.lower()
 
 
 def is_adam(name: str) -> bool:
-    """Whether the optimizer of this name keeps a readable second moment for all of its weights."""
+    """Tell whether the named optimizer keeps a readable second moment for all of its weights."""
     return all(
         ("adam" in part or "lamb" in part)
         and not (is_muon(part) or "adamax" in part or "8bit" in part)
@@ -56,7 +56,7 @@ def is_adam(name: str) -> bool:
 
 
 def is_partly_adam(name: str, groups: list[dict[str, Any]]) -> bool:
-    """Whether Adam trains only some of the weights. The settings tell, so all ranks agree."""
+    """Tell whether Adam trains only some weights. It reads the settings, so all ranks agree."""
     by_name = {is_adam(part) for part in name.split(_AND)}
     by_group = {"betas" in group and not group.get("use_muon") for group in groups}
     return len(by_name) > 1 or len(by_group) > 1

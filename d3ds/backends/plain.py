@@ -1,6 +1,6 @@
-"""Plain PyTorch, in one process or under DistributedDataParallel.
+"""Backends for plain PyTorch, in one process or under DistributedDataParallel.
 
-A probe runs on twins of the parameters, which share their memory and nothing else. So it never
+A probe runs on aliases of the parameters, which share their memory and nothing else. So it never
 touches `.grad`, DDP's reducer or any other hook.
 """
 
@@ -28,7 +28,7 @@ from d3ds.errors import D3dsError
 
 
 class TorchLoop(LoopBackend):
-    """Any torch module, however it is wrapped or sharded."""
+    """Runs forward passes through any torch module, however it is wrapped or sharded."""
 
     def __init__(
         self,
@@ -46,22 +46,22 @@ class TorchLoop(LoopBackend):
                 self._wrappers.append(model)
                 model = model.module
         self.model = self.module = model
-        self._kinds = {kind.__name__ for m in model.modules() for kind in type(m).__mro__}
-        self._kinds |= {type(parameter).__name__ for parameter in model.parameters()}
-        self.data_group = data_group or self._own_data_group()
+        self._class_names = {kind.__name__ for m in model.modules() for kind in type(m).__mro__}
+        self._class_names |= {type(parameter).__name__ for parameter in model.parameters()}
+        self.data_group = data_group or self._find_data_group()
         super().__init__(optimizer, batch_size, micro_batch_size)
         # FSDP may keep its shards on the host, and compute elsewhere.
         devices = (group.device for group in fsdp_groups(model))
         device = next(devices, None) or getattr(model, "compute_device", None)
         self.device = device or next(model.parameters()).device
 
-    def _own_data_group(self) -> Group:
+    def _find_data_group(self) -> Group:
         for wrapper in self._wrappers:
             if dist.get_world_size(wrapper.process_group) != world_size():
                 return wrapper.process_group
         groups = fsdp_groups(self.module)
         data_ranks = max((group.mesh_info.mesh.size() for group in groups), default=1)
-        if "DTensor" in self._kinds and data_ranks != world_size():
+        if "DTensor" in self._class_names and data_ranks != world_size():
             raise D3dsError(
                 "attach: the model is split over ranks that must read the same samples. Give "
                 "data_group, the process group among which a batch is divided."
@@ -91,25 +91,35 @@ class TorchLoop(LoopBackend):
 
 
 def fsdp_modules(model: torch.nn.Module) -> list[Any]:
-    """The modules that `fully_shard` was applied to."""
+    """Return the modules that `fully_shard` was applied to."""
     return [module for module in model.modules() if hasattr(module, "_get_fsdp_state")]
 
 
 def fsdp_groups(model: torch.nn.Module) -> list[Any]:
-    """FSDP2's groups of parameters. In older releases of torch, a module has at most one."""
+    """Return FSDP2's parameter groups. In older releases of torch, a module has at most one."""
     states = dict.fromkeys(module._get_fsdp_state() for module in fsdp_modules(model))
     by_state = (getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group] for s in states)
     return [group for groups in by_state for group in groups if group is not None]
 
 
 def check_same_weights(held: list[ParamShard]) -> None:
-    """Where the ranks' copies differ, a probe would leave them with a blend."""
+    """Refuse ranks whose weights differ, since a probe would leave them with a mix of both."""
     if len(set(from_all_ranks(bit_sum(shard.of(shard.parameter.data) for shard in held)))) > 1:
         raise D3dsError("the ranks hold different weights; use DistributedDataParallel")
 
 
-class TorchBackend(TorchLoop, GradientAccess):
-    """A module that every rank holds whole."""
+class TorchGradients(TorchLoop, GradientAccess):
+    """The base of the backends whose optimizer holds the model's own parameters."""
+
+    # The loss may run in fp16. Otherwise a scale that is a power of two changes nothing.
+    gradient_scale = LARGEST_PROBE_SCALE
+
+    def second_moments(self) -> list[torch.Tensor]:
+        return [moment_of(self.optimizer, s.parameter, s.start, len(s)) for s in self.shards]
+
+
+class TorchBackend(TorchGradients):
+    """Reads the gradients of a module that every rank holds whole."""
 
     def __init__(self, model: Any, optimizer: Any, *sizes_and_group: Any) -> None:
         super().__init__(model, optimizer, *sizes_and_group)
@@ -120,25 +130,20 @@ class TorchBackend(TorchLoop, GradientAccess):
         self.device, self.sizes = self._held[0].parameter.device, whole_sizes(self._held)
         self._replicas = Replicas(self._held, None)
         self.shards = self._replicas.shards
-        self._twins: dict[int, torch.nn.Parameter] = {}
+        self._aliases: dict[int, torch.nn.Parameter] = {}
 
     def _check(self) -> None:
-        if "FullyShardedDataParallel" in self._kinds:
+        if "FullyShardedDataParallel" in self._class_names:
             raise unsupported("FSDP1 (FullyShardedDataParallel); use fully_shard")
-        if "DTensor" in self._kinds:
+        if "DTensor" in self._class_names:
             raise unsupported("DTensor, except from fully_shard")
-        if "DataParallel" in self._kinds:
+        if "DataParallel" in self._class_names:
             raise unsupported("torch.nn.DataParallel; start one process for each GPU")
         if "ZeroRedundancyOptimizer" in self.optimizer_name:
             raise unsupported("torch's ZeroRedundancyOptimizer; ZeRO-1 shards as it does")
         if self.copies > 1:
             raise unsupported("data parallelism over a part of the ranks")
         check_contiguous(self.module)
-
-    @property
-    def gradient_scale(self) -> float:
-        """In case the loss runs under autocast to fp16. A power of two changes nothing else."""
-        return LARGEST_PROBE_SCALE
 
     def publish_weights(self, as_before: bool = False) -> None:
         self._replicas.publish()
@@ -153,37 +158,34 @@ class TorchBackend(TorchLoop, GradientAccess):
             for name, parameter in module._parameters.items()
             if parameter is not None and parameter.requires_grad
         ]
-        self._twins = {id(p): torch.nn.Parameter(p.data, id(p) in wanted) for _, _, p in slots}
+        self._aliases = {id(p): torch.nn.Parameter(p.data, id(p) in wanted) for _, _, p in slots}
         try:
             for holder, name, parameter in slots:
-                holder[name] = self._twins[id(parameter)]
+                holder[name] = self._aliases[id(parameter)]
                 vars(holder[name]).update(vars(parameter))
             with ExitStack() as stack:
-                for wrapper in self._wrappers:  # for a loss function that calls it all the same
+                for wrapper in self._wrappers:  # a loss function may call the wrapper itself
                     stack.enter_context(wrapper.no_sync())
                 yield
         finally:
             for holder, name, parameter in slots:
                 holder[name] = parameter
-            self._twins = {}
+            self._aliases = {}
 
     def backward(self, loss_fn: LossFn, inputs: Iterable[Any], weights: Sequence[float]) -> None:
         for part, weight in zip(inputs, weights, strict=True):
             (loss_fn(self.model, part) * (weight * self.gradient_scale / world_size())).backward()
-        twins = [self._twins[id(shard.parameter)] for shard in self._held]
-        for twin in twins:
-            twin.grad = torch.zeros_like(twin) if twin.grad is None else twin.grad.to_dense()
+        aliases = [self._aliases[id(shard.parameter)] for shard in self._held]
+        for alias in aliases:
+            alias.grad = torch.zeros_like(alias) if alias.grad is None else alias.grad.to_dense()
         if world_size() > 1:
-            for work in [dist.all_reduce(twin.grad, async_op=True) for twin in twins]:
+            for work in [dist.all_reduce(alias.grad, async_op=True) for alias in aliases]:
                 work.wait()
 
     def gradients(self) -> list[torch.Tensor]:
-        twins: Any = self._twins
-        return [shard.of(twins[id(shard.parameter)].grad) for shard in self.shards]
+        aliases: Any = self._aliases
+        return [shard.of(aliases[id(shard.parameter)].grad) for shard in self.shards]
 
     def clear_gradients(self) -> None:
-        for twin in self._twins.values():
-            twin.grad = None
-
-    def second_moments(self) -> list[torch.Tensor]:
-        return [moment_of(self.optimizer, s.parameter, s.start, len(s)) for s in self.shards]
+        for alias in self._aliases.values():
+            alias.grad = None

@@ -26,16 +26,20 @@ def world_size() -> int:
 
 
 def launched_ranks() -> int:
-    """The processes of this job, also where they have not joined a process group."""
+    """Count the job's processes, even if they have not joined a process group."""
     return world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE") or 1)
 
 
 def sum_over_ranks(values: Any, device: torch.device) -> np.ndarray:
     tensor = values if isinstance(values, torch.Tensor) else torch.from_numpy(np.array(values))
+    return (all_reduced(tensor.to(device)) if world_size() > 1 else tensor).cpu().numpy()
+
+
+def all_reduced(tensor: torch.Tensor) -> torch.Tensor:
+    """Sum over the ranks in place, without waiting for the device."""
     if world_size() > 1:
-        tensor = tensor.to(device)
         dist.all_reduce(tensor)
-    return tensor.cpu().numpy()
+    return tensor
 
 
 def from_all_ranks(value: T) -> list[T]:
@@ -54,7 +58,7 @@ def on_rank_zero(work: Callable[[], T]) -> T:
     except (Exception, Interrupted) as error:
         failure = error
     wait.join()
-    sent = None if failure is None else _portable(failure)
+    sent = None if failure is None else _picklable(failure)
     outcome: Any = _first_given((result, sent) if rank() == 0 else None)
     if outcome[1] is not None:
         raise failure if isinstance(failure, Exception) else outcome[1]
@@ -64,7 +68,7 @@ def on_rank_zero(work: Callable[[], T]) -> T:
 def on_all_ranks(work: Callable[[], T]) -> T:
     """Run `work` on every rank, and wait for the slowest, however long it takes.
 
-    If it meets a user's mistake on any rank, all raise the first one.
+    If it raises a `D3dsError` on any rank, all ranks raise that of the lowest.
     """
     wait = Wait(_counters(), rank(), workers=world_size())
     result: Any = None
@@ -72,7 +76,7 @@ def on_all_ranks(work: Callable[[], T]) -> T:
     try:
         result = wait.run(work)
     except (D3dsError, Interrupted) as error:
-        failure = _portable(error)
+        failure = _picklable(error)
     wait.join()
     if (first := _first_given(failure)) is not None:
         raise first
@@ -80,24 +84,24 @@ def on_all_ranks(work: Callable[[], T]) -> T:
 
 
 def _counters() -> Counters | None:
-    """None where no other process runs, as in torch's fake process group."""
+    """Return this group's counters, or None if no other process runs (as in a fake group)."""
     if world_size() == 1 or dist.get_backend() == "fake":
         return None
     group: Any = dist.group.WORLD
     if group not in _COUNTERS:
-        # A fresh prefix, since a store can outlive a group and hold its counts.
+        # The prefix is new, since a store can outlive a group and keep its counts.
         prefix = _first_given(f"d3ds/{secrets.token_hex(8)}")
         _COUNTERS[group] = Counters(dist.PrefixStore(str(prefix), group.get_group_store()))
     return _COUNTERS[group]
 
 
 def _first_given(value: T | None) -> T | None:
-    """The value of the lowest rank that has one. No rank returns before all have called."""
+    """Return the value of the lowest rank that has one. This is also a barrier."""
     if world_size() == 1:
         return value
     kinds = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
-    own = world_size() if value is None else rank()
-    lowest = torch.tensor(own, device="cpu" if "cpu" in kinds else kinds[0])
+    candidate = world_size() if value is None else rank()
+    lowest = torch.tensor(candidate, device="cpu" if "cpu" in kinds else kinds[0])
     dist.all_reduce(lowest, dist.ReduceOp.MIN)
     message, source = [value], int(lowest)
     if source < world_size():
@@ -105,8 +109,7 @@ def _first_given(value: T | None) -> T | None:
     return message[0]
 
 
-def _portable(error: BaseException) -> Exception:
-    """An error that is sure to survive pickling."""
+def _picklable(error: BaseException) -> Exception:
     if isinstance(error, Interrupted | Stopped):
         return Stopped()
     if isinstance(error, D3dsError):

@@ -1,4 +1,4 @@
-"""Whether saved weights fit a model."""
+"""Checks that saved weights fit a model."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,7 +8,7 @@ from d3ds.errors import D3dsError
 
 
 def shapes_of(model: torch.nn.Module) -> dict[str, list[int]]:
-    """Of the whole parameters, also where ZeRO-3 has partitioned them."""
+    """Return each parameter's full shape, even if ZeRO-3 has partitioned it."""
     return {name: list(getattr(p, "ds_shape", p.shape)) for name, p in model.named_parameters()}
 
 

@@ -33,25 +33,25 @@ _INTERRUPT_SIGNAL = signal.SIGUSR2
 
 
 class Stopped(Exception):
-    """Raised on all ranks together, when they agree to stop."""
+    """All ranks raise this together when they agree to stop."""
 
 
 class Interrupted(BaseException):
-    """Raised inside work that is cut short. Like KeyboardInterrupt, it passes most handlers."""
+    """This is raised inside cancelled work. Like KeyboardInterrupt, it passes most handlers."""
 
 
 @dataclass
 class Counters:
-    """What the ranks of one process group wait on."""
+    """The counters that the ranks of one process group wait on."""
 
     store: Any
     due: int = 0
-    """What `finished` will have reached when all work that has ended here has ended everywhere."""
+    """The value that `finished` reaches once all ranks have caught up with this one."""
 
 
 @dataclass
 class _Stopping:
-    """Whether this process's work may be cut short. Only a program of d3ds's own turns that on."""
+    """Says whether this process's work may be cancelled. Only d3ds's commands turn that on."""
 
     is_requested: Callable[[], bool] | None = None
     is_due: bool = False
@@ -61,7 +61,7 @@ _stopping = _Stopping()
 
 
 def interrupt_work_when(is_requested: Callable[[], bool]) -> None:
-    """From now on, long work is cut short once `is_requested()` holds on any rank."""
+    """Cancel long work from now on, once `is_requested()` is true on any rank."""
     _stopping.is_requested = is_requested
     signal.signal(_INTERRUPT_SIGNAL, _raise_if_due)
 
@@ -85,12 +85,12 @@ def _raise_if_due(number: int, frame: FrameType | None) -> None:
 
 
 def _run(work: Callable[[], T]) -> T:
-    """Its frame marks where the work begins in a stack."""
+    """Call `work`. This frame marks where the work begins in a stack."""
     return work()
 
 
 def _frames_of_work(innermost: FrameType) -> list[FrameType]:
-    """Outermost first; none if no work is running."""
+    """Return the work's stack frames, outermost first, or none if no work is running."""
     frames = []
     for frame, _ in traceback.walk_stack(innermost):
         frames.append(frame)
@@ -100,7 +100,7 @@ def _frames_of_work(innermost: FrameType) -> list[FrameType]:
 
 
 class Wait:
-    """One rank's part in one piece of work: `run` it if it is a worker, then `join` the others."""
+    """Coordinates one rank during one piece of work: call `run`, and then `join` the others."""
 
     def __init__(self, counters: Counters | None, rank: int, workers: int) -> None:
         """The first `workers` ranks work. A lone process has no `counters`."""
@@ -109,14 +109,14 @@ class Wait:
         # What runs while an exception is handled is the clean-up, such as the save after a stop.
         self._is_requested = None if sys.exception() else _stopping.is_requested
         self._caller = threading.get_ident()
-        self._began = self._heard = time.monotonic()
+        self._began = self._last_heartbeat = time.monotonic()
         self._next_report = FIRST_REPORT_SECONDS
         self._due = 0
-        self._worked, self._over = threading.Event(), threading.Event()
+        self._work_done, self._all_done = threading.Event(), threading.Event()
         self._error: Exception | None = None
 
     def run(self, work: Callable[[], T]) -> T | None:
-        """Call it on every rank. Those that are no workers get None at once."""
+        """Do the work if this rank is a worker, and else return None. Every rank calls this."""
         threading.Thread(target=self._watch, name="d3ds-wait", daemon=True).start()
         try:
             return _run(work) if self._rank < self._workers else None
@@ -124,8 +124,8 @@ class Wait:
             if self._counters is not None:
                 self._counters.due += self._workers
                 self._due = self._counters.due
-            self._heard = time.monotonic()
-            self._worked.set()
+            self._last_heartbeat = time.monotonic()
+            self._work_done.set()
 
     def join(self) -> None:
         """Return once all workers have finished. Raise if they fall silent for the time-out."""
@@ -133,18 +133,18 @@ class Wait:
             return
         limit = self._counters.store.timeout.total_seconds()
         try:
-            while not self._over.wait(_BEAT_SECONDS):
-                if time.monotonic() - self._heard > limit:
+            while not self._all_done.wait(_BEAT_SECONDS):
+                if time.monotonic() - self._last_heartbeat > limit:
                     who = "rank 0" if self._workers == 1 else "another rank"
                     raise TimeoutError(f"{who} has shown no sign of life for {limit:.0f} s")
         finally:
-            self._over.set()
+            self._all_done.set()
         if self._error is not None:
             raise self._error
 
     def _watch(self) -> None:
         try:
-            while not self._worked.wait(_BEAT_SECONDS):
+            while not self._work_done.wait(_BEAT_SECONDS):
                 self._add("beats", 1)
                 self._report(f"working ({self._describe_work()})")
                 if self._is_requested and self._must_stop() and self._seconds > GRACE_SECONDS:
@@ -153,18 +153,20 @@ class Wait:
             self._poll()
         except Exception as error:  # the store is gone with its host
             self._error = error
-        self._over.set()
+        self._all_done.set()
 
     def _poll(self) -> None:
-        """Pauses grow with the wait: short work is noticed soon, and long work costs little."""
+        """Poll with growing pauses, so that short work is noticed soon and long work is cheap."""
         left = self._due - self._add("finished", int(self._rank < self._workers))
-        beats, listened = 0, time.monotonic()
-        while left > 0 and not self._over.wait(min(2e-4 + self._seconds / 8, _BEAT_SECONDS / 2)):
+        beats, checked = 0, time.monotonic()
+        while left > 0 and not self._all_done.wait(
+            min(2e-4 + self._seconds / 8, _BEAT_SECONDS / 2)
+        ):
             left = self._due - self._add("finished", 0)
-            if time.monotonic() - listened > _BEAT_SECONDS:
-                before, beats, listened = beats, self._add("beats", 0), time.monotonic()
+            if time.monotonic() - checked > _BEAT_SECONDS:
+                before, beats, checked = beats, self._add("beats", 0), time.monotonic()
                 if beats != before:
-                    self._heard = listened
+                    self._last_heartbeat = checked
                 if self._is_requested and self._is_requested():
                     self._add(self._stop_key, 1)
                 self._report(f"waiting for {left} of {self._workers} ranks")
@@ -181,7 +183,7 @@ class Wait:
         return time.monotonic() - self._began
 
     def _report(self, doing: str) -> None:
-        """After 10, 20, 40 and 80 seconds, and then each minute."""
+        """Log progress after 10, 20, 40 and 80 seconds, and then every minute."""
         if self._rank == 0 and self._seconds > self._next_report:
             self._next_report += min(self._next_report, 60)
             # In a user's loop, logging shows only warnings unless it has been set up.
@@ -189,7 +191,7 @@ class Wait:
             log.log(level, "after %.0f s, rank 0 is still %s", self._seconds, doing)
 
     def _describe_work(self) -> str:
-        """The first functions that were called, and the one that is running now."""
+        """Name the work's two outermost functions, and the one that is running now."""
         frames = _frames_of_work(sys._current_frames()[self._caller])[1:]
         names = [f.f_code.co_qualname for f in frames if not f.f_code.co_name.startswith("<")]
         return " > ".join(dict.fromkeys(names[:2] + names[-1:])) or "in a library"

@@ -1,4 +1,4 @@
-"""The keyword `layout`: the one that a model allows, and defaults for batches of uneven samples."""
+"""Chooses the layout that a model allows, and gives defaults for batches of uneven samples."""
 
 from collections.abc import Mapping
 from typing import Any, get_args
@@ -18,7 +18,7 @@ from d3ds.loading.unpadded import has_router_loss, language_model_in, prepare_mo
 def choose_layout(
     backend: Backend, name: Any, micro_batch_tokens: int | None, has_own_sample_loss: bool
 ) -> Layout | None:
-    """Every rank calls this. It may switch a transformers model to an equal kind of attention."""
+    """Resolve `layout` on every rank. This may switch the model to an equivalent attention."""
     if name is None and micro_batch_tokens is None:
         return None
     name = name or "auto"
@@ -59,7 +59,7 @@ def width_of(architecture: Any) -> int:
 
 
 def pad_collate(samples: list[Any]) -> Any:
-    """Torch's collation, after padding each sample's token fields on the right."""
+    """Pad each sample's token fields on the right, and collate as torch does."""
     if not isinstance(samples[0], Mapping) or "input_ids" not in samples[0]:
         raise D3dsError("attach: with layout, give samples input_ids, or pass a collate_fn")
     batch = {}
@@ -74,7 +74,7 @@ def pad_collate(samples: list[Any]) -> Any:
 
 
 def count_labels(batch: Any) -> int:
-    """The terms of a causal language model's mean loss."""
+    """Count the terms of a causal language model's mean loss."""
     if not isinstance(batch, Mapping) or "labels" not in batch:
         raise D3dsError(
             "attach: with layout, micro-batches differ in size. Pass count_fn(batch), the number "

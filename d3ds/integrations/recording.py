@@ -23,7 +23,7 @@ from d3ds.store.losses import LossLog
 
 
 class RecordedStep(NamedTuple):
-    """A step over all ranks. The arrays are in the ledger's order, and NaN stands for unknown."""
+    """A step's losses over all ranks. Arrays are in the ledger's order, and NaN means unknown."""
 
     loss: float
     grad_norm: float
@@ -46,14 +46,14 @@ class Recorder:
         self._losses = StepLosses(0)
 
     def begin(self, step: int, parts: list[MicroBatch]) -> None:
-        """With this rank's micro-batches of a step, which is numbered from 0."""
+        """Begin a step, numbered from 0, with this rank's micro-batches."""
         self._step, self._parts = step, parts
         self._losses = StepLosses(self._backend.batch_size, self._seq_len)
 
     def add(
         self, loss: torch.Tensor, terms: torch.Tensor | None = None, weight: float | None = None
     ) -> None:
-        """The next micro-batch's loss. `weight` on it is by default its share of the batch."""
+        """Add the next micro-batch's loss. `weight` defaults to its share of the batch."""
         if self._log is None:
             raise D3dsError("record_loss: there is no store to record in; give attach a `store`")
         if len(self._losses) >= len(self._parts):
@@ -73,7 +73,7 @@ class Recorder:
         self._losses.add(part, loss * (part.share if weight is None else weight), terms)
 
     def write(self, grad_norm: Any = None) -> RecordedStep | None:
-        """Nothing happens until every micro-batch of the step has been added."""
+        """Sum the step over the ranks and store it, once all its micro-batches are added."""
         backend = self._backend
         if self._log is None or not self._parts or len(self._losses) < len(self._parts):
             return None
@@ -100,7 +100,7 @@ class Recorder:
 
     @contextmanager
     def watching(self, accelerator: Any, model: torch.nn.Module) -> Iterator[None]:
-        """Around Trainer's `training_step`: add the loss that it passes backward."""
+        """Wrap Trainer's `training_step`, and add the loss that it passes backward."""
         fused: list[torch.Tensor] = []
         backward, added = accelerator.backward, len(self._losses)
 

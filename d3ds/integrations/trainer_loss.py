@@ -1,4 +1,4 @@
-"""The loss of Hugging Face's Trainer: for probes, and whether a layout would change it.
+"""Computes Trainer's loss for probes, and tells whether a layout would change that loss.
 
 A layout moves samples between micro-batches. That keeps the gradient only if a step's loss is a sum
 over its target tokens, divided by their number. No trial can show that of a user's code: DPO's loss
@@ -17,6 +17,7 @@ from d3ds.backends.base import Backend
 from d3ds.backends.ranks import from_all_ranks
 from d3ds.data.samples.sample import IGNORED
 from d3ds.loading.datasets import is_map_style
+from d3ds.loading.unpadded import trial_pass
 from d3ds.randomness import seeded
 
 _TRAINERS = ("transformers.trainer", "trl.trainer.sft_trainer", "d3ds.hf")
@@ -25,7 +26,7 @@ _SAMPLES_TRIED = 16
 
 
 class ProbeLoss:
-    """A micro-batch's mean loss, by the user's `compute_loss`."""
+    """Computes a micro-batch's mean loss with the user's `compute_loss`."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._step = trainer, -1
@@ -35,8 +36,8 @@ class ProbeLoss:
 
     def __call__(self, model: Any, batch: Any) -> torch.Tensor:
         if self._step != self._trainer.state.global_step:
-            self._step, self._stand_in = self._trainer.state.global_step, _stand_in(self._trainer)
-        trainer, items = self._stand_in, self._items(batch)
+            self._step, self._copy = self._trainer.state.global_step, _scratch_copy(self._trainer)
+        trainer, items = self._copy, self._items(batch)
         inputs = trainer._prepare_inputs(batch)  # a copy, which compute_loss may change
         items = None if items is None else items.clamp(min=1).to(trainer.args.device)
         with trainer.compute_loss_context_manager():
@@ -47,7 +48,7 @@ class ProbeLoss:
         return 1 if items is None else int(items)
 
     def _items(self, batch: Any) -> torch.Tensor | None:
-        """The targets, where Trainer averages over them. Else it averages over micro-batches."""
+        """Count the targets, or return None if Trainer averages over micro-batches instead."""
         trainer = self._trainer
         has_labels = isinstance(batch, Mapping) and torch.is_tensor(batch.get("labels"))
         if not (self.counts_targets and has_labels):
@@ -59,7 +60,7 @@ class ProbeLoss:
 def why_not_laid_out(
     trainer: Any, backend: Backend, dataset: Any, collate_fn: Callable[[list[Any]], Any]
 ) -> str | None:
-    """Why the loss may depend on which samples share a micro-batch. Every rank calls this."""
+    """Return the reason why regrouping samples may change the loss. Every rank calls this."""
     for kind in type(trainer).__mro__:
         for name in _SHAPE_THE_LOSS:
             if name in vars(kind) and kind.__module__ not in _TRAINERS:
@@ -97,13 +98,9 @@ def _has_other_terms(trainer: Any, backend: Backend) -> bool:
     ids = torch.arange(1, 7, device=backend.device)[None]
     batch = {"input_ids": ids, "labels": ids.clone(), "attention_mask": torch.ones_like(ids)}
     targets = torch.tensor(torch.inf, device=backend.device)
-    stand_in, was_training = _stand_in(trainer), backend.module.training
-    backend.module.eval()
-    try:
-        with backend.probing(), torch.no_grad(), stand_in.compute_loss_context_manager():
-            loss = stand_in.compute_loss(backend.model, batch, num_items_in_batch=targets)
-    finally:
-        backend.module.train(was_training)
+    scratch = _scratch_copy(trainer)
+    with trial_pass(backend), scratch.compute_loss_context_manager():
+        loss = scratch.compute_loss(backend.model, batch, num_items_in_batch=targets)
     return any(from_all_ranks(bool(loss != 0)))
 
 
@@ -113,14 +110,14 @@ def _trains_on_padding(dataset: Any, collate_fn: Any, count: Callable[[Any], int
     return any(from_all_ranks(alone != count(collate_fn([dataset[index] for index in ids]))))
 
 
-def _stand_in(trainer: Any) -> Any:
-    """A copy to take whatever `compute_loss` counts or logs, as TRL's does."""
-    stand_in = copy.copy(trainer)
+def _scratch_copy(trainer: Any) -> Any:
+    """Copy the trainer, so that what `compute_loss` counts or logs (as in TRL) is discarded."""
+    scratch = copy.copy(trainer)
     for name, value in vars(trainer).items():
         if isinstance(value, dict | list) and not name.endswith("dataset"):
-            setattr(stand_in, name, tree_map(lambda leaf: leaf, value))
-    stand_in.args = copy.copy(trainer.args)
-    stand_in.args.average_tokens_across_devices = False
-    stand_in.current_gradient_accumulation_steps = 1
-    stand_in.log = lambda *_, **__: None
-    return stand_in
+            setattr(scratch, name, tree_map(lambda leaf: leaf, value))
+    scratch.args = copy.copy(trainer.args)
+    scratch.args.average_tokens_across_devices = False
+    scratch.current_gradient_accumulation_steps = 1
+    scratch.log = lambda *_, **__: None
+    return scratch

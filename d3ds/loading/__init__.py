@@ -1,1 +1,1 @@
-"""From a global batch's sample ids to this rank's micro-batches."""
+"""Loading turns a global batch's sample ids into this rank's micro-batches."""

@@ -1,4 +1,4 @@
-"""Which rank computes which of a step's samples, and in which pass. No gradient depends on it."""
+"""A layout assigns a step's samples to ranks and passes. It changes no gradient."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -9,30 +9,32 @@ from d3ds.errors import D3dsError
 from d3ds_kernels.partition import fill_padded, fill_unpadded
 
 Passes = list[list[np.ndarray]]
-"""For each pass and each rank, places in the batch."""
+"""Indices into the batch, for each pass and each rank."""
 
 
 class Work(NamedTuple):
-    """Of one or more steps, over all ranks."""
+    """The work of one or more steps, summed over all ranks."""
 
     tokens: int = 0
     positions: int = 0
-    """The tokens and their padding."""
+    """The number of tokens, including padding."""
     cost: float = 0
     cost_of_slowest: float = 0
-    """As if each rank had the dearest micro-batch of its pass, which it must wait for."""
+    """The cost if every rank had the costliest micro-batch of its pass, for which it waits."""
 
     def plus(self, other: "Work") -> "Work":
         return Work._make(a + b for a, b in zip(self, other, strict=True))
 
     def ratios(self) -> dict[str, float]:
-        """Each is 1 at best. The time of a step is about their product times the least."""
+        """Return the overheads, which are 1 at best. A step's time grows with their product."""
         padding, waiting = self.positions / self.tokens, self.cost_of_slowest / self.cost
         return {"padding": round(padding, 4), "waiting": round(waiting, 4)}
 
 
-def in_turn(size: int, ranks: int, micro_batch_size: int, must_be_even: bool = False) -> Passes:
-    """The batch cut up as it comes. With `must_be_even`, every micro-batch has one size."""
+def sequential_passes(
+    size: int, ranks: int, micro_batch_size: int, must_be_even: bool = False
+) -> Passes:
+    """Cut the batch in its given order. With `must_be_even`, all micro-batches have one size."""
     micro = micro_batch_size
     if must_be_even:
         micro = max(n for n in range(1, min(micro, -(-size // ranks)) + 1) if size % n == 0)
@@ -43,14 +45,14 @@ def in_turn(size: int, ranks: int, micro_batch_size: int, must_be_even: bool = F
 
 @dataclass(frozen=True)
 class Layout:
-    """Shares a step's samples by their cost, so that the ranks of each pass finish together.
+    """Distributes a step's samples by cost, so that the ranks of each pass finish together.
 
     A sequence of L tokens costs 6 * width * L + L^2: its matrix products, and its attention.
     """
 
     mode: Literal["unpadded", "grouped", "fixed"]
     """`unpadded` joins a micro-batch's samples in one row, and `grouped` pads each to the longest.
-    `fixed` cuts the batch up as it comes."""
+    `fixed` cuts the batch in its given order."""
     width: int = 4096
     """The model's hidden size."""
     micro_batch_tokens: int | None = None
@@ -67,7 +69,7 @@ class Layout:
                 f"micro_batch_tokens is {bound}, and a sample has {tokens.max()} tokens; raise it"
             )
         if self.is_in_turn(sizes):
-            return in_turn(len(sizes), ranks, micro_batch_size)
+            return sequential_passes(len(sizes), ranks, micro_batch_size)
         is_unpadded = self.mode == "unpadded"
         costs = self.costs(tokens, sizes[:, 1] if is_unpadded else tokens**2)
         order = np.argsort(-costs, kind="stable")
@@ -84,8 +86,8 @@ class Layout:
             if bins.max() // ranks >= passes:  # or the last pass would hold only a few leftovers
                 bins = fill(*given, int(bins.max()) // ranks + 1, bound)
         ends = np.cumsum(np.bincount(bins, minlength=(bins.max() // ranks + 1) * ranks)).tolist()
-        places = order[np.argsort(bins, kind="stable")]
-        parts = [places[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+        indices = order[np.argsort(bins, kind="stable")]
+        parts = [indices[start:end] for start, end in zip([0, *ends], ends, strict=False)]
         return [parts[first : first + ranks] for first in range(0, len(parts), ranks)]
 
     def is_in_turn(self, sizes: np.ndarray) -> bool:
@@ -94,9 +96,12 @@ class Layout:
         return self.mode == "fixed" or bool(is_even and self.micro_batch_tokens is None)
 
     def work(self, sizes: np.ndarray, passes: Passes) -> Work:
-        places = np.concatenate([part for parts in passes for part in parts])
+        indices = np.concatenate([part for parts in passes for part in parts])
         counts = np.array([[len(part) for part in parts] for parts in passes])
-        bins, (tokens, squares) = np.repeat(np.arange(counts.size), counts.ravel()), sizes[places].T
+        bins, (tokens, squares) = (
+            np.repeat(np.arange(counts.size), counts.ravel()),
+            sizes[indices].T,
+        )
         positions = tokens
         if self.mode != "unpadded":
             longest = np.zeros(counts.size, np.int64)

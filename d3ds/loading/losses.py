@@ -1,4 +1,4 @@
-"""The losses of a model of transformers, which serve where the user names no other."""
+"""The default losses, which suit a model of transformers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from d3ds.errors import D3dsError
 
 
 def token_losses(model: Any, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """A causal LM's loss on each token, which is 0 where it is no target, and whether it is one."""
+    """Return a causal LM's loss on each token (0 for non-targets), and the mask of targets."""
     if not isinstance(batch, Mapping) or "labels" not in batch:
         raise D3dsError(
             "selecting by loss needs labels in the batch, or a sample_loss_fn(engine, batch)"
@@ -22,7 +22,7 @@ def token_losses(model: Any, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
 def losses_from_logits(
     logits: torch.Tensor, labels: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `token_losses`. Both results have the shape (rows, length - 1)."""
+    """Return the results of `token_losses` from logits. Both are [rows, length - 1]."""
     targets = labels[:, 1:]
     losses = torch.nn.functional.cross_entropy(
         logits[:, :-1].float().flatten(0, 1), targets.ravel(), reduction="none"
@@ -36,7 +36,7 @@ def default_sample_loss(model: Any, batch: Any) -> torch.Tensor:
 
 
 def default_loss(model: Any, batch: Any) -> torch.Tensor:
-    """The loss of a model that takes the batch's fields and returns a loss, as in transformers."""
+    """Call a model that takes the batch's fields and returns a loss, as in transformers."""
     if isinstance(batch, Mapping):
         output = model(**batch)
     else:

@@ -1,4 +1,4 @@
-"""Models whose result for a sample depends on its neighbours' lengths, or on its place in a row."""
+"""Support for models whose output depends on the row's length, or on a sample's offset in it."""
 
 from typing import Any
 
@@ -10,13 +10,13 @@ _MASK = "_d3ds_attention_mask"
 
 
 def row_limit(architecture: Any) -> int | None:
-    """In a row of this many tokens or more, the model's result depends on where a sample starts."""
+    """Return the row length from which the output depends on where a sample starts, if any."""
     text = architecture.get_text_config(decoder=True)
     return min(filter(None, (getattr(text, key, None) for key in _ROW_LIMITS)), default=None)
 
 
 def longrope_limit(architecture: Any) -> int | None:
-    """The length beyond which a model with LongRoPE takes its long factors."""
+    """Return the length beyond which LongRoPE uses its long factors, or None without LongRoPE."""
     rope = getattr(architecture.get_text_config(decoder=True), "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
@@ -43,7 +43,7 @@ def _note_mask(decoder: Any, arguments: Any, keywords: dict[str, Any]) -> None:
 
 
 def _with_short_factors(rotary: Any, arguments: Any, keywords: dict[str, Any], angles: Any) -> Any:
-    """`angles` are the cosines and sines for the longest sample. Short samples get their own."""
+    """Recompute the cosines and sines of short samples, which got those of the longest."""
     hidden, positions = (*arguments, *keywords.values())[:2]
     flat, mask = positions.flatten(), getattr(rotary, _MASK)
     sample = (positions.diff(prepend=positions[:, :1]) != 1).flatten().cumsum(0) - 1

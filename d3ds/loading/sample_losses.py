@@ -1,6 +1,5 @@
-"""Each sample's loss, taken from the training pass itself."""
+"""Recovers each sample's loss from the training pass itself."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,10 @@ _MOST_OPERATIONS = 16  # between a loss and its cross-entropy
 
 
 def token_losses_behind(loss: torch.Tensor) -> torch.Tensor | None:
-    """The terms of the cross-entropy that `loss` was computed from, flat; NaN for ignored labels.
+    """Return the flat terms of the cross-entropy behind `loss`, with NaN for ignored labels.
 
     Autograd holds the log-probabilities until the backward pass, so this is one gather, and the
-    pass stays as it was. None for a fused or compiled loss, and where a hook has moved the tensors.
+    pass stays as it was. It returns None for a fused or compiled loss, and for offloaded tensors.
     """
     node = _nearest_cross_entropy(loss)
     if node is None or getattr(node._raw_saved_self, "unpack_hook", None):
@@ -41,13 +40,15 @@ def _nearest_cross_entropy(loss: torch.Tensor) -> Any:
         for node in nodes:
             if node.name() in ("NllLossBackward0", "NllLoss2DBackward0"):
                 return node
-        earlier = (each for node in nodes for each, _ in node.next_functions if each is not None)
+        earlier = (
+            parent for node in nodes for parent, _ in node.next_functions if parent is not None
+        )
         nodes = list(dict.fromkeys(earlier))
     return None
 
 
 class StepLosses:
-    """One step's losses on this rank. They stay on the device, so no micro-batch waits for one.
+    """Collects one step's losses on this rank's device, so that no micro-batch waits for one.
 
     With `seq_len`, each sample's loss is also added up over `SLICES` equal parts of that length.
     """
@@ -62,13 +63,13 @@ class StepLosses:
         return len(self._parts)
 
     def add(self, part: MicroBatch, loss: torch.Tensor, terms: torch.Tensor | None) -> None:
-        """The step's loss is the sum of every `loss`. `terms` are of the tokens or the samples."""
+        """Add a micro-batch's weighted loss, and its terms for each token or each sample."""
         loss = loss.detach().float().reshape(1)
         self._parts.append(part)
         self._values.append(loss if terms is None else torch.cat([loss, terms.detach().ravel()]))
 
     def sums(self) -> tuple[float, np.ndarray]:
-        """This rank's loss; and [samples, slices, 2], its sums of terms and how many they are."""
+        """Return this rank's loss, and the sum and count of its terms: [samples, slices, 2]."""
         sums, loss = np.zeros((self._batch_size, self._slices, 2)), 0.0
         ends = np.cumsum([len(values) for values in self._values])
         on_host = np.split(torch.cat(self._values).cpu().numpy(), ends[:-1])
@@ -79,7 +80,7 @@ class StepLosses:
             counted = np.flatnonzero(~np.isnan(terms))
             samples = np.searchsorted(starts, counted, side="right") - 1
             cells = samples * self._slices
-            if self._seq_len:  # a term is of the token after its own
+            if self._seq_len:  # term i is the loss of token i + 1
                 slices = (counted - starts[samples] + 1) * SLICES // self._seq_len
                 cells += np.minimum(slices, SLICES - 1)
             for column, weights in enumerate([terms[counted], None]):
@@ -89,7 +90,7 @@ class StepLosses:
 
 
 def sample_records(sums: np.ndarray) -> np.ndarray:
-    """From the `sums` of all ranks, what a store keeps. The loss is NaN where it is not known."""
+    """Turn the `sums` of all ranks into the store's records. An unknown loss is NaN."""
     records, (totals, targets) = np.zeros(len(sums), SAMPLE), sums.sum(axis=1).T
     with np.errstate(invalid="ignore"):
         records["loss"], records["targets"] = totals / targets, targets
@@ -98,19 +99,14 @@ def sample_records(sums: np.ndarray) -> np.ndarray:
 
 
 def _starts(part: MicroBatch, terms: int) -> np.ndarray | None:
-    """Where each sample's terms begin among those of its micro-batch. None if that is not known."""
+    """Return the offset of each sample's terms in its micro-batch, or None if it is unknown."""
     samples = len(part.places)
     if not samples or not terms:
         return None
     if part.lengths is not None and terms != samples:  # in one row, and each may be packed
         fits = sum(part.lengths) - terms in (0, 1)
         return np.cumsum([0, *part.lengths[: samples - 1]]) if fits else None
-    fields = part.inputs if isinstance(part.inputs, Mapping) else {}
-    ids: Any = fields.get("input_ids")
-    rows, length = ids.shape if getattr(ids, "ndim", 0) == 2 else (samples, terms // samples)
+    rows, length = part.shape if len(part.shape) == 2 else (samples, terms // samples)
     if terms == samples or (rows == samples and terms in (rows * length, rows * (length - 1))):
         return np.arange(samples) * (terms // samples)
-    if rows == 1 and terms in (length, length - 1) and "position_ids" in fields:  # no padding
-        starts = np.flatnonzero(fields["position_ids"].cpu().numpy() == 0)
-        return starts if len(starts) == samples and starts[0] == 0 else None
-    return None
+    return part.starts_by_position() if rows == 1 and terms in (length, length - 1) else None

@@ -6,7 +6,8 @@ attention cost the square of the row, so each sample's part of the row is comput
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -28,7 +29,7 @@ _MIXES_TOKENS = re.compile(r"Conv[1-3]d|Conv$|Mamba|Recurrent|RNN|Rwkv|Delta|Lin
 
 
 def unpad(batch: Any, lengths: list[int], flash_attention: bool) -> Any:
-    """A collated batch of samples with these lengths, as one row. It adds `SAMPLE_LENGTHS`."""
+    """Join a collated batch's samples in one row, and add `SAMPLE_LENGTHS`."""
     rows, width = batch["input_ids"].shape
     if rows != len(lengths):  # its collator has joined them already
         return batch
@@ -39,29 +40,29 @@ def unpad(batch: Any, lengths: list[int], flash_attention: bool) -> Any:
     for key, value in fields.items():
         if torch.is_tensor(value) and value.shape[:2] == (rows, width):
             fields[key] = value[is_token][None]
-    own_lengths = is_token.sum(dim=1).numpy()
-    firsts = np.cumsum(own_lengths) - own_lengths
+    kept_lengths = is_token.sum(dim=1).numpy()
+    firsts = np.cumsum(kept_lengths) - kept_lengths
     starts = np.union1d(firsts, np.flatnonzero(fields["position_ids"][0].numpy() == 0))
     if "labels" in fields:  # or a sample's last token would have to predict the next sample
         fields["labels"][0, firsts] = IGNORED
-    bounds = np.append(starts, own_lengths.sum())
+    bounds = np.append(starts, kept_lengths.sum())
     if flash_attention:
         fields["cu_seq_lens_q"] = fields["cu_seq_lens_k"] = torch.from_numpy(bounds).int()
         fields["max_length_q"] = fields["max_length_k"] = int(np.diff(bounds).max())
     else:
         fields["segment_lengths"] = tuple(np.diff(bounds).tolist())
-    return fields | {"use_cache": False, SAMPLE_LENGTHS: tuple(own_lengths.tolist())}
+    return fields | {"use_cache": False, SAMPLE_LENGTHS: tuple(kept_lengths.tolist())}
 
 
 def mask_of(batch: Any, lengths: list[int]) -> torch.Tensor:
-    """Which places of a padded batch hold tokens. Without a mask, the padding is on the right."""
+    """Return the mask of a padded batch's tokens. Without one, padding is on the right."""
     if batch.get("attention_mask") is not None:
         return batch["attention_mask"].bool()
     return torch.arange(batch["input_ids"].shape[1]) < torch.tensor(lengths)[:, None]
 
 
 def language_model_in(module: torch.nn.Module) -> Any:
-    """The transformers model that `module` is or wraps, or None."""
+    """Return the transformers model that `module` is or wraps, or None."""
     found: Any = next((m for m in module.modules() if hasattr(m, "set_attn_implementation")), None)
     # PEFT's wrapper passes for its model. One that adds a prompt to each row cannot be looked past.
     if hasattr(type(found), "get_base_model") and not found.active_peft_config.is_prompt_learning:
@@ -70,12 +71,12 @@ def language_model_in(module: torch.nn.Module) -> Any:
 
 
 def has_router_loss(architecture: Any) -> bool:
-    """Whether a mixture of experts adds a load-balancing term to its loss."""
+    """Tell whether a mixture of experts adds a load-balancing term to its loss."""
     return bool(getattr(architecture.get_text_config(), "output_router_logits", False))
 
 
 def why_padding_is_needed(network: Any, attention: str | None = None) -> str | None:
-    """As far as the model's classes tell. It needs no weights."""
+    """Return the reason why samples cannot share a row, judged by the model's classes alone."""
     if network is None or not network.can_generate() or network.config.is_encoder_decoder:
         return "the model is no causal language model of transformers"
     attention = attention or network.config._attn_implementation
@@ -87,9 +88,8 @@ def why_padding_is_needed(network: Any, attention: str | None = None) -> str | N
     if row_limit(network.config):
         return "its attention depends on a token's place in the row"
     kinds = {kind.__name__ for module in network.modules() for kind in type(module).__mro__}
-    for kind in sorted(filter(_MIXES_TOKENS.search, kinds)):
-        return f"its {kind} would carry one sample over into the next"
-    return None
+    mixer = min(filter(_MIXES_TOKENS.search, kinds), default=None)
+    return mixer and f"its {mixer} would carry one sample over into the next"
 
 
 def prepare_model(backend: Backend) -> str | None:
@@ -98,13 +98,14 @@ def prepare_model(backend: Backend) -> str | None:
     if network is None:
         return why_padding_is_needed(network)
     if _VERDICT not in vars(network):
-        reason = vars(network)[_VERDICT] = why_padding_is_needed(network) or _try(backend, network)
+        reason = why_padding_is_needed(network) or _switch_attention(backend, network)
+        vars(network)[_VERDICT] = reason
         if reason:
             log.info("samples cannot share a row, since %s", reason)
     return vars(network)[_VERDICT]
 
 
-def _try(backend: Backend, network: Any) -> str | None:
+def _switch_attention(backend: Backend, network: Any) -> str | None:
     before = network.config._attn_implementation
     if "flash" not in before:
         network.config._attn_implementation = _registered()
@@ -114,10 +115,20 @@ def _try(backend: Backend, network: Any) -> str | None:
     return "a trial showed that its samples would not stay apart"
 
 
-def _keeps_samples_apart(backend: Backend, network: Any, flash_attention: bool) -> bool:
-    """A sample's logits must not move at all with the one before it, and be as they are alone."""
-    size = min(network.config.get_text_config().vocab_size, 64)
+@contextmanager
+def trial_pass(backend: Backend) -> Iterator[None]:
+    """Run forward passes in evaluation mode, unseen by the engine's counters."""
+    with ExitStack() as stack:
+        for module in backend.module.modules():
+            stack.callback(setattr, module, "training", module.training)
+        backend.module.eval()
+        with backend.probing(), torch.no_grad():
+            yield
 
+
+def _keeps_samples_apart(backend: Backend, network: Any, flash_attention: bool) -> bool:
+    """Test that a sample's logits ignore the sample before it, and match its logits alone."""
+    size = min(network.config.get_text_config().vocab_size, 64)
     ids = torch.stack([torch.arange(6) + first for first in (0, 3, 9)]) % (size - 1) + 1
 
     def last_logits(batch: dict[str, Any]) -> torch.Tensor:
@@ -125,18 +136,13 @@ def _keeps_samples_apart(backend: Backend, network: Any, flash_attention: bool) 
         inputs = {k: v.to(backend.device) if torch.is_tensor(v) else v for k, v in batch.items()}
         return backend.model(**inputs).logits[0, -6:].float()
 
-    modes = {module: module.training for module in backend.module.modules()}
-    backend.module.eval()
     try:
-        with seeded(0), backend.probing(), torch.no_grad():
+        with seeded(0), trial_pass(backend):
             rows = (unpad({"input_ids": ids[[n, 2]]}, [5, 6], flash_attention) for n in (0, 1))
             one, other = map(last_logits, rows)
             alone = last_logits({"input_ids": ids[2:], "use_cache": False})
     except (TypeError, ValueError, AttributeError):  # it does not take these arguments
         return False
-    finally:
-        for module, training in modes.items():
-            module.training = training
     rounding = 0.05 if backend.dtype_of(next(network.parameters())).itemsize < 4 else 1e-3
     return bool((one == other).all() & ((one - alone).norm() <= rounding * one.norm()))
 
@@ -151,46 +157,55 @@ def _registered() -> str:
 
 
 class _RowMask:
-    """A row's mask, of which only the blocks that are asked for are built, once for all layers."""
+    """A row's attention mask. It builds only the blocks that are used, once for all layers."""
 
-    def __init__(self, build: Any, recipe: Mapping[str, Any]) -> None:
-        self._build, self._recipe = build, recipe
+    def __init__(self, build: Any, arguments: Mapping[str, Any]) -> None:
+        self._build, self._arguments = build, arguments
         self._blocks: dict[tuple[int, int] | None, torch.Tensor] = {}
 
     def whole(self) -> torch.Tensor:
         if None not in self._blocks:
-            self._blocks[None] = self._build(**self._recipe)
+            self._blocks[None] = self._build(**self._arguments)
         return self._blocks[None]
 
     def block(self, start: int, length: int) -> torch.Tensor | None:
-        """None where it is plainly causal, which lets SDPA take its fastest kernel."""
-        recipe = self._recipe
-        if not recipe.get("use_vmap") and length <= (recipe.get("local_size") or length):
+        """Return one sample's mask, or None if it is plain causal, which SDPA runs fastest."""
+        arguments = self._arguments
+        if not arguments.get("use_vmap") and length <= (arguments.get("local_size") or length):
             return None
         if (start, length) not in self._blocks:
-            place = {"q_offset": start, "kv_offset": start, "q_length": length, "kv_length": length}
-            self._blocks[start, length] = self._build(**{**recipe, **place})
+            bounds = {
+                "q_offset": start,
+                "kv_offset": start,
+                "q_length": length,
+                "kv_length": length,
+            }
+            self._blocks[start, length] = self._build(**{**arguments, **bounds})
         return self._blocks[start, length]
 
 
-def _mask(build: Any, **recipe: Any) -> Any:
-    is_one_row = recipe["batch_size"] == 1 and recipe["q_length"] == recipe["kv_length"]
-    if is_one_row and recipe.get("attention_mask") is None and not recipe["allow_is_causal_skip"]:
-        return _RowMask(build, recipe)
-    return build(**recipe)
+def _mask(build: Any, **arguments: Any) -> Any:
+    is_one_row = arguments["batch_size"] == 1 and arguments["q_length"] == arguments["kv_length"]
+    if (
+        is_one_row
+        and arguments.get("attention_mask") is None
+        and not arguments["allow_is_causal_skip"]
+    ):
+        return _RowMask(build, arguments)
+    return build(**arguments)
 
 
 def _attention(
     sdpa: Any, module: Any, query: Any, key: Any, value: Any, mask: Any, **keywords: Any
 ) -> tuple[torch.Tensor, None]:
-    """transformers' SDPA, on each of `segment_lengths` by itself. Tensors are [1, heads, L, d]."""
+    """Run transformers' SDPA on each of `segment_lengths` alone. Tensors are [1, heads, L, d]."""
     lengths = keywords.pop("segment_lengths", None)
     if not isinstance(mask, _RowMask):
         return sdpa(module, query, key, value, mask, **keywords)
     if lengths is None or keywords.get("position_bias") is not None:
         return sdpa(module, query, key, value, mask.whole(), **keywords)
     outputs, start = [], 0
-    for pieces in zip(*(each.split(lengths, dim=2) for each in (query, key, value)), strict=True):
+    for pieces in zip(*(t.split(lengths, dim=2) for t in (query, key, value)), strict=True):
         length = pieces[0].shape[2]
         outputs.append(sdpa(module, *pieces, mask.block(start, length), **keywords)[0])
         start += length

@@ -1,23 +1,22 @@
-"""Reading and collating micro-batches, here or ahead of time in a thread or in other processes."""
+"""Reads and collates micro-batches, in this thread, a second thread or worker processes."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, default_collate
 
+from d3ds.data.lookahead import lookahead
 from d3ds.loading.datasets import length_of
 from d3ds.loading.layout import Layout
 from d3ds.loading.unpadded import mask_of, unpad
 from d3ds.randomness import seeded
 
 
-class Request(NamedTuple):
+class ReadRequest(NamedTuple):
     """A micro-batch to read."""
 
     seed: int
@@ -36,13 +35,13 @@ class Collator:
     collate_fn: Callable[[list[Any]], Any] | None
     layout: Layout | None = None
 
-    def __getitem__(self, request: Request) -> Any:
+    def __getitem__(self, request: ReadRequest) -> Any:
         with seeded(request.seed):
             return self.read(request)
 
     __call__ = __getitem__
 
-    def read(self, request: Request) -> Any:
+    def read(self, request: ReadRequest) -> Any:
         samples = [self.dataset[index] for index in request.ids]
         batch = (self.collate_fn or default_collate)(samples)
         if self.layout and request.is_unpadded:
@@ -53,14 +52,14 @@ class Collator:
 
 
 def read_ahead(
-    collator: Collator, requests: Iterator[Request], depth: int, device: torch.device
+    collator: Collator, requests: Iterator[ReadRequest], depth: int, device: torch.device
 ) -> Iterator[Any]:
-    """The micro-batches in order, from a thread that keeps `depth` ready, pinned if for a GPU.
+    """Yield the micro-batches in order, from a thread that keeps `depth` ready and pinned.
 
     Threads share the random generators, so the collator and its dataset must not draw from them.
     """
 
-    def read(request: Request) -> Any:
+    def read(request: ReadRequest) -> Any:
         batch = collator.read(request)
         if device.type != "cuda":
             return batch
@@ -70,10 +69,8 @@ def read_ahead(
     thread = ThreadPoolExecutor(1, "d3ds-read-ahead")
     try:
         submitted = (thread.submit(read, request) for request in requests)
-        waiting = deque(islice(submitted, depth))
-        while waiting:
-            waiting.extend(islice(submitted, 1))
-            yield waiting.popleft().result()
+        for job in lookahead(submitted, depth):
+            yield job.result()
     finally:
         thread.shutdown(wait=False, cancel_futures=True)
 
@@ -82,12 +79,12 @@ class Workers:
     """A DataLoader's processes, which serve one run of requests at a time."""
 
     def __init__(self, collator: Any, count: int, prefetch_factor: int, pin_memory: bool) -> None:
-        self._requests = _Requests()
+        self._requests = _SwappableSampler()
         self._loader = DataLoader(
             collator,
             batch_size=None,
             sampler=self._requests,
-            collate_fn=_as_it_is,
+            collate_fn=_identity,
             num_workers=count,
             prefetch_factor=prefetch_factor,
             pin_memory=pin_memory,
@@ -97,19 +94,19 @@ class Workers:
         # They fork now: before this process starts a thread, or opens one of the dataset's files.
         list(self.map([]))
 
-    def map(self, requests: Iterable[Request]) -> Iterator[Any]:
+    def map(self, requests: Iterable[ReadRequest]) -> Iterator[Any]:
         self._requests.waiting = requests
         return iter(self._loader)
 
 
-class _Requests:
+class _SwappableSampler:
     """A sampler whose contents can be swapped while the processes live on."""
 
-    waiting: Iterable[Request] = ()
+    waiting: Iterable[ReadRequest] = ()
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[ReadRequest]:
         return iter(self.waiting)
 
 
-def _as_it_is(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch

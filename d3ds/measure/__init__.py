@@ -1,4 +1,4 @@
-"""Measuring a window. Each rank sketches its own shards, and only the sketches are summed."""
+"""Measurements of a window. Each rank sketches its shards, and only the sketches are summed."""
 
 from collections.abc import Callable, Sequence
 
@@ -23,11 +23,11 @@ NAMED: dict[str, Callable[[], Measurement]] = {
     "source_gradient": trained.SourceGradients,
     "trained_gradient": trained.TrainedGradients,
 }
-"""What a policy can ask for by name. The name is that of an array that it then finds."""
+"""The measurements that a policy can list in `needs`, by the name of an array that they give."""
 
 
 def resolve(needs: Sequence[str | Measurement], policy: str) -> list[Measurement]:
-    """The measurements that give these, less any whose arrays another gives too."""
+    """Turn needs into measurements, dropping any whose arrays another one also gives."""
     found: list[Measurement] = []
     for need in needs:
         if isinstance(need, str) and need not in NAMED:
@@ -41,7 +41,7 @@ def resolve(needs: Sequence[str | Measurement], policy: str) -> list[Measurement
             )
         found.append(measurement)
     kept: list[Measurement] = []
-    for measurement in sorted(found, key=lambda each: -len(each.arrays)):
+    for measurement in sorted(found, key=lambda m: -len(m.arrays)):
         if not any(measurement.arrays.keys() <= other.arrays.keys() for other in kept):
             kept.append(measurement)
     return sorted(kept, key=found.index)

@@ -1,4 +1,4 @@
-"""Curvature along gradients: measurements that step the weights and see what changes."""
+"""Measurements of curvature along gradients, which step the weights and see what changes."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from d3ds.console import log
-from d3ds.measure.differences import distance_down, weight_steps
+from d3ds.measure.differences import descent_distance, weight_steps
 from d3ds.measure.gradients import Gradients
 from d3ds.measure.prober import FORWARD, Prober, Tensors, stack
 from d3ds.order.shuffle import permute
@@ -20,7 +20,7 @@ _GRADIENT_STEP = 1 / 16  # the loss bends far more along a gradient than along r
 
 
 class Lookahead(Gradients):
-    """`loss_change[i, j]`: batch j's loss after a step on batch i, less its loss now."""
+    """Measures `loss_change[i, j]`: how batch j's loss changes after a step on batch i."""
 
     arrays = MappingProxyType(Gradients.arrays | {"loss_change": ArraySpec(("steps", "steps"))})
 
@@ -46,7 +46,10 @@ class Lookahead(Gradients):
 
 @dataclass
 class Secant(Gradients):
-    """`bend[i]` = g' H g for batch i's step g, from how one shared sample's loss bends along it."""
+    """Measures `bend[i]` = g' H g for batch i's step g, by a second difference of the loss.
+
+    The loss is that of one random subset of the window, which all batches share.
+    """
 
     share: float | None = None
     arrays = MappingProxyType(Gradients.arrays | {"bend": ArraySpec(("steps",))})
@@ -64,28 +67,28 @@ class Secant(Gradients):
 
     def run(self, prober: Prober, window: Window) -> Tensors:
         ids, count = np.concatenate(list(window.samples)), self.probe_size(len(window.samples[0]))
-        places = permute(np.arange(count), len(ids), key_of("secant", window.seed))
-        [shared] = prober.load([ids[places]])
+        picks = permute(np.arange(count), len(ids), key_of("secant", window.seed))
+        [shared] = prober.load([ids[picks]])
         before = prober.loss(shared)
         direction = [piece.float() / prober.scale for piece in self.step_of(prober, shared)[0]]
         slopes = prober.gradient(shared)
         slope = prober.total(torch.dot(*pair) for pair in zip(direction, slopes, strict=True))
-        distance = distance_down(prober, slope, prober.total([before]))
+        distance = descent_distance(prober, slope, prober.total([before]))
         del direction
         rows = []
         for batch in prober.load(window.samples):
             direction, sketches = self.step_of(prober, batch)
             prober.move(direction, repeat(-distance / prober.scale))
             moves = zip(prober.displacement(), slopes, strict=True)
-            straight = sum(torch.dot(move.to(g.device), g).to(before) for move, g in moves)
-            bend = prober.loss(shared) - before - straight
+            linear = sum(torch.dot(move.to(g.device), g).to(before) for move, g in moves)
+            bend = prober.loss(shared) - before - linear
             prober.restore_weights()
             rows.append({**sketches, "bend": 2 * bend / distance**2})
         return stack(rows)
 
 
 class Commutator(Measurement):
-    """Sketches whose inner products are <H_i P t, P g_j>: what swapping two steps changes.
+    """Measures sketches whose inner products are <H_i P t, P g_j>, the effect of a swap.
 
     t is the batches' mean gradient and P Adam's preconditioner, or 1 without one. Each side
     carries the root of the second P, which keeps the projection's error smallest.
@@ -116,7 +119,7 @@ class Commutator(Measurement):
         rms = math.sqrt(prober.mean(piece.square().sum() for piece in precondition(target)))
         # A mean gradient can be nearly flat, so each weight's move is limited too.
         by_weights = _GRADIENT_STEP * weight_steps(prober)[0] / rms if rms > 0 else math.inf
-        distance = min(distance_down(prober, slope, loss), by_weights)
+        distance = min(descent_distance(prober, slope, loss), by_weights)
         for row, batch in zip(rows, batches, strict=True):
             sides = []
             for side in (1, -1):

@@ -15,9 +15,9 @@ from d3ds.window import SKETCH, SKETCHES, ArraySpec, Measurement, RunInfo, Windo
 
 @dataclass
 class Gradients(Measurement):
-    """Sketches of each batch's gradient g and of g^2: [L, k].
+    """Sketches each batch's gradient g and its square: [L, k] each.
 
-    With `precondition`, of sqrt(P) g and (P g)^2, where P is Adam's preconditioner.
+    With `precondition` it sketches sqrt(P) g and (P g)^2, where P is Adam's preconditioner.
     """
 
     precondition: bool = False
@@ -38,7 +38,7 @@ class Gradients(Measurement):
             return stack(self.step_of(prober, batch)[1] for batch in prober.load(window.samples))
 
     def step_of(self, prober: Prober, batch: Batch) -> tuple[Vector, Tensors]:
-        """The direction of a step on the batch, times `prober.scale`, and the batch's sketches."""
+        """Return the direction of a step on the batch, times `prober.scale`, and its sketches."""
         gradient, sketcher, scale = prober.scaled_gradient(batch), prober.sketcher, prober.scale
         if self.precondition:
             linear = sketcher.sketch(prober.times_sqrt_preconditioner(gradient))
@@ -49,7 +49,7 @@ class Gradients(Measurement):
 
 
 class GroupGradients(Measurement):
-    """Sketches of sqrt(P) g for each group of `size` samples: [L, groups, k]. Default: a row."""
+    """Sketches sqrt(P) g for each group of `size` samples (default: a row): [L, groups, k]."""
 
     def __init__(self, size: int | None = None, name: str = "group_gradient") -> None:
         self.size, self.name = size, name
@@ -80,7 +80,7 @@ class GroupGradients(Measurement):
 
 
 class TargetGradient(Measurement):
-    """The sketch of sqrt(P) g for one random batch of the target set: [k]."""
+    """Sketches sqrt(P) g for one random batch of the target set: [k]."""
 
     arrays = MappingProxyType({"target_gradient": SKETCH})
 
@@ -100,7 +100,7 @@ class TargetGradient(Measurement):
 
 
 class SecondMoment(Measurement):
-    """The sketch of Adam's second moment v: [k]. It is 0 before the first step."""
+    """Sketches Adam's second moment v, which is 0 before the first step: [k]."""
 
     arrays = MappingProxyType({"second_moment": SKETCH})
 
@@ -119,7 +119,7 @@ class SecondMoment(Measurement):
 
 
 def target_batch(prober: Prober, samples: int, seed: int) -> Batch:
-    """So many random samples of the target set, or all of a smaller one."""
+    """Load a random batch of the target set, or the whole set if that is smaller."""
     assert prober.target is not None
     size = len(prober.target.dataset)
     [batch] = prober.target.load_all(list(Shuffle(size, min(samples, size), seed).batches(0, 1)))

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
-from d3ds.measure.differences import choose, weight_steps
+from d3ds.measure.differences import weight_steps
 from d3ds.measure.prober import Prober, Tensors, Vector
 from d3ds.window import SKETCH, SKETCHES, ArraySpec, Measurement, Window, WindowShape
 from d3ds_kernels.hashing import key_of
@@ -16,7 +17,7 @@ _PROBED_BATCHES = 16  # a probe is nearly all noise on a transformer, so more bu
 
 @dataclass
 class Hutchinson(Measurement):
-    """Sketches of the diagonal Hessians of the window's first batches, and of their mean.
+    """Sketches the diagonal Hessians of the window's first batches, and their mean.
 
     H u is a central difference of two gradients, on a share of the batch. The probes add up in one
     buffer. A sketch is linear, so a probe's sketch is the change in the buffer's.
@@ -36,11 +37,11 @@ class Hutchinson(Measurement):
         return math.ceil((self.share or 1 / 8) * batch_size)
 
     def draws(self, steps: int) -> list[tuple[int, int]]:
-        """The row and the number of each probe. The repeats come last."""
+        """List the row and the number of each probe. The repeats come last."""
         rows = range(min(self.batches or (_PROBED_BATCHES if self.repeats else steps), steps))
         repeated = rows[: math.ceil(len(rows) / _REPEAT_EVERY)] if self.repeats else ()
-        own = [(row, number) for row in rows for number in range(self.probes)]
-        return own + [(row, self.probes) for row in repeated]
+        firsts = [(row, number) for row in rows for number in range(self.probes)]
+        return firsts + [(row, self.probes) for row in repeated]
 
     def passes(self, shape: WindowShape) -> float:
         probe = shape.share(self.probe_size(shape.drawn))
@@ -50,7 +51,7 @@ class Hutchinson(Measurement):
         draws, size = self.draws(len(window)), self.probe_size(len(window.samples[0]))
         keys = [key_of("hutchinson", window.seed, *draw) for draw in draws]
         probed = [
-            choose(window.samples[row], size, key)
+            _subset(window.samples[row], size, key)
             for (row, _), key in zip(draws, keys, strict=True)
         ]
         moment_root = prober.sketch([v.sqrt() for v in prober.second_moments()])
@@ -69,10 +70,15 @@ class Hutchinson(Measurement):
             running.append(prober.sketch(total))
             del signs
         sketches = torch.stack(running).diff(dim=0, prepend=torch.zeros_like(running[0])[None])
-        own = sum(number < self.probes for _, number in draws)
-        measured = {"curvature": sketches[:own].unflatten(0, (-1, self.probes)).mean(dim=1)}
+        firsts = sum(number < self.probes for _, number in draws)
+        measured = {"curvature": sketches[:firsts].unflatten(0, (-1, self.probes)).mean(dim=1)}
         if self.repeats:
-            measured["curvature_repeat"] = sketches[own:]
+            measured["curvature_repeat"] = sketches[firsts:]
         # A negative entry of the mean is mostly noise. Only here, before the sketch, can it be cut.
         clamped = prober.sketch([sums.clamp_(min=0) for sums in total]) / len(draws)
         return measured | {"window_curvature": clamped, "moment_root": moment_root}
+
+
+def _subset(ids: np.ndarray, count: int, key: int) -> np.ndarray:
+    """Draw `count` ids by a hash, so that no release of NumPy changes the draw."""
+    return ids[sorted(range(len(ids)), key=lambda index: key_of(key, index))[:count]]

@@ -9,7 +9,7 @@ from d3ds.window import ArraySpec, Measurement, Window, WindowShape
 
 
 class _Forward(Measurement):
-    """One forward pass over each row of the window."""
+    """The base of measurements that make one forward pass over each row of the window."""
 
     needs_gradients = False
 
@@ -18,7 +18,7 @@ class _Forward(Measurement):
 
 
 class BatchLosses(_Forward):
-    """Each batch's mean loss."""
+    """Measures each batch's mean loss."""
 
     arrays = MappingProxyType({"loss": ArraySpec(("steps",))})
 
@@ -28,7 +28,7 @@ class BatchLosses(_Forward):
 
 
 class SampleLosses(_Forward):
-    """Each sample's loss."""
+    """Measures each sample's loss."""
 
     arrays = MappingProxyType({"sample_loss": ArraySpec(("steps", "drawn"))})
 

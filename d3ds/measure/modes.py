@@ -1,4 +1,4 @@
-"""Which modules stay in training mode during a probe.
+"""Decides which modules stay in training mode during a probe.
 
 A probe runs in evaluation mode, so that it has no dropout and updates no running statistics. But
 two ways of saving memory work in training mode only, and a model that needs them to train needs
@@ -29,7 +29,7 @@ class ProbeModes:
 
     @contextmanager
     def without_dropout(self) -> Iterator[None]:
-        """Evaluation mode, except for the switch that turns activation checkpointing on."""
+        """Enter evaluation mode, but leave activation checkpointing on."""
         self._in_training = [m for m in self._backend.module.modules() if m.training]
         with ExitStack() as stack:
             for module in self._in_training:
@@ -40,14 +40,14 @@ class ProbeModes:
             yield
 
     def loss(self, model: Any, inputs: Any) -> torch.Tensor:
-        """The user's loss, with the modules that fuse it in training mode."""
+        """Call the user's loss, with the modules that fuse it in training mode."""
         if self._fused is None:
             self._fused = self._find_fused(model, inputs)
         with _training(self._fused):
             return self._loss_fn(model, inputs)
 
     def _find_fused(self, model: Any, inputs: Any) -> list[Module]:
-        """The modules whose training mode fuses the loss and does no harm, found by a trial pass.
+        """Find by a trial pass the modules whose training mode fuses the loss, with no side effect.
 
         A fused loss, such as Liger's, reads the output layer's weight and does not call the layer.
         Most models have no candidate, and then there is no trial. All ranks must agree, since
@@ -66,7 +66,7 @@ class ProbeModes:
 
 
 def _may_fuse_loss(module: Module, is_root: bool) -> bool:
-    """Whether it has an output layer, computes a loss, and looks at its mode while it does."""
+    """Tell whether a module has an output layer, computes a loss, and reads `training`."""
     code = getattr(inspect.unwrap(module.forward), "__code__", None)
     return (
         code is not None
@@ -77,7 +77,7 @@ def _may_fuse_loss(module: Module, is_root: bool) -> bool:
 
 
 def _changes_nothing(run: Callable[[], object], modules: list[Module]) -> bool:
-    """Whether `run` draws no random number and changes no buffer or attribute. It is undone."""
+    """Tell whether `run` spares the generators, buffers and attributes. Undo what it changes."""
     random_state = randomness.capture()
     buffers = [(m, n, b, b.clone()) for m in modules for n, b in m.named_buffers(recurse=False)]
     attributes = [(vars(module), dict(vars(module))) for module in modules]
@@ -97,11 +97,13 @@ def _changes_nothing(run: Callable[[], object], modules: list[Module]) -> bool:
 
 
 def _dropout_switches(module: Module) -> dict[str, Any]:
-    """Attributes that turn off the dropout in the `forward` of a module in training mode."""
-    own = vars(module)
-    switches: dict[str, Any] = {n: 0.0 for n in own if "drop" in n and isinstance(own[n], float)}
-    if "_gradient_checkpointing_func" in own:  # transformers' name
-        checkpoint = own["_gradient_checkpointing_func"]
+    """Return the attributes that turn off dropout in a module that stays in training mode."""
+    attributes = vars(module)
+    switches: dict[str, Any] = {
+        n: 0.0 for n in attributes if "drop" in n and isinstance(attributes[n], float)
+    }
+    if "_gradient_checkpointing_func" in attributes:  # transformers' name
+        checkpoint = attributes["_gradient_checkpointing_func"]
 
         def evaluate(forward: Any, *args: Any, **kwargs: Any) -> Any:
             with patched(module, training=False):
@@ -115,7 +117,7 @@ def _dropout_switches(module: Module) -> dict[str, Any]:
 
 @contextmanager
 def _training(modules: Iterable[Module]) -> Iterator[None]:
-    """Training mode for these modules, and not for their children."""
+    """Put these modules, but not their children, in training mode."""
     with ExitStack() as stack:
         for module in modules:
             stack.enter_context(patched(module, training=True))

@@ -1,4 +1,4 @@
-"""Passes through the model that training never notices."""
+"""Probes: passes through the model that leave no trace in training."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -34,7 +34,7 @@ _ADAM_DAMPING = 0.01  # of the mean second moment, so that a rare token's weight
 
 
 class Prober:
-    """Losses, gradients and sketches, at the current weights or a step away from them.
+    """Computes losses, gradients and sketches, at the current weights or a step away.
 
     A measurement's `run` gets one. All ranks must make the same calls, and each gets its own part
     of the result: the parts of a loss or of a sketch add up to the whole.
@@ -58,10 +58,10 @@ class Prober:
         self._origin: Vector | None = None
         self._moved = self._has_warned = False
         self.watched: Any = None
-        """With `watch`: what it has seen of the last window, a `watch.recent.Recent`."""
+        """With `watch`, this is the `watch.recent.Recent` that has summed the last window."""
 
     def measure(self, measurements: Sequence[Measurement], window: Window) -> Arrays:
-        """Run them, and sum the ranks' parts in one all-reduce. Every rank gets the arrays."""
+        """Run the measurements, and sum the ranks' parts in one all-reduce, for every rank."""
         found: dict[str, Any] = {}
         with self.session(window.seed), self._stopwatch("probe"):
             for measurement in measurements:
@@ -69,13 +69,13 @@ class Prober:
                 self.restore_weights()
             parts = {name: value for name, value in found.items() if torch.is_tensor(value)}
             found |= self._summed(parts) if parts else {}
-        specs = {name: spec for each in measurements for name, spec in each.arrays.items()}
+        specs = {name: spec for m in measurements for name, spec in m.arrays.items()}
         with np.errstate(over="ignore"):
             return {name: np.asarray(value, specs[name].dtype) for name, value in found.items()}
 
     @contextmanager
     def session(self, seed: int) -> Iterator[None]:
-        """Inside, dropout is off. Afterwards, weights, modes and generators are as before."""
+        """Turn dropout off. On exit, restore the weights, the modes and the generators."""
         with seeded(seed), self._modes.without_dropout(), self.backend.probing():
             try:
                 with torch.enable_grad():
@@ -87,11 +87,11 @@ class Prober:
             self.restore_weights()
 
     def load(self, batches: Iterable[np.ndarray]) -> list[Batch]:
-        """This rank's micro-batches of each row of sample ids."""
+        """Load this rank's micro-batches of each row of sample ids."""
         return self._loader.load_all(list(batches))
 
     def loss(self, batch: Batch) -> torch.Tensor:
-        """The batch's mean loss."""
+        """Return this rank's part of the batch's mean loss."""
         shares = [part.share / self.backend.copies for part in batch.parts]
         with torch.no_grad():
             inputs = map(self._loader.on_device, batch.parts)
@@ -99,44 +99,44 @@ class Prober:
         return (losses * losses.new_tensor(shares)).sum()
 
     def loss_of(self, model: Any, part: MicroBatch) -> torch.Tensor:
-        """One micro-batch's own mean loss, for a backward pass that the caller makes."""
+        """Return one micro-batch's mean loss, for a backward pass that the caller makes."""
         return self._modes.loss(model, self._loader.on_device(part))
 
     def sample_losses(self, batch: Batch) -> torch.Tensor:
-        """Each sample's loss, with zeros for those of other ranks."""
+        """Return each sample's loss, with zeros for the samples of other ranks."""
         losses = torch.zeros(batch.size, dtype=torch.float64, device=self.backend.device)
         with torch.no_grad():
             for part in batch.parts:
                 inputs = self._loader.on_device(part)
                 if part.lengths is not None:
                     sums, counts = map(part.sum_by_sample, token_losses(self.backend.model, inputs))
-                    own = sums / counts.clamp(min=1)
+                    values = sums / counts.clamp(min=1)
                 else:
-                    own = self._sample_loss_fn(self.backend.model, inputs)
-                if len(part.places) and own.shape != part.places.shape:
+                    values = self._sample_loss_fn(self.backend.model, inputs)
+                if len(part.places) and values.shape != part.places.shape:
                     raise D3dsError(
-                        f"sample_loss_fn should return one loss for each sample, not {own.shape}"
+                        f"sample_loss_fn should return one loss for each sample, not {values.shape}"
                     )
-                losses[part.places] = own[: len(part.places)].double() / self.backend.copies
+                losses[part.places] = values[: len(part.places)].double() / self.backend.copies
         return losses
 
     def gradient(self, batch: Batch) -> Vector:
-        """The gradient of the batch's mean loss, as a copy in fp32."""
+        """Return the gradient of the batch's mean loss, as a copy in fp32."""
         return [piece.float() / self.scale for piece in self.scaled_gradient(batch)]
 
     def scaled_gradient(self, batch: Batch) -> Vector:
-        """The gradient times `scale`, in the engine's own buffers: valid until the next pass."""
+        """Return the gradient times `scale`. It is in the engine's buffers until the next pass."""
         self.gradients.clear_gradients()
         weights = [part.share * self.backend.data_ranks for part in batch.parts]
         self.gradients.backward(self._modes.loss, map(self._loader.on_device, batch.parts), weights)
         return [shard.detach() for shard in self.gradients.gradients()]
 
     def sketch(self, vector: Vector) -> torch.Tensor:
-        """[k] numbers, whose inner products are those of the vectors to within 1 / sqrt(k)."""
+        """Return [k] numbers that preserve inner products to within about 1 / sqrt(k)."""
         return self.sketcher.sketch(vector)
 
     def total(self, parts: Iterable[torch.Tensor]) -> float:
-        """The sum of all ranks' scalars. It waits for the device, so call it seldom."""
+        """Sum scalars over all ranks. This waits for the device, so call it seldom."""
         return float(sum_over_ranks(float(sum(parts)), self.backend.device))
 
     def move(self, direction: Iterable[torch.Tensor], distances: Iterable[float]) -> None:
@@ -144,14 +144,14 @@ class Prober:
         weights = self.gradients.weights()
         if self._origin is None:
             self._origin, self._moved = [shard.clone() for shard in weights], True
-        for shard, origin, way, far in zip(
+        for shard, origin, piece, step in zip(
             weights, self._origin, direction, distances, strict=False
         ):
-            torch.add(origin.float(), way.to(origin.device), alpha=far, out=shard)
+            torch.add(origin.float(), piece.to(origin.device), alpha=step, out=shard)
         self.gradients.publish_weights()
 
     def displacement(self) -> Iterator[torch.Tensor]:
-        """The last move as it came out, which 16-bit weights round."""
+        """Yield the last move as it took effect, after rounding to the weights' precision."""
         assert self._origin is not None
         access = self.gradients
         for shard, moved, origin in zip(access.shards, access.weights(), self._origin, strict=True):
@@ -166,12 +166,12 @@ class Prober:
             self._moved = False
 
     def keep_weights_gathered(self) -> AbstractContextManager[None]:
-        """A promise that no weight moves inside, so that ZeRO-3 gathers them once."""
+        """Let ZeRO-3 gather the weights only once. No weight may move inside."""
         return self.backend.keep_weights_gathered()
 
     @cached_property
     def gradients(self) -> GradientAccess:
-        """The backend, once it is shown that the ranks' shards cover every weight once."""
+        """The backend, after a check that the ranks' shards cover every weight once."""
         if not isinstance(self.backend, GradientAccess):
             raise D3dsError(self.backend.why_no_gradients)
         check_one_owner(self.backend)
@@ -188,13 +188,13 @@ class Prober:
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        """Of the first trainable weight of any rank: a pipeline's stage may have none."""
+        """The dtype of the first trainable weight on any rank. A pipeline stage may have none."""
         trainable = (p for p in self.backend.module.parameters() if p.requires_grad)
-        own = list(map(self.backend.dtype_of, trainable))[:1]
-        return next(dtypes[0] for dtypes in from_all_ranks(own) if dtypes)
+        dtypes = list(map(self.backend.dtype_of, trainable))[:1]
+        return next(found[0] for found in from_all_ranks(dtypes) if found)
 
     def second_moments(self) -> Vector:
-        """Adam's v. Zeros if only some weights have it: beside those, the rest would seem flat."""
+        """Return Adam's v. If only some weights have it, return zeros: the rest would seem flat."""
         moments, name = self.gradients.second_moments(), self.backend.optimizer_name
         if not is_partly_adam(name, self.backend.optimizer.param_groups):
             return moments
@@ -209,7 +209,7 @@ class Prober:
 
     @cached_property
     def sqrt_preconditioner(self) -> Vector:
-        """sqrt(P) for Adam's P = (v + damping)^(-1/2), or 1 where there is no Adam state."""
+        """The root of Adam's P = (v + damping)^(-1/2), or ones if there is no Adam state."""
         moments = self.second_moments()
         mean = self.mean(moment.sum(dtype=torch.float64) for moment in moments)
         if not mean:
@@ -217,13 +217,13 @@ class Prober:
         return [(moment.float() + _ADAM_DAMPING * mean).pow_(-0.25) for moment in moments]
 
     def times_sqrt_preconditioner(self, vector: Vector) -> Vector:
-        """In place, since a probe's gradient is thrown away."""
+        """Multiply by sqrt(P) in place, which is safe since a probe's gradient is discarded."""
         for piece, root in zip(vector, self.sqrt_preconditioner, strict=True):
             piece.mul_(root.to(piece.device))
         return vector
 
     def preconditioned(self, vector: Vector) -> Iterator[torch.Tensor]:
-        """P times the vector, in fp32. It makes one piece at a time, so it takes little memory."""
+        """Yield P times the vector in fp32, one piece at a time to save memory."""
         moments = self.second_moments()
         mean = self.mean(moment.sum(dtype=torch.float32) for moment in moments)
         for piece, moment in zip(vector, moments, strict=True):
@@ -233,11 +233,11 @@ class Prober:
                 yield piece.float()
 
     def mean(self, sums: Iterable[torch.Tensor]) -> float:
-        """From a sum over each shard, the mean over all weights."""
+        """Turn a sum for each shard into the mean over all weights."""
         return self.total(sums) / sum(self.gradients.sizes.values())
 
     def _restore_own_shards(self) -> None:
-        """From the copy: subtracting the step again would round differently."""
+        """Copy the original weights back. Subtracting the step would round differently."""
         if self._origin is not None:
             for shard, original in zip(self.gradients.weights(), self._origin, strict=True):
                 shard.copy_(original)

@@ -21,7 +21,7 @@ class _Watched(Measurement):
 
 
 class SourceGradients(_Watched):
-    """Each source's mean sketch, [sources, dim], and its number of samples. With none, it is 0."""
+    """Gives each source's mean sketch, [sources, dim], and its count. With no sample it is 0."""
 
     arrays = MappingProxyType({"source_gradient": _STORED_BY_WATCH, "source_samples": _IDS})
 
@@ -30,7 +30,7 @@ class SourceGradients(_Watched):
 
 
 class TrainedGradients(_Watched):
-    """Each sample's sketch, [n, dim], and their ids, in training order, if the store has them."""
+    """Gives the stored samples' sketches, [n, dim], and their ids, in training order."""
 
     arrays = MappingProxyType({"trained_gradient": _STORED_BY_WATCH, "trained_samples": _IDS})
 

@@ -26,7 +26,7 @@ _WITHOUT_WEIGHT_GRADIENTS = 2 / 3  # of a forward and backward pass
 
 
 class BatchedSketcher:
-    """Use it on all ranks, inside a prober's session.
+    """Sketches each sample of a batch. Use it on all ranks, inside a prober's session.
 
     Args:
         dim: The most numbers in a sketch. Default: as for `watch`.
@@ -38,8 +38,8 @@ class BatchedSketcher:
         self._prober = prober
         self.projection = Projection(prober.backend.module, dim, prober.seed)
 
-    def own_sketches(self, batch: Batch) -> tuple[list[int], torch.Tensor]:
-        """This rank's places in the batch, and their sketches, scaled as `watch` scales them."""
+    def _local_sketches(self, batch: Batch) -> tuple[list[int], torch.Tensor]:
+        """Return the batch indices of this rank's samples, and their sketches as in `watch`."""
         hooks, passes = Hooks(self.projection), list(map(PassSketches.of, batch.parts))
         unfinished, factors = iter(passes), list[torch.Tensor]()
 
@@ -51,31 +51,31 @@ class BatchedSketcher:
 
         access = self._prober.gradients
         access.clear_gradients()
-        with hooks.put_on(), _without_weight_gradients(self.projection, access.module):
+        with hooks.install(), _without_weight_gradients(self.projection, access.module):
             access.backward(loss_of, batch.parts, [1.0] * len(passes))
-        problems = (own.why_no_sketches() for own in passes if own.samples)
+        problems = (p.why_no_sketches() for p in passes if p.samples)
         if problem := next(filter(None, from_all_ranks(next(filter(None, problems), ""))), ""):
             raise D3dsError(f"batched sketches cannot work here: {problem}")
         rows = [
-            own.sketches() * (part.share * batch.size / factor.float())
-            for own, part, factor in zip(passes, batch.parts, factors, strict=True)
-            if own.samples
+            p.sketches() * (part.share * batch.size / factor.float())
+            for p, part, factor in zip(passes, batch.parts, factors, strict=True)
+            if p.samples
         ]
         none = torch.zeros(0, self.projection.dim, device=access.device)
         return [int(n) for part in batch.parts for n in part.places], torch.cat([none, *rows])
 
     def sketches(self, batch: Batch) -> torch.Tensor:
-        """[samples, dim], with zeros for those of other ranks."""
-        return _in_place(*self.own_sketches(batch), batch.size)
+        """Return [samples, dim] sketches, with zeros for the samples of other ranks."""
+        return _scatter(*self._local_sketches(batch), batch.size)
 
     def scores(self, batch: Batch, direction: torch.Tensor) -> torch.Tensor:
-        """[samples] their products with a whole direction, with zeros for those of other ranks."""
-        places, sketches = self.own_sketches(batch)
-        return _in_place(places, (sketches * direction).sum(1), batch.size)
+        """Return each sketch's product with `direction`, with zeros for other ranks' samples."""
+        places, sketches = self._local_sketches(batch)
+        return _scatter(places, (sketches * direction).sum(1), batch.size)
 
 
 class CandidateScores(TargetGradient):
-    """<g, P t> for each candidate's gradient g, and t of a random batch of the target: [L, B]."""
+    """Measures <g, P t> for each candidate's gradient g and a target batch's t: [L, B]."""
 
     arrays = MappingProxyType({"candidate_score": ArraySpec(("steps", "drawn"))})
 
@@ -93,7 +93,7 @@ class CandidateScores(TargetGradient):
 
 
 class CandidateSketches(CandidateScores):
-    """Sketches of sqrt(c) g for each candidate, [L, B, k], and of P t / sqrt(c) for the target.
+    """Sketches sqrt(c) g for each candidate, [L, B, k], and P t / sqrt(c) for the target.
 
     Hooks cannot apply Adam's P to a sample. So between two candidates the number c stands for it,
     which is <t, P t> / <t, t>.
@@ -125,15 +125,15 @@ class CandidateSketches(CandidateScores):
         }
 
 
-def _in_place(places: list[int], own: torch.Tensor, samples: int) -> torch.Tensor:
-    whole = own.new_zeros(samples, *own.shape[1:])
-    whole[places] = own
+def _scatter(places: list[int], rows: torch.Tensor, samples: int) -> torch.Tensor:
+    whole = rows.new_zeros(samples, *rows.shape[1:])
+    whole[places] = rows
     return whole
 
 
 @contextmanager
 def _without_weight_gradients(projection: Projection, model: torch.nn.Module) -> Iterator[None]:
-    """Only where a trained embedding makes the backward pass go through all layers anyway."""
+    """Freeze the watched weights, if a trained embedding keeps the backward pass whole."""
     embeddings = [m for m in model.modules() if isinstance(m, torch.nn.Embedding)]
     with ExitStack() as stack:
         if embeddings and all(embedding.weight.requires_grad for embedding in embeddings):

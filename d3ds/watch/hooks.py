@@ -23,9 +23,9 @@ class PassSketches:
     """Adds up the sketches of one micro-batch, layer by layer. Nothing here waits for the device.
 
     Args:
-        samples: How many it has. A stand-in has none.
-        tokens: The positions in it, padding included, if that is known.
-        lengths: Of its samples, where they share one row. Else each has a row.
+        samples: The number of samples, which is 0 for a dummy micro-batch.
+        tokens: The number of positions, including padding, if it is known.
+        lengths: The samples' lengths if they share one row, and None if each has a row.
     """
 
     def __init__(
@@ -34,25 +34,24 @@ class PassSketches:
         self.samples, self._tokens = samples, tokens
         self._chunks = _Chunks(lengths) if lengths and samples > 1 else None
         self._sums: torch.Tensor | None = None
-        self.is_through = False
-        """Whether a backward pass has reached it."""
+        self.saw_backward = False
         self.has_fp16_gradients = False
         self.problem = ""
-        """Why it has no sketches all the same. No hook raises, since that would end the pass."""
+        """The reason why sketching failed. A hook must not raise, which would end the pass."""
 
     @classmethod
     def of(cls, part: MicroBatch) -> "PassSketches":
-        fields = part.inputs if isinstance(part.inputs, Mapping) else {}
-        shape, samples = tuple(getattr(fields.get("input_ids"), "shape", ())), len(part.places)
+        shape, samples = part.shape, len(part.places)
         is_joined = len(shape) == 2 and samples > 1 and shape[0] != samples
-        lengths = part.lengths or (_lengths_in_row(fields, samples) if is_joined else None)
+        starts = part.starts_by_position() if is_joined and not part.lengths else None
+        lengths = part.lengths if starts is None else np.diff(starts, append=shape[1]).tolist()
         sketches = cls(samples, math.prod(shape) if shape else None, lengths)
         sketches.problem = _JOINED if is_joined and not lengths else ""
         return sketches
 
     def add(self, layer: Layer, inputs: torch.Tensor, gradient: torch.Tensor) -> None:
-        """From a layer's folded inputs, and the gradient at its output."""
-        self.is_through = True
+        """Add one layer's term, from its folded inputs and the gradient at its output."""
+        self.saw_backward = True
         self.has_fp16_gradients |= gradient.dtype == torch.float16
         if not self.samples or self.problem:
             return
@@ -76,8 +75,8 @@ class PassSketches:
         self._sums.baddbmm_(outputs.float().mT, inputs.float())
 
     def why_no_sketches(self) -> str:
-        """After its backward pass. Empty where it has them."""
-        if self.problem or self.is_through:
+        """Return the reason why the backward pass left no sketches, or "" if it left them."""
+        if self.problem or self.saw_backward:
             return self.problem
         return (
             "no backward pass of a micro-batch was seen. Pass each one through the attached model, "
@@ -85,7 +84,7 @@ class PassSketches:
         )
 
     def sketches(self) -> torch.Tensor:
-        """[samples, dim]"""
+        """Return the sketches, [samples, dim]."""
         assert self._sums is not None
         sums = self._sums.flatten(1)
         return sums if self._chunks is None else self._chunks.by_sample(sums)
@@ -101,7 +100,7 @@ class _Chunks:
         ends = np.cumsum(lengths)
         size = max(-(-int(ends[-1]) // len(ends)), 1)
         firsts = [np.arange(end - n, end, size) for n, end in zip(lengths, ends, strict=True)]
-        self._counts = [len(own) for own in firsts]
+        self._counts = [len(chunks) for chunks in firsts]
         tokens = np.concatenate(firsts)[:, None] + np.arange(size)
         is_padding = tokens >= np.repeat(ends, self._counts)[:, None]
         self._tokens = torch.from_numpy(np.where(is_padding, tokens[:, :1], tokens).ravel())
@@ -115,21 +114,11 @@ class _Chunks:
         return outputs, inputs.masked_fill_(self._is_padding, 0)
 
     def by_sample(self, sums: torch.Tensor) -> torch.Tensor:
-        return torch.stack([own.sum(0) for own in sums.split(self._counts)])
-
-
-def _lengths_in_row(fields: Mapping[str, Any], samples: int) -> list[int] | None:
-    """Of samples that a collator has joined, from where the positions start again."""
-    positions = fields.get("position_ids")
-    if positions is None or len(positions) != 1:
-        return None
-    starts = np.flatnonzero(positions.cpu().numpy() == 0)
-    is_clear = len(starts) == samples and starts[0] == 0
-    return np.diff(starts, append=positions.numel()).tolist() if is_clear else None
+        return torch.stack([chunks.sum(0) for chunks in sums.split(self._counts)])
 
 
 class Hooks:
-    """While they are on, each backward pass adds to the `current` of its forward pass.
+    """Forward hooks that make each backward pass add to the `current` of its forward pass.
 
     They only read, so the passes stay bit for bit the same. Under activation checkpointing, the
     forward pass that counts is whichever has the graph that is differentiated.
@@ -140,13 +129,13 @@ class Hooks:
         self._handles: ExitStack | None = None
         self.current: PassSketches | None = None
 
-    def put_on(self) -> ExitStack:
-        """Closing the result takes them off, as `take_off` does."""
+    def install(self) -> ExitStack:
+        """Register the hooks. Closing the result removes them, as `remove` does."""
         if self._handles is None:
             self._handles = ExitStack()
             self._handles.callback(setattr, self, "_handles", None)
             for layer in self._projection.layers:
-                # First, since ZeRO-3's and FSDP's own hooks replace the output.
+                # It goes first, since ZeRO-3's and FSDP's own hooks replace the output.
                 self._handles.enter_context(
                     layer.module.register_forward_hook(
                         partial(self._forward, layer), prepend=True, with_kwargs=True
@@ -154,12 +143,12 @@ class Hooks:
                 )
         return self._handles
 
-    def take_off(self) -> None:
+    def remove(self) -> None:
         if self._handles is not None:
             self._handles.close()
 
     @property
-    def are_on(self) -> bool:
+    def are_installed(self) -> bool:
         return self._handles is not None
 
     def _forward(
@@ -183,14 +172,14 @@ class Hooks:
 def _backward(
     layer: Layer, sketches: PassSketches, held: list[torch.Tensor], gradient: torch.Tensor | None
 ) -> None:
-    """The graph outlives its backward pass, so the folded inputs are let go here."""
+    """Add a layer's term and free its folded inputs, since the graph outlives this pass."""
     if held and gradient is not None:
         with torch.no_grad(), torch.autocast(gradient.device.type, enabled=False):
             sketches.add(layer, held.pop(), gradient)
 
 
 def storages(inputs: Any) -> set[int]:
-    """Tells a micro-batch from others, also where a loop passes slices or some fields of it."""
+    """Return the ids of a batch's storages, which identify it even after a loop slices it."""
     leaves = tree_leaves(inputs, is_leaf=lambda x: isinstance(x, Mapping))
     found = {id(leaf.untyped_storage()) for leaf in leaves if torch.is_tensor(leaf)}
     return found.union(*(storages(list(x.values())) for x in leaves if isinstance(x, Mapping)))

@@ -1,4 +1,4 @@
-"""Putting what a watcher sees into the store."""
+"""Writes a watcher's sketches to the store, and estimates their size."""
 
 from pathlib import Path
 
@@ -45,14 +45,14 @@ class Keeper:
         self._sums, self._is_saved = np.zeros(1, self._log.sums.dtype), True
 
     def open(self, step: int) -> None:
-        """Before `step`, from which on anything that is stored is of an earlier attempt."""
-        on_rank_zero(lambda: self._go_back(step))
+        """Prepare to write from `step` on, dropping what an earlier attempt stored there."""
+        on_rank_zero(lambda: self._truncate(step))
         on_all_ranks(lambda: self._samples.open(step))
 
     def __call__(self, watched: WatchedStep) -> None:
         self._write_samples(watched)
         direction = None
-        if watched.step % STEPS_PER_DIRECTION == 0 and self._watcher.can_aim:
+        if watched.step % STEPS_PER_DIRECTION == 0 and self._watcher.has_target:
             seed = key_of("target", self._seed, watched.step)
             direction = self._watcher.target_direction(self._target_samples, seed).cpu().numpy()
         if rank() == 0:
@@ -65,7 +65,7 @@ class Keeper:
             self._is_saved = True
 
     def sync(self) -> None:
-        """Before a checkpoint."""
+        """Flush everything to the disk, before a checkpoint."""
         self._samples.sync()
         if rank() == 0:
             self.save()
@@ -83,7 +83,7 @@ class Keeper:
                 f"another watch_dim than now. Change that back, or delete the folder."
             )
 
-    def _go_back(self, step: int) -> None:
+    def _truncate(self, step: int) -> None:
         self._create()
         self.save()
         self._log.norms.truncate(step)
@@ -96,7 +96,7 @@ class Keeper:
             return
         try:
             self._samples.write(watched.step, watched.places, watched.sketches.cpu().numpy())
-        except D3dsError as error:  # they are not worth a run
+        except D3dsError as error:  # losing these sketches must not end the run
             self._can_write_samples = False
             log.warning("%s. Rank %d keeps no more sketches of single samples.", error, rank())
 
@@ -128,28 +128,28 @@ class Keeper:
 def watch_bytes(
     dim: int, settings: ScheduleConfig, steps: int, batch_size: int, sources: int
 ) -> tuple[int, int]:
-    """What a store keeps for good, and what it keeps of single samples."""
+    """Return the bytes that a store keeps permanently, and those of single samples."""
     kept = min(steps_within(settings.watch_gb * 1e9, batch_size, dim), steps)
     periods, step = 0, 0
     while step < steps:
         periods, step = periods + 1, period_of(step).stop
-    for_good = periods * sums_dtype(sources, dim).itemsize + steps * NORMS.itemsize
-    return for_good, kept * batch_size * sample_dtype(dim).itemsize
+    permanent = periods * sums_dtype(sources, dim).itemsize + steps * NORMS.itemsize
+    return permanent, kept * batch_size * sample_dtype(dim).itemsize
 
 
 def describe_watch(
     model: torch.nn.Module, settings: ScheduleConfig, steps: int, batch_size: int, sources: int
 ) -> str:
-    """For `d3ds check`: what would be sketched, and how many bytes of it kept."""
+    """Tell `d3ds check` what would be sketched, and how much would be stored."""
     projection = Projection(model, settings.watch_dim, seed=0)
     watched = sum(layer.inputs.width * layer.outputs.width for layer in projection.layers)
     share = watched / sum(p.numel() for p in model.parameters() if p.requires_grad)
     kept = min(steps_within(settings.watch_gb * 1e9, batch_size, projection.dim), steps)
-    for_good, of_samples = watch_bytes(projection.dim, settings, steps, batch_size, sources)
+    permanent, per_sample = watch_bytes(projection.dim, settings, steps, batch_size, sources)
     which = "every step" if kept == steps else f"up to the last {counted(kept, 'step')}"
     return (
         f"watch: {counted(len(projection.layers), 'layer')}, with {share:.0%} of the trained "
-        f"weights, in sketches of {projection.dim:,} numbers; {for_good / 1e6:,.1f} MB of sums by "
-        f"source; {of_samples / 1e6:,.1f} MB for the samples of {which} "
+        f"weights, in sketches of {projection.dim:,} numbers; {permanent / 1e6:,.1f} MB of sums by "
+        f"source; {per_sample / 1e6:,.1f} MB for the samples of {which} "
         f"(watch_gb: {settings.watch_gb:g})"
     )

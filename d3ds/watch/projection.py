@@ -13,12 +13,11 @@ from torch.nn import Module
 from torch.nn.functional import pad
 
 from d3ds.backends.base import Backend
-from d3ds.backends.ranks import world_size
-from d3ds.backends.shards import ParamShard
+from d3ds.backends.ranks import all_reduced
+from d3ds.backends.shards import ParamShard, unwrapped
 from d3ds.loading.batches import Batch
 from d3ds.measure.prober import Prober
 
-_WRAPPERS = re.compile(r"\b(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\.")
 _SIDES = (128, 64, 32)
 _SHARE_OF_FLOPS = 0.015  # that the outer products may add, where the size is left to d3ds
 
@@ -38,7 +37,7 @@ class Fold:
         self._signs = torch.from_numpy(1 - 2 * bits.astype(np.float32))
 
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
-        """[..., width] to [..., side]. Sums could overflow fp16, so that gives fp32."""
+        """Fold [..., width] to [..., side]. fp16 gives fp32, since its sums could overflow."""
         is_kept = values.dtype == torch.bfloat16 and values.device.type != "cpu"
         dtype = torch.bfloat16 if is_kept else torch.float32
         self._signs = self._signs.to(values.device, dtype)
@@ -53,7 +52,7 @@ class Fold:
         return folded.roll(self._shift, -1)
 
     def _in_one_pass(self, values: torch.Tensor) -> torch.Tensor:
-        """The same with no large temporary. On a GPU, its many small kernels would cost more."""
+        """Fold without a large temporary. On a GPU, the many small kernels would cost more."""
         folded = values.new_zeros(*values.shape[:-1], self.side, dtype=torch.float32)
         for origin in range(-self._shift, self.width, self.side):
             first, end = max(origin, 0), min(origin + self.side, self.width)
@@ -72,14 +71,14 @@ class Layer:
     outputs: Fold
 
     def project(self, start: int, piece: torch.Tensor) -> torch.Tensor:
-        """P'GQ, for G shaped like the weight: `piece` from the flat index `start` on, else 0."""
+        """Return P'GQ, where the flattened G is `piece` from index `start` on and 0 elsewhere."""
         if _is_conv1d(self.module):  # its weight is [in, out]
-            return _of_stretch(piece, start, self.inputs, self.outputs).T
-        return _of_stretch(piece, start, self.outputs, self.inputs)
+            return _project_range(piece, start, self.inputs, self.outputs).T
+        return _project_range(piece, start, self.outputs, self.inputs)
 
 
 class Projection:
-    """It depends on the seed and on the layers' names and widths, and on no sharding.
+    """A model's projection. It depends only on the seed and the layers' names and widths.
 
     Args:
         dim: The numbers in a sketch, rounded down to a square. Default: by the model's size.
@@ -100,36 +99,36 @@ class Projection:
 
     @property
     def fingerprint(self) -> str:
-        """Of the layers. With one seed and size, two projections that share it are the same."""
+        """A hash of the layers. Together with the seed and the size, it fixes the projection."""
         layers = [(layer.name, layer.inputs.width, layer.outputs.width) for layer in self.layers]
         return hashlib.blake2b(repr(sorted(layers)).encode(), digest_size=16).hexdigest()
 
     def layer_of(self, shard: ParamShard) -> Layer | None:
-        """The watched layer whose weight it is part of, if any."""
-        return self._by_weight.get(_WRAPPERS.sub("", shard.name))
+        """Return the watched layer whose weight contains the shard, if there is one."""
+        return self._by_weight.get(unwrapped(shard.name))
 
     def direction(self, prober: Prober, batch: Batch) -> torch.Tensor:
-        """[dim] the sketch of P g, for the batch's gradient g and Adam's preconditioner P."""
+        """Sketch P g on every rank, for the batch's gradient g and Adam's preconditioner P."""
         scaled = prober.preconditioned(prober.scaled_gradient(batch))
         return self.summed(prober, scaled) / prober.scale
 
     def summed(self, prober: Prober, vector: Iterable[torch.Tensor]) -> torch.Tensor:
-        """[dim] the whole sketch of a vector in parameter space, on every rank."""
+        """Return the whole sketch of a vector in parameter space, on every rank: [dim]."""
         return all_reduced(self.of_shards(prober, vector))
 
     def of_shards(self, prober: Prober, vector: Iterable[torch.Tensor]) -> torch.Tensor:
-        """[dim] this rank's part of that."""
+        """Return this rank's part of the sketch of a vector in parameter space: [dim]."""
         device = prober.backend.device
         sketch = torch.zeros(self.side, self.side, device=device)
         for shard, piece in zip(prober.gradients.shards, vector, strict=True):
             if (layer := self.layer_of(shard)) is None:
                 continue
-            sketch += layer.project(*_in_one_stretch(shard, piece.to(device, torch.float32)))
+            sketch += layer.project(*_contiguous(shard, piece.to(device, torch.float32)))
         return sketch.ravel()
 
 
 def watched_layers(model: Module) -> dict[str, Module]:
-    """The trainable linear layers, less the output head and the experts.
+    """Return the trainable linear layers, except the output head and the experts.
 
     The head's gradient mostly says which words a sample has. An expert gets its tokens in an order
     that tells nothing of their samples, and DeepSpeed's router never calls its layer.
@@ -138,7 +137,7 @@ def watched_layers(model: Module) -> dict[str, Module]:
     modules: list[Any] = list(model.modules())
     heads = [m.get_output_embeddings() for m in modules if hasattr(m, "can_generate")]
     return {
-        _WRAPPERS.sub("", f"{name}.")[:-1]: module
+        unwrapped(f"{name}.")[:-1]: module
         for name, module in model.named_modules()
         if (isinstance(module, torch.nn.Linear) or _is_conv1d(module))
         and module.weight.requires_grad
@@ -149,7 +148,7 @@ def watched_layers(model: Module) -> dict[str, Module]:
 
 
 def why_not_watched(model: Module) -> str:
-    """Empty where it has a layer to watch."""
+    """Return the reason why the model cannot be watched, or "" if it can."""
     if watched_layers(model):
         return ""
     return "the model trains no torch.nn.Linear or Conv1D, besides its head and any experts"
@@ -167,26 +166,19 @@ def why_compiled(model: Module) -> str:
     return ""
 
 
-def all_reduced(parts: torch.Tensor) -> torch.Tensor:
-    """In place, and without waiting for the device."""
-    if world_size() > 1:
-        torch.distributed.all_reduce(parts)
-    return parts
-
-
-def _in_one_stretch(shard: ParamShard, piece: torch.Tensor) -> tuple[int, torch.Tensor]:
-    """Its first index in the whole parameter, and the piece with zeros where the shard has gaps."""
+def _contiguous(shard: ParamShard, piece: torch.Tensor) -> tuple[int, torch.Tensor]:
+    """Return a shard's first global index, and its values with zeros in any gaps."""
     starts, lengths = shard.runs()
     if len(starts) < 2:
         return int(starts.sum()), piece
-    held_at = np.cumsum(lengths) - lengths
-    places = np.repeat(starts - starts[0] - held_at, lengths) + np.arange(len(piece))
-    stretch = piece.new_zeros(int(places[-1]) + 1)
-    return int(starts[0]), stretch.index_copy_(0, torch.from_numpy(places).to(piece.device), piece)
+    offsets = np.cumsum(lengths) - lengths
+    indices = np.repeat(starts - starts[0] - offsets, lengths) + np.arange(len(piece))
+    filled = piece.new_zeros(int(indices[-1]) + 1)
+    return int(starts[0]), filled.index_copy_(0, torch.from_numpy(indices).to(piece.device), piece)
 
 
-def _of_stretch(piece: torch.Tensor, start: int, rows: Fold, columns: Fold) -> torch.Tensor:
-    """Of a matrix that is `piece` from the flat index `start` on, and 0 elsewhere."""
+def _project_range(piece: torch.Tensor, start: int, rows: Fold, columns: Fold) -> torch.Tensor:
+    """Project a matrix that is `piece` from the flat index `start` on, and 0 elsewhere."""
     first_row, before = divmod(start, columns.width)
     whole_rows = pad(piece, (before, -(before + len(piece)) % columns.width))
     folded = columns(whole_rows.view(-1, columns.width))
@@ -201,11 +193,11 @@ def _side_for(model: Module, layers: int) -> int:
 
 
 def _is_conv1d(module: Module) -> bool:
-    """GPT-2's linear layer."""
+    """Tell whether a module is GPT-2's linear layer."""
     return type(module).__name__ == "Conv1D"
 
 
 def _widths(module: Module) -> tuple[int, int]:
-    """Of its input and its output. The weight's shape would not do, since ZeRO-3 empties it."""
+    """Return a layer's input and output widths. ZeRO-3 empties the weight, and so its shape."""
     names = ("nx", "nf") if _is_conv1d(module) else ("in_features", "out_features")
     return getattr(module, names[0]), getattr(module, names[1])

@@ -1,4 +1,4 @@
-"""What a watcher has seen of the latest window, for the policy that plans the next."""
+"""Keeps the sketches of the latest window, for the policy that plans the next."""
 
 from base64 import b64decode, b64encode
 from pathlib import Path
@@ -21,7 +21,7 @@ class Recent:
         self._first_step, self._samples = 0, np.empty((0, 0), np.int64)
 
     def follow(self, first_step: int, samples: np.ndarray) -> None:
-        """The window that is being trained. A new one starts new sums."""
+        """Note the window that is being trained. A new window resets the sums."""
         if first_step != self._first_step:
             self._sums[:], self._counts[:] = 0, 0
         self._first_step, self._samples = first_step, samples
@@ -34,7 +34,7 @@ class Recent:
         return self._sums / np.maximum(self._counts, 1)[:, None], self._counts.copy()
 
     def by_sample(self) -> tuple[np.ndarray, np.ndarray]:
-        """Sketches and ids. Only rank 0 plans, so the others read none."""
+        """Return the window's sketches and sample ids. Only rank 0 plans, so only it reads any."""
         if self._root is None:
             raise D3dsError("trained_gradient is read from the store; give attach a `store`")
         dim, first = self._sums.shape[1], self._first_step

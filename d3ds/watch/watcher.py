@@ -1,4 +1,4 @@
-"""Watching a run: each step's sketches, their sums over the ranks, and the target's direction."""
+"""The watcher collects each step's sketches, sums them over the ranks, and tells listeners."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from d3ds.backends.ranks import from_all_ranks, rank
+from d3ds.backends.ranks import all_reduced, from_all_ranks, rank
 from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.loading.batches import MicroBatch
@@ -15,7 +15,7 @@ from d3ds.loading.datasets import is_map_style
 from d3ds.measure.gradients import target_batch
 from d3ds.measure.prober import Prober
 from d3ds.watch.hooks import Hooks, PassSketches, storages
-from d3ds.watch.projection import Projection, all_reduced
+from d3ds.watch.projection import Projection
 
 _UNKNOWN_SCALE = "gradients are in fp16, and their loss scale is not known. Give attach grad_scaler"
 
@@ -29,24 +29,27 @@ class WatchedStep:
     """
 
     step: int
-    """From 0."""
+    """The step's number, from 0."""
     places: np.ndarray
-    """[n] where this rank's samples are in the global batch."""
+    """[n] The indices of this rank's samples in the global batch."""
     ids: np.ndarray
     sources: np.ndarray
-    """[n] their sources' indices. A single dataset is source 0."""
+    """[n] The index of each sample's source. A single dataset is source 0."""
     sketches: torch.Tensor
-    """[n, dim]"""
+    """[n, dim] The sketch of each sample."""
     source_sums: torch.Tensor
-    """[sources, dim] over all ranks."""
+    """[sources, dim] The sum of each source's sketches, over all ranks."""
     source_squares: np.ndarray
-    """[sources] the sum of the sketches' squared lengths, over all ranks."""
+    """[sources] The sum of each source's squared norms, over all ranks."""
     source_counts: np.ndarray
-    """[sources] over all ranks."""
+    """[sources] The number of each source's samples, over all ranks."""
 
 
 class Watcher:
     """The scheduler calls `begin`, `hand_out` and `finish` for each step, on all ranks.
+
+    After each step, and before the next is planned or saved, every rank calls each of `listeners`.
+    A step whose gradient is not finite, as after an overflow in fp16, is skipped on all ranks.
 
     Args:
         source_sizes: The samples of each source, whose ids follow one another.
@@ -70,16 +73,18 @@ class Watcher:
         self._has_worked = self._has_warned = False
 
     @property
-    def can_aim(self) -> bool:
+    def has_target(self) -> bool:
         """Whether `target_direction` works in this run."""
         target = self._prober.target
         has_target = target is not None and is_map_style(target.dataset) and len(target.dataset) > 0
         return has_target and not self._backend.why_no_gradients
 
     def target_direction(self, samples: int, seed: int) -> torch.Tensor:
-        """[dim] for `samples` of the target set, which `seed` draws. Every rank gets the same.
+        """Sketch the preconditioned gradient of `samples` random samples of the target set.
 
-        It is not finite if the probe overflowed. Without Adam's state it is the plain gradient's.
+        All ranks call this between steps, and get the same [dim] vector. Its product with a
+        sample's sketch estimates how much that sample helps the target. It is not finite if the
+        probe overflowed. Without Adam's state it is the sketch of the plain gradient.
         """
         if not self._backend.between_steps:  # the probe would clear what has been accumulated
             raise D3dsError(
@@ -97,18 +102,18 @@ class Watcher:
         self._storages = [storages(part.inputs) for part in parts]
 
     def hand_out(self, count: int) -> None:
-        """The loop is given the step's next `count` micro-batches."""
+        """Note that the loop receives the step's next `count` micro-batches."""
         self._hooks.current = self._passes[self._handed_out]
         self._handed_out += count
-        if not self._hooks.are_on:
+        if not self._hooks.are_installed:
             follow = self._backend.module.register_forward_pre_hook(
-                self._follow, prepend=True, with_kwargs=True
+                self._find_micro_batch, prepend=True, with_kwargs=True
             )
-            self._hooks.put_on().enter_context(follow)
+            self._hooks.install().enter_context(follow)
 
     def pause(self) -> None:
-        """Leave nothing on the model. It needs no other rank."""
-        self._hooks.take_off()
+        """Remove all hooks from the model. This needs no other rank."""
+        self._hooks.remove()
 
     def forget(self) -> None:
         """Drop a step that was begun."""
@@ -116,8 +121,8 @@ class Watcher:
         self._parts, self._passes, self._hooks.current = [], [], None
 
     def finish(self) -> None:
-        """After the last backward pass of a step. It is one all-reduce of the sums by source."""
-        parts, passes = self._parts, [own for own in self._passes if own.samples]
+        """End a step after its last backward pass, with one all-reduce of the sums by source."""
+        parts, passes = self._parts, [p for p in self._passes if p.samples]
         self.forget()
         if not parts:
             return
@@ -126,12 +131,9 @@ class Watcher:
         problem = self._problem_of(passes)
         sketches = torch.zeros(len(ids), dim, device=backend.device)
         if passes and not problem:  # the engine will average the ranks' gradients
-            factor = (
-                backend.batch_size
-                / backend.data_ranks
-                / (1 if self._scale is None else self._scale)
-            )
-            sketches = torch.cat([own.sketches() for own in passes]) * factor
+            scale = 1 if self._scale is None else self._scale
+            factor = backend.batch_size / backend.data_ranks / scale
+            sketches = torch.cat([p.sketches() for p in passes]) * factor
 
         sources = np.searchsorted(self._source_starts, ids, side="right")
         members = torch.from_numpy(np.arange(len(self._source_starts) + 1)[:, None] == sources)
@@ -149,23 +151,23 @@ class Watcher:
             for listener in self.listeners:
                 listener(watched)
 
-    def _follow(self, module: Any, arguments: Any, keywords: Any) -> None:
+    def _find_micro_batch(self, module: Any, arguments: Any, keywords: Any) -> None:
         """Find the micro-batch that the model is called on. A loop may hold all of a step's."""
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return
         given, out = storages([arguments, keywords]), range(self._handed_out)
         same = [self._passes[n] for n in out if self._storages[n] & given]
         if len(same) != 1:  # the loop has copied it: take them in turn
-            same = [self._passes[n] for n in out if not self._passes[n].is_through]
+            same = [self._passes[n] for n in out if not self._passes[n].saw_backward]
         self._hooks.current = same[0] if same else None
 
     def _problem_of(self, passes: list[PassSketches]) -> str:
-        if self._scale is None and any(own.has_fp16_gradients for own in passes):
+        if self._scale is None and any(p.has_fp16_gradients for p in passes):
             return _UNKNOWN_SCALE
-        return next(filter(None, (own.why_no_sketches() for own in passes)), "")
+        return next(filter(None, (p.why_no_sketches() for p in passes)), "")
 
     def _report(self, problem: str) -> None:
-        """Once it has worked, a loop that skips a backward pass must not lose its run to that."""
+        """Raise in the first step. Later only warn, so that one skipped pass ends no run."""
         if not self._has_worked:
             raise D3dsError(f"watch cannot work here: {problem}, or turn watch off.")
         if not self._has_warned and rank() == 0:

@@ -82,7 +82,7 @@ def refusals_of_collectives():
         from d3ds.backends.shards import Twins
 
         weights, twins, stream = torch.ones(1, device="cuda"), Twins(), torch.cuda.Stream()
-        twins._own = [(weights, weights.clone())]
+        twins._originals = [(weights, weights.clone())]
         twins.update([], as_before=True)  # d3ds writes
         if waits:
             stream.wait_stream(torch.cuda.current_stream())

@@ -1,4 +1,4 @@
-"""DeepSpeed's monitor: TensorBoard, Weights & Biases, CSV and Comet, as its JSON sets them up."""
+"""Writes to DeepSpeed's monitor: TensorBoard, Weights & Biases, CSV and Comet."""
 
 import re
 import zlib
@@ -13,7 +13,7 @@ _LONGEST_NAME = 251  # bytes: with `.csv`, the most that a file's name can have
 
 
 def write_figures(engine: Any, figures: Mapping[str, float]) -> None:
-    """Against the count of samples, as the engine's own. Only rank 0 writes."""
+    """Log figures at the engine's sample count, as its own are. Only rank 0 writes."""
     if engine.monitor.enabled:
         at = engine.global_samples
         events = [(_safe(name), float(value), at) for name, value in figures.items()]
@@ -21,7 +21,7 @@ def write_figures(engine: Any, figures: Mapping[str, float]) -> None:
 
 
 def _safe(name: str) -> str:
-    """A figure's name may hold a source's, and becomes a file's name and a cell of that file."""
+    """Make a name safe as a file name and a CSV cell, since it may contain a source's name."""
     name = _FORMULA_START.sub(r"\1_\2", one_line(name))
     encoded = name.encode()
     if len(encoded) <= _LONGEST_NAME:
@@ -30,7 +30,7 @@ def _safe(name: str) -> str:
 
 
 def close_loggers(engine: Any) -> None:
-    """The engine leaves this to the interpreter's exit, which a rank does not wait for."""
+    """Flush the loggers. The engine leaves that to the interpreter's exit, which ranks skip."""
     if engine.monitor.tb_monitor is not None:
         engine.monitor.tb_monitor.summary_writer.close()
     if engine.monitor.wandb_monitor is not None:

@@ -7,7 +7,7 @@ from deepspeed.runtime.base_optimizer import ZeROOptimizer
 
 
 def training_loss_scale(engine: Any) -> torch.Tensor:
-    """As `engine.scale`, which would also tell the engine to expect a backward pass."""
+    """Return the loss scale. `engine.scale` would also make the engine expect a backward pass."""
     with torch.enable_grad():  # only a scalar with a graph is taken for a loss
         one = torch.ones((), device=engine.device, requires_grad=True).clone()
     if isinstance(engine.optimizer, ZeROOptimizer):

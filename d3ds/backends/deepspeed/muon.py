@@ -1,4 +1,4 @@
-"""What is particular to DeepSpeed's Muon: whom it trains, and where its momentum lies."""
+"""Support for DeepSpeed's Muon: which parameters it trains, and how its momentum is laid out."""
 
 import inspect
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ BY_WEIGHT, BY_MATRIX = "momentum by weight", "momentum by whole matrix"
 
 
 def momentum_layout(engine: Any) -> str | None:
-    """None without Muon.
+    """Return how Muon's momentum is sharded, or None if the engine has no Muon.
 
     ZeRO 1 and 2 give a rank the whole momentum of each matrix that reaches into its partition,
     unless they offload it. Elsewhere it is laid out as the weights are.
@@ -30,17 +30,19 @@ def momentum_layout(engine: Any) -> str | None:
 
 @contextmanager
 def left_to_adam(model: Any, names: list[str]) -> Iterator[None]:
-    """An engine that is built inside gives Muon neither these parameters, nor tables or the head.
+    """Make an engine that is built inside use Adam for `names`, the embeddings and the head.
 
-    DeepSpeed takes whatever has two axes, unless it is named `embed` or `lm_head`.
+    DeepSpeed would give Muon every matrix that is not named `embed` or `lm_head`.
     """
     tag = deepspeed.set_optimizer_flags
 
     def tag_and_correct(*arguments: Any) -> None:
         tag(*arguments)
-        tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
-        ends = torch.nn.ModuleList([*tables, model.get_output_embeddings()])
-        for parameter in [*ends.parameters(), *map(model.get_parameter, names)]:
+        embeddings = [
+            module for module in model.modules() if isinstance(module, torch.nn.Embedding)
+        ]
+        excluded = torch.nn.ModuleList([*embeddings, model.get_output_embeddings()])
+        for parameter in [*excluded.parameters(), *map(model.get_parameter, names)]:
             vars(parameter)["use_muon"] = False
 
     with patched(deepspeed, set_optimizer_flags=tag_and_correct):

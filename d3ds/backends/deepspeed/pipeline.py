@@ -1,4 +1,4 @@
-"""Passes through a PipelineEngine: its own schedules, less the optimizer's step."""
+"""Backends for a PipelineEngine. They run its own schedules, without the optimizer's step."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from d3ds.window import Measurement
 
 
 class PipelinePasses(EngineLoop):
-    """The loss is the PipelineModule's own, so `loss_fn` goes unused."""
+    """Runs forward passes. The loss is the PipelineModule's, so `loss_fn` is not used."""
 
     needs_even_parts = needs_whole_steps = True  # a stage is told the activations' shape once
 
@@ -61,16 +61,16 @@ class PipelinePasses(EngineLoop):
 
 
 class PipelineGradients(PipelinePasses, EngineBackend):
-    """Comes before the class of a ZeRO stage."""
+    """Adds backward passes. It is mixed in before the class of a ZeRO stage."""
 
     def backward(self, loss_fn: LossFn, inputs: Iterable[Any], weights: Sequence[float]) -> None:
         # The engine divides by its own number of micro-batches, and applies its own loss scale.
         scale = self.engine.gradient_accumulation_steps() * self.gradient_scale / self._loss_scale
-        own: Any = self.module.loss_fn or (lambda outputs, labels: outputs)
-        left = iter(weights)
+        module_loss: Any = self.module.loss_fn or (lambda outputs, labels: outputs)
+        remaining = iter(weights)
 
         def weighted(outputs: Any, labels: Any) -> Any:
-            return own(outputs, labels) * (next(left) * scale)
+            return module_loss(outputs, labels) * (next(remaining) * scale)
 
         with patched(self.module, loss_fn=weighted):
             self._run(_WithoutStep, inputs, len(weights))
@@ -81,4 +81,4 @@ class _WithoutStep(schedule.TrainSchedule):
 
     def steps(self) -> Iterator[list[Any]]:
         for commands in super().steps():
-            yield [each for each in commands if not isinstance(each, schedule.OptimizerStep)]
+            yield [cmd for cmd in commands if not isinstance(cmd, schedule.OptimizerStep)]

@@ -27,17 +27,17 @@ _FROZEN = "frozen_param_fragments"
 
 
 def load_resharded(engine: Any, checkpoint: Path, old_ranks: int) -> dict[str, Any]:
-    """Like `engine.load_checkpoint`. Returns the client state."""
-    saved = _Saved(engine, checkpoint, old_ranks)
+    """Load as `engine.load_checkpoint` does, and return the client state."""
+    saved = _OldCheckpoint(engine, checkpoint, old_ranks)
     is_stage3 = engine.zero_optimization_stage() == 3
     optimizer_state = on_all_ranks(lambda: (_stage3 if is_stage3 else _stage12)(engine, saved))
     frozen = on_all_ranks(lambda: _frozen(saved)) if is_stage3 else {}
     load_module = engine.load_module_state_dict
 
-    def load_own_module(checkpoint: dict[str, Any], **keywords: Any) -> None:
+    def load_resharded_module(checkpoint: dict[str, Any], **keywords: Any) -> None:
         load_module(checkpoint | {_FROZEN: frozen} if frozen else checkpoint, **keywords)
 
-    def load_own_optimizer(*_: Any, **__: Any) -> None:
+    def load_resharded_optimizer(*_: Any, **__: Any) -> None:
         engine.optimizer.load_state_dict(
             state_dict_list=[optimizer_state] * world_size(), load_from_fp32_weights=True
         )
@@ -45,19 +45,19 @@ def load_resharded(engine: Any, checkpoint: Path, old_ranks: int) -> dict[str, A
     with patched(
         engine,
         _get_all_ckpt_names=lambda *_: [str(saved.model_file(saved.nearest))],
-        load_module_state_dict=load_own_module,
-        _load_zero_checkpoint=load_own_optimizer,
+        load_module_state_dict=load_resharded_module,
+        _load_zero_checkpoint=load_resharded_optimizer,
     ):
         return dict(engine.load_checkpoint(str(checkpoint.parent), tag=checkpoint.name)[1])
 
 
-class _Saved:
-    """The old ranks' files. Each is mapped when it is first needed."""
+class _OldCheckpoint:
+    """Reads the files of the old ranks. Each file is memory-mapped when it is first needed."""
 
     def __init__(self, engine: Any, checkpoint: Path, ranks: int) -> None:
         self._engine, self.checkpoint, self.ranks = engine, checkpoint, ranks
         self.nearest = rank() * ranks // world_size()
-        """The old rank that gives what is not partitioned: settings, step counts and buffers."""
+        """The old rank that supplies the unpartitioned state: settings, steps and buffers."""
         self._read = cache(
             lambda path: torch_load_mmap(path, map_location="cpu", weights_only=False)
         )
@@ -82,7 +82,7 @@ class _Saved:
         )
 
     def vectors_in(self, state: dict[str, Any], length: int) -> list[str]:
-        """The keys of an optimizer's state that hold one value for each of `length` weights."""
+        """Return the keys of an optimizer's state that hold one value for each weight."""
         keys = [key for key, value in state.items() if torch.is_tensor(value) and value.dim() > 0]
         for key in keys:
             if state[key].shape != (length,):
@@ -91,7 +91,7 @@ class _Saved:
 
 
 def overlaps(size: int, old_length: int, start: int, length: int) -> Iterator[tuple[int, slice]]:
-    """Where elements `start` to `start + length` of a vector are, in partitions of `old_length`.
+    """Locate elements `start` to `start + length` of a vector in partitions of `old_length`.
 
     Yields each old rank with the slice of its partition, in order, and nothing beyond `size`.
     """
@@ -106,21 +106,21 @@ def overlaps(size: int, old_length: int, start: int, length: int) -> Iterator[tu
 def _partition(
     old: Callable[[int], torch.Tensor], like: torch.Tensor, size: int, old_length: int, length: int
 ) -> torch.Tensor:
-    """This rank's `length` elements of a vector of `size`, of which `old(rank)` is a partition."""
-    own, at = like.new_zeros(length), 0
+    """Assemble this rank's `length` elements of a vector from its old partitions, `old(rank)`."""
+    result, at = like.new_zeros(length), 0
     for old_rank, span in overlaps(size, old_length, rank() * length, length):
         piece = old(old_rank)[span].detach()
-        own[at : at + len(piece)] = piece
+        result[at : at + len(piece)] = piece
         at += span.stop - span.start
-    return own
+    return result
 
 
 def _scalars(state: dict[str, Any], vectors: list[str]) -> dict[str, Any]:
-    """Copies: groups that shared one `step` tensor would each advance it."""
+    """Copy the scalar state. Groups that shared one `step` tensor would each advance it."""
     return deepcopy({key: value for key, value in state.items() if key not in vectors})
 
 
-def _stage12(engine: Any, saved: _Saved) -> dict[str, Any]:
+def _stage12(engine: Any, saved: _OldCheckpoint) -> dict[str, Any]:
     nearest = saved.optimizer(saved.nearest)
     base = nearest["base_optimizer_state"]
     if not isinstance(base, dict):
@@ -156,8 +156,10 @@ def _stage12(engine: Any, saved: _Saved) -> dict[str, Any]:
     return dict(nearest, base_optimizer_state=base | {"state": states}, **{_MASTERS: masters})
 
 
-def _whole_momenta(wrapper: Any, saved: _Saved, group: int, old_length: int) -> torch.Tensor:
-    """Muon's momentum of each matrix that reaches into this rank's partition, end to end."""
+def _whole_momenta(
+    wrapper: Any, saved: _OldCheckpoint, group: int, old_length: int
+) -> torch.Tensor:
+    """Concatenate Muon's momentum of each matrix that overlaps this rank's partition."""
     origin = wrapper.bit16_groups_flat[group].storage_offset()
     spans = [(p.storage_offset() - origin, p.numel()) for p in wrapper.bit16_groups[group]]
     pieces = [torch.zeros(0)]
@@ -170,22 +172,22 @@ def _whole_momenta(wrapper: Any, saved: _Saved, group: int, old_length: int) -> 
     return torch.cat(pieces)
 
 
-def _stage3(engine: Any, saved: _Saved) -> dict[str, Any]:
-    """A rank keeps its pieces end to end in sub-groups, whose borders move with the world size."""
+def _stage3(engine: Any, saved: _OldCheckpoint) -> dict[str, Any]:
+    """Reshard ZeRO-3, whose sub-groups of flattened pieces change with the world size."""
     nearest, sub_groups = saved.optimizer(saved.nearest), engine._get_zero_param_shapes()
     _check_parameters(saved, sub_groups)
-    base, places = nearest["optimizer_state_dict"], {}
+    base, offsets = nearest["optimizer_state_dict"], {}
     for index, shapes in enumerate(saved.model(saved.nearest)["param_shapes"]):
         offset = 0
         for name, shape in shapes.items():
-            places[name] = (index, offset)
+            offsets[name] = (index, offset)
             offset += _length(shape, saved.ranks)
         if offset != len(nearest["fp32_flat_groups"][index]):
             raise saved.refusal("its weights are not divided evenly among all ranks")
 
     def piece(name: str, shape: torch.Size, key: str | None) -> torch.Tensor:
         def old(old_rank: int) -> torch.Tensor:
-            state, (index, offset) = saved.optimizer(old_rank), places[name]
+            state, (index, offset) = saved.optimizer(old_rank), offsets[name]
             if key is None:
                 return state["fp32_flat_groups"][index][offset:]
             return state["optimizer_state_dict"]["state"][index][key][offset:]
@@ -197,7 +199,7 @@ def _stage3(engine: Any, saved: _Saved) -> dict[str, Any]:
 
     states = {}
     for index, shapes in enumerate(sub_groups):
-        old_index, _ = places[next(iter(shapes))]
+        old_index, _ = offsets[next(iter(shapes))]
         if state := base["state"].get(old_index):
             keys = saved.vectors_in(state, len(nearest["fp32_flat_groups"][old_index]))
             states[index] = _scalars(state, keys) | {key: vector(index, key) for key in keys}
@@ -213,7 +215,7 @@ def _stage3(engine: Any, saved: _Saved) -> dict[str, Any]:
     )
 
 
-def _frozen(saved: _Saved) -> dict[str, torch.Tensor]:
+def _frozen(saved: _OldCheckpoint) -> dict[str, torch.Tensor]:
     """Stage 3 keeps the pieces of frozen parameters in each rank's model file."""
 
     def piece(name: str, shape: torch.Size) -> torch.Tensor:
@@ -223,7 +225,9 @@ def _frozen(saved: _Saved) -> dict[str, torch.Tensor]:
     return {name: piece(name, shape) for name, shape in shapes.items()}
 
 
-def _piece_of(shape: torch.Size, old: Callable[[int], torch.Tensor], saved: _Saved) -> torch.Tensor:
+def _piece_of(
+    shape: torch.Size, old: Callable[[int], torch.Tensor], saved: _OldCheckpoint
+) -> torch.Tensor:
     lengths = _length(shape, saved.ranks), _length(shape, world_size())
     return _partition(old, old(saved.nearest), shape.numel(), *lengths)
 
@@ -232,13 +236,10 @@ def _length(shape: torch.Size, ranks: int) -> int:
     return -(-shape.numel() // ranks)
 
 
-def _check_parameters(saved: _Saved, groups: list[dict[str, torch.Size]]) -> None:
+def _check_parameters(saved: _OldCheckpoint, groups: list[dict[str, torch.Size]]) -> None:
     """Slices are found by position, so another model would get wrong values and no error."""
-    old, new = (
-        [entry for shapes in each for entry in shapes.items()]
-        for each in (saved.model(saved.nearest)["param_shapes"], groups)
-    )
-    if old != new:
+    old = [item for shapes in saved.model(saved.nearest)["param_shapes"] for item in shapes.items()]
+    if old != [item for shapes in groups for item in shapes.items()]:
         raise D3dsError(
             f"cannot load {saved.checkpoint}: its optimizer holds other parameters than this one"
         )

@@ -1,4 +1,4 @@
-"""What d3ds changes in how DeepSpeed writes and finds a checkpoint's files."""
+"""Helpers that control how DeepSpeed writes and finds a checkpoint's files."""
 
 import glob
 from collections.abc import Callable, Iterator
@@ -38,7 +38,7 @@ def writes_of(
 
 
 def find_not_finite(engine: Any) -> str | None:
-    """The first of this rank's weights, master weights and optimizer state with a NaN or infinity.
+    """Name the first weight or optimizer state on this rank that has a NaN or an infinity.
 
     Buffers and frozen parameters are left out: training does not move the latter, and a mask among
     them may be infinite on purpose.
@@ -62,7 +62,7 @@ def find_not_finite(engine: Any) -> str | None:
 
 
 def read_model_state(checkpoint: Path) -> Any:
-    """The first rank's model file. It is a pickle, so verify the checkpoint first."""
+    """Read rank 0's model file. It is a pickle, so verify the checkpoint first."""
     path = min(checkpoint.glob("[!.]*model_states.pt"))
     return torch_load_mmap(str(path), map_location="cpu", weights_only=False)
 
@@ -77,7 +77,7 @@ def saved_shapes(checkpoint: Path) -> dict[str, torch.Size]:
 
 @contextmanager
 def literal_path(folder: Path) -> Iterator[None]:
-    """DeepSpeed puts `folder` into glob patterns unescaped, and so finds nothing in `runs/b[1]`."""
+    """Escape `folder` in DeepSpeed's glob patterns, which would find nothing in `runs/b[1]`."""
     search, prefix = glob.glob, str(folder)
 
     def search_in_folder(pattern: Any, **keywords: Any) -> list[Any]:

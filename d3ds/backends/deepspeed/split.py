@@ -1,4 +1,4 @@
-"""Where a rank's parameters are in the unsplit model, under DeepSpeed's model parallelism."""
+"""Locates a rank's parameters in the unsplit model, under DeepSpeed's model parallelism."""
 
 import math
 import re
@@ -16,9 +16,9 @@ _EXPERT_NUMBER = re.compile(r"(?<=\bdeepspeed_experts\.)\d+")
 
 
 def locate(engine: Any, held: ParamShard) -> tuple[ParamShard, Group | None]:
-    """The parameter under its name and cut in the unsplit model, and its twins, if it has any.
+    """Return the parameter with its name and cut in the unsplit model.
 
-    Twins are ranks that run other parts of the model, and hold the same values.
+    The second result is the group of model-parallel ranks that hold the same values, if any do.
     """
     if is_moe_param(held.parameter):
         return _expert(engine, held), None
@@ -38,18 +38,18 @@ def data_group_of(engine: Any, parameter: Any) -> Group:
 
 
 def _expert(engine: Any, held: ParamShard) -> ParamShard:
-    """Every rank numbers its own experts from 0."""
+    """Give an expert its global number, since every rank numbers its experts from 0."""
     found = _EXPERT_NUMBER.search(held.name)
     if found is None:
         raise unsupported(f"experts outside deepspeed.moe.layer.MoE, such as {held.name}")
     per_rank = len(engine.module.get_submodule(held.name[: found.start() - 1]))
-    own, _ = place_in(engine.expert_parallel_group[vars(held.parameter)["group_name"]])
-    number = str(own * per_rank + int(found.group()))
+    rank, _ = place_in(engine.expert_parallel_group[vars(held.parameter)["group_name"]])
+    number = str(rank * per_rank + int(found.group()))
     return replace(held, name=_EXPERT_NUMBER.sub(number, held.name, count=1))
 
 
 def _in_stage(engine: Any, held: ParamShard) -> tuple[ParamShard, Group | None]:
-    """Layers keep their numbers in every stage. Only tied ones are in several."""
+    """Locate a pipeline's parameter. Layers are numbered globally; only tied ones repeat."""
     for weight, group in engine.module.get_tied_weights_and_groups():
         if weight is held.parameter:
             return held, group
@@ -58,14 +58,14 @@ def _in_stage(engine: Any, held: ParamShard) -> tuple[ParamShard, Group | None]:
     return held, None
 
 
-def _tensor_cut(held: ParamShard, own: int) -> Cut | None:
-    """From the map that AutoTP leaves on a parameter for universal checkpoints."""
+def _tensor_cut(held: ParamShard, rank: int) -> Cut | None:
+    """Read the cut from the map that AutoTP leaves on a parameter for universal checkpoints."""
     layout: Any = getattr(held.parameter, DS_AUTOTP_UC_META, None)
     is_split = getattr(held.parameter, "tensor_model_parallel", False)
     if layout["replicated"] if layout else not is_split:
         return None
     mapping = layout and layout["conversion"].get("affine_map")
-    pieces = mapping["ranks"][own]["pieces"] if mapping else None
+    pieces = mapping["ranks"][rank]["pieces"] if mapping else None
     if pieces is None or any(len(p["locations"]) > 1 or p.get("scale", 1) != 1 for p in pieces):
         raise unsupported(f"the way in which AutoTP splits {held.name}")
     shape, axis = mapping["logical_shape"], layout["partition_dim"]

@@ -1,4 +1,4 @@
-"""Refusing, by name, the engines whose gradients d3ds would read wrongly."""
+"""Refuses the engines and configs whose gradients d3ds would read wrongly."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import deepspeed
 from deepspeed.runtime.utils import DummyOptim
 
 from d3ds.backends.base import Unsupported, check_contiguous, unsupported
-from d3ds.backends.deepspeed.rehearsal import rehearse
+from d3ds.backends.deepspeed.dry_run import dry_run
 from d3ds.backends.ranks import world_size
 from d3ds.config.deepspeed import check_supported
 from d3ds.errors import D3dsError
@@ -15,11 +15,11 @@ from d3ds.errors import D3dsError
 def check_settings(settings: dict[str, Any]) -> None:
     """Have DeepSpeed parse its config, as it would on any number of ranks, and try it out."""
     for_any_ranks = {key: value for key, value in settings.items() if key != "train_batch_size"}
-    rehearse(deepspeed.DeepSpeedConfig(for_any_ranks))
+    dry_run(deepspeed.DeepSpeedConfig(for_any_ranks))
 
 
 def check_private_names(owner: Any, *names: str) -> None:
-    """d3ds sets these attributes, and setting one that DeepSpeed has renamed would do nothing."""
+    """Require these attributes, since setting one that DeepSpeed has renamed would do nothing."""
     for name in names:
         if not hasattr(owner, name):
             raise unsupported(

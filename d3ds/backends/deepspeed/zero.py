@@ -1,4 +1,4 @@
-"""Where each ZeRO stage keeps this rank's piece of the weights, gradient and Adam state."""
+"""One backend for each ZeRO stage, which knows where its weights, gradients and state lie."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -31,7 +31,7 @@ _ZERO3_RELEASE = "_PartitionedParameterCoordinator__release_param"
 
 def engine_backend(engine: Any) -> EngineBackend:
     check_engine(engine)
-    # By exact class: a subclass may keep its gradients elsewhere.
+    # The class must match exactly, since a subclass may keep its gradients elsewhere.
     is_bare = engine.optimizer is engine.basic_optimizer
     stage = _Replicated if is_bare else _BY_WRAPPER.get(type(engine.optimizer))
     if stage is None:
@@ -55,14 +55,14 @@ def _flatten(groups: list[list[Any]]) -> list[Any]:
 
 
 class _Replicated(EngineBackend):
-    """Stage 0. Every rank of a data-parallel group holds the same."""
+    """On stage 0, every rank of a data-parallel group holds the whole model."""
 
     def __init__(self, engine: Any) -> None:
-        own = [group["params"] for group in engine.basic_optimizer.param_groups]
-        groups = getattr(engine.optimizer, "fp16_groups", own)
+        master_groups = [group["params"] for group in engine.basic_optimizer.param_groups]
+        groups = getattr(engine.optimizer, "fp16_groups", master_groups)
         super().__init__(engine, _flatten(groups))
         self._masters: dict[int, tuple[torch.Tensor, int]] = {}
-        for group, masters in zip(groups, own, strict=True):
+        for group, masters in zip(groups, master_groups, strict=True):
             is_flat, offset = isinstance(self.wrapper, FP16_Optimizer), 0
             for index, parameter in enumerate(group):
                 self._masters[id(parameter)] = (
@@ -87,38 +87,38 @@ class _Replicated(EngineBackend):
         ]
 
     def second_moments(self) -> list[torch.Tensor]:
-        places = (self._masters[id(shard.parameter)] for shard in self.shards)
+        locations = (self._masters[id(shard.parameter)] for shard in self.shards)
         return [
             moment_of(self.optimizer, master, offset + shard.start, len(shard))
-            for shard, (master, offset) in zip(self.shards, places, strict=True)
+            for shard, (master, offset) in zip(self.shards, locations, strict=True)
         ]
 
 
 class _Partitioned(EngineBackend):
-    """Stages 1 and 2. Each parameter group is one flat buffer, cut into one partition per rank."""
+    """On stages 1 and 2, each parameter group is a flat buffer with one partition per rank."""
 
-    _places: list[tuple[int, int]]
-    """For each shard: its group, and its offset in this rank's partition of that group."""
+    _offsets: list[tuple[int, int]]
+    """Each shard's parameter group, and its offset in this rank's partition of that group."""
 
     def _find_shards(self, flat_groups: list[torch.Tensor], groups: list[list[Any]]) -> None:
         """Parameters are views of the flat buffers, so their addresses tell the true layout.
 
         DeepSpeed's own `_hp_mapping` is wrong with round_robin_gradients.
         """
-        self.shards, self._places = [], []
+        self.shards, self._offsets = [], []
         for index, (flat, group) in enumerate(zip(flat_groups, groups, strict=True)):
-            own, ranks = place_in(self.wrapper.real_dp_process_group[index])
+            rank, ranks = place_in(self.wrapper.real_dp_process_group[index])
             length = flat.numel() // ranks
             for held in (self._held[id(p)] for p in group if id(p) in self._held):
-                at = int(held.parameter.storage_offset() - flat.storage_offset()) - own * length
+                at = int(held.parameter.storage_offset() - flat.storage_offset()) - rank * length
                 for shard in held.narrowed(-at, length - at):
                     self.shards.append(shard)
-                    self._places.append((index, at + shard.start))
+                    self._offsets.append((index, at + shard.start))
 
     def _slices(self, partitions: list[torch.Tensor]) -> list[torch.Tensor]:
         return [
             partitions[group][offset : offset + len(shard)]
-            for shard, (group, offset) in zip(self.shards, self._places, strict=True)
+            for shard, (group, offset) in zip(self.shards, self._offsets, strict=True)
         ]
 
     def _all_gather(self, flat_groups: list[torch.Tensor], partitions: list[Any]) -> None:
@@ -137,7 +137,7 @@ class _Partitioned(EngineBackend):
 
 
 class _Zero12(_Partitioned):
-    """Stages 1 and 2 under DeepSpeed's usual ZeRO optimizer, with or without offloading."""
+    """Reads stages 1 and 2 under DeepSpeed's usual ZeRO optimizer, with or without offloading."""
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine, _flatten(engine.optimizer.bit16_groups))
@@ -147,7 +147,7 @@ class _Zero12(_Partitioned):
 
     @contextmanager
     def probing(self) -> Iterator[None]:
-        """These stages run Muon in the backward pass, where its update replaces the gradient."""
+        """Turn Muon off. These stages run it during backward, where it replaces the gradient."""
         with ExitStack() as stack:
             for parameter in self.module.parameters():
                 if getattr(parameter, "use_muon", False):
@@ -171,10 +171,10 @@ class _Zero12(_Partitioned):
             for tensor in tensors:
                 pieces[group, offset] = tensor.reshape(-1)
                 offset += tensor.numel()
-        return [pieces[place] for place in self._places]
+        return [pieces[key] for key in self._offsets]
 
     def clear_gradients(self) -> None:
-        """What `step()` forgets, and `zero_grad()` does not."""
+        """Also clear the buffers that `step()` resets and `zero_grad()` does not."""
         super().clear_gradients()
         wrapper = self.wrapper
         wrapper._release_preflattened_grad_buffers()
@@ -188,7 +188,7 @@ class _Zero12(_Partitioned):
 
 
 class _Zero1Bf16(_Partitioned):
-    """Stage 1 in bf16 with fp32 accumulation, for which DeepSpeed has a class of its own."""
+    """Reads stage 1 in bf16 with fp32 accumulation, which has its own optimizer class."""
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine, _flatten(engine.optimizer.bf16_groups))
@@ -202,18 +202,18 @@ class _Zero1Bf16(_Partitioned):
 
 
 class _Zero3(EngineBackend):
-    """Each parameter is cut into one equal piece per rank; the last pieces hold padding."""
+    """On stage 3, each parameter has one equal piece per rank. The last pieces hold padding."""
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine, _flatten(engine.optimizer.fp16_groups))
         self._coordinator = self.wrapper.parameter_offload.get_param_coordinator()
         check_private_names(self.wrapper, "_offload_grad_written_ids")
         check_private_names(self._coordinator, _ZERO3_RELEASE)
-        own, _ = place_in(self.data_group)
+        rank, _ = place_in(self.data_group)
         self.shards = []
         for held in self._held.values():
             length = _piece(held.parameter).ds_numel
-            self.shards += held.narrowed(own * length, (own + 1) * length)
+            self.shards += held.narrowed(rank * length, (rank + 1) * length)
 
     def weights(self) -> list[torch.Tensor]:
         if self.wrapper.offload_param:  # the host must not write what the device has yet to fetch

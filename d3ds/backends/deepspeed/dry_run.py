@@ -1,4 +1,4 @@
-"""What `deepspeed.initialize` or the first step would refuse, found without ranks or a GPU.
+"""Finds what `deepspeed.initialize` or the first step would refuse, without ranks or a GPU.
 
 DeepSpeed's own parser leaves the optimizer and the scheduler unchecked. So both are built here on
 two tiny parameters, and stepped. An optimizer that must be compiled is checked by its signature.
@@ -33,8 +33,8 @@ _COMPILED = {  # on the device, and offloaded
 _FROM_MUP = {"muadam": torch.optim.Adam, "muadamw": torch.optim.AdamW, "musgd": torch.optim.SGD}
 
 
-def rehearse(config: Any) -> None:
-    """`config` is a DeepSpeedConfig."""
+def dry_run(config: Any) -> None:
+    """Raise `D3dsError` if an engine could not train with this DeepSpeedConfig."""
     _check_combinations(config)
     _check_data_types(config)
     _check_loggers(config.monitor_config)
@@ -67,14 +67,14 @@ def _stepped_optimizer(config: Any) -> torch.optim.Optimizer:
     parameters = [torch.nn.Parameter(torch.ones(shape, device="cpu")) for shape in [(2, 2), (2,)]]
     for parameter in parameters:
         parameter.grad = torch.ones_like(parameter)
-    with _blaming(f"optimizer: {config.optimizer_name} fails with these params"):
+    with _reported_as(f"optimizer: {config.optimizer_name} fails with these params"):
         optimizer = kind([{"params": [parameter]} for parameter in parameters], **options)
         optimizer.step()
     return optimizer
 
 
 def _optimizer_class(config: Any, options: dict[str, Any]) -> Any:
-    """As the engine chooses it. Takes out of `options` what the engine keeps for itself."""
+    """Choose the optimizer's class as the engine does, and pop the options that it consumes."""
     name = config.optimizer_name
     if name in ("adam", "adamw"):
         for key in ("adam_w_mode", "fp32_optimizer_states"):
@@ -108,7 +108,7 @@ def _muon(
     foreach: bool | None = None,
     fp32_optimizer_states: bool = True,
 ) -> None:
-    """The settings that the engine reads for Muon. It would ignore any other in silence."""
+    """Check Muon's settings. The signature lists those that the engine reads; it ignores others."""
     _choose("optimizer.params.ns_method", ns_method, {"gram": True, "standard": True})
     if not (isinstance(momentum, int | float) and 0 <= momentum < 1):
         raise D3dsError(f"optimizer.params.momentum: should be from 0 to below 1, not {momentum}")
@@ -116,16 +116,16 @@ def _muon(
 
 def _step_scheduler(config: Any, optimizer: torch.optim.Optimizer) -> None:
     name, options = config.scheduler_name, config.scheduler_params or {}
-    own = {each: getattr(lr_schedules, each) for each in lr_schedules.VALID_LR_SCHEDULES}
+    of_deepspeed = {key: getattr(lr_schedules, key) for key in lr_schedules.VALID_LR_SCHEDULES}
     of_torch = _subclasses_in(torch.optim.lr_scheduler, torch.optim.lr_scheduler.LRScheduler)
-    kind = _choose("scheduler.type", name, own | of_torch)
-    if name not in own and (config.zero_enabled or _dtype(config) != torch.float32):
+    kind = _choose("scheduler.type", name, of_deepspeed | of_torch)
+    if name not in of_deepspeed and (config.zero_enabled or _dtype(config) != torch.float32):
         raise D3dsError(
             f"scheduler.type: torch's {name} works only in fp32 without ZeRO; "
-            f"DeepSpeed's own are {', '.join(own)}"
+            f"DeepSpeed's own are {', '.join(of_deepspeed)}"
         )
     _check_arguments("scheduler.params", kind, options)
-    with _blaming(f"scheduler: {name} fails with these params"):
+    with _reported_as(f"scheduler: {name} fails with these params"):
         scheduler = kind(optimizer, **options)
         for _ in range(3):
             scheduler.step()
@@ -133,7 +133,7 @@ def _step_scheduler(config: Any, optimizer: torch.optim.Optimizer) -> None:
 
 
 def _check_combinations(config: Any) -> None:
-    """The engine's own assertions, on settings that each pass its parser alone."""
+    """Repeat the engine's assertions on combinations of settings that are each valid alone."""
     zero, stage = config.zero_config, config.zero_optimization_stage
     if config.load_universal_checkpoint:
         raise D3dsError("checkpoint.load_universal: d3ds converts checkpoints itself; remove this")
@@ -152,7 +152,7 @@ def _check_combinations(config: Any) -> None:
     if config.optimizer_name == "lamb" and config.float16_config.loss_scale != 0:
         raise D3dsError("optimizer.type: Lamb needs a ZeRO stage above 0, and fp16.loss_scale 0")
     if config.log_level is not None:
-        with _blaming("log_level"):
+        with _reported_as("log_level"):
             get_log_level_from_string(config.log_level)
     if config.datastates_config.enabled:
         _require("datastates", "datastates_ckpt")
@@ -162,7 +162,7 @@ def _check_data_types(config: Any) -> None:
     for key in ("param_dtype", "buffer_dtype", "grad_accum_dtype"):
         if (name := getattr(config, key)) is None:
             continue
-        with _blaming(f"data_types.{key}"):
+        with _reported_as(f"data_types.{key}"):
             given = DtypeEnum(name).value
         must_match = key == "param_dtype" or (key == "grad_accum_dtype" and not config.zero_enabled)
         if must_match and given != _dtype(config):
@@ -192,7 +192,7 @@ def _require(package: str, key: str) -> None:
 
 
 def _check_arguments(key: str, function: Callable[..., Any], given: dict[str, Any]) -> None:
-    """Against the signature, but for its first argument, which the engine passes."""
+    """Check keywords against a signature, except its first argument, which the engine passes."""
     known = dict(list(inspect.signature(function).parameters.items())[1:])
     for name, value in given.items():
         if name not in known:
@@ -227,7 +227,7 @@ def _dtype(config: Any) -> torch.dtype:
 
 
 @contextmanager
-def _blaming(what: str) -> Iterator[None]:
+def _reported_as(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # torch and DeepSpeed raise every kind
