@@ -75,11 +75,9 @@ class MegatronBackend(MegatronLoop, GradientAccess):
         self._twins = Twins()
         counted = [s for s in held if s.cut is not None or place_in(model.tp_group)[0] == 0]
         self._replicas = Replicas(counted, self.data_group)
-        self.shards = (
-            self._scattered_shards(counted) if self._is_distributed else self._replicas.shards
-        )
+        self.shards = self._scattered(counted) if self._is_distributed else self._replicas.shards
 
-    def _scattered_shards(self, held: list[ParamShard]) -> list[ParamShard]:
+    def _scattered(self, held: list[ParamShard]) -> list[ParamShard]:
         """Return this rank's shards. A bucket is scattered in equal pieces across parameters."""
         rank, size = place_in(self.data_group)
         shards = []

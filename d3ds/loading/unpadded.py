@@ -159,40 +159,31 @@ def _registered() -> str:
 class _RowMask:
     """A row's attention mask. It builds only the blocks that are used, once for all layers."""
 
-    def __init__(self, build: Any, arguments: Mapping[str, Any]) -> None:
-        self._build, self._arguments = build, arguments
+    def __init__(self, build: Any, kwargs: Mapping[str, Any]) -> None:
+        self._build, self._kwargs = build, kwargs
         self._blocks: dict[tuple[int, int] | None, torch.Tensor] = {}
 
     def whole(self) -> torch.Tensor:
         if None not in self._blocks:
-            self._blocks[None] = self._build(**self._arguments)
+            self._blocks[None] = self._build(**self._kwargs)
         return self._blocks[None]
 
     def block(self, start: int, length: int) -> torch.Tensor | None:
         """Return one sample's mask, or None if it is plain causal, which SDPA runs fastest."""
-        arguments = self._arguments
-        if not arguments.get("use_vmap") and length <= (arguments.get("local_size") or length):
+        kwargs = self._kwargs
+        if not kwargs.get("use_vmap") and length <= (kwargs.get("local_size") or length):
             return None
         if (start, length) not in self._blocks:
-            bounds = {
-                "q_offset": start,
-                "kv_offset": start,
-                "q_length": length,
-                "kv_length": length,
-            }
-            self._blocks[start, length] = self._build(**{**arguments, **bounds})
+            span = {"q_offset": start, "kv_offset": start, "q_length": length, "kv_length": length}
+            self._blocks[start, length] = self._build(**{**kwargs, **span})
         return self._blocks[start, length]
 
 
-def _mask(build: Any, **arguments: Any) -> Any:
-    is_one_row = arguments["batch_size"] == 1 and arguments["q_length"] == arguments["kv_length"]
-    if (
-        is_one_row
-        and arguments.get("attention_mask") is None
-        and not arguments["allow_is_causal_skip"]
-    ):
-        return _RowMask(build, arguments)
-    return build(**arguments)
+def _mask(build: Any, **kwargs: Any) -> Any:
+    is_one_row = kwargs["batch_size"] == 1 and kwargs["q_length"] == kwargs["kv_length"]
+    if is_one_row and kwargs.get("attention_mask") is None and not kwargs["allow_is_causal_skip"]:
+        return _RowMask(build, kwargs)
+    return build(**kwargs)
 
 
 def _attention(

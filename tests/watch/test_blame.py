@@ -58,7 +58,8 @@ def test_scores_are_cosines_with_the_querys_gradient(texts, tmp_path):
 
     model = AutoModelForCausalLM.from_pretrained(folder / "run" / "model")
     ids = torch.tensor([load_tokenizer("bytes").encode(["0123321"])[0].tolist()])
-    gradient = gradient_of(model, model(ids, labels=ids).loss)
+    # The sum over the targets, as in blame: another scale could round a tiny gradient past 0.
+    gradient = gradient_of(model, model(ids, labels=ids).loss * (ids.numel() - 1))
     direction = projected(model, {name: value.sign() for name, value in gradient.items()})
     run = d3ds.open_run(folder / "run")
     sketches = np.concatenate([run.watched().sketches(step) for step in range(10)])
@@ -68,7 +69,9 @@ def test_scores_are_cosines_with_the_querys_gradient(texts, tmp_path):
     ranked = lowered + raised[::-1]
     scores, lines = ([entry[key] for entry in ranked] for key in ("score", "line"))
     assert scores == sorted(scores, reverse=True) and sorted(lines) == list(range(1, 41))
-    np.testing.assert_allclose(scores, wanted[np.array(lines) - 1], atol=3e-3)
+    np.testing.assert_allclose(
+        scores, wanted[np.array(lines) - 1], atol=2e-5
+    )  # scores have 5 decimals
 
     exclude = write_records(tmp_path / "exclude.jsonl", found)
     cli("check", config, f"--set=data.exclude={exclude}", f"--set=output={tmp_path / 'next'}")
