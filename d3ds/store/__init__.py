@@ -1,1 +1,1 @@
-"""The Zarr store of a run: sketches, orders and the ledger. docs/store.md is the format."""
+"""A run's Zarr store of sketches, orders and losses. docs/store.md describes the format."""

@@ -39,7 +39,7 @@ def read_json(path: Path) -> Any:
 
 
 class WindowArray:
-    """A window's value may be smaller than the array. Only the chunks that it reaches exist."""
+    """One array of a store. A window's value may be smaller, and has only the chunks it reaches."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -56,7 +56,7 @@ class WindowArray:
     def create(
         cls, folder: Path, shape: Sequence[int], dtype: np.dtype, attributes: dict[str, Any]
     ) -> "WindowArray":
-        """`shape` is that of one window."""
+        """Create an array whose windows have this `shape`."""
         import zarr
         from zarr.codecs import Crc32cCodec, ZstdCodec
 
@@ -135,12 +135,12 @@ class WindowArray:
     def _chunks(
         self, window: int, shape: Sequence[int]
     ) -> Iterator[tuple[Path, tuple[slice, ...]]]:
-        """The file and the region of each chunk that a value of this shape reaches."""
+        """Yield the file and the region of each chunk that a value of this shape reaches."""
         sides = self.chunk_shape
         counts = (range(max(-(-size // side), 1)) for size, side in zip(shape, sides, strict=True))
-        for place in product(*counts):
-            region = (slice(n * side, (n + 1) * side) for n, side in zip(place, sides, strict=True))
-            yield self.folder / ".".join(map(str, ["c", window, *place])), tuple(region)
+        for index in product(*counts):
+            region = (slice(n * side, (n + 1) * side) for n, side in zip(index, sides, strict=True))
+            yield self.folder / ".".join(map(str, ["c", window, *index])), tuple(region)
 
 
 def _combined(checksums: list[int]) -> int:
@@ -148,5 +148,5 @@ def _combined(checksums: list[int]) -> int:
 
 
 def _fill_value(dtype: np.dtype) -> float:
-    """Never 0, which could pass for a measurement or a sample id."""
+    """Padding is never 0, which could pass for a measurement or a sample id."""
     return np.nan if dtype.kind == "f" else -1

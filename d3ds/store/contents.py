@@ -1,4 +1,4 @@
-"""What a run's stores hold: the ledger, a summary, and a check of every byte."""
+"""Lists, summarises and verifies a run's stores, for `d3ds store`."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,23 +13,23 @@ from d3ds.store.sample_sketches import watch_damage
 
 
 def ledger(path: Path) -> Iterator[dict[str, Any]]:
-    """One entry per trained step. A step that is planned but not yet trained has none."""
+    """Yield an entry for each trained step. A step that is only planned has none."""
     step = 0
     for stage, store in open_stages(path).items():
         has_choice = store.identity.get("oversample") or store.identity.get("pool")
         names = ["samples", "left_out"] if has_choice else ["samples"]
         columns = (store.batches(0, store.progress()["trained_steps"], name) for name in names)
         skipped = store.skipped()
-        for own_step, row in enumerate(zip(*columns, strict=True)):
+        for stage_step, row in enumerate(zip(*columns, strict=True)):
             step += 1
             # A pool marks the candidates that it lacked with -1.
-            ids = {name: own[own >= 0].tolist() for name, own in zip(names, row, strict=True)}
+            ids = {name: drawn[drawn >= 0].tolist() for name, drawn in zip(names, row, strict=True)}
             entry = {"step": step, **ids} | ({"stage": stage} if stage else {})
-            yield entry | ({"skipped": True} if own_step in skipped else {})
+            yield entry | ({"skipped": True} if stage_step in skipped else {})
 
 
 def never_drawn(path: Path) -> Iterator[dict[str, Any]]:
-    """For each stage, the samples that `order.subset` left out."""
+    """Yield, for each stage, the samples that `order.subset` left out."""
     for stage, store in open_stages(path).items():
         file = store.root / LOG / LEFT_OUT
         ids = np.flatnonzero(np.unpackbits(np.load(file))).tolist() if file.exists() else []
@@ -64,7 +64,7 @@ def _summary(store: Store) -> dict[str, Any]:
 
 
 def damage(store: Store) -> Iterator[str]:
-    """One message for each damaged chunk or log line."""
+    """Check every byte, and yield a message for each damaged chunk, log line or file."""
     try:
         progress = store.progress()
     except DamageError as error:

@@ -1,11 +1,10 @@
-"""The commit log: line w says that window w is on the disk, whole.
+"""The commit log, whose line w says that window w is completely on the disk.
 
-Lines are padded to one length, so any window is one seek away however long the log grows. A
-commit that is too long for that is appended to a second file, and its line says where.
+Lines are padded to one length, so any window is one seek away however long the log grows. A commit
+that is too long for that is appended to a second file, and its line says where.
 """
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,9 +13,11 @@ from typing import Any
 
 import google_crc32c
 import msgspec
+import numpy as np
 
 from d3ds.errors import D3dsError
 from d3ds.files import sync
+from d3ds.store.records import RecordFile
 
 LINE_BYTES = 1024
 OVERFLOW = "overflow.jsonl"
@@ -29,24 +30,24 @@ class DamageError(D3dsError):
 
 @dataclass(frozen=True)
 class Commit:
-    """One line of the log."""
+    """One line of the log, which describes one window."""
 
     window: int
     first_step: int
-    """Counted from 0."""
+    """Steps count from 0."""
     steps: int
     basis: str
-    """A hash of everything that the plan was made from."""
+    """The plan's cache key: a hash of everything that it was made from."""
     chunks: dict[str, list[int]]
-    """For each array: its checksum, and then its shape. Version 1 has the first axis only."""
+    """Each array's checksum, followed by its shape. Version 1 has the first axis only."""
     memory: list[str]
-    """The arrays that the policy left for the next window."""
+    """The names of the arrays that the policy left for the next window."""
     fallback: str | None
     seconds: dict[str, float]
 
 
 class Outline(msgspec.Struct, gc=False):
-    """The part of a commit that totals are made of."""
+    """The fields of a commit that reports add up."""
 
     chunks: dict[str, msgspec.Raw]
     fallback: str | None
@@ -62,18 +63,17 @@ class CommitLog:
 
     def __init__(self, path: Path) -> None:
         self.path, self.overflow = path, path.with_name(OVERFLOW)
+        self._lines = RecordFile(path, np.dtype((np.void, LINE_BYTES)))
 
     def __len__(self) -> int:
-        """The whole lines. A shorter one at the end was torn by a crash, and commits nothing."""
+        """Count the complete lines. A shorter last one was torn by a crash, and commits nothing."""
         try:
             return self.path.stat().st_size // LINE_BYTES
         except OSError as error:
             raise DamageError(f"cannot read the commit log {self.path}: {error.strerror}") from None
 
     def read(self, window: int) -> Commit:
-        with self.path.open("rb") as file:
-            file.seek(window * LINE_BYTES)
-            line = self._in_full(file.read(LINE_BYTES))
+        line = self._in_full(self._lines.read(window, 1).tobytes())
         try:
             fields = json.loads(line)
             del fields["crc32c"]
@@ -85,7 +85,7 @@ class CommitLog:
         return commit
 
     def outlines(self) -> Iterator[Outline | None]:
-        """Of all lines, quickly: without their checksums. None for one that is not JSON."""
+        """Parse all lines quickly, without their checksums. A line that is not JSON gives None."""
         decoder = msgspec.json.Decoder(Outline)
         with self.path.open("rb") as file:
             for _ in range(len(self)):
@@ -103,19 +103,15 @@ class CommitLog:
             sync(self.overflow)
             sync(self.overflow.parent)
             line = _padded({"overflow": offset})
-        with self.path.open("r+b") as file:
-            file.seek(commit.window * LINE_BYTES)
-            file.write(line)
-            file.flush()
-            os.fsync(file.fileno())
+        self._lines.write_at(commit.window, line)
+        sync(self.path)
 
     def truncate(self, windows: int) -> None:
-        if self.path.stat().st_size > windows * LINE_BYTES:
-            os.truncate(self.path, windows * LINE_BYTES)
+        if self._lines.shorten(windows):
             sync(self.path)
 
     def _in_full(self, line: bytes) -> bytes:
-        """The line itself, or the longer one that it points to. Empty if that is lost."""
+        """Follow the line's pointer to the overflow file, if it has one. A lost line is empty."""
         pointer = _POINTER.match(line)
         if pointer is None:
             return line
@@ -127,10 +123,10 @@ class CommitLog:
 
 
 def line_of(commit: Commit) -> bytes:
-    """`LINE_BYTES` long, or longer if the commit does not fit."""
+    """Serialise a commit to `LINE_BYTES`, or to more if it does not fit."""
     return _padded(vars(commit))
 
 
 def _padded(fields: dict[str, Any]) -> bytes:
-    sealed = fields | {"crc32c": checksum(json.dumps(fields).encode())}
-    return json.dumps(sealed, separators=(",", ":")).encode().ljust(LINE_BYTES - 1) + b"\n"
+    checked = fields | {"crc32c": checksum(json.dumps(fields).encode())}
+    return json.dumps(checked, separators=(",", ":")).encode().ljust(LINE_BYTES - 1) + b"\n"

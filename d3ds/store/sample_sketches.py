@@ -1,7 +1,7 @@
-"""Each watched sample's sketch, for as many of the latest steps as a budget of bytes holds.
+"""Stores each watched sample's sketch, for as many of the latest steps as a byte budget holds.
 
-Every rank appends to files of its own, `samples/RANK/FIRST_STEP.bin`, and deletes its own old ones.
-So no sketch passes through rank 0, and no rank waits for another.
+Every rank appends to its own files, `samples/RANK/FIRST_STEP.bin`, and deletes its own old ones. So
+no sketch passes through rank 0, and no rank waits for another.
 """
 
 from collections.abc import Iterator
@@ -11,25 +11,28 @@ import numpy as np
 
 from d3ds.files import writing_to
 from d3ds.store.log import DamageError
-from d3ds.store.watched import WATCH, Records, WatchLog, is_whole
+from d3ds.store.watched import WATCH, StepRecords, WatchLog, is_intact
 
 _FILES_IN_BUDGET = 16  # for each rank; deleting one frees that part of the budget
 _RECORDS_PER_READ = 256
 
 
 def sample_dtype(dim: int) -> np.dtype:
-    """The sketch is `scale` times `values`."""
+    """Return a sample's record.
+
+    Its sketch is `scale * values`, and `place` its row in the batch.
+    """
     head = [("step", "<u8"), ("place", "<u4"), ("scale", "<f4")]
     return np.dtype([*head, ("values", "<f2", (dim,)), ("crc", "<u4")])
 
 
 def steps_within(budget: float, batch_size: int, dim: int) -> int:
-    """How many steps' sketches fit in `budget` bytes."""
+    """Count the steps whose sketches fit in `budget` bytes."""
     return int(budget // (batch_size * sample_dtype(dim).itemsize))
 
 
 class SampleWriter:
-    """One rank's. It also looks after the folders that a larger world has left behind."""
+    """Writes one rank's sketches, and takes over a share of the folders of ranks that are gone."""
 
     def __init__(self, root: Path, dim: int, kept_steps: int, rank: int, ranks: int) -> None:
         self._folder, self._dtype = root / WATCH / "samples", sample_dtype(dim)
@@ -38,15 +41,15 @@ class SampleWriter:
         self._unsynced: set[Path] = set()
 
     def open(self, step: int) -> None:
-        """Go on at `step`: drop what an earlier attempt wrote from there on."""
+        """Resume at `step`, and drop what an earlier attempt wrote from there on."""
         folders = (f for f in self._folder.glob("[0-9]*") if f.name.isdigit())
-        own = [folder for folder in folders if int(folder.name) % self._ranks == self._rank]
-        self._files = {path: int(path.stem) for folder in own for path in _files_in(folder)}
+        mine = [folder for folder in folders if int(folder.name) % self._ranks == self._rank]
+        self._files = {path: int(path.stem) for folder in mine for path in _files_in(folder)}
         for path, first in list(self._files.items()):
             if first >= step:
                 self._delete(path)
             else:
-                Records(path, self._dtype).truncate(step)
+                StepRecords(path, self._dtype).truncate(step)
 
     def write(self, step: int, places: np.ndarray, sketches: np.ndarray) -> None:
         if not self._kept_steps:
@@ -64,12 +67,12 @@ class SampleWriter:
         records["step"], records["place"] = step, places
         records["scale"] = scales = np.abs(sketches).max(axis=1)
         records["values"] = sketches / np.where(scales > 0, scales, 1)[:, None]
-        Records(path, self._dtype).append(records)
+        StepRecords(path, self._dtype).append(records)
         self._unsynced.add(path)
 
     def sync(self) -> None:
         while self._unsynced:
-            Records(self._unsynced.pop(), self._dtype).sync()
+            StepRecords(self._unsynced.pop(), self._dtype).sync()
 
     def _delete(self, path: Path) -> None:
         with writing_to(path):
@@ -80,24 +83,24 @@ class SampleWriter:
 def read_samples(
     root: Path, dim: int, steps: range
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Those of these steps that are kept, a few hundred at a time: steps, places and sketches."""
+    """Yield the kept sketches of these steps in chunks, as (steps, rows in the batch, sketches)."""
     for folder in sorted((root / WATCH / "samples").glob("[0-9]*")):
         for path in _files_in(folder):
             if int(path.stem) >= steps.stop:
                 continue
-            file = Records(path, sample_dtype(dim))
+            file = StepRecords(path, sample_dtype(dim))
             mapped = file.mapped()
             if not len(mapped) or mapped["step"][-1] < steps.start:
                 continue
             for start in range(0, len(mapped), _RECORDS_PER_READ):
                 records = file.checked(mapped[start : start + _RECORDS_PER_READ])
-                own = records[(records["step"] >= steps.start) & (records["step"] < steps.stop)]
-                sketches = own["values"].astype(np.float32) * own["scale"][:, None]
-                yield own["step"].astype(np.int64), own["place"].astype(np.int64), sketches
+                wanted = records[(records["step"] >= steps.start) & (records["step"] < steps.stop)]
+                sketches = wanted["values"].astype(np.float32) * wanted["scale"][:, None]
+                yield wanted["step"].astype(np.int64), wanted["place"].astype(np.int64), sketches
 
 
 def watch_damage(root: Path) -> Iterator[str]:
-    """One message for each damaged file of all that `watch` has written."""
+    """Yield a message for each damaged file of `watch`."""
     try:
         log = WatchLog.find(root)
     except DamageError as error:
@@ -105,13 +108,8 @@ def watch_damage(root: Path) -> Iterator[str]:
         return
     if log is not None:
         paths = sorted(log.folder.glob("samples/*/*.bin"))
-        for file in (
-            log.norms,
-            log.sums,
-            *(Records(path, sample_dtype(log.dim)) for path in paths),
-        ):
-            if not is_whole(file.mapped()).all():
-                yield f"{file.path} is damaged"
+        files = [log.norms, log.sums, *(StepRecords(path, sample_dtype(log.dim)) for path in paths)]
+        yield from (f"{file.path} is damaged" for file in files if not is_intact(file.mapped()))
 
 
 def _files_in(folder: Path) -> list[Path]:

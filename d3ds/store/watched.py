@@ -1,20 +1,20 @@
-"""What `watch` keeps for good in a store: sums of the sketches by source, and two norms a step.
+"""The permanent files of `watch`: the sketches' sums by source, and two norms for each step.
 
-Both are files of fixed-size records with a checksum each, which only rank 0 writes.
+Both hold fixed-size records with a checksum each, and only rank 0 writes them.
 """
 
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from d3ds.files import check_version, sync, write_atomically, writing_to
+from d3ds.files import check_version, write_atomically, writing_to
 from d3ds.store.arrays import read_json
 from d3ds.store.log import DamageError, checksum
 from d3ds.store.reader import LOG
+from d3ds.store.records import RecordFile
 
 FORMAT_VERSION = 1
 WATCH = f"{LOG}/watch"
@@ -26,39 +26,29 @@ _PERIODS_PER_DOUBLING = 32
 
 
 def period_of(step: int) -> range:
-    """The steps that are added up with this one. Periods grow, so a long run has a few hundred."""
+    """Return the steps that are summed with this one. Periods grow, so a run has a few hundred."""
     length = max(_SHORTEST_PERIOD, (1 << step.bit_length()) // (2 * _PERIODS_PER_DOUBLING))
     return range(step - step % length, step - step % length + length)
 
 
 def sums_dtype(sources: int, dim: int) -> np.dtype:
-    """A period's sums up to and with `step`."""
+    """Return the record of a period's sums, up to and including its `step`."""
     by_source = [(name, "<f8", (sources,)) for name in ("samples", "squares", "aimed", "help")]
     vectors = [("sums", "<f4", (sources, dim)), ("direction", "<f4", (dim,))]
     return np.dtype([("step", "<u8"), *by_source, *vectors, ("crc", "<u4")])
 
 
-class Records:
-    """A file of records that rise in their field `step`, and end in their field `crc`."""
-
-    def __init__(self, path: Path, dtype: np.dtype) -> None:
-        self.path, self.dtype = path, dtype
+class StepRecords(RecordFile):
+    """Records in ascending order of their field `step`, each with its own checksum in `crc`."""
 
     def append(self, records: np.ndarray) -> None:
         records["crc"] = _checksums(records)
-        with writing_to(self.path), self.path.open("ab") as file:
-            file.write(records.tobytes())
-
-    def mapped(self) -> np.ndarray:
-        """The whole records, unchecked and not yet read."""
-        count = self.path.stat().st_size // self.dtype.itemsize if self.path.exists() else 0
-        if not count:
-            return np.empty(0, self.dtype)
-        return np.memmap(self.path, self.dtype, "r", shape=count)
+        with writing_to(self.path):
+            self.write_at(len(self), records.tobytes())
 
     def checked(self, records: np.ndarray) -> np.ndarray:
-        """A copy of some of `mapped()`."""
-        if not is_whole(copy := np.array(records)).all():
+        """Copy some of `mapped()`, and raise if a checksum fails."""
+        if not is_intact(copy := np.array(records)):
             raise DamageError(f"{self.path} is damaged. Delete it to go on without what it holds")
         return copy
 
@@ -67,22 +57,16 @@ class Records:
         records = self.mapped()
         kept = len(records)
         while kept and (
-            records["step"][kept - 1] >= step or not is_whole(records[kept - 1 : kept])
+            records["step"][kept - 1] >= step or not is_intact(records[kept - 1 : kept])
         ):
             kept -= 1
         del records
-        if self.path.exists():
-            with writing_to(self.path):
-                os.truncate(self.path, kept * self.dtype.itemsize)
-
-    def sync(self) -> None:
-        if self.path.exists():
-            with writing_to(self.path):
-                sync(self.path)
+        with writing_to(self.path):
+            self.shorten(kept)
 
 
-def is_whole(records: np.ndarray) -> np.ndarray:
-    return np.asarray(records["crc"] == _checksums(records))
+def is_intact(records: np.ndarray) -> bool:
+    return np.array_equal(records["crc"], _checksums(records))
 
 
 def _checksums(records: np.ndarray) -> np.ndarray:
@@ -91,17 +75,20 @@ def _checksums(records: np.ndarray) -> np.ndarray:
 
 
 class WatchLog:
-    """The files of one store. `settings` has `dim`, `sources` (how many), and `layers` (a hash)."""
+    """The watch files of one store.
+
+    `settings` has `dim`, a count of `sources`, a hash of `layers`.
+    """
 
     def __init__(self, root: Path, settings: dict[str, Any]) -> None:
         self.folder, self.settings = root / WATCH, settings
         self.dim, self.sources = int(settings["dim"]), int(settings["sources"])
-        self.norms = Records(self.folder / "norms.bin", NORMS)
-        self.sums = Records(self.folder / "sums.bin", sums_dtype(self.sources, self.dim))
+        self.norms = StepRecords(self.folder / "norms.bin", NORMS)
+        self.sums = StepRecords(self.folder / "sums.bin", sums_dtype(self.sources, self.dim))
 
     @classmethod
     def find(cls, root: Path) -> "WatchLog | None":
-        """None where nothing was watched."""
+        """Open the files, or return None if the run was not watched."""
         if not (path := root / WATCH / "watch.json").exists():
             return None
         settings = read_json(path)
@@ -117,14 +104,14 @@ class WatchLog:
             write_atomically(self.folder / "watch.json", json.dumps(record))
 
     def periods(self, steps: int) -> Iterator[np.void]:
-        """For each period among the first `steps`, its latest record.
+        """Yield the latest record of each period among the first `steps`.
 
         A period also has a record at each checkpoint inside it, for a resumed run to go on from.
         """
         records = self.sums.mapped()
         latest = {
-            period_of(step).start: place
-            for place, step in enumerate(records["step"].tolist())
+            period_of(step).start: index
+            for index, step in enumerate(records["step"].tolist())
             if step < steps
         }
-        return (self.sums.checked(records[place : place + 1])[0] for place in latest.values())
+        return (self.sums.checked(records[index : index + 1])[0] for index in latest.values())

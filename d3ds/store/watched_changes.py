@@ -1,4 +1,4 @@
-"""What an amendment or a rewind does to the files of `watch`."""
+"""Adapts the files of `watch` to an amendment or a rewind."""
 
 import sys
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from d3ds.files import PARTIAL, copy_once, move, writing_to
-from d3ds.store.watched import WATCH, Records, WatchLog
+from d3ds.store.watched import WATCH, StepRecords, WatchLog
 
 
 def resize_sums(root: Path, sources: int) -> None:
@@ -15,7 +15,7 @@ def resize_sums(root: Path, sources: int) -> None:
     if old is None:
         return
     with writing_to(old.folder):
-        move(_draft_of(old), old.sums.path)
+        move(_partial_sums(old), old.sums.path)
         if old.sources == sources:
             return
         new = WatchLog(root, old.settings | {"sources": sources})
@@ -25,16 +25,16 @@ def resize_sums(root: Path, sources: int) -> None:
         after["step"], after["direction"] = before["step"], before["direction"]
         for name in ("samples", "squares", "aimed", "help", "sums"):
             after[name][:, :shared] = before[name][:, :shared]
-        draft = Records(_draft_of(new), new.sums.dtype)
-        draft.path.unlink(missing_ok=True)
-        draft.append(after)
-        draft.sync()
-        new.create()  # from here on, the draft is the one that fits
-        move(draft.path, new.sums.path)
+        partial = StepRecords(_partial_sums(new), new.sums.dtype)
+        partial.path.unlink(missing_ok=True)
+        partial.append(after)
+        partial.sync()
+        new.create()  # from here on, only the partial file fits the settings
+        move(partial.path, new.sums.path)
 
 
 def set_aside_watched(root: Path, step: int, aside: Path) -> None:
-    """Keep in the store `aside` what the next start will drop: all from `step` on."""
+    """Save to the store `aside` what the next start will drop: everything from `step` on."""
     for path in (root / WATCH).glob("*.*"):
         copy_once(path, aside / path.relative_to(root))
     for rank in (root / WATCH).glob("samples/*"):
@@ -45,5 +45,5 @@ def set_aside_watched(root: Path, step: int, aside: Path) -> None:
             move(path, aside / path.relative_to(root))
 
 
-def _draft_of(log: WatchLog) -> Path:
+def _partial_sums(log: WatchLog) -> Path:
     return log.folder / f"sums-of-{log.sources}{PARTIAL}"
