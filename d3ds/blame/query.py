@@ -1,4 +1,4 @@
-"""The gradient of a few examples, in the space of a run's sketches."""
+"""Computes the gradient of a few examples, in the space of a run's sketches."""
 
 import re
 from dataclasses import replace
@@ -26,36 +26,36 @@ _POINTS = 4
 _ADVICE_FOR_TRAINING = re.compile(r"\. (Name the text with|To skip such records).*")
 
 Space = tuple[WatchLog, int]
-"""A stage's sketches, and the seed of their projection."""
+"""A stage's watch files, and the seed of their projection."""
 
 
 def query_directions(run: Path, query: str | Path, spaces: list[Space]) -> list[np.ndarray]:
-    """A unit vector in each space.
+    """Return the query's unit vector in each space.
 
-    It is made of the signs of the query's gradient, which is how Adam would first step on it. So no
-    few large layers decide. A sample was sketched at the weights of its own step, which are gone.
-    Points on the line from the last weights to the first stand for those.
+    It sketches the signs of the query's gradient, as in Adam's first step, so that no few large
+    layers decide. A sample was sketched at the weights of its own step, which are gone. Points on
+    the line from the last weights to the first approximate those.
     """
     last = _last_weights(run)
     if last.config is None:
         raise D3dsError(f"{run} is no run of `d3ds train`")
     samples, network = _read(query, last), last.network
     freeze(network, last.config.model.freeze)
-    projections = [Projection(network, kept.dim, seed) for kept, seed in spaces]
-    for projection, (kept, _) in zip(projections, spaces, strict=True):
-        if projection.fingerprint != kept.settings.get("layers"):
-            raise D3dsError(f"{kept.folder} holds sketches of other layers than {last.name} has")
+    projections = [Projection(network, watched.dim, seed) for watched, seed in spaces]
+    for projection, (watched, _) in zip(projections, spaces, strict=True):
+        if projection.fingerprint != watched.settings.get("layers"):
+            raise D3dsError(f"{watched.folder} holds sketches of other layers than {last.name} has")
     found = [_sketches(network, projections, samples)]
     first = _first_weights(last)
     for remaining in range(_POINTS - 1, 0, -1) if first else ():
         for name, parameter in network.named_parameters():
             parameter.data.lerp_(first[name].to(parameter), 1 / remaining)
         found.append(_sketches(network, projections, samples))
-    return [_unit(np.sum(own, axis=0)) for own in zip(*found, strict=True)]
+    return [_unit(np.sum(sketches, axis=0)) for sketches in zip(*found, strict=True)]
 
 
 def _first_weights(last: Subject) -> dict[str, torch.Tensor]:
-    """In host memory. Empty for fresh weights or fresh adapters, which tell nothing of a query."""
+    """Load the run's first weights to the host, unless they are random and so tell nothing."""
     assert last.config is not None
     model = last.config.model
     if model.lora is not None or not (model.checkpoint or model.name):
@@ -79,7 +79,7 @@ def _last_weights(run: Path) -> Subject:
 
 
 def _read(query: str | Path, subject: Subject) -> list[Sample]:
-    """Conversations count by their answers. A text is cut into samples, and none is too short."""
+    """Cut the query into samples of at most `seq_len`. Only a conversation's answers count."""
     assert subject.config is not None
     data = subject.config.phases[-1].data
     cache, samples = Cache(data.cache), []
@@ -98,7 +98,7 @@ def _read(query: str | Path, subject: Subject) -> list[Sample]:
 
 
 def _tokens(shard: InputFiles, cache: Cache, subject: Subject) -> TokenFile:
-    """Its text may also be in the field that the run's own data has it in."""
+    """Tokenise a query file, whose text may be in any field that the run's own data uses."""
     assert subject.config is not None
     fields = (source.text_field for phase in subject.config.phases for source in phase.data.train)
     problems = []
@@ -115,7 +115,7 @@ def _tokens(shard: InputFiles, cache: Cache, subject: Subject) -> TokenFile:
 def _sketches(
     network: Any, projections: list[Projection], samples: list[Sample]
 ) -> list[np.ndarray]:
-    """Of the signs of the gradient at the current weights, as unit vectors."""
+    """Sketch the signs of the gradient at the current weights, as unit vectors."""
     network.zero_grad()
     for sample in samples:
         batch = {key: value.to(network.device) for key, value in collate([sample], 0).items()}

@@ -1,4 +1,4 @@
-"""From the stored sketches to scores of samples, and from those to documents."""
+"""Scores the stored sketches against a query, and adds the scores up for document document."""
 
 import heapq
 from collections.abc import Iterator
@@ -19,8 +19,8 @@ _TEXT_CHARACTERS = 2000
 
 
 @dataclass
-class _Document:
-    """Its score adds up over its pieces and its epochs. The text is of the piece that gave most."""
+class _Attribution:
+    """A document's score over all its pieces and epochs, and the piece that contributed most."""
 
     stage: StageHistory
     sample: int
@@ -49,7 +49,7 @@ class _Document:
 
 
 def blame(run: Path, query: str | Path, top: int, raised: bool = False) -> list[dict[str, Any]]:
-    """The `top` documents that most lowered the loss on `query`, or that most `raised` it."""
+    """Return the `top` documents that most lowered the loss on `query`, or most `raised` it."""
     stages = read_history(run)
     watched = {stage: found for stage in stages if (found := WatchLog.find(stage.store.root))}
     if not watched:
@@ -63,13 +63,13 @@ def blame(run: Path, query: str | Path, top: int, raised: bool = False) -> list[
 
     spaces = [(found, stage.store.identity["seed"]) for stage, found in watched.items()]
     directions = query_directions(stages[0].run, query, spaces)
-    documents: dict[Origin, _Document] = {}
+    documents: dict[Origin, _Attribution] = {}
     scored = 0
     for stage, direction in zip(watched, directions, strict=True):
         for step, sample, cosine in _cosines(stage, direction):
             scored += 1
             for piece, share in _trained_pieces(stage, step, sample):
-                document = documents.setdefault(piece.origin, _Document(stage, sample, piece))
+                document = documents.setdefault(piece.origin, _Attribution(stage, sample, piece))
                 document.add(stage, step, sample, piece, share * cosine)
     if not scored:
         raise D3dsError(f"{run} holds no sample's sketch; train with a larger schedule.watch_gb")
@@ -82,25 +82,27 @@ def blame(run: Path, query: str | Path, top: int, raised: bool = False) -> list[
         )
     sign = -1 if raised else 1
     ranked = (document for document in documents.values() if sign * document.score > 0)
-    return [each.as_json() for each in heapq.nlargest(top, ranked, lambda d: sign * d.score)]
+    return [
+        document.as_json() for document in heapq.nlargest(top, ranked, lambda d: sign * d.score)
+    ]
 
 
 def _cosines(stage: StageHistory, direction: np.ndarray) -> Iterator[tuple[int, int, float]]:
-    """The step, id and cosine of each sample that has a sketch."""
+    """Yield the step, id and cosine of each sample that has a sketch."""
     by_step: dict[int, list[tuple[int, float]]] = {}
     trained = range(stage.store.progress()["trained_steps"])
-    for steps, places, sketches in read_samples(stage.store.root, len(direction), trained):
+    for steps, rows, sketches in read_samples(stage.store.root, len(direction), trained):
         lengths = np.linalg.norm(sketches, axis=1)
         cosines = sketches @ direction / np.where(lengths > 0, lengths, 1)
-        for step, place, cosine in zip(steps, places, cosines, strict=True):
-            by_step.setdefault(int(step), []).append((place, float(cosine)))
+        for step, row, cosine in zip(steps, rows, cosines, strict=True):
+            by_step.setdefault(int(step), []).append((row, float(cosine)))
     first = min(by_step, default=trained.stop)
     for step, ids in enumerate(stage.store.batches(first, trained.stop), first):
-        yield from ((step, int(ids[place]), cosine) for place, cosine in by_step.get(step, ()))
+        yield from ((step, int(ids[row]), cosine) for row, cosine in by_step.get(step, ()))
 
 
 def _trained_pieces(stage: StageHistory, step: int, sample: int) -> list[tuple[Piece, float]]:
-    """A sketch is of a whole sample, so its documents share its score by their tokens."""
+    """Return each trained piece with its share of the sample's score, which goes by tokens."""
     assert stage.samples is not None
     excluded = stage.excluded(step, sample)
     pieces = [p for p in stage.samples.pieces(sample) if slice(p.start, p.stop) not in excluded]

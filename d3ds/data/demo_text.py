@@ -1,4 +1,4 @@
-"""Three kinds of text that every Python installation has at hand."""
+"""Writes the demo's corpus from text that comes with Python: its library, its help, and sums."""
 
 import json
 import random

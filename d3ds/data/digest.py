@@ -1,4 +1,4 @@
-"""Short names for content, which stay the same on any machine."""
+"""Hashes that name content, and are the same on any machine. Runs store them."""
 
 import hashlib
 import json
@@ -8,12 +8,15 @@ from d3ds.data.remote.url import DataPath, Url
 
 
 def digest_of(*values: Any) -> str:
-    """128 bits of the SHA-256 of JSON values, in hex."""
+    """Return the first 128 bits of the SHA-256 of these JSON values, in hex."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def sampled_hash(path: DataPath) -> str:
-    """Of 256 evenly spaced blocks, which is quick for a file of weights of any size."""
+    """Hash 256 evenly spaced blocks of a file, or a URL's size and version.
+
+    That is quick for weights of any size, but misses an edit between the blocks.
+    """
     if isinstance(path, Url):
         return digest_of(str(path), path.entry)
     state, size = hashlib.blake2b(digest_size=16), path.stat().st_size

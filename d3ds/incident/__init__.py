@@ -1,1 +1,1 @@
-"""Looking into a run: what each step trained on, its spikes, and the documents behind them."""
+"""Finds a run's loss spikes, and traces any step to its samples, documents and text."""

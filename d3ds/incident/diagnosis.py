@@ -1,4 +1,8 @@
-"""A run's spikes, and the documents behind them."""
+"""The entry point of `d3ds spikes`, which finds a run's spikes and the documents behind them.
+
+`spikes` finds the high steps, `peers` and `suspects` their outlying samples, and `documents` adds
+up the evidence for each document.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -7,15 +11,15 @@ from functools import cache
 import numpy as np
 
 from d3ds.console import counted
-from d3ds.incident.documents import MOST_SUSPECTS, Document, blamed_documents
+from d3ds.incident.documents import MOST_SUSPECTS, SuspectDocument, blamed_documents
 from d3ds.incident.history import StageHistory
 from d3ds.incident.spikes import BUMP, FEWEST_STEPS, SPIKE, Rise, loss_rise, norm_rise
-from d3ds.incident.suspects import Examiner, Step
+from d3ds.incident.suspects import ExaminedStep, Examiner
 from d3ds.run.reader import logged_losses
 
 MOST_STEPS = 1000
 LATEST_SAMPLES = 50_000
-"""The steps of so many of the last samples are examined, whether they rose or not."""
+"""The steps of this many latest samples are examined, whether they rose or not."""
 
 _VISIBLE = 2.0  # a rise that shows in a chart
 _GAP = 3  # steps this close together are one spike
@@ -23,24 +27,24 @@ _GAP = 3  # steps this close together are one spike
 
 @dataclass
 class Spike:
-    """High steps that follow each other closely."""
+    """A group of high steps that follow each other closely."""
 
-    steps: list[Step]
-    documents: list[Document] = field(default_factory=list)
-    """The blamed ones, worst first, each with only its pieces in these steps."""
+    steps: list[ExaminedStep]
+    documents: list[SuspectDocument] = field(default_factory=list)
+    """The blamed documents, worst first, each with only its pieces in these steps."""
 
     @property
     def step(self) -> int:
         return self.steps[0].number
 
     @property
-    def peak(self) -> Step:
+    def peak(self) -> ExaminedStep:
         return max(self.steps, key=lambda step: step.height)
 
     def describe(self) -> str:
         last = self.steps[-1].number
         where = f"Step {self.step}" if last == self.step else f"Steps {self.step} to {last}"
-        if found := {each.sample for document in self.documents for each in document.suspects}:
+        if found := {s.sample for document in self.documents for s in document.suspects}:
             verb = "stand" if len(found) > 1 else "stands"
             verdict = f"{counted(len(found), 'sample')} {verb} out."
         elif any(step.is_explained for step in self.steps):
@@ -49,26 +53,27 @@ class Spike:
             verdict = "The losses of its samples are not on record, so none can be blamed."
         else:
             verdict = "No sample stands out, so the cause is likely not the data."
-        return f"{where}: {self.peak.words}. {verdict}"
+        return f"{where}: {self.peak.description}. {verdict}"
 
 
 @dataclass
 class Diagnosis:
+    """The spikes of a run, and the blamed documents with the worst first."""
+
     steps: int
     spikes: list[Spike]
-    documents: list[Document]
-    """Worst first."""
+    documents: list[SuspectDocument]
     notes: list[str]
-    """What could not be looked at."""
+    """Messages that say what could not be examined."""
 
     def highest(self, most: int) -> list[Spike]:
-        """In the order of their steps."""
+        """Return the `most` highest spikes, in the order of their steps."""
         highest = sorted(self.spikes, key=lambda spike: -spike.peak.height)[:most]
         return sorted(highest, key=lambda spike: spike.step)
 
 
 def diagnose(stages: list[StageHistory], most_steps: int = MOST_STEPS) -> Diagnosis:
-    """Looks at the samples of the `most_steps` highest steps, and at the `LATEST_SAMPLES`."""
+    """Examine the samples of the `most_steps` highest steps, and the `LATEST_SAMPLES`."""
     notes: list[str] = []
     curves, examined = _curves(stages, notes), []
     heights = np.concatenate([[], *(np.maximum(a.deviations, b.deviations) for a, b in curves)])
@@ -89,7 +94,7 @@ def diagnose(stages: list[StageHistory], most_steps: int = MOST_STEPS) -> Diagno
 
 
 def _curves(stages: list[StageHistory], notes: list[str]) -> list[tuple[Rise, Rise]]:
-    """Each stage's loss and gradient norm. A loss that the store lacks comes from the metrics."""
+    """Return each stage's loss and gradient norm. A loss that the store lacks is the metrics'."""
     steps, curves, lacking = sum(stage.steps for stage in stages), [], 0
     logged = cache(lambda: logged_losses(stages[0].run, steps))
     for stage in stages:
@@ -119,8 +124,8 @@ def _latest(stages: list[StageHistory]) -> np.ndarray:
     return np.cumsum(by_step[::-1])[::-1] <= LATEST_SAMPLES
 
 
-def _spikes(examined: list[Step], documents: list[Document]) -> list[Spike]:
-    """Every step that spiked, that a blamed document raised, or that shows one at its worst."""
+def _spikes(examined: list[ExaminedStep], documents: list[SuspectDocument]) -> list[Spike]:
+    """Group the steps that spiked, that a blamed document raised, or that show one at its worst."""
     shown = {document.step.number for document in documents}
     trained_in = (suspect.step for document in documents for suspect in document.suspects)
     shown |= {
@@ -141,5 +146,5 @@ def _spikes(examined: list[Step], documents: list[Document]) -> list[Spike]:
             by_spike[spike_of.get(suspect.step.number)].append(suspect)
         for number, suspects in by_spike.items():
             if number is not None:
-                spikes[number].documents.append(Document(suspects))
+                spikes[number].documents.append(SuspectDocument(suspects))
     return spikes

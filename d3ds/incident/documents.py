@@ -1,8 +1,8 @@
-"""From the samples that stand out to the documents that are blamed.
+"""Decides which documents to blame for the samples that stand out.
 
 Ordinary text has odd stretches, such as a table or a long link, and a shuffle scatters a bad
-document over many steps. So the evidence is added up for each document. The higher a step rose,
-the less of it is needed.
+document over many steps. So the evidence is added up for each document. The higher a step rose, the
+less evidence is needed.
 """
 
 from collections import Counter, defaultdict
@@ -13,7 +13,7 @@ import numpy as np
 
 from d3ds.incident.peers import STANDS_OUT
 from d3ds.incident.spikes import BUMP, SPIKE
-from d3ds.incident.suspects import Step, Suspect, suspects_in
+from d3ds.incident.suspects import ExaminedStep, Suspect, suspects_in
 
 MOST_SUSPECTS = 5000
 
@@ -29,8 +29,8 @@ _TEXT_CHARS = 300
 
 
 @dataclass(frozen=True)
-class Document:
-    """Its pieces that stood out. In someone else's loop, a document is a sample."""
+class SuspectDocument:
+    """The pieces of one document that stood out. In a user's loop, a document is a sample."""
 
     suspects: list[Suspect]
 
@@ -43,81 +43,81 @@ class Document:
         return max(self.suspects, key=_score)
 
     @property
-    def step(self) -> Step:
-        """The first that it raised. If it raised none, that of its worst piece."""
+    def step(self) -> ExaminedStep:
+        """The first step that the document raised, or else the step of its worst piece."""
         raised = [suspect.step for suspect in self.suspects if suspect.step.is_explained]
         return min(raised, key=lambda step: step.number, default=self.worst.step)
 
     def as_json(self) -> dict[str, Any]:
-        """What `d3ds spikes` prints. The sample, its loss and the text are of the worst piece."""
+        """Return a line of `d3ds spikes`. Its sample, loss and text are the worst piece's."""
         step, sample, piece, loss, _ = self.worst
         entry, text = {"step": self.step.number} | (piece.origin.as_json() if piece else {}), None
         if piece and (samples := step.stage.samples):
             text = samples.decode(samples.tokens(sample)[piece.start : piece.stop])[:_TEXT_CHARS]
-        own = {
+        details = {
             "loss": round(loss, 4) if np.isfinite(loss) else None,
             "score": round(float(self.score), 2),
             "steps": sorted({suspect.step.number for suspect in self.suspects}),
             "text": text,
         }
-        return entry | step.stage.identify(sample) | own
+        return entry | step.stage.identify(sample) | details
 
 
 def _score(suspect: Suspect) -> float:
-    return suspect.oddness * max(suspect.step.explained_height, 1)
+    return suspect.outlier_score * max(suspect.step.explained_height, 1)
 
 
-def blamed_documents(steps: list[Step]) -> tuple[list[Document], int]:
-    """Worst first. Also how many odd samples were not followed up, for being too many."""
+def blamed_documents(steps: list[ExaminedStep]) -> tuple[list[SuspectDocument], int]:
+    """Return the blamed documents, worst first, and how many outliers exceeded `MOST_SUSPECTS`."""
     steps = [step for step in steps if step.compared is not None]
-    _pardon_usual_repeats(steps)
+    _ignore_usual_repeats(steps)
     odd = [
-        (step.oddness[place] * max(step.explained_height, 1), step, place)
+        (step.outlier_score[row] * max(step.explained_height, 1), step, row)
         for step in steps
-        for place in np.flatnonzero(step.oddness >= STANDS_OUT).tolist()
+        for row in np.flatnonzero(step.outlier_score >= STANDS_OUT).tolist()
     ]
-    odd.sort(key=lambda each: -each[0])
+    odd.sort(key=lambda item: -item[0])
     by_document = defaultdict(list)
-    for _, step, place in odd[:MOST_SUSPECTS]:
-        for suspect in suspects_in(step, place):
+    for _, step, row in odd[:MOST_SUSPECTS]:
+        for suspect in suspects_in(step, row):
             key = suspect.piece.origin if suspect.piece else (step.stage.name, suspect.sample)
             by_document[key].append(suspect)
-    blamed = filter(_Judge(steps).blames, map(Document, by_document.values()))
+    blamed = filter(_BlameRule(steps).blames, map(SuspectDocument, by_document.values()))
     left = sum(step.is_explained for _, step, _ in odd[MOST_SUSPECTS:])
     return sorted(blamed, key=lambda document: -document.score), left
 
 
-def _pardon_usual_repeats(steps: list[Step]) -> None:
-    """Unless the step rose: then its repeats stay odd."""
+def _ignore_usual_repeats(steps: list[ExaminedStep]) -> None:
+    """Clear the scores of repeats in a source that mostly repeats, unless their step spiked."""
     drawn, repeating = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
     if not any(step.repeats for step in steps):
         return
     sources = [step.stage.source_of(step.compared.ids).tolist() for step in steps if step.compared]
-    for step, own in zip(steps, sources, strict=True):
-        drawn.update((step.stage.name, source) for source in own)
-        repeating.update((step.stage.name, own[place]) for place in step.repeats)
-    for step, own in zip(steps, sources, strict=True):
-        for place in () if step.explained_height >= SPIKE else step.repeats:
-            key = step.stage.name, own[place]
+    for step, source_ids in zip(steps, sources, strict=True):
+        drawn.update((step.stage.name, source) for source in source_ids)
+        repeating.update((step.stage.name, source_ids[row]) for row in step.repeats)
+    for step, source_ids in zip(steps, sources, strict=True):
+        for row in () if step.explained_height >= SPIKE else step.repeats:
+            key = step.stage.name, source_ids[row]
             if repeating[key] >= _USUAL_REPEATS * drawn[key]:
-                step.oddness[place] = 0
+                step.outlier_score[row] = 0
 
 
-class _Judge:
-    """Knows which samples were examined, and which of those were at least somewhat odd."""
+class _BlameRule:
+    """Weighs a document's evidence against the height of its steps. See docs/spikes.md."""
 
-    def __init__(self, steps: list[Step]) -> None:
+    def __init__(self, steps: list[ExaminedStep]) -> None:
         seen, odd = defaultdict(list), defaultdict(list)
         for step in steps:
             assert step.compared is not None
             seen[step.stage].append(step.compared.ids[step.compared.records["targets"] > 0])
-            odd[step.stage].append(step.compared.ids[step.oddness >= _SOMEWHAT_ODD])
+            odd[step.stage].append(step.compared.ids[step.outlier_score >= _SOMEWHAT_ODD])
         self._seen = {stage: np.sort(np.concatenate(ids)) for stage, ids in seen.items()}
         self._odd = {stage: np.sort(np.concatenate(ids)) for stage, ids in odd.items()}
-        examined = sum(len(step.oddness) for step in steps)
+        examined = sum(len(step.outlier_score) for step in steps)
         self._at_no_rise = max(_EVIDENCE_AT_NO_RISE, _EVIDENCE_PER_SAMPLE * examined)
 
-    def blames(self, document: Document) -> bool:
+    def blames(self, document: SuspectDocument) -> bool:
         raised = [suspect.step for suspect in document.suspects if suspect.step.is_explained]
         if any(s.loss_height >= SPIKE or s.norm_height >= _NORM_SPIKE_OF_A_STRETCH for s in raised):
             return True
@@ -125,17 +125,17 @@ class _Judge:
         needed = 0 if height >= SPIKE else _EVIDENCE_AT_A_BUMP if height >= BUMP else None
         by_sample: dict[int, float] = defaultdict(float)  # a second epoch is no new evidence
         for suspect in document.suspects:
-            by_sample[suspect.sample] = max(by_sample[suspect.sample], suspect.oddness)
+            by_sample[suspect.sample] = max(by_sample[suspect.sample], suspect.outlier_score)
         is_enough = sum(by_sample.values()) >= (self._at_no_rise if needed is None else needed)
         return is_enough and self._is_mostly_odd(document.worst)
 
     def _is_mostly_odd(self, suspect: Suspect) -> bool:
-        """Of the document's tokens, as far as they were examined."""
+        """Whether at least half of the document's examined tokens lie in somewhat odd samples."""
         stage = suspect.step.stage
         if suspect.piece is None or stage.samples is None:
             return True
         ids, tokens = stage.samples.holding(suspect.sample, suspect.piece.origin)
-        seen, odd = (tokens[_among(ids, own[stage])].sum() for own in (self._seen, self._odd))
+        seen, odd = (tokens[_among(ids, table[stage])].sum() for table in (self._seen, self._odd))
         unseen = min(tokens.sum() - seen, _UNSEEN_SAMPLES * stage.samples.seq_len)
         return bool(2 * odd >= seen + unseen)
 

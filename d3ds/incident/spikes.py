@@ -1,4 +1,4 @@
-"""Finding the steps whose loss or gradient norm jumps above that of the steps around them.
+"""Finds the steps whose loss or gradient norm jumps above that of the steps around them.
 
 Each step is measured against a running median, in robust standard deviations. A stage is searched
 on its own, and a step counts only by how far it lies above some step just before it. So neither a
@@ -11,12 +11,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 SPIKE = 6.0
-"""In robust standard deviations of the loss or of the gradient norm."""
+"""A spike is a rise of this many robust standard deviations, in the loss or the gradient norm."""
 BUMP = 4.0
 """A rise of this much is a spike only if a document is blamed for it."""
 FEWEST_STEPS = 10
 RADIUS = 16
-"""The steps on each side that a step is compared with."""
+"""A step is compared with this many steps on each side."""
 NORMAL_MAD = 0.6745
 """The median absolute deviation of a standard normal variable."""
 
@@ -28,16 +28,16 @@ _BLOCK = 2**16
 
 @dataclass(frozen=True)
 class Rise:
-    """For each step of a stage, how far a curve lies above what is usual there."""
+    """A curve of one stage, its usual level at each step, and how far it lies above that."""
 
     values: np.ndarray
     usual: np.ndarray
     deviations: np.ndarray
-    """0 where the value is not known."""
+    """These are in robust standard deviations, and 0 where the value is not known."""
 
 
 def loss_rise(losses: np.ndarray) -> Rise:
-    """An infinite loss counts as ten times the highest finite one."""
+    """Measure a loss curve. An infinite loss counts as ten times the highest finite one."""
     highest = 10 * np.max(abs(losses[np.isfinite(losses)]), initial=1)
     capped = np.minimum(losses, highest)
     usual, scale = _usual_and_scale(capped)
@@ -46,7 +46,7 @@ def loss_rise(losses: np.ndarray) -> Rise:
 
 
 def norm_rise(norms: np.ndarray) -> Rise:
-    """On a logarithmic scale. A norm that is not finite is an overflow, which fp16 expects."""
+    """Measure gradient norms on a log scale. Overflows are ignored, since fp16 expects them."""
     logs = np.log(np.where(np.isfinite(norms) & (norms > 0), norms, np.nan))
     usual, scale = _usual_and_scale(logs)
     deviations = (logs - usual) / np.maximum(scale, _LEAST_NORM_SCALE)
@@ -81,7 +81,7 @@ def _running_median(values: np.ndarray) -> np.ndarray:
 
 
 def _coarse_median(values: np.ndarray) -> np.ndarray:
-    """Over `_SCALE_STEPS` neighbours, computed at every `RADIUS`th step."""
+    """Interpolate the medians of `_SCALE_STEPS` neighbours, taken at every `RADIUS`th step."""
     size = min(_SCALE_STEPS, len(values))
     medians = np.median(sliding_window_view(values, size)[::RADIUS], axis=1)
     return np.interp(np.arange(len(values)), np.arange(len(medians)) * RADIUS + size / 2, medians)

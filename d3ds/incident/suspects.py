@@ -1,4 +1,4 @@
-"""Which samples of a step stand out, whether they account for its rise, and their documents."""
+"""Finds the outlying samples of a step, whether they explain its rise, and their documents."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,23 +21,23 @@ _GRAM = 4
 
 
 @dataclass
-class Step:
-    """A step that has been examined. The arrays are empty if its samples are not on record."""
+class ExaminedStep:
+    """A step with its samples' scores. The arrays are empty if the samples are not recorded."""
 
     stage: StageHistory
     number: int
-    """From 1, in the whole run."""
+    """The step's number in the whole run, from 1."""
     loss_height: float
     norm_height: float
-    """How far each curve is above the usual, in robust standard deviations."""
-    words: str
+    """Both heights are in robust standard deviations above the usual level."""
+    description: str
     compared: Comparison | None
     repeats: dict[int, np.ndarray]
-    """For the place of each sample that repeats itself, which of its tokens do."""
-    oddness: np.ndarray
-    """Each sample's deviations. One that repeats itself has at least `STANDS_OUT`."""
+    """This maps the row of each sample that repeats itself to a mask of the repeated tokens."""
+    outlier_score: np.ndarray
+    """Each sample's deviation from its peers. One that repeats itself has at least `STANDS_OUT`."""
     is_explained: bool = False
-    """Whether the step is high, and the samples that stand out account for that."""
+    """Whether the step is high, and its outlying samples account for that."""
 
     @property
     def height(self) -> float:
@@ -49,14 +49,14 @@ class Step:
 
 
 class Suspect(NamedTuple):
-    """A sample that stands out; or, where its documents are known, one document's piece of it."""
+    """An outlying sample or, where its documents are known, one document's piece of it."""
 
-    step: Step
+    step: ExaminedStep
     sample: int
     piece: Piece | None
     loss: float
-    oddness: float
-    """Its share of the sample's."""
+    outlier_score: float
+    """A piece has its share of the sample's score."""
 
 
 class Examiner:
@@ -67,27 +67,36 @@ class Examiner:
         self._peers = Peers(stage, loss)
         self._tokens_left = dict.fromkeys([False, True], _MOST_TOKENS_TO_READ)  # by being high
 
-    def at(self, step: int) -> Step:
-        """`step` is from 0, within the stage."""
+    def at(self, step: int) -> ExaminedStep:
+        """Examine a step, which counts from 0 within the stage."""
         heights = float(self._loss.deviations[step]), float(self._norm.deviations[step])
         number, compared = self._stage.first_step + step + 1, self._peers.compare(step)
-        found = Step(self._stage, number, *heights, self._words(step), compared, {}, np.empty(0))
+        found = ExaminedStep(
+            self._stage, number, *heights, self._describe(step), compared, {}, np.empty(0)
+        )
         if compared is None:
             return found
         found.repeats = self._repeats(compared, is_high=found.height >= BUMP)
-        self._judge(step, found, compared)
+        self._score(step, found, compared)
         if found.height >= SPIKE and not found.is_explained:  # a whole source may be the cause
-            self._judge(step, found, self._peers.compare(step, by_source=False) or compared)
+            self._score(step, found, self._peers.compare(step, by_source=False) or compared)
             if not found.is_explained:
-                self._judge(step, found, compared)
+                self._score(step, found, compared)
         return found
 
-    def _judge(self, step: int, found: Step, compared: Comparison) -> None:
-        """Very easy text can raise the gradient norm too, so there a low loss is odd as well."""
+    def _score(self, step: int, found: ExaminedStep, compared: Comparison) -> None:
+        """Score the samples.
+
+        Very easy text can raise the gradient norm, so a low loss counts there.
+        """
         deviations, repeats = compared.deviations, list(found.repeats)
-        oddness = abs(deviations) if found.norm_height >= BUMP else np.maximum(deviations, 0)
-        oddness[repeats] = np.maximum(abs(deviations[repeats]), STANDS_OUT)
-        found.compared, found.oddness, is_odd = compared, oddness, oddness >= STANDS_OUT
+        outlier_score = abs(deviations) if found.norm_height >= BUMP else np.maximum(deviations, 0)
+        outlier_score[repeats] = np.maximum(abs(deviations[repeats]), STANDS_OUT)
+        found.compared, found.outlier_score, is_odd = (
+            compared,
+            outlier_score,
+            outlier_score >= STANDS_OUT,
+        )
         if found.loss_height >= BUMP:
             targets = compared.records["targets"]
             rise = self._loss.values[step] - self._loss.usual[step]
@@ -98,18 +107,18 @@ class Examiner:
             found.is_explained = bool(is_odd.mean() > _MORE_ODD_THAN_USUAL * compared.usually_odd)
 
     def _repeats(self, compared: Comparison, *, is_high: bool) -> dict[int, np.ndarray]:
-        """A sample that says one thing over and over can do harm whatever its loss."""
+        """Find the samples that repeat one phrase, which can do harm whatever their loss."""
         samples = self._stage.samples
         if samples is None or self._tokens_left[is_high] <= 0:
             return {}
         self._tokens_left[is_high] -= len(compared.ids) * max(samples.seq_len, 1024)
         trained = np.flatnonzero(compared.records["targets"]).tolist()
-        trained = [place for place in trained if not samples.is_lost(compared.ids[place])]
-        places = fetching_ahead(samples, trained, lambda place: [compared.ids[place]])
-        found = {place: repeated_tokens(samples.tokens(compared.ids[place])) for place in places}
-        return {place: tokens for place, tokens in found.items() if tokens is not None}
+        trained = [row for row in trained if not samples.is_lost(compared.ids[row])]
+        rows = fetching_ahead(samples, trained, lambda row: [compared.ids[row]])
+        found = {row: repeated_tokens(samples.tokens(compared.ids[row])) for row in rows}
+        return {row: tokens for row, tokens in found.items() if tokens is not None}
 
-    def _words(self, step: int) -> str:
+    def _describe(self, step: int) -> str:
         words = [
             f"the {name} rose to {rise.values[step]:.4g} from about {rise.usual[step]:.4g}"
             for name, rise in [("loss", self._loss), ("gradient norm", self._norm)]
@@ -120,7 +129,7 @@ class Examiner:
 
 
 def repeated_tokens(tokens: np.ndarray) -> np.ndarray | None:
-    """If the sample is mostly one phrase over and over, whether each token is part of that.
+    """If the sample mostly repeats one phrase, return a mask of the tokens that do.
 
     The periods to try are the distances at which the n-gram in its middle comes again.
     """
@@ -138,22 +147,26 @@ def repeated_tokens(tokens: np.ndarray) -> np.ndarray | None:
     return None
 
 
-def suspects_in(step: Step, place: int) -> list[Suspect]:
-    """Divide an odd sample among its documents, by the oddness of their tokens.
+def suspects_in(step: ExaminedStep, row: int) -> list[Suspect]:
+    """Divide an outlier's score among its documents, by the losses of their tokens.
 
     A document that only shares a slice with an odd one is left out: it is far less odd, in sum or
     for each token.
     """
     assert step.compared is not None
-    sample, record = int(step.compared.ids[place]), step.compared.records[place]
-    samples, loss, oddness = step.stage.samples, float(record["loss"]), float(step.oddness[place])
+    sample, record = int(step.compared.ids[row]), step.compared.records[row]
+    samples, loss, outlier_score = (
+        step.stage.samples,
+        float(record["loss"]),
+        float(step.outlier_score[row]),
+    )
     if samples is None or samples.is_lost(sample):
-        return [Suspect(step, sample, None, loss, oddness)]
+        return [Suspect(step, sample, None, loss, outlier_score)]
     losses = unpack_slices(record["slices"])[np.arange(samples.seq_len) * SLICES // samples.seq_len]
-    if (repeats := step.repeats.get(place)) is not None:
+    if (repeats := step.repeats.get(row)) is not None:
         by_token = repeats & ~np.isnan(losses[: len(repeats)])  # masked tokens did no harm
     else:
-        excess = step.compared.excess[place]
+        excess = step.compared.excess[row]
         usual = loss - excess if np.isfinite(loss) else 0
         by_token = np.nan_to_num(np.sign(excess) * (losses - usual))
     pieces = samples.pieces(sample)
@@ -163,6 +176,6 @@ def suspects_in(step: Step, place: int) -> list[Suspect]:
     levels = sums / [piece.stop - piece.start for piece in pieces]
     kept = (sums >= sums.max() / 3) & (levels >= levels[sums.argmax()] / 2)
     return [
-        Suspect(step, sample, pieces[n], loss, oddness * sums[n] / sums[kept].sum())
+        Suspect(step, sample, pieces[n], loss, outlier_score * sums[n] / sums[kept].sum())
         for n in np.flatnonzero(kept)
     ]

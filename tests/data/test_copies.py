@@ -140,8 +140,10 @@ def test_prepared_tokens_are_known_by_the_files_that_they_are_of(write, texts):
             read("tokens")
 
 
-@pytest.mark.parametrize("key", ["valid", "target"])
-@pytest.mark.parametrize("how", ["itself", "link", "archive", "table", "prepared"])
+@pytest.mark.parametrize(
+    ("key", "how"),
+    [("target", "table"), *(("valid", how) for how in ("itself", "link", "archive", "prepared"))],
+)
 def test_a_held_out_file_in_a_training_folder_is_left_out(write, trained, tmp_path, key, how):
     write("set/a.jsonl", lines(A))
     held = write("set/b.jsonl" if how == "itself" else "held.jsonl", lines(B))

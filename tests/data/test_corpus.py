@@ -172,7 +172,7 @@ def test_untouched_files_are_not_read_again(write, parts, monkeypatch):
     monkeypatch.setattr(cache, "SETTLED_SECONDS", 0)
     path = write("a.jsonl", TEXT)
     [first] = parts(path)
-    for reader in ("_digest_of_files", "survey", "prepare"):
+    for reader in ("_digest_of_files", "hash_files", "prepare"):
         monkeypatch.delattr(cache, reader)
     assert stream(parts(path)[0]) == stream(first)
 

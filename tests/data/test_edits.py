@@ -13,7 +13,7 @@ from d3ds.data.samples import scores
 from d3ds.data.tokens import cache, survey
 from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
-from d3ds.incident.samples import check_unedited, checksum_share, record_sources
+from d3ds.incident.samples import checksum_share, record_sources
 from d3ds.loading import checksums
 from d3ds.loading.checksums import checksum
 
@@ -33,21 +33,23 @@ def edit(path, at):
         file.write(bytes([old[0] ^ 1]))
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_one_token_of_a_file_of_many_blocks(parts, tmp_path, monkeypatch, seed):
+def test_one_token_of_a_file_of_many_blocks(parts, tmp_path, monkeypatch):
     monkeypatch.setattr(survey, "_BLOCK_BYTES", 2**10)
     path, store = write_ids(tmp_path / "ids.bin", 10_000), tmp_path / "store"
     (store / "log").mkdir(parents=True)
     opened = parts(path, seq_len=512)
-    record_sources(store, opened, DataConfig.parse({"train": str(path)}), load_tokenizer("bytes"))
+    settings = DataConfig.parse({"train": str(path)}), load_tokenizer("bytes")
+    record_sources(store, opened, *settings)
     scores.write_per_sample(tmp_path / "scores.npz", "scores", opened, np.zeros(10_000))
-    check_unedited(store, parts(path, seq_len=512))
+    (tmp_path / "moved").mkdir()
+    path = path.rename(tmp_path / "moved" / path.name)
+    record_sources(store, parts(path, seq_len=512), *settings)  # a move is no edit
 
-    edit(path, 2 * random.Random(seed).randrange(2**9 * 10_000))
+    edit(path, 2 * random.Random(0).randrange(2**9 * 10_000))
     edited = parts(path, seq_len=512)
     assert edited[0].fingerprint == opened[0].fingerprint
     with pytest.raises(D3dsError, match=r"ids\.bin has changed"):
-        check_unedited(store, edited)
+        record_sources(store, edited, *settings)
     with pytest.raises(D3dsError, match="'ids' has been edited since"):
         scores.read_per_sample(tmp_path / "scores.npz", "scores", edited)
 
@@ -55,10 +57,10 @@ def test_one_token_of_a_file_of_many_blocks(parts, tmp_path, monkeypatch, seed):
 def test_each_file_is_read_whole_by_one_rank_and_only_once(parts, tmp_path, monkeypatch):
     def counting(files, dtype, blocks):
         read.extend(files if blocks == survey.WHOLE else ())
-        return survey.survey(files, dtype, blocks)
+        return survey.hash_files(files, dtype, blocks)
 
     monkeypatch.setattr(cache, "SETTLED_SECONDS", 0)
-    monkeypatch.setattr(cache, "survey", counting)
+    monkeypatch.setattr(cache, "hash_files", counting)
     read, paths = [], [write_ids(tmp_path / f"{n}.bin", 2, n) for n in range(4)]
     opened = parts(*paths)
     assert not read

@@ -16,9 +16,7 @@ from hypothesis import strategies as st
 from d3ds.data.samples.origins import Origin, Origins
 from d3ds.data.tokens import flat
 from d3ds.data.tokens.token_file import open_token_file
-from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
-from d3ds.incident.samples import record_sources
 from tests.support.runs import cli
 
 IDS = [*b"one", 256, *b"a second", 256, 256, *b"3.", 256, *b"end"]
@@ -176,20 +174,3 @@ def test_the_search_finds_every_tokens_document(ids):
         for start, end in pairwise(sorted({*range(0, len(ids), 16), *ends, len(ids)})):
             for token in range(start, end):
                 assert (index.document_start(token), index.document_end(token)) == (start, end)
-
-
-def test_a_run_notices_an_edit_between_the_blocks_of_the_fingerprint(write, parts, tmp_path):
-    from d3ds.config.data import DataConfig
-
-    (tmp_path / "store/log").mkdir(parents=True)
-    data, content = DataConfig.parse({"train": "a"}), bytearray(bare(IDS * 60000, "<u2"))
-
-    def record(name):
-        opened = parts(write(name, bytes(content)))
-        record_sources(tmp_path / "store", opened, data, load_tokenizer("bytes"))
-
-    record("a.bin")
-    record("moved/a.bin")
-    content[70000] ^= 1
-    with pytest.raises(D3dsError, match=r"a\.bin has changed since this run began"):
-        record("moved/a.bin")

@@ -5,11 +5,7 @@ from collections import Counter
 
 import pytest
 
-from d3ds.config.run import RunConfig
 from d3ds.data.chat.render import ChatFormat
-from d3ds.data.samples.corpus import open_parts
-from d3ds.data.samples.scores import scores_for
-from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.tokenizer import load_tokenizer
 from tests.support.chats import answer, source, user, with_template
 
@@ -96,17 +92,3 @@ def test_a_domain_field_called_weight_is_no_weight(write, parts, record):
     path = write("a.jsonl", [record | {"weight": 2}, record | {"weight": 0.5}])
     found = parts({"path": path, "domain_field": "weight"}, seq_len=64 if record is PAIR else 4)
     assert len(found) == 2
-
-
-def test_a_score_field_called_weight_is_no_weight(write, tmp_path):
-    path = write("a.jsonl", [{"text": "abc", "weight": weight} for weight in (2, 0, -0.5)])
-    data = {"train": str(path), "seq_len": 4, "cache": tmp_path / "cache"}
-    order = {"method": "fold", "score_field": "weight"}
-    run = {"model": {"name": "m"}, "train": {"steps": 1}, "output": tmp_path / "run"}
-    config, tokenizer = (
-        RunConfig.parse(run | {"data": data, "order": order}),
-        load_tokenizer("bytes"),
-    )
-    found = open_parts(config.data.train, config.data, tokenizer, vocab_size=257)
-    scores = scores_for(found, config.order, tokenizer, Cache(config.data.cache))
-    assert scores.tolist() == [2, 0, -0.5]

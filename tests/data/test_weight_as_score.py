@@ -11,7 +11,7 @@ from tests.support.runs import cli, write_config
 
 
 def test_a_field_called_weight_can_be_the_score(write, tmp_path):
-    path = write("a.jsonl", [{"text": "x" * 15, "weight": weight} for weight in (0, 0.5, 2, 3)])
+    path = write("a.jsonl", [{"text": "x" * 15, "weight": weight} for weight in (0, -0.5, 2, 3)])
     data = {"train": str(path), "valid": [], "seq_len": 16}
     config = write_config(tmp_path, data=data, train={"batch_size": 1})
     with pytest.raises(D3dsError, match=r"a\.jsonl, line 2: .*weight"):

@@ -1,1 +1,4 @@
-"""From conversations to the text of a chat template, and the part of it that is trained."""
+"""Renders conversations with a chat template, and finds the text that the loss counts.
+
+`conversations` parses a record. `render` is the entry point for the rest.
+"""

@@ -16,7 +16,7 @@ from d3ds.data.chat.template import ChatTemplate
 from d3ds.data.readers.records import BrokenRecord, map_values
 
 ESCAPE = "~d3ds^"
-"""Plain ASCII, so that a template's `tojson` leaves it as it is."""
+"""The escape is plain ASCII, so that a template's `tojson` leaves it as it is."""
 
 _BOUNDARY = re.compile(
     r"(begin|start|end).?of.?(text|sentence|turn)|im_(start|end)|\beo[mst](\b|_)|</?s>", re.I
@@ -26,7 +26,7 @@ _WRITTEN_BY_DATA = re.compile(r"[<\[]/?(\w+:)?(think|tools|tool_call|tool_respon
 
 
 class ControlTokens:
-    """The tokens that open or end a turn or a document."""
+    """Escapes the tokens that open or end a turn or a document."""
 
     def __init__(self, tokens: Iterable[str], eos: str) -> None:
         self.tokens = tuple(sorted({token for token in tokens if len(token) > 1}))
@@ -45,16 +45,19 @@ class ControlTokens:
         return self._first_character.sub(lambda first: first[0] + ESCAPE, text)
 
     def escape_all(self, value: Any) -> Any:
-        """Escapes every string in nested lists and objects. One search rules out most."""
+        """Escape every string in nested lists and objects.
+
+        One search of their repr rules out most.
+        """
         if self._shown_by_repr and not self._first_character.search(repr(value)):
             return value
         return map_values(value, lambda v: self.escape(v) if isinstance(v, str) else v, keys=True)
 
     def escape_document(self, text: str) -> str:
-        """Escapes plain text, but for one token that separates its parts.
+        """Escape plain text, except for the one token that separates its parts.
 
-        That is the token that the text ends with, since some templates write none but the end of
-        an answer. Otherwise it is an EOS on a line of its own, as between the texts of a file.
+        If the text ends with a control token, that one is kept, since some templates write no
+        other. Otherwise an EOS on a line of its own is kept, as between the texts of a file.
         """
         kept, stripped = self._separator, text.rstrip()
         if stripped.endswith(self.tokens):
@@ -65,10 +68,10 @@ class ControlTokens:
 def find_control_tokens(
     added: Iterable[str], special: set[str], template: ChatTemplate | None
 ) -> Iterator[str]:
-    """Those of a tokenizer's added tokens that end a text, or that its template puts around turns.
+    """Yield the added tokens that end a text, or that the template writes around turns.
 
-    The `special` flag alone does not tell: DeepSeek's turn tokens lack it, and some tokenizers
-    give it to `<think>` and to other tags that data sets write on purpose.
+    The `special` flag alone does not tell: DeepSeek's turn tokens lack it, and some tokenizers give
+    it to `<think>` and to other tags that data sets write on purpose.
     """
     source, around_turns = (template.source, _around_turns(template)) if template else ("", "")
     for token in added:

@@ -1,13 +1,12 @@
-"""SFT records of the usual shapes, as the messages and tools that chat templates take."""
+"""Parses an SFT record into the messages and tools that chat templates take."""
 
 import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from d3ds.data.chat.flags import RECORD_FLAGS, rejecting_flag
+from d3ds.data.chat.flags import rejecting_flag
 from d3ds.data.chat.turns import (
-    REASONING_FIELDS,
     ROLES,
     Message,
     messages_of,
@@ -16,7 +15,16 @@ from d3ds.data.chat.turns import (
     text_in,
     tools_in,
 )
-from d3ds.data.chat.unread import is_material, is_quoted, refuse_unread, unread_content
+from d3ds.data.chat.unread import is_quoted, refuse_unread, unread_content
+from d3ds.data.fields import (
+    OPTIONS_FIELD,
+    PREFERENCES,
+    REASONING_FIELDS,
+    SYSTEM_FIELDS,
+    TOOL_FIELDS,
+    is_material,
+    shape_among,
+)
 from d3ds.data.readers.records import (
     BrokenRecord,
     Record,
@@ -24,34 +32,6 @@ from d3ds.data.readers.records import (
     kind_of,
     unpacked,
     with_plain_names,
-)
-
-_PREFERENCES = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
-SHAPES = (
-    ("messages",),
-    ("conversations",),
-    ("conversation",),
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("problem", "solution"),
-    ("question", "answer"),
-    ("question", "response"),
-    *_PREFERENCES,  # only to be refused with the reason
-)
-"""The fields that make a record a conversation. The first match counts."""
-_PAIR_FIELDS = ("input", "context", "history", *REASONING_FIELDS)
-_SYSTEM_FIELDS = ("system", "system_prompt", "system_message", "system_instruction")
-TOOL_FIELDS = ("tools", "functions")
-_OPTIONS_FIELD = "chat_template_kwargs"
-OPTIONAL_FIELDS = (
-    *_PAIR_FIELDS,
-    *_SYSTEM_FIELDS,
-    *TOOL_FIELDS,
-    _OPTIONS_FIELD,
-    *RECORD_FLAGS,
-    "label",
 )
 
 _RESERVED_OPTIONS = {"messages", "chat_template", "add_generation_prompt", "continue_final_message"}
@@ -62,13 +42,13 @@ _THEN_PROSE = re.compile(r"""["']\s*\}\s*\]?\s*[^\s\0,{}\]]""")
 
 @dataclass
 class Conversation:
-    """What a chat template is given."""
+    """The input of a chat template."""
 
     messages: list[Message]
-    """Each has `role` and `content`. One with `weight: 0` is not trained on."""
+    """Each message has `role` and `content`. One with `weight: 0` is not trained on."""
     tools: list[dict[str, Any]]
     options: dict[str, Any] = field(default_factory=dict)
-    """More variables for the template, from `chat_template_kwargs`."""
+    """The record's `chat_template_kwargs`, which become variables of the template."""
 
     def copy(self) -> "Conversation":
         return Conversation(list(map(dict, self.messages)), list(self.tools), self.options)
@@ -77,28 +57,20 @@ class Conversation:
         self.tools += [tool for tool in tools_in(value) if tool not in self.tools]
 
 
-def shape_of(record: Record) -> tuple[str, ...] | None:
-    return _shape_among(with_plain_names(record))
-
-
-def _shape_among(fields: Record) -> tuple[str, ...] | None:
-    return next(filter(set(fields).issuperset, SHAPES), None)
-
-
 def conversation_of(record: Record, warnings: Counter[str] | None = None) -> Conversation:
-    """The conversation in a record. Raises `BrokenRecord` if that would lose a part of it."""
+    """Parse a record. Raises `BrokenRecord` if a part of it would be lost."""
     fields = with_plain_names(record)
-    if (shape := _shape_among(fields)) is None:
+    if (shape := shape_among(fields)) is None:
         names = ", ".join(map(repr, fields)) or "none"
         raise BrokenRecord(f"this is not a whole conversation (its fields with a value: {names})")
-    if shape in _PREFERENCES:
+    if shape in PREFERENCES:
         raise _preference_error(*shape)
     messages, read = _turns_or_pair(fields, *shape)
-    for name in reversed(_SYSTEM_FIELDS):
+    for name in reversed(SYSTEM_FIELDS):
         system = name in fields and text_in(fields[name] or "", name)
         if system and (messages[0]["role"], messages[0]["content"]) != ("system", system):
             messages.insert(0, {"role": "system", "content": system})
-    chat = Conversation(messages, [], _options(fields.get(_OPTIONS_FIELD)))
+    chat = Conversation(messages, [], _options(fields.get(OPTIONS_FIELD)))
     for value in filter(None, (*map(fields.get, TOOL_FIELDS), chat.options.pop("tools", None))):
         chat.add_tools(value)
     _check_nothing_is_lost(fields, read, messages)
@@ -112,7 +84,7 @@ def conversation_of(record: Record, warnings: Counter[str] | None = None) -> Con
 
 
 def _turns_or_pair(fields: Record, first: str, answer: str = "") -> tuple[list[Message], set[str]]:
-    """The messages, and the fields that they come from."""
+    """Return the messages of a shape, and the names of the fields that were read for them."""
     if not answer:
         return _messages(objects_in(fields[first], first), first), {first}
     read = {first, answer}
@@ -123,11 +95,11 @@ def _turns_or_pair(fields: Record, first: str, answer: str = "") -> tuple[list[M
         question = {"role": "user", "content": "\n\n".join(filter(None, pieces))}
         messages = [*_history(unpacked(fields.get("history") or [])), question]
         read |= {"input", "context", "history"}
-    said = _turns_in(fields[answer], answer)
+    answer_turns = _turns_in(fields[answer], answer)
     # A prompt may well ask for a conversation in JSON. That answer opens with another's turn.
-    is_spelt_alike = context and isinstance(fields[first], str) == isinstance(fields[answer], str)
-    if said and (is_spelt_alike or ROLES.get(speaker_of(said[0])) == "assistant"):
-        return messages + _messages(said, answer), read
+    is_same_type = context and isinstance(fields[first], str) == isinstance(fields[answer], str)
+    if answer_turns and (is_same_type or ROLES.get(speaker_of(answer_turns[0])) == "assistant"):
+        return messages + _messages(answer_turns, answer), read
     if not isinstance(content := fields[answer], list):
         content = text_in(content, answer)
     turn = {"role": "assistant", "content": content}
@@ -144,7 +116,7 @@ def _messages(turns: list[Record], name: str) -> list[Message]:
 
 
 def _turns_in(value: Any, name: str) -> list[Record]:
-    """The turns in a prompt or an answer, or none if it is text. A CSV cell spells them out."""
+    """Return the turns that a prompt or an answer holds, also as JSON. Plain text has none."""
     if isinstance(value, str) and not value.lstrip().startswith(("[", "{")):
         return []
     items = unpacked(value)
@@ -174,16 +146,16 @@ def _history(pairs: Any) -> list[Message]:
 
 def _options(value: Any) -> Record:
     if not isinstance(options := unpacked(value) or {}, dict):
-        raise BrokenRecord(f"'{_OPTIONS_FIELD}' is {kind_of(options)}, not an object")
+        raise BrokenRecord(f"'{OPTIONS_FIELD}' is {kind_of(options)}, not an object")
     if reserved := options.keys() & _RESERVED_OPTIONS:
-        raise BrokenRecord(f"'{_OPTIONS_FIELD}' cannot set '{min(reserved)}'. Remove it")
+        raise BrokenRecord(f"'{OPTIONS_FIELD}' cannot set '{min(reserved)}'. Remove it")
     return {name: item for name, item in options.items() if not is_missing(item)}
 
 
 def _check_nothing_is_lost(fields: Record, read: set[str], messages: list[Message]) -> None:
-    others = {name: fields[name] for name in fields.keys() - read - {*_SYSTEM_FIELDS}}
+    others = {name: fields[name] for name in fields.keys() - read - {*SYSTEM_FIELDS}}
     unread = unread_content(others, messages)
-    for chosen, rejected in _PREFERENCES:
+    for chosen, rejected in PREFERENCES:
         if chosen in unread and rejected in fields:
             raise _preference_error(chosen, rejected)
     if len(read) == 1 and messages[-1]["role"] == "assistant":

@@ -1,13 +1,11 @@
-"""The fields by which data sets say that a turn or a record is not to be trained on."""
+"""Reads the flags, such as `train: false`, that keep a turn or a record out of the loss."""
 
 from typing import Any
 
+from d3ds.data.fields import RECORD_FLAGS, WEIGHTS
 from d3ds.data.readers.records import BrokenRecord, Record, plain_name
 
-_TRAIN_FLAGS = ("train", "training", "trainable", "kto_tag")
-_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask")
 _HIDE_FLAGS = ("mask", "masked")
-RECORD_FLAGS = frozenset((*_TRAIN_FLAGS, *_WEIGHTS))
 TURN_FLAGS = RECORD_FLAGS | {*_HIDE_FLAGS, "loss", "label"}
 
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
@@ -15,24 +13,24 @@ _TRUTH |= {"desirable": True, "undesirable": False}
 
 
 def if_flag(name: str | None) -> str | None:
-    """The name, if a record's field that is so called would be read as a flag."""
+    """Return the name if a field of that name would be read as a flag, and else None."""
     return name if name and plain_name(name) in RECORD_FLAGS else None
 
 
 def without_flags(record: Record, names: set[str], *, is_chat: bool) -> Record:
-    """The record less the fields `names`, but for one that leaves a conversation out."""
+    """Drop the fields `names`, unless one is false or 0 and so leaves a conversation out."""
     return {
         name: value
         for name, value in record.items()
-        if plain_name(name) not in names or (is_chat and _flag(value) == 0)
+        if plain_name(name) not in names or (is_chat and _parse_flag(value) == 0)
     }
 
 
 def is_trained(turn: Record) -> bool:
-    """False if a flag keeps the turn, or the part of a turn, out of the loss."""
+    """Whether the flags of a turn, or of a part of its content, let it into the loss."""
     flags = {}
     for name in turn.keys() & TURN_FLAGS:
-        value = _flag(turn[name])
+        value = _parse_flag(turn[name])
         if name == "mask" and type(value) is float:
             raise BrokenRecord(
                 f"a turn's 'mask' is {value:g}, which may mean to train on it or not to. "
@@ -46,14 +44,14 @@ def is_trained(turn: Record) -> bool:
 
 
 def rejecting_flag(fields: Record, *, is_chat: bool) -> str | None:
-    """The field that keeps a whole record out of the loss, such as `train` or KTO's `label`."""
+    """Name the field, such as `train` or KTO's `label`, that keeps the record out of the loss."""
     flags = {}
     for name in fields.keys() & RECORD_FLAGS:
-        if (value := _flag(fields[name])) is not None:
+        if (value := _parse_flag(fields[name])) is not None:
             flags[name] = value
-        elif name in _WEIGHTS and isinstance(fields[name], list | dict) and fields[name]:
+        elif name in WEIGHTS and isinstance(fields[name], list | dict) and fields[name]:
             raise BrokenRecord(f"'{name}' is not one number. Give each answer a 'weight' of 0 or 1")
-    label = _flag(fields.get("label")) if is_chat and "label" in fields else None
+    label = _parse_flag(fields.get("label")) if is_chat and "label" in fields else None
     # Outside KTO's own shape, a `label` that is a number more likely names a class.
     if label is False or (label is not None and "completion" in fields):
         flags["label"] = label
@@ -72,8 +70,8 @@ def _flag_that_is_off(flags: dict[str, float]) -> str | None:
     return None
 
 
-def _flag(value: Any) -> bool | float | None:
-    """CSV files hold truth values and numbers as text, some with a decimal comma."""
+def _parse_flag(value: Any) -> bool | float | None:
+    """Parse a truth value or a number. CSV files hold them as text, some with a decimal comma."""
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str) and (value := value.strip().lower().replace(",", ".")) in _TRUTH:

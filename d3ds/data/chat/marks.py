@@ -1,19 +1,19 @@
-"""Traces where a chat template puts each piece of a conversation.
+"""Traces where a chat template puts each string of a conversation.
 
-Searching the text for a piece finds the wrong place when an answer is repeated or quoted, and none
-when the template escapes it. So a copy of the conversation gets a numbered mark at both ends of
-each piece, and is rendered too. If that text without its marks equals the real one, the marks give
-the exact places, and a missing mark shows what the template left out.
+Searching the text for a string finds the wrong position when an answer is repeated or quoted, and
+none when the template escapes it. So a copy of the conversation gets a numbered mark at both ends
+of each string, and is rendered too. If that text without its marks equals the real one, the marks
+give the exact positions, and a missing mark shows what the template left out.
 """
 
 import re
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from d3ds.data.chat.conversations import TOOL_FIELDS, Conversation
+from d3ds.data.chat.conversations import Conversation
 from d3ds.data.chat.template import KEPT_THINK_END, ChatTemplate
 from d3ds.data.chat.turns import MESSAGE_KEYS, Message
-from d3ds.data.chat.unread import names_content
+from d3ds.data.fields import TOOL_FIELDS, names_content
 from d3ds.data.readers.records import BrokenRecord, map_values
 
 Kind = Literal["content", "reasoning", "think block", "call", "field", "tool", "option"]
@@ -23,22 +23,22 @@ _WORD = re.compile(r"<[^<>\s]+>|/\w+|(\w+)")
 
 
 def is_switch(value: Any) -> bool:
-    """True of a truth value, a number or one word, as in `reasoning_effort: high`."""
+    """Whether the value is a truth value, a number or one word, as in `reasoning_effort: high`."""
     if isinstance(value, str):
         return bool(re.fullmatch(r"[\w./-]*", value, re.ASCII))
     return not isinstance(value, list | dict)
 
 
-class Piece(NamedTuple):
-    """One string of a conversation. The tools and the template's options count as turn -1."""
+class MarkedString(NamedTuple):
+    """The origin of one marked string. Tools and the template's options count as turn -1."""
 
     turn: int
     kind: Kind
 
 
 @dataclass
-class Stretch:
-    """A part of the text whose marks all belong to one turn, from the first to the last."""
+class TurnSpan:
+    """A span of the real text from the first to the last of consecutive marks of one turn."""
 
     turn: int
     is_answer: bool
@@ -47,18 +47,18 @@ class Stretch:
     last_mark: str
 
 
-class Marked:
-    """A copy of a conversation with marks, which are letters and digits so that none is escaped.
+class MarkedConversation:
+    """A copy of a conversation with marks. They are alphanumeric, so no template escapes them.
 
-    Some templates act on how a piece begins or ends, as with `<tool_response>` or `/no_think`.
-    For those, `inside` puts the marks around the first and the last plain word.
+    Some templates act on how a string begins or ends, as with `<tool_response>` or `/no_think`. For
+    those, `inside` puts the marks around the first and the last plain word.
     """
 
     def __init__(self, chat: Conversation, *, inside: bool = False) -> None:
         self._inside = inside
         self._key = "vxk" if inside else "qzj"  # two keys, in case the text holds one of them
         self._pattern = re.compile(f"{self._key}([0-9]{{1,9}}){self._key}")
-        self._pieces: list[Piece] = []
+        self._strings: list[MarkedString] = []
         self.chat = Conversation(
             [self._message(turn, message) for turn, message in enumerate(chat.messages)],
             [self._tool(tool) for tool in chat.tools],
@@ -68,26 +68,28 @@ class Marked:
     def without_marks(self, text: str) -> str:
         return self._pattern.sub("", text)
 
-    def trace(self, text: str) -> tuple[list[Stretch], list[Piece]]:
-        """Where the turns lie once the marks are taken out of `text`, and which pieces are lost."""
-        stretches: list[Stretch] = []
+    def trace(self, text: str) -> tuple[list[TurnSpan], list[MarkedString]]:
+        """Return where the turns lie in `text` without its marks, and the strings that it lacks."""
+        turns: list[TurnSpan] = []
         seen, removed = set(), 0
         for mark in self._pattern.finditer(text):
-            number, place = int(mark[1]), mark.start() - removed
+            number, position = int(mark[1]), mark.start() - removed
             removed += len(mark[0])
-            if number // 2 >= len(self._pieces):
+            if number // 2 >= len(self._strings):
                 continue
-            turn = self._pieces[number // 2].turn
+            turn = self._strings[number // 2].turn
             is_answer = turn >= 0 and self.chat.messages[turn]["role"] == "assistant"
             if is_answer and number in seen:  # the name of a call, repeated above its result
                 continue
             seen.add(number)
-            if stretches and stretches[-1].turn == turn:
-                stretches[-1].end, stretches[-1].last_mark = place, mark[0]
+            if turns and turns[-1].turn == turn:
+                turns[-1].end, turns[-1].last_mark = position, mark[0]
             else:
-                stretches.append(Stretch(turn, is_answer, place, place, mark[0]))
-        lost = [p for n, p in enumerate(self._pieces) if 2 * n not in seen or 2 * n + 1 not in seen]
-        return stretches, lost
+                turns.append(TurnSpan(turn, is_answer, position, position, mark[0]))
+        lost = [
+            p for n, p in enumerate(self._strings) if 2 * n not in seen or 2 * n + 1 not in seen
+        ]
+        return turns, lost
 
     def _message(self, turn: int, message: Message) -> Message:
         marked, content = dict(message), message["content"]
@@ -126,7 +128,7 @@ class Marked:
         return map_values(value, lambda v: self._text(v, turn, kind) if isinstance(v, str) else v)
 
     def _prose(self, value: Any, turn: int, kind: Kind) -> Any:
-        """Marks all but the single words, which templates compare rather than write."""
+        """Mark all strings but single words, which templates compare rather than write."""
         return map_values(value, lambda v: v if is_switch(v) else self._text(v, turn, kind))
 
     def _text(self, text: str, turn: int, kind: Kind) -> str:
@@ -135,18 +137,18 @@ class Marked:
             return text
         if self._inside and (words := [word for word in _WORD.finditer(text) if word[1]]):
             start, end = words[0].start(), words[-1].end()
-        key, number = self._key, 2 * len(self._pieces)
-        self._pieces.append(Piece(turn, kind))
+        key, number = self._key, 2 * len(self._strings)
+        self._strings.append(MarkedString(turn, kind))
         inner = f"{key}{number}{key}{text[start:end]}{key}{number + 1}{key}"
         return text[:start] + inner + text[end:]
 
 
 def traced(
     template: ChatTemplate, chat: Conversation, text: str
-) -> tuple[Marked, list[Stretch], list[Piece]]:
-    """The marked conversation, where its turns lie in the real `text`, and its lost pieces."""
+) -> tuple[MarkedConversation, list[TurnSpan], list[MarkedString]]:
+    """Return the marked conversation, its turns' spans in the real `text`, and its lost strings."""
     for inside in (False, True):
-        marked = Marked(chat, inside=inside)
+        marked = MarkedConversation(chat, inside=inside)
         marked_text = template.render(marked.chat)
         if marked.without_marks(marked_text) == text:
             return marked, *marked.trace(marked_text)

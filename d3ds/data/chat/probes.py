@@ -1,10 +1,10 @@
-"""Probes: made-up conversations that show what a chat template writes."""
+"""Made-up conversations that show what a chat template writes and what it drops."""
 
 from d3ds.data.chat.conversations import Conversation
 from d3ds.data.chat.turns import Message
 
 MARK = "d3dsMark"
-"""The word that a probe holds in the part that it tests."""
+"""A probe holds this word in the part that it tests."""
 
 
 def probe(*messages: Message, tool: str | None = None) -> Conversation:
@@ -15,7 +15,7 @@ def probe(*messages: Message, tool: str | None = None) -> Conversation:
 
 
 def calling(*arguments: str) -> Message:
-    """An answer that calls a tool once for each argument."""
+    """Make an answer that calls a tool once for each argument."""
     functions = ({"name": "tool", "arguments": {"x": argument}} for argument in arguments)
     calls = [
         {"id": str(123456789 + number), "type": "function", "function": function}

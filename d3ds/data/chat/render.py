@@ -1,21 +1,21 @@
-"""A conversation as the text of a chat template, and the assistant's part of that text."""
+"""Renders a conversation with a chat template, and finds the assistant's spans in the text."""
 
 from collections import Counter
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Protocol
 
 from d3ds.data.chat import probes
 from d3ds.data.chat.answers import AnswerFinder, within_markers
+from d3ds.data.chat.control_tokens import ControlTokens
 from d3ds.data.chat.conversations import Conversation, conversation_of
-from d3ds.data.chat.layouts import Layout, Roles, plain_roles, with_placeholders
-from d3ds.data.chat.marks import Piece, is_switch, traced
+from d3ds.data.chat.marks import MarkedString, is_switch, traced
 from d3ds.data.chat.probes import ANSWER, CALL, MARK, QUESTION, probe
-from d3ds.data.chat.template import Span
+from d3ds.data.chat.skeleton import Roles, Skeleton, plain_roles, with_placeholders
+from d3ds.data.chat.template import ChatTemplate, Span
 from d3ds.data.chat.template_fallbacks import attempts_for, rewritten
 from d3ds.data.chat.turn_fields import fit_fields
 from d3ds.data.readers.records import BrokenRecord, Record, checked_text
-from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 
 _TRIMMED_FROM_HISTORY = {
@@ -25,7 +25,19 @@ _TRIMMED_FROM_HISTORY = {
     ("think block", True): probes.THINK_BLOCK,
     ("content", True): probe(QUESTION, CALL | {"content": MARK}, tool="tool"),
 }
-"""What templates may write in the last turn only, by its kind and whether the turn has calls."""
+"""Probes for text that a template may keep in the last turn only, by (kind, turn has calls)."""
+
+
+class ChatTokenizer(Protocol):
+    """The part of `tokens.tokenizer.Tokenizer` that rendering needs."""
+
+    name: str
+    special_tokens: dict[str, Any]
+
+    @property
+    def control_tokens(self) -> ControlTokens: ...
+    def template(self, options: dict[str, Any]) -> ChatTemplate: ...
+    def stop_texts(self) -> tuple[str, ...]: ...
 
 
 class ChatFormat:
@@ -37,7 +49,7 @@ class ChatFormat:
     of such `switches` gets a `ChatFormat` of its own.
     """
 
-    def __init__(self, tokenizer: Tokenizer, /, **switches: Any) -> None:
+    def __init__(self, tokenizer: ChatTokenizer, /, **switches: Any) -> None:
         try:
             self._template = template = tokenizer.template(switches)
         except BrokenRecord as error:
@@ -47,12 +59,14 @@ class ChatFormat:
         self._with_switches = lru_cache(maxsize=64, typed=True)(partial(ChatFormat, tokenizer))
         self._escape = tokenizer.control_tokens.escape_all
         self._answers, self._attempts = AnswerFinder(template), attempts_for(template)
-        self._layout = lru_cache(maxsize=1024)(self._trace_layout)
+        self._skeleton = lru_cache(maxsize=1024)(self._trace_skeleton)
         self._bos = tokenizer.special_tokens.get("bos_token") or ""
         if template.render(probe(QUESTION, ANSWER)).count(self._bos) > 1:
             self._bos = ""  # it opens every turn, as SmolLM2's does
-        self._stops = tuple(map(tokenizer.decode, [tokenizer.eos_id, *tokenizer.stop_ids()]))
-        self._trimmed = {key for key, own in _TRIMMED_FROM_HISTORY.items() if template.writes(own)}
+        self._stops = tokenizer.stop_texts()
+        self._trimmed = {
+            key for key, test in _TRIMMED_FROM_HISTORY.items() if template.writes(test)
+        }
 
     def format_record(self, record: Record, warnings: Counter[str]) -> tuple[str, list[Span]]:
         return self.format(conversation_of(record, warnings), warnings)
@@ -60,7 +74,7 @@ class ChatFormat:
     def format(
         self, chat: Conversation, warnings: Counter[str] | None = None
     ) -> tuple[str, list[Span]]:
-        """The text for `encode_marked`, and the spans to train on. `warnings` counts fallbacks."""
+        """Return the text and the spans to train on. `warnings` counts the fallbacks used."""
         if switches := {name: value for name, value in chat.options.items() if is_switch(value)}:
             texts = {name: value for name, value in chat.options.items() if name not in switches}
             return self._with_switches(**switches).format(replace(chat, options=texts), warnings)
@@ -86,7 +100,7 @@ class ChatFormat:
         raise problem
 
     def _cut_doubled_tokens(self, chat: Conversation, notes: list[str]) -> None:
-        """Data made for another trainer may hold the tokens that the template is about to add."""
+        """Cut a BOS or an end token that the data holds and the template would add again."""
         for turn, message in enumerate(chat.messages):
             content = message["content"].removeprefix(self._bos if turn == 0 else "")
             while message["role"] == "assistant" and content.rstrip().endswith(self._stops):
@@ -104,25 +118,25 @@ class ChatFormat:
         if self._template.adds_eos:
             notes.append("the chat template ends answers with no token, so the EOS is added")
         roles = plain_roles(chat)
-        layout = self._layout(roles) if roles else None
-        spans = layout.spans_in(text + ending, chat) if layout else None
+        skeleton = self._skeleton(roles) if roles else None
+        spans = skeleton.spans_in(text + ending, chat) if skeleton else None
         if spans is None:
             spans = self._traced_spans(chat, text, markers, notes)
         return text + ending, spans
 
-    def _trace_layout(self, roles: Roles) -> Layout | None:
+    def _trace_skeleton(self, roles: Roles) -> Skeleton | None:
         chat = with_placeholders(roles)
         try:
             text, markers = self._template.render_with_markers(chat)
             spans = self._traced_spans(chat, text, markers, [])
         except BrokenRecord:
             return None
-        return Layout(text + self._template.missing_end(chat), spans)
+        return Skeleton(text + self._template.missing_end(chat), spans)
 
     def _traced_spans(
         self, chat: Conversation, text: str, markers: list[Span], notes: list[str]
     ) -> list[Span]:
-        marked, stretches, lost = traced(self._template, chat, text)
+        marked, turns, lost = traced(self._template, chat, text)
         if lost:
             self._check_only_history_is_trimmed(chat, lost)
             notes.append(
@@ -130,15 +144,15 @@ class ChatFormat:
                 "turns, which are trained on without it. To train on it too, end a copy of the "
                 "conversation at each such turn"
             )
-        found = self._answers.spans(text + self._template.missing_end(chat), marked, stretches)
+        found = self._answers.spans(text + self._template.missing_end(chat), marked, turns)
         if markers:
-            return within_markers(found, markers, stretches)
+            return within_markers(found, markers, turns)
         spans, trailer = list(found.values()), self._template.trailer
         if spans and text[spans[-1][1] :].rstrip() == trailer:
             spans[-1] = (spans[-1][0], spans[-1][1] + len(trailer))
         return spans
 
-    def _check_only_history_is_trimmed(self, chat: Conversation, lost: list[Piece]) -> None:
+    def _check_only_history_is_trimmed(self, chat: Conversation, lost: list[MarkedString]) -> None:
         for turn, kind in lost:
             if kind == "tool":
                 raise BrokenRecord("the chat template leaves out the tools")

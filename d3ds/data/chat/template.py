@@ -1,4 +1,4 @@
-"""A tokenizer's chat template: how to call it, and how it ends an answer."""
+"""Runs a chat template, and learns from probes what input it takes and how it ends answers."""
 
 import json
 import re
@@ -15,10 +15,10 @@ from d3ds.data.chat.turns import Message, as_json
 from d3ds.data.readers.records import BrokenRecord
 
 Span = tuple[int, int]
-"""The start and end of some characters in a text."""
+"""The start and the end of a run of characters."""
 
 KEPT_THINK_END = "<\ue000think>"
-"""Stands in for `</think>`, at the same length, while a template that would cut there runs."""
+"""This text of the same length replaces `</think>` while a template that would cut there runs."""
 _TAG = re.compile(r"<[^<>\s]+>")
 _GENERATION_MARKER = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -27,7 +27,7 @@ _FIXED_DAY = datetime(2025, 1, 1)
 
 
 class ChatTemplate:
-    """Runs a template as transformers does. Probes show what it takes and how it ends answers.
+    """A Jinja chat template, rendered as transformers renders it.
 
     `variables` are the special tokens and any options. `tokens` are the tokenizer's added tokens.
     Raises `BrokenRecord` if the template cannot write a question and its answer.
@@ -40,12 +40,12 @@ class ChatTemplate:
         self._sources = {name: _with_fixed_date(text) for name, text in named.items()}
         self.source = "\n".join(named.values())
         self.names = set(_NAME.findall(self.source))
-        """The words that the source has as keys, attributes or strings, such as roles."""
+        """The words that the source uses as keys, attributes or strings, such as roles."""
         self._variables, self._eos = variables, variables["eos_token"]
         self.writes_tools = cache(self._writes_tools)
         self._content_as_parts = self._arguments_as_json = self._reasoning_as_part = False
         self.adds_eos = False
-        """Whether each answer gets the EOS, since the template ends none with a token."""
+        """Whether the EOS is added to each answer, because the template ends none with a token."""
         self._choose_input_form()
         self._learn_answer_end()
         if not any(token in tokens for token in self.stop_tokens()):
@@ -58,7 +58,7 @@ class ChatTemplate:
         return self._run(chat, prompt=prompt, markers=False)[0]
 
     def render_with_markers(self, chat: Conversation) -> tuple[str, list[Span]]:
-        """The text, and the spans of any `{% generation %}` blocks."""
+        """Return the text, and the spans of any `{% generation %}` blocks."""
         return self._run(chat, prompt=False, markers=True)
 
     def writes(self, chat: Conversation) -> bool:
@@ -69,7 +69,7 @@ class ChatTemplate:
             return False
 
     def stop_tokens(self) -> list[str]:
-        """Where generation should stop. An end token that also ends reasoning is not one."""
+        """Return the tokens at which generation should stop, less any that also ends reasoning."""
         inside = ""
         with suppress(BrokenRecord):
             inside = self._after_mark(REASONING).partition(ANSWER["content"])[0]
@@ -77,7 +77,7 @@ class ChatTemplate:
         return [token for token in dict.fromkeys(tokens) if token not in inside]
 
     def missing_end(self, chat: Conversation) -> str:
-        """What to add after a last answer, where only the next turn's first token ends it (GLM)."""
+        """Return the token to add to a last answer, if only the next turn would end it (GLM)."""
         last = chat.messages[-1]
         if last["role"] != "assistant" or last.get("weight") == 0:
             return ""
@@ -121,13 +121,13 @@ class ChatTemplate:
         return message
 
     def _writes_tools(self, role: str, key: str, as_text: bool) -> bool:
-        """Whether it writes the tools that a turn holds under `key`, as text or as a list."""
+        """Whether the template writes the tools that a turn holds under `key`."""
         tools = probe(tool=MARK).tools
         turn = {"role": role, "content": "Use it.", key: as_json(tools) if as_text else tools}
         return self.writes(probe(turn, *[QUESTION] * (role != "user"), ANSWER))
 
     def _choose_input_form(self) -> None:
-        """Some templates take content or reasoning only as parts, or arguments only as JSON."""
+        """Find out whether content or reasoning must be a list of parts, and arguments JSON."""
         self._content_as_parts = not self.writes(probe(QUESTION, ANSWER | {"content": MARK}))
         self._arguments_as_json = not self.writes(ARGUMENT)
         if "thinking" in self.names and not self.writes(REASONING):
@@ -143,20 +143,20 @@ class ChatTemplate:
         return after
 
     def _learn_answer_end(self) -> None:
-        """Compares what follows a last answer with what follows an earlier one."""
+        """Find the end token, by comparing what follows a last answer and an earlier one."""
         said = ANSWER | {"content": MARK}
         at_the_end = self._after_mark(probe(QUESTION, said))
         before_question = self._after_mark(probe(QUESTION, said, QUESTION))
         self.next_turn = before_question.partition(QUESTION["content"])[0]
-        """What separates an answer from the next question."""
+        """The text between an answer and the next question."""
         self.trailer = ""
-        """An end of text that follows the end token of a last answer (Phi-3)."""
+        """An end-of-text token that follows the end token of a last answer (Phi-3)."""
         self._missing_end = self._missing_call_end = ""
         closing = at_the_end[: shared_length(at_the_end, self.next_turn)].rstrip()
         rest, tags = at_the_end[len(closing) :].strip(), _TAG.findall(closing)
         if self._eos in closing:
             self.end_tokens = [self._eos]
-            """The first of these after an answer's last word ends it."""
+            """An answer ends at the first of these tokens after its last word."""
         elif len(tags) > 1 and rest and rest != self._eos:
             self.end_tokens = [tags[-2]]  # the last tag opens a generation prompt that is always on
         elif closing:
@@ -185,7 +185,7 @@ class ChatTemplate:
 
 
 def shared_length(one: str, other: str) -> int:
-    """How many characters two texts have in common at their start, short of half a <tag>."""
+    """Return the length of the texts' common prefix, which never ends inside a <tag>."""
     length = len(commonprefix([one, other]))  # noqa: RUF071, these are not paths
     tag = _TAG.match(one, max(one.rfind("<", 0, length), 0))
     return tag.start() if tag and tag.start() < length < tag.end() else length
@@ -203,5 +203,5 @@ def _json_arguments(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_fixed_date(source: str) -> str:
-    """With today's date in them, tokens made again tomorrow would count as changed data."""
+    """Fix the template's date, or tokens that are made again tomorrow would be other data."""
     return _TODAY.sub(lambda call: json.dumps(_FIXED_DAY.strftime(call[2])), source)

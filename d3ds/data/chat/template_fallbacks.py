@@ -17,16 +17,16 @@ _SYSTEM_ROLES = ("system", "developer")
 
 
 class Fallback(NamedTuple):
-    """A template needs this if it does not write the `MARK` in `probe`."""
+    """A rewrite, which a template needs if it does not write the `MARK` in `probe`."""
 
     rewrite: Callable[[Conversation], None]
-    """Changes a copy of the conversation in place."""
+    """This changes the conversation in place."""
     probe: Conversation
     warning: str
 
 
 def attempts_for(template: ChatTemplate) -> list[list[Fallback]]:
-    """What to try in turn: no fallback, those that it needs, and also all tool use as text."""
+    """List the fallbacks of each attempt: none, the needed ones, and all tool use as text too."""
     needed: list[Fallback] = []
     for fallback in _FALLBACKS:
         if not template.writes(rewritten(fallback.probe, needed)[0]):
@@ -36,7 +36,7 @@ def attempts_for(template: ChatTemplate) -> list[list[Fallback]]:
 
 
 def rewritten(chat: Conversation, fallbacks: Iterable[Fallback]) -> tuple[Conversation, list[str]]:
-    """The conversation after the fallbacks, and a warning for each that has changed it."""
+    """Apply the fallbacks to a copy. Also return a warning for each one that changed it."""
     notes = []
     for fallback in fallbacks:
         before, chat = chat, chat.copy()
@@ -51,7 +51,7 @@ def _joined(separator: str, *texts: str) -> str:
 
 
 def _pop_matching(items: list[Message], key: str, wanted: str | None) -> Message:
-    """Takes out the call or the result that has the id, or else the first."""
+    """Remove and return the call or result that has the id, or else the first one."""
     ids = [item.get(key) for item in items]
     return items.pop(ids.index(wanted) if wanted in ids else 0)
 
@@ -90,7 +90,7 @@ def _calls_as_text(chat: Conversation) -> None:
 
 
 def _separate_calls(chat: Conversation) -> None:
-    """Gives each call a turn of its own, followed by its result."""
+    """Give each call a turn of its own, followed by its result."""
     waiting, chat.messages = chat.messages[::-1], []
     while waiting:
         message = waiting.pop()
@@ -122,7 +122,7 @@ def _results_as_text(chat: Conversation) -> None:
 
 
 def _fill_in_tool_use(chat: Conversation) -> None:
-    """ShareGPT's calls have no ids, and its results name no call. They come in the same order."""
+    """Add missing ids, names and descriptions. Results are matched to calls by their order."""
     unanswered: list[Message] = []
     for turn, message in enumerate(chat.messages):
         if calls := message.get("tool_calls"):
@@ -217,4 +217,4 @@ _FALLBACKS = (
         "a <think> block, which it cuts off, so the block is put back",
     ),
 )
-"""In the order in which they apply: the tools go into the system message before that moves."""
+"""The order matters: the tools go into the system message before that message moves."""

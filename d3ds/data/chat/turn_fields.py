@@ -2,10 +2,11 @@
 
 import re
 
-from d3ds.data.chat.conversations import TOOL_FIELDS, Conversation
+from d3ds.data.chat.conversations import Conversation
 from d3ds.data.chat.template import ChatTemplate
 from d3ds.data.chat.turns import MESSAGE_KEYS, Message, as_json, tools_in
 from d3ds.data.chat.unread import refuse_unread, unread_content
+from d3ds.data.fields import TOOL_FIELDS
 
 _BOOKKEEPING = re.compile(
     r"(.*_)?(ids?|index|idx|type|time|timestamp|at|created|duration|ms|tokens|usage|meta(data)?)"
@@ -16,7 +17,7 @@ _NEVER_PASSED = ("tool_responses",)  # results inside an answer would be trained
 
 
 def fit_fields(chat: Conversation, template: ChatTemplate, notes: list[str]) -> None:
-    """Leaves each field that the template reads. Any other moves, or is refused if it matters."""
+    """Keep the fields that the template reads. Move, drop or refuse each of the others."""
     for message in chat.messages:
         if message["role"] == "developer" and "developer" not in template.names:
             message["role"] = "system"
@@ -26,7 +27,7 @@ def fit_fields(chat: Conversation, template: ChatTemplate, notes: list[str]) -> 
 
 
 def _fit_tools(chat: Conversation, message: Message, template: ChatTemplate) -> None:
-    """Tools stay on the turn under a template that reads them there. Else they join the rest."""
+    """Leave a turn's tools on it if the template reads them there, and else add them to `chat`."""
     for key in TOOL_FIELDS:
         if not (value := message.pop(key, None)):
             continue

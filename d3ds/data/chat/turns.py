@@ -1,10 +1,11 @@
-"""One turn of a record, in any of the usual dialects, as the messages that chat templates take."""
+"""Converts a turn in the format of OpenAI, Anthropic, ShareGPT and others into messages."""
 
 import json
 import re
 from typing import Any, TypeGuard
 
 from d3ds.data.chat.flags import TURN_FLAGS, is_trained
+from d3ds.data.fields import REASONING_FIELDS
 from d3ds.data.readers.records import (
     BrokenRecord,
     Record,
@@ -26,8 +27,7 @@ ROLES = {
 MESSAGE_KEYS = frozenset(
     ("role", "content", "reasoning_content", "tool_calls", "name", "tool_call_id", "weight")
 )
-"""What d3ds itself understands of a message. A turn's other fields stay beside these."""
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+"""The keys of a message that d3ds interprets. A turn's other fields are kept beside them."""
 
 _REASONING_COPIES = ("thinking_blocks", "reasoning_details")  # APIs give these beside the text
 _READ_FIELDS = {"role", "from", "content", "value", "tool_calls", "function_call"}
@@ -53,7 +53,7 @@ def speaker_of(turn: Record) -> str:
 
 
 def messages_of(turn: Record) -> list[Message]:
-    """Usually one message. Anthropic's format has the results of tools inside a user's turn."""
+    """Return the turn as one message, after one for each tool result that it holds (Anthropic)."""
     speaker = speaker_of(turn)
     if not (role := ROLES.get(speaker)):
         raise BrokenRecord(f"a turn has the role '{speaker}', not system, user, assistant or tool")
@@ -89,7 +89,7 @@ def messages_of(turn: Record) -> list[Message]:
 
 
 def _reasoning(fields: Record, parts: list[Record] | None) -> str:
-    """The reasoning in a turn's fields, and in the parts of its content."""
+    """Return the one text of reasoning in a turn's fields or in the parts of its content."""
     given = (parts, *map(fields.get, REASONING_FIELDS))
     found = [value for value in given if value and not _MODE_OR_SCORE.fullmatch(str(value))]
     found = found or list(filter(None, map(fields.get, _REASONING_COPIES)))[:1]
@@ -100,7 +100,7 @@ def _reasoning(fields: Record, parts: list[Record] | None) -> str:
 
 
 def text_in(value: Any, name: str, separator: str = "") -> str:
-    """The text of a string, a number or a list of parts."""
+    """Return the text of a string, a number or a list of parts. `name` is for errors."""
     if isinstance(value, str):
         return value
     if is_missing(value):
@@ -132,7 +132,7 @@ def objects_in(value: Any, name: str) -> list[Record]:
 
 
 def tools_in(value: Any) -> list[Record]:
-    """Definitions of tools, in OpenAI's form. Anthropic's have `input_schema` for `parameters`."""
+    """Return tool definitions in OpenAI's form, where `input_schema` is called `parameters`."""
     tools = []
     for tool in map(_as_function, objects_in(value, "tools")):
         function = dict(tool["function"])
@@ -180,7 +180,7 @@ def _result_messages(part: Record) -> list[Message]:
 
 
 def _result_text(content: Any) -> str:
-    """A result that is neither text nor parts of text is data, and is written whole as JSON."""
+    """Return a tool result's text. Any other value is data, and is written whole as JSON."""
     if content and _is_objects(content):
         types = [str(item.get("type")) for item in content]
         keys = {key for item in content for key in with_plain_names(item)}
@@ -195,7 +195,7 @@ def _with_nulls(value: Any) -> Any:
 
 
 def _as_function(item: Record) -> Record:
-    """Tools and calls come bare, or wrapped as OpenAI wraps them. Templates take the second."""
+    """Wrap a bare tool or call as OpenAI does, which is the form that templates take."""
     wrapped = item if item.get("function") else {"type": "function", "function": item}
     if not isinstance(wrapped["function"], dict) or not wrapped["function"].get("name"):
         raise BrokenRecord("a tool, or a call of one, has no name")

@@ -1,1 +1,1 @@
-"""From token files to training samples: cutting, packing, masking and scoring them."""
+"""Cuts, packs, masks and scores the tokens of token files as training samples."""

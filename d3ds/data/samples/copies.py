@@ -23,18 +23,18 @@ Opened = Mapping[Request, TokenFile | EmptyShard]
 
 
 class HeldOut:
-    """The files of `data.valid` and `data.target`, in any stage."""
+    """The files of `data.valid` and `data.target` in any stage, which training must not read."""
 
     def __init__(self, segments: Iterable[Segment]) -> None:
         self._found: dict[str, dict[str, DataPath]] = defaultdict(dict)
-        """By a file's real name and by its digest: the entries that hold it out, and their file."""
+        """This maps a file's real name or digest to the entries that hold it out, and its path."""
         for shard, file in {(s.shard.entry, s.shard): (s.shard, s.file) for s in segments}.values():
             for path, digests in _digests_by_file(shard, file):
                 for key in (real_name(path), *digests):
                     self._found[key][shard.entry] = path
 
     def removed_from(self, entry: list[Request], opened: Opened | None = None) -> list[Request]:
-        """Files are matched by their paths or, once they are `opened`, by their documents."""
+        """Drop the held-out files. They match by path or, once `opened`, by their documents."""
         unwanted = {}
         for shard, options in entry if self._found else ():
             for path, keys in (
@@ -44,7 +44,7 @@ class HeldOut:
             ):
                 owners = [self._found[key] for key in keys if key in self._found]
                 # An entry that is listed as both training and held-out data is meant to be both.
-                held = [next(iter(own.values())) for own in owners if shard.entry not in own]
+                held = [next(iter(paths.values())) for paths in owners if shard.entry not in paths]
                 if 0 < len(held) < len(keys):
                     raise D3dsError(
                         f"{shard.origin} was prepared from {held[0]} too, which is in data.valid "
@@ -56,10 +56,10 @@ class HeldOut:
 
 
 def without_copies(entries: list[list[Request]], opened: Opened) -> list[list[Request]]:
-    """A file that is listed by its own name always stays. Of the others, one copy does.
+    """Keep one copy of each file, and also every file that the user listed by its own name.
 
-    That is the one in the smallest entry, so that a subfolder can be given its own weight, and
-    then the one with the shortest name, which is likeliest to be the original.
+    The kept copy is the one in the smallest entry, so that a subfolder can have its own weight.
+    Among those it has the shortest name, which is likeliest to be the original.
     """
     candidates = []
     for number, entry in enumerate(entries):
@@ -70,7 +70,7 @@ def without_copies(entries: list[list[Request]], opened: Opened) -> list[list[Re
                 candidates.append((rank, number, shard, path, digests))
     first_with: dict[str, tuple[InputFiles, DataPath]] = {}
     unwanted: list[dict[DataPath, DataPath]] = [{} for _ in entries]
-    for _, number, shard, path, digests in sorted(candidates, key=lambda each: each[0]):
+    for _, number, shard, path, digests in sorted(candidates, key=lambda item: item[0]):
         earlier = [first_with[digest] for digest in digests if digest in first_with]
         if not earlier:
             first_with |= dict.fromkeys(digests, (shard, path))
@@ -86,18 +86,18 @@ def without_copies(entries: list[list[Request]], opened: Opened) -> list[list[Re
 def _digests_by_file(
     shard: InputFiles, file: TokenFile | EmptyShard
 ) -> Iterator[tuple[DataPath, set[str]]]:
-    """A file of records or text has one digest. A prepared token file may have many."""
+    """Yield each file with its digests: one for records or text, many for a prepared file."""
     if isinstance(file, EmptyShard):
         return
     digests = input_digests(file)
     groups = [[digest] for digest in digests] if shard.files else [digests]
-    for path, own in zip(shard.contents, groups, strict=True):
-        if any(own):
-            yield path, set(filter(None, own))
+    for path, group in zip(shard.contents, groups, strict=True):
+        if any(group):
+            yield path, set(filter(None, group))
 
 
 def _without(entry: list[Request], unwanted: dict[DataPath, DataPath], why: str) -> list[Request]:
-    """`unwanted` gives each path to leave out, and the file that has its documents."""
+    """Drop the keys of `unwanted` from the entry. Its values are the files that they duplicate."""
     if not unwanted:
         return entry
     kept = [

@@ -1,7 +1,7 @@
-"""From a sample to the files and lines of its documents, and back.
+"""Maps a sample to the files and lines of its documents, and a document to its samples.
 
-Beside each token file in the cache lies a table with the place of each document. It holds a file's
-number in its shard and no path, so a moved or copied file shares the entry and keeps its own name.
+Beside each token file in the cache lies a table with each document's location. It holds a file's
+number in its shard and no path, so a moved or copied file shares the entry and keeps its name.
 """
 
 from bisect import bisect_left, bisect_right
@@ -13,24 +13,27 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from d3ds.data.prefix import member
 from d3ds.data.remote.url import real_name
 from d3ds.data.samples.packing import NEIGHBOURHOOD
 from d3ds.data.samples.parts import ChatPart, Concatenation, Part, Segment
-from d3ds.data.tokens.documents import PLACE, Place
+from d3ds.data.tokens.documents import PLACE, Location
 from d3ds.data.tokens.flat import FlatIndex
 from d3ds.data.tokens.mapped import MappedArray
-from d3ds.data.tokens.token_file import PLACES, member
+from d3ds.data.tokens.token_file import PLACES
 
 
 class Origin(NamedTuple):
-    """Where a document begins."""
+    """The file and the line at which a document begins."""
 
     file: str
     line: int
-    """From 1. In Parquet and Arrow it is the row. In a token file it is the document's number or,
-    where that has no index, the number of the document's first token."""
+    """Lines count from 1. In Parquet and Arrow this is the row.
+
+    In a token file it is the document's number or, without an index, that of its first token.
+    """
     item: int = 1
-    """From 1, among the records that begin on that line, as in a JSON array on one line."""
+    """Items count from 1 among the records that begin on that line, as in a JSON array."""
 
     def as_json(self) -> dict[str, Any]:
         fields = {"file": self.file, "line": self.line}
@@ -38,7 +41,7 @@ class Origin(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Tokens `start` to `stop` of a part's sample, which are all of one document."""
+    """The tokens `start` to `stop` of a sample, which all belong to one document."""
 
     sample: int
     start: int
@@ -51,19 +54,19 @@ class Origins:
 
     def __init__(self, part: Part) -> None:
         self._part = part
-        self._segments = [
+        self._documents = [
             (_FlatDocuments if segment.shard.is_flat else _Documents)(segment)
             for segment in part.segments
         ]
 
     def in_sample(self, sample: int) -> list[Piece]:
-        """In the order of their tokens. `sample` is numbered within the part."""
+        """Return the pieces of a sample in order. `sample` is numbered within its source."""
         if isinstance(self._part, ChatPart):
             return list(self._conversations_in(self._part, sample))
         seq_len, pieces, start = self._part.seq_len, [], 0
         while start < seq_len:
             which, token = self._tokens.locate(sample * seq_len + start)
-            documents = self._segments[which]
+            documents = self._documents[which]
             number = documents.holding_token(token)
             stop = min(seq_len, start + documents.end(number) - token)
             pieces.append(Piece(sample, start, stop, documents.origin(number)))
@@ -71,24 +74,24 @@ class Origins:
         return pieces
 
     def of_document(self, origin: Origin) -> list[Piece] | None:
-        """The pieces of samples that a document fills. None if the part has no such document.
+        """Return the pieces that a document fills, or None if the source has no such document.
 
-        The list is empty for one that no sample holds, such as a text after the last full sample.
+        The list is empty if no sample holds the document, as with text after the last full sample.
         """
         found: list[Piece] | None = None
         for which, file in self._files.get(real_name(origin.file), ()):
-            number = self._segments[which].find(Place(file, origin.line, origin.item))
+            number = self._documents[which].find(Location(file, origin.line, origin.item))
             if number is not None:
                 found = (found or []) + self._pieces_of(which, number)
         return found
 
     def reads(self, file: str) -> bool:
-        """Whether `file` is one of the part's, by any path to it."""
+        """Whether the source reads `file`, by any path to it."""
         return real_name(file) in self._files
 
     @cached_property
     def _files(self) -> dict[str, list[tuple[int, int]]]:
-        """For each file, its segments and its number in each."""
+        """Map each file's real name to pairs of (index in `_documents`, number in its shard)."""
         found = defaultdict(list)
         for which, (_, _, shard, _) in enumerate(self._part.segments):
             for number, path in enumerate(shard.files):
@@ -103,15 +106,15 @@ class Origins:
         return Concatenation(segment.domain.tokens for segment in self._part.segments)
 
     def _conversations_in(self, part: ChatPart, sample: int) -> Iterator[Piece]:
-        which, place = part._samples.locate(sample)
-        documents, start = self._segments[which], 0
-        for number in part._tables[which][place]:
+        which, row = part._samples.locate(sample)
+        documents, start = self._documents[which], 0
+        for number in part._tables[which][row]:
             length = min(documents.end(number) - documents.start(number), part.seq_len)
             yield Piece(sample, start, start + length, documents.origin(number))
             start += length
 
     def _pieces_of(self, which: int, number: int) -> list[Piece]:
-        part, documents = self._part, self._segments[which]
+        part, documents = self._part, self._documents[which]
         origin = documents.origin(number)
         if isinstance(part, ChatPart):
             table, among = part._tables[which], number // NEIGHBOURHOOD
@@ -131,7 +134,7 @@ class Origins:
 
 
 class _Documents:
-    """The documents of one segment, numbered from 0: where each lies in the tokens and files."""
+    """Locates one domain's documents, numbered from 0, in the tokens and in the input files."""
 
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
@@ -139,7 +142,7 @@ class _Documents:
         self._first, self._numbers = segment.domain.first_document, range(segment.domain.documents)
 
     def start(self, number: int) -> int:
-        """Among the segment's tokens. Another tool's document may be of several sequences."""
+        """Return its first token within the domain. A document may have several sequences."""
         sequence = int(self._file.index.documents[self._first + number])
         return self._file.index.first_token(sequence) - self._segment.domain.first_token
 
@@ -150,27 +153,27 @@ class _Documents:
         return bisect_right(self._numbers, token, key=self.start) - 1
 
     def origin(self, number: int) -> Origin:
-        file, line, item = self._place(number)
+        file, line, item = self._location(number)
         return Origin(str(self._shard.contents[file].absolute()), line, item)
 
-    def find(self, place: Place) -> int | None:
-        number = bisect_left(self._numbers, place, key=self._place)
-        return number if number in self._numbers and self._place(number) == place else None
+    def find(self, location: Location) -> int | None:
+        number = bisect_left(self._numbers, location, key=self._location)
+        return number if number in self._numbers and self._location(number) == location else None
 
-    def _place(self, number: int) -> Place:
+    def _location(self, number: int) -> Location:
         if not self._shard.files:
-            return Place(0, self._first + number + 1, 1)
-        return Place(*self._places[self._first + number].tolist())
+            return Location(0, self._first + number + 1, 1)
+        return Location(*self._locations[self._first + number].tolist())
 
     @cached_property
-    def _places(self) -> MappedArray:
+    def _locations(self) -> MappedArray:
         path, count = self._file.tokens.path.with_suffix(PLACES), len(self._file.index.lengths)
         assert isinstance(path, Path)  # in the cache
         return MappedArray(path, PLACE, count)
 
 
 class _FlatDocuments(_Documents):
-    """Counting them would read the whole file, so a document goes by its first token."""
+    """Numbers a flat file's documents by their first tokens, since counting would read it all."""
 
     @property
     def _index(self) -> FlatIndex:
@@ -185,7 +188,7 @@ class _FlatDocuments(_Documents):
     def holding_token(self, token: int) -> int:
         return self._index.document_start(token)
 
-    def find(self, place: Place) -> int | None:
-        token = place.line - 1
-        is_inside = place.item == 1 and token < self._segment.domain.tokens
+    def find(self, location: Location) -> int | None:
+        token = location.line - 1
+        is_inside = location.item == 1 and token < self._segment.domain.tokens
         return token if is_inside and self.holding_token(token) == token else None

@@ -1,4 +1,4 @@
-"""Which conversations make up each sample. The table lies on disk, shared by all ranks."""
+"""Packs conversations into samples. The table of them lies in the cache, shared by all ranks."""
 
 import json
 from bisect import bisect_left, insort
@@ -9,20 +9,21 @@ from pathlib import Path
 
 import numpy as np
 
+from d3ds.data.prefix import member
 from d3ds.data.tokens.cache import load_json
 from d3ds.data.tokens.mapped import MappedArray
-from d3ds.data.tokens.token_file import Domain, TokenFile, member
+from d3ds.data.tokens.token_file import Domain, TokenFile
 from d3ds.files import sync, write_atomically
 
 NEIGHBOURHOOD = 4096
-"""Conversations are packed among this many in a row, so that memory stays flat."""
+"""Conversations are packed within runs of this many, so that memory stays constant."""
 
 
 def best_fit(lengths: list[int], capacity: int) -> list[list[int]]:
-    """Group the places in `lengths` up to `capacity`: longest first, into the tightest gap."""
+    """Group the indices of `lengths` up to `capacity`: longest first, into the tightest gap."""
     groups: list[list[int]] = []
     gaps: list[tuple[int, int]] = []  # (room, group), sorted
-    for item in sorted(range(len(lengths)), key=lambda place: -lengths[place]):
+    for item in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         tightest = bisect_left(gaps, (lengths[item], 0))
         room, group = gaps.pop(tightest) if tightest < len(gaps) else (capacity, len(groups))
         if group == len(groups):
@@ -34,11 +35,13 @@ def best_fit(lengths: list[int], capacity: int) -> list[list[int]]:
 
 @dataclass(frozen=True)
 class SampleTable:
+    """Lists the conversations of each sample of one domain."""
+
     counts: Counter[str]
     members: MappedArray
-    """The conversations of all samples in a row, numbered from the domain's first."""
+    """All samples' conversations end to end, numbered from the domain's first."""
     bounds: MappedArray
-    """Where each sample starts in `members`, and where the last one ends."""
+    """The start of each sample in `members`, and the end of the last one."""
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -62,7 +65,7 @@ def load_table(path: Path) -> SampleTable | None:
 
 
 def write_table(path: Path, file: TokenFile, domain: Domain, seq_len: int, packing: bool) -> None:
-    """The counts at `path` itself are written last, and say that the table is whole."""
+    """Write a table. Its counts go to `path` itself last, which marks the table as complete."""
     path.unlink(missing_ok=True)
     counts = Counter[str]()
     members_path, bounds_path = member(path, ".members"), member(path, ".bounds")
@@ -82,7 +85,7 @@ def write_table(path: Path, file: TokenFile, domain: Domain, seq_len: int, packi
 def _usable(
     file: TokenFile, domain: Domain, seq_len: int, counts: Counter[str]
 ) -> Iterator[tuple[list[int], list[int]]]:
-    """The conversations that still have a target when cut to `seq_len`, and their cut lengths."""
+    """Yield the conversations that keep a target when cut to `seq_len`, and their cut lengths."""
     assert file.mask is not None
     end = domain.first_token
     all_lengths = file.index.lengths[domain.first_document :][: domain.documents]

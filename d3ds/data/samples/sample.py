@@ -1,4 +1,4 @@
-"""One training sample, and how samples become a batch for a causal LM of transformers."""
+"""Defines a training sample, and collates samples into a batch for a causal LM of transformers."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ class Sample:
 
     input_ids: np.ndarray
     labels: np.ndarray
-    """Aligned with `input_ids`; the model shifts them."""
+    """The labels are aligned with `input_ids`, and the model shifts them."""
     position_ids: np.ndarray | None = None
-    """Only in a packed sample, where they start again from 0 with each conversation."""
+    """Only a packed sample has positions, which restart from 0 with each document."""
 
 
 def collate(samples: list[Sample], pad_id: int) -> dict[str, torch.Tensor]:
-    """The arguments of `model(**batch, use_cache=False)`, padded to the longest sample.
+    """Build the arguments of `model(**batch, use_cache=False)`, padded to the longest sample.
 
     There is no attention mask. Padding on the right needs none, and transformers only keeps packed
     conversations apart without one.
@@ -56,22 +56,22 @@ def collate(samples: list[Sample], pad_id: int) -> dict[str, torch.Tensor]:
 def across(
     measures: Sequence[Callable[[np.ndarray], np.ndarray]], ends: Sequence[int], ids: np.ndarray
 ) -> np.ndarray:
-    """Two numbers for each sample of datasets that are laid end to end, from each one's measure."""
+    """Look up two numbers for each id of concatenated datasets, from its dataset's `measures`."""
     which, found = np.searchsorted(ends, ids, side="right"), np.empty((len(ids), 2), np.int64)
     for number in np.unique(which).tolist():
-        own = which == number
-        found[own] = measures[number](ids[own] - (ends[number - 1] if number else 0))
+        rows = which == number
+        found[rows] = measures[number](ids[rows] - (ends[number - 1] if number else 0))
     return found
 
 
 def count_targets(batch: dict[str, torch.Tensor]) -> int:
-    """The number of terms in the model's mean loss."""
+    """Count the tokens that the model's loss averages over."""
     return int((batch["labels"][:, 1:] != IGNORED).sum())
 
 
 @dataclass(frozen=True)
 class Collate:
-    """The trainer's `collate_fn`: `collate`, and the fields that some models need besides.
+    """The trainer's `collate_fn`, which adds the fields of flash attention and MoE routers.
 
     Neither it nor the trainer's datasets draw random numbers, so a thread may run it ahead.
     """

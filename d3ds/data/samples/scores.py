@@ -1,7 +1,7 @@
-"""A number for each sample: from the text, from the records, or from a file.
+"""Gives each sample a score: from its text, from a field of its records, or from a file.
 
-Files hold one array for each source, under the source's fingerprint. So they follow the data
-through moves, mixtures and stages, and never pass for those of other data.
+A file holds one array for each source, under the source's fingerprint. So it stays valid when data
+is moved, mixed or staged, and is never taken for that of other data.
 """
 
 import io
@@ -31,7 +31,7 @@ _CHECKSUM = "checksum-"
 
 
 def text_score(method: str, part: Part, index: int, tokenizer: Tokenizer) -> float:
-    """`compression` is the compressed size over the size: higher for text that is more complex."""
+    """Return a sample's length, or its compressed size over its size (higher if more complex)."""
     ids = part[index].input_ids
     if method == "length":
         return len(ids)
@@ -42,7 +42,7 @@ def text_score(method: str, part: Part, index: int, tokenizer: Tokenizer) -> flo
 def scores_for(
     parts: Sequence[Part], settings: OrderConfig, tokenizer: Tokenizer, cache: Cache
 ) -> np.ndarray:
-    """Of the parts' samples in a row. NaN stands for one that was not scored."""
+    """Return the scores of all sources' samples end to end, with NaN for an unscored one."""
     name = settings.score or ""
     if settings.score_field is None and name not in TEXT_SCORES:
         return read_per_sample(Path(name), "scores", parts)
@@ -87,7 +87,9 @@ def write_per_sample(path: Path, kind: str, parts: Sequence[Part], values: np.nd
     arrays: dict[str, Any] = {
         part.fingerprint: piece for part, piece in zip(parts, pieces, strict=True)
     }
-    arrays |= {_CHECKSUM + part.fingerprint: own for part in parts if (own := part.checksum())}
+    arrays |= {
+        _CHECKSUM + part.fingerprint: checksum for part in parts if (checksum := part.checksum())
+    }
     content = io.BytesIO()
     np.savez(content, allow_pickle=False, format_version=FORMAT_VERSION, kind=kind, **arrays)
     with writing_to(path):
@@ -96,7 +98,7 @@ def write_per_sample(path: Path, kind: str, parts: Sequence[Part], values: np.nd
 
 
 def read_per_sample(path: Path, kind: str, parts: Sequence[Part]) -> np.ndarray:
-    """`kind` is `scores` or `selection`. A bare `.npy` must cover exactly these parts."""
+    """Read `scores` or a `selection`. A bare `.npy` must cover exactly these sources."""
     try:
         loaded = np.load(path, allow_pickle=False)
         if not isinstance(loaded, np.ndarray):
@@ -113,7 +115,10 @@ def read_per_sample(path: Path, kind: str, parts: Sequence[Part]) -> np.ndarray:
 
 
 def as_selection(values: np.ndarray, origin: str) -> np.ndarray:
-    """Scores or sample ids would count as true almost everywhere, and so keep all samples."""
+    """Convert 0 and 1 to booleans.
+
+    Scores or ids are refused, since they would keep every sample.
+    """
     if values.dtype != bool and not np.isin(values, (0, 1)).all():
         raise D3dsError(
             f"{origin} holds other numbers than 0 and 1, so it is no selection. Give true or false "
@@ -133,22 +138,20 @@ def _from_archive(
 
 
 def _of_part(path: Path, part: Part, archive: np.lib.npyio.NpzFile) -> np.ndarray:
-    name = next((name for name in _names_of(part) if name in archive), None)
+    name = next((name for name in _fingerprints_of(part) if name in archive), None)
     if name is None:
         raise D3dsError(
             f"{path} has nothing for the source '{part.name}': it was made for other data, "
             "another tokenizer or another seq_len, or by an earlier d3ds whose tokens differ"
         )
-    if _CHECKSUM + name in archive and part.checksum() not in (
-        None,
-        archive[_CHECKSUM + name].item(),
-    ):
+    recorded = archive.get(_CHECKSUM + name)
+    if recorded is not None and part.checksum() not in (None, recorded.item()):
         raise D3dsError(f"the source '{part.name}' has been edited since {path} was made")
     return np.asarray(archive[name])
 
 
-def _names_of(part: Part) -> Iterator[str]:
-    """A run of the first release keeps its own names for sources. Files under either name fit."""
+def _fingerprints_of(part: Part) -> Iterator[str]:
+    """Yield each fingerprint that a file may use for the source, also the first release's."""
     yield part.fingerprint
     if isinstance(part, TextPart):
         yield part.fingerprint_of([segment.domain.digest for segment in part.segments])

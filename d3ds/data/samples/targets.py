@@ -1,4 +1,4 @@
-"""The tokens of samples, and which of them the loss counts, for policies that read the text."""
+"""Reads the tokens of any dataset's samples, and which of them the loss counts, for policies."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ TokensFn = Callable[[Any], Any]
 def read_targets(
     dataset: Any, ids: np.ndarray, tokens_fn: TokensFn | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The samples' tokens end to end, whether each is a target, and the samples' offsets."""
+    """Return the samples' tokens end to end, whether each is a target, and the samples' offsets."""
     samples = read_samples(dataset, ids.tolist())
     tokens, counted = zip(
         *map(_fields, map(tokens_fn, samples) if tokens_fn else samples), strict=True

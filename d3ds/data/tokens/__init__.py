@@ -1,1 +1,1 @@
-"""Token files: their formats, how they are written, and the cache that holds them."""
+"""Tokenizers, the formats of token files, and the cache of tokenised input."""

@@ -1,4 +1,8 @@
-"""Work on data that is done once, by whichever process comes first."""
+"""The cache of tokenised files, and of other results that only one process should compute.
+
+An entry is named by a hash of its input. Whoever holds the entry's lock builds it, and the other
+processes wait or move on.
+"""
 
 import hashlib
 import json
@@ -17,6 +21,7 @@ import numpy as np
 
 from d3ds.console import log
 from d3ds.data.digest import digest_of
+from d3ds.data.prefix import member
 from d3ds.data.readers import suffix_of
 from d3ds.data.readers.records import EmptyShard, ReadOptions
 from d3ds.data.readers.sources import InputFiles
@@ -25,16 +30,16 @@ from d3ds.data.tokens.documents import PLACE
 from d3ds.data.tokens.flat import open_flat
 from d3ds.data.tokens.megatron import Index, read_index
 from d3ds.data.tokens.prepare import ORIGIN, prepare
-from d3ds.data.tokens.survey import Survey, survey
-from d3ds.data.tokens.token_file import PLACES, TokenFile, member, open_token_file
+from d3ds.data.tokens.survey import FileHash, hash_files
+from d3ds.data.tokens.token_file import PLACES, TokenFile, open_token_file
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
-from d3ds.files import Lock, lock, partial_name, publish, sync, write_atomically, writing_to
+from d3ds.files import Lock, lock, reading, replacing, write_atomically, writing_to
 
 VERSION = 3
-"""Raise it when a file would give other tokens than before."""
+"""Raise this whenever a file would give other tokens than before."""
 SETTLED_SECONDS = 2.0
-"""A file this young could change again within one tick of its clock, so its times prove nothing."""
+"""A younger file could change again within one tick of its clock, so its times prove nothing."""
 
 T = TypeVar("T")
 
@@ -44,11 +49,11 @@ def default_folder() -> Path:
 
 
 class Busy(Exception):
-    """Another process is making the entry, and this cache was told not to wait."""
+    """Another process is building the entry, and this cache does not wait."""
 
 
 class Cache:
-    """A folder of entries named by their content."""
+    """A folder of entries that are named by a hash of their input."""
 
     def __init__(self, folder: Path | None) -> None:
         self.root = (folder or default_folder()).expanduser()
@@ -57,7 +62,7 @@ class Cache:
         self._seen_busy: set[Path] = set()
 
     def without_waiting(self) -> "Cache":
-        """The same cache, but it raises `Busy` where this one would wait."""
+        """Return the same cache, except that it raises `Busy` where this one would wait."""
         other = copy(self)
         other._waits = False
         return other
@@ -83,11 +88,11 @@ class Cache:
             if not self._waits:
                 raise Busy
             holder = lock(member(path, ".lock"), wait=True)
-        assert holder is not None
+
         return holder
 
     def _build(self, path: Path, build: Callable[[Path], None]) -> None:
-        """A failure is left for those who waited, or each rank in turn would repeat the work."""
+        """Build the entry. An error is saved for the waiting ranks, which would each repeat it."""
         failure = member(path, ".failed")
         if path in self._seen_busy and (message := load_json(failure)):
             raise D3dsError(message)
@@ -102,7 +107,7 @@ class Cache:
             raise
 
     def tokens(self, shard: InputFiles, tokenizer: Tokenizer, options: ReadOptions) -> TokenFile:
-        """A token file as it is, or else the shard's tokens, found by the content of its files."""
+        """Open a token file in place, or tokenise the shard unless its content is cached."""
         if not shard.files:
             file = self.in_place(shard, tokenizer.eos_id)
             file.check_made_by(tokenizer)
@@ -115,30 +120,31 @@ class Cache:
 
         def build(prefix: Path) -> None:
             nonlocal is_built_here
-            before, is_built_here = _stamps(files), True
-            prepare([shard], prefix, tokenizer, options, places=True)
+            before, is_built_here = _file_states(files), True
+            prepare([shard], prefix, tokenizer, options, locations=True)
             try:
                 for url in (path for path in files if isinstance(path, Url)):
                     url.check_unchanged()
-                if _stamps(files) != before:
+                if _file_states(files) != before:
                     raise D3dsError(f"{shard.origin} changed while it was being read")
             except D3dsError:
                 member(prefix, ".idx").unlink()
                 raise
 
         file = self.once(self._entry(shard, tokenizer, options), self.reopen, build)
-        return _standing_for(shard, file, repeat_warnings=not is_built_here)
+        return _for_shard(shard, file, repeat_warnings=not is_built_here)
 
     def in_place(self, shard: InputFiles, eos: int) -> TokenFile:
+        """Open the user's own token file, with its hashes cached."""
         if shard.is_flat:
-            file = open_flat(shard.origin, shard.dtype, eos, self._survey)
+            file = open_flat(shard.origin, shard.dtype, eos, self._hash_files)
         else:
-            file = open_token_file(shard.origin, self._survey)
-        patient = Cache(self.root)  # its seal is asked for later, by those who cannot pass it over
-        return replace(file, seal=replace(file.seal, measure=patient._survey))
+            file = open_token_file(shard.origin, self._hash_files)
+        waiting = Cache(self.root)  # later callers of the checksum cannot handle `Busy`
+        return replace(file, seal=replace(file.seal, hasher=waiting._hash_files))
 
     def with_index_on_disk(self, file: TokenFile) -> TokenFile:
-        """For those who search a remote file's documents. Its index is copied here, once."""
+        """Copy a remote file's index to the cache, so that searching it takes no requests."""
         url = getattr(file.index.lengths, "path", None)
         if not isinstance(url, Url):
             return file
@@ -149,65 +155,63 @@ class Cache:
 
         def build(path: Path) -> None:
             log.info("copying %s (%.1f MB) to the cache", url, url.entry.size / 1e6)
-            with url.open("rb") as original, partial_name(path).open("wb") as copy:
-                shutil.copyfileobj(original, copy)
-            url.check_unchanged()
-            sync(partial_name(path))
-            publish(partial_name(path), path)
+            with replacing(path) as partial, url.open("rb") as source, partial.open("wb") as target:
+                shutil.copyfileobj(source, target)
+                url.check_unchanged()
 
-        name = f"indexes/{digest_of(_stamps([url]), file.domains[0].digest)}"
+        name = f"indexes/{digest_of(_file_states([url]), file.domains[0].digest)}"
         return replace(file, index=self.once(name, load, build))
 
     def cached_tokens(
         self, shard: InputFiles, tokenizer: Tokenizer, options: ReadOptions
     ) -> TokenFile | None:
-        """As `tokens`, but None where that would have to tokenise."""
+        """Return what `tokens` does, or None if that would have to tokenise."""
         if not shard.files:
             return self.tokens(shard, tokenizer, options)
         file = self.reopen(self._folder / self._entry(shard, tokenizer, options))
-        return None if file is None else _standing_for(shard, file, repeat_warnings=True)
+        return None if file is None else _for_shard(shard, file, repeat_warnings=True)
 
     def _entry(self, shard: InputFiles, tokenizer: Tokenizer, options: ReadOptions) -> str:
         settings = asdict(options)
         return f"tokens/{digest_of(self.content_of(shard), tokenizer.fingerprint, settings)}"
 
     def content_of(self, shard: InputFiles) -> str:
+        """Hash the content of the shard's files."""
         files = list(shard.files)
         if files and all(isinstance(path, Url) and path.entry.version for path in files):
-            return digest_of(_stamps(files))  # hashing would be a second download
+            return digest_of(_file_states(files))  # hashing would be a second download
         return str(files and self.remembered("content", files, lambda: _digest_of_files(files)))
 
     def reopen(self, prefix: Path) -> TokenFile | None:
-        """None if the entry is gone or damaged."""
+        """Open a cached token file, or return None if it is gone or damaged."""
         if not member(prefix, ".idx").exists():
             return None
         try:
-            file = open_token_file(prefix, self._survey)
-            places = member(prefix, PLACES).stat().st_size
+            file = open_token_file(prefix, self._hash_files)
+            table_bytes = member(prefix, PLACES).stat().st_size
         except (D3dsError, FileNotFoundError) as error:
             log.debug("a cache entry is damaged, and is made again: %s", error)
             return None
-        return file if places == len(file.index.lengths) * PLACE.itemsize else None
+        return file if table_bytes == len(file.index.lengths) * PLACE.itemsize else None
 
-    def _survey(self, files: Sequence[DataPath], dtype: np.dtype, blocks: int) -> Survey:
+    def _hash_files(self, files: Sequence[DataPath], dtype: np.dtype, blocks: int) -> FileHash:
         name = f"survey/{blocks}"
-        checksum, highest = self.remembered(name, files, lambda: survey(files, dtype, blocks))
-        return checksum, highest
+        return FileHash(*self.remembered(name, files, lambda: hash_files(files, dtype, blocks)))
 
     def remembered(self, what: str, files: Sequence[DataPath], measure: Callable[[], Any]) -> Any:
-        """Read files again only if they have been touched or moved since the last time."""
-        stamps = _stamps(files)
-        if not all(map(_is_telling, stamps)):
+        """Return `measure()`, which runs again only if the files were touched or moved."""
+        states = _file_states(files)
+        if not all(map(_is_reliable, states)):
             return measure()
         return self.once(
-            f"{what}/{digest_of(stamps)}",
+            f"{what}/{digest_of(states)}",
             load_json,
             lambda path: write_atomically(path, json.dumps(measure())),
         )
 
 
-def _standing_for(shard: InputFiles, file: TokenFile, *, repeat_warnings: bool) -> TokenFile:
-    """Another rank, or an earlier run, may have been the only one to see the warnings."""
+def _for_shard(shard: InputFiles, file: TokenFile, *, repeat_warnings: bool) -> TokenFile:
+    """Name the file after its shard, and repeat the warnings that its builder saw."""
     if repeat_warnings and file.manifest:
         for warning in file.manifest.warnings:
             log.warning("%s", warning.replace(ORIGIN, str(shard.origin)))
@@ -221,11 +225,11 @@ def load_json(path: Path) -> Any:
         return None
 
 
-def _stamps(files: Sequence[DataPath]) -> list[tuple[Any, ...]]:
-    return list(map(_stamp, files))
+def _file_states(files: Sequence[DataPath]) -> list[tuple[Any, ...]]:
+    return list(map(_file_state, files))
 
 
-def _stamp(path: DataPath) -> tuple[Any, ...]:
+def _file_state(path: DataPath) -> tuple[Any, ...]:
     if isinstance(path, Url):  # on the hub, a new commit leaves most files as they are
         return re.sub(r"@[0-9a-f]{40}/", "/", str(path)), path.entry.size, path.entry.version
     # Unlike the modification time, the change time cannot be set back, as `cp -p` and rsync do.
@@ -233,19 +237,16 @@ def _stamp(path: DataPath) -> tuple[Any, ...]:
     return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _is_telling(stamp: tuple[Any, ...]) -> bool:
-    """Whether another content would have another stamp."""
-    mark = stamp[-1]
+def _is_reliable(state: tuple[Any, ...]) -> bool:
+    """Whether any change of the file's content would also change this state."""
+    mark = state[-1]
     return bool(mark) if isinstance(mark, str) else time.time() - mark / 1e9 >= SETTLED_SECONDS
 
 
 def _digest_of_files(files: Sequence[DataPath]) -> str:
     running = hashlib.sha256()
     for path in files:
-        try:
-            with path.open("rb") as file:
-                running.update(hashlib.file_digest(cast(Any, file), "sha256").digest())
-        except OSError as error:
-            raise D3dsError(f"cannot read {path}: {error.strerror}") from error
+        with reading(path), path.open("rb") as file:
+            running.update(hashlib.file_digest(cast(Any, file), "sha256").digest())
         running.update(os.fsencode(suffix_of(path)))  # it can decide the format
     return running.hexdigest()

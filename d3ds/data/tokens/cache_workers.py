@@ -31,24 +31,24 @@ Request = tuple[InputFiles, ReadOptions]
 
 _MOST_WORKERS = 16
 _BYTES_WORTH_A_PROCESS = 2**24
-"""A process takes seconds to start, as it has to import transformers."""
+"""A process takes seconds to start, because it imports transformers."""
 
 _worker: tuple[Tokenizer, Cache]
-"""Set in each worker process, so that it loads the tokenizer only once."""
+"""Each worker process sets this once, so that it loads the tokenizer only once."""
 
 
 def open_shards(
     requests: list[Request], tokenizer: Tokenizer, cache: Cache
 ) -> dict[Request, TokenFile | EmptyShard]:
-    """What `cache.tokens` gives for each. An empty shard gives its error instead of raising it."""
+    """Return `cache.tokens` of each request. An empty shard's error is returned, not raised."""
     local_ranks = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
     workers = min(max(usable_cores() // local_ranks, 1), _MOST_WORKERS)
-    impatient = cache.without_waiting()
+    non_blocking = cache.without_waiting()
     found: dict[Request, TokenFile | EmptyShard] = {}
 
     def look_up(request: Request) -> None:
         with suppress(Busy, EmptyShard):  # `open_with` comes back to both
-            if file := impatient.cached_tokens(request[0], tokenizer, request[1]):
+            if file := non_blocking.cached_tokens(request[0], tokenizer, request[1]):
                 found[request] = file
 
     def open_with(opener: Cache, request: Request) -> None:
@@ -67,10 +67,10 @@ def open_shards(
     sizes = {request: request[0].size() for request in missing() if request[0].files}
     workers = min(workers, len(sizes), sum(sizes.values()) // _BYTES_WORTH_A_PROCESS)
     if workers > 1:
-        _tokenise_in_processes(sizes, workers, tokenizer, impatient)
+        _tokenise_in_processes(sizes, workers, tokenizer, non_blocking)
     for request in missing():
         with suppress(Busy):
-            open_with(impatient, request)
+            open_with(non_blocking, request)
     for request in missing():
         log.info("waiting for the process that is reading %s", request[0].origin)
         open_with(cache, request)
@@ -80,11 +80,13 @@ def open_shards(
 def _tokenise_in_processes(
     sizes: dict[Request, int], workers: int, tokenizer: Tokenizer, cache: Cache
 ) -> None:
-    """Parsing records and rendering templates hold the GIL, so threads would not do."""
+    """Fill the cache from processes, because parsing and rendering hold the GIL."""
     context = multiprocessing.get_context("spawn")  # a fork could inherit a lock that is held
-    lifeline, held_end = context.Pipe(duplex=False)
+    from_parent, to_workers = context.Pipe(duplex=False)
     label = f"tokenising {len(sizes):,} files in {workers} processes"
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (lifeline, tokenizer.name, cache))
+    pool = ProcessPoolExecutor(
+        workers, context, _start_worker, (from_parent, tokenizer.name, cache)
+    )
     try:
         with showing_progress(label, sum(sizes.values())) as advance:
             largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
@@ -99,15 +101,15 @@ def _tokenise_in_processes(
             "The same command goes on from the files that are done"
         ) from None
     finally:
-        held_end.close()
+        to_workers.close()
         pool.shutdown()
 
 
-def _start_worker(lifeline: Connection, tokenizer_name: str, cache: Cache) -> None:
+def _start_worker(from_parent: Connection, tokenizer_name: str, cache: Cache) -> None:
     global _worker
 
     def end_with_parent() -> None:
-        lifeline.poll(None)  # returns when the parent closes its end, or dies
+        from_parent.poll(None)  # returns when the parent closes its end, or dies
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)

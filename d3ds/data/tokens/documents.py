@@ -1,4 +1,4 @@
-"""From the records of files to texts that are ready for the tokenizer."""
+"""Turns the records of files into texts that are ready for the tokenizer."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -8,10 +8,10 @@ from typing import IO, NamedTuple, cast
 import numpy as np
 
 from d3ds.console import log
-from d3ds.data.chat.conversations import shape_of
-from d3ds.data.chat.flags import RECORD_FLAGS, rejecting_flag, without_flags
+from d3ds.data.chat.flags import rejecting_flag, without_flags
 from d3ds.data.chat.render import ChatFormat
 from d3ds.data.chat.template import Span
+from d3ds.data.fields import RECORD_FLAGS, shape_among
 from d3ds.data.readers import TEXT_DOCUMENT_CHARS, Reader
 from d3ds.data.readers.records import (
     BrokenRecord,
@@ -29,14 +29,15 @@ from d3ds.data.readers.sources import InputFiles
 from d3ds.data.remote.url import DataPath, Url
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
+from d3ds.files import reading
 
 MAX_DOMAINS = 1000
 _WARNINGS = 10
 _FILES_AHEAD = 16
 
 
-class Place(NamedTuple):
-    """Where a record begins: the file's number in its shard, and then as in `Origin`."""
+class Location(NamedTuple):
+    """A record's file number within its shard, and its line and item as in `Origin`."""
 
     file: int
     line: int
@@ -52,8 +53,8 @@ class Document(NamedTuple):
     domain: str | None
     text: str
     spans: list[Span] | None
-    """The characters to train on, in a conversation. None for plain text."""
-    place: Place
+    """A conversation has the spans of characters to train on. Plain text has None."""
+    location: Location
     score: float | None = None
 
 
@@ -70,22 +71,24 @@ class DocumentReader:
         self._score_field = score_field
         self._tokenizer, self._options, self._advance = tokenizer, options, advance
         named = (options.text_field, options.domain_field, options.score_field)
-        self._not_flags = {plain_name(name) for name in named if name} & RECORD_FLAGS
+        self._fields_named_like_flags = {plain_name(name) for name in named if name} & RECORD_FLAGS
         self._domains: set[str] = set()
         self._is_chat: bool | None = None
         self._continues_rendered = False
         self.dropped = self.skipped = 0
         self.notes: Counter[str] = Counter()
-        """What the user should be warned of, and for how many conversations each holds."""
+        """For each warning about conversations, this counts how many it applies to."""
         self.warnings: list[str] = []
-        """Kept with the tokens, since the process that reads may be one that shows none."""
+        """The warnings are stored with the tokens, since the reading process may show none."""
 
     def read(self, shard: InputFiles) -> Iterator[Document]:
         found, skipped_before, dropped_before = False, self.skipped, self.dropped
         for file, path in enumerate(shard.files):
             if file + _FILES_AHEAD < len(shard.files) and isinstance(path, Url):
                 cast(Url, shard.files[file + _FILES_AHEAD]).fetch_ahead()
-            with _open(path) as raw:
+            with reading(path):
+                raw = path.open("rb")
+            with raw:
                 for document in self._read_file(file, path, raw):
                     found = True
                     yield document
@@ -99,11 +102,11 @@ class DocumentReader:
         also = [*RECORD_FLAGS, *filter(None, [self._score_field])]
         reader, done = Reader(path, raw, self._options, also), 0
         self._is_chat, self._continues_rendered = None, False
-        place = Place(file, 0, 0)
+        location = Location(file, 0, 0)
         for count, (number, record) in enumerate(reader):
-            place = Place(file, number, place.item + 1 if number == place.line else 1)
+            location = Location(file, number, location.item + 1 if number == location.line else 1)
             try:
-                document = self._document(record, place)
+                document = self._document(record, location)
             except BrokenRecord as error:
                 self._skip(f"{reader.place(number)}: {error}")
                 continue
@@ -126,15 +129,15 @@ class DocumentReader:
                 done = raw.tell()
         self._advance(path.stat().st_size - done)
 
-    def _document(self, record: Record | BrokenRecord, place: Place) -> Document:
+    def _document(self, record: Record | BrokenRecord, location: Location) -> Document:
         if isinstance(record, BrokenRecord):
             raise record
         is_chat = self._is_chat
         if is_chat is None:  # a file's first good record decides, so a stray field changes nothing
             is_chat = self._starts_conversations(record)
         fields, spans, domain = record, None, None
-        if self._not_flags:
-            fields = without_flags(record, self._not_flags, is_chat=is_chat)
+        if self._fields_named_like_flags:
+            fields = without_flags(record, self._fields_named_like_flags, is_chat=is_chat)
         if is_chat:
             text, spans = self._chat_format.format_record(fields, self.notes)
         else:
@@ -143,10 +146,10 @@ class DocumentReader:
         if self._options.domain_field:
             self._domains.add(domain := domain_of(record, self._options.domain_field))
         self._is_chat = is_chat
-        return Document(domain, text, spans, place)
+        return Document(domain, text, spans, location)
 
     def _escaped(self, text: str) -> str:
-        """Plain text whose control tokens stay text, unless a chat template has written it."""
+        """Escape the control tokens of plain text, unless a chat template has written it."""
         control = self._tokenizer.control_tokens
         is_rendered = self._continues_rendered or text.lstrip().startswith(control.tokens)
         # A long text file comes in pieces, which begin and end anywhere.
@@ -157,8 +160,8 @@ class DocumentReader:
         if self._options.text_field:
             return False
         if field(record, "text") is None:  # then one that lacks a value is a broken conversation
-            return shape_of(dict.fromkeys(record, True)) is not None
-        if (shape := shape_of(record)) and field(record, "text"):
+            return shape_among(map(plain_name, record)) is not None
+        if (shape := shape_among(with_plain_names(record))) and field(record, "text"):
             log.info("reading %s as a conversation, and not the field 'text'", " and ".join(shape))
         return shape is not None
 
@@ -175,10 +178,3 @@ class DocumentReader:
         if self.skipped <= _WARNINGS:
             log.warning("skipped %s", problem)
             self.warnings.append(f"skipped {problem}")
-
-
-def _open(path: DataPath) -> IO[bytes]:
-    try:
-        return path.open("rb")
-    except OSError as error:
-        raise D3dsError(f"cannot read {path}: {error.strerror}") from error

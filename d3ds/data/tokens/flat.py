@@ -1,4 +1,4 @@
-"""Token files with no index: the ids of all documents in a row, with an EOS between them.
+"""Reads token files that have no index: all documents' ids in a row, with an EOS after each.
 
 OLMo's `.npy` and nanoGPT's `.bin` are bare ids: despite its name, the first has no NumPy header.
 llm.c's `.bin` begins with 256 int32: a magic number, a version and the count of ids. A `.npy` that
@@ -17,7 +17,7 @@ from d3ds.data.readers.records import EmptyShard
 from d3ds.data.remote.url import DataPath
 from d3ds.data.tokens.mapped import Array, array_in
 from d3ds.data.tokens.megatron import Index
-from d3ds.data.tokens.survey import QUICK, Measure, Seal, first_block, survey
+from d3ds.data.tokens.survey import QUICK, Checksum, Hasher, first_block, hash_files
 from d3ds.data.tokens.token_file import Domain, TokenFile
 from d3ds.errors import D3dsError
 from d3ds.files import reading
@@ -44,16 +44,18 @@ _HIGH_HALVES = 16
 _SEARCH_TOKENS = 2**12
 
 
-class _Layout(NamedTuple):
+class _Header(NamedTuple):
+    """The type of a file's ids, and the offset of the first one in bytes."""
+
     dtype: np.dtype
     offset: int = 0
-    promised: int | None = None
-    """The number of ids, if a header gives it."""
+    expected_count: int | None = None
+    """Only some headers state the number of ids."""
 
 
 @dataclass(frozen=True)
 class FlatIndex(Index):
-    """Its arrays describe one long document. The real ones are found in the tokens."""
+    """An index whose arrays describe one long document. The real ones are found by their EOS."""
 
     tokens: Array
     eos: int
@@ -62,7 +64,7 @@ class FlatIndex(Index):
         return start + 1 + np.flatnonzero(self.tokens[start:stop][:-1] == self.eos)
 
     def document_start(self, token: int) -> int:
-        """The first token of the document that holds this one."""
+        """Return the first token of the document that holds `token`."""
         limit = token - token % LONGEST_DOCUMENT
         for page in range(token - token % _SEARCH_TOKENS, limit - 1, -_SEARCH_TOKENS):
             if len(ends := (found := self._ends_in(page))[found <= token]):
@@ -80,20 +82,29 @@ class FlatIndex(Index):
         return page + 1 + np.flatnonzero(self.tokens[page : page + _SEARCH_TOKENS] == self.eos)
 
 
-def open_flat(path: DataPath, dtype: str | None, eos: int, measure: Measure = survey) -> TokenFile:
-    """`dtype` is the user's word on bare ids. Without it, the first 64 KiB decide."""
+def open_flat(
+    path: DataPath, dtype: str | None, eos: int, hasher: Hasher = hash_files
+) -> TokenFile:
+    """Open a flat file.
+
+    `dtype` is the user's type for bare ids; by default the first 64 KiB decide.
+    """
     with reading(path):
-        return _open(path, None if dtype is None else np.dtype(dtype), eos, measure)
+        return _open(path, None if dtype is None else np.dtype(dtype), eos, hasher)
 
 
-def _open(path: DataPath, given: np.dtype | None, eos: int, measure: Measure) -> TokenFile:
+def _open(path: DataPath, given: np.dtype | None, eos: int, hasher: Hasher) -> TokenFile:
     start, size = first_block(path), path.stat().st_size
-    dtype, offset, promised = _with_header(path, start) or _bare(path, start, size, given)
+    dtype, offset, expected_count = _read_header(path, start) or _bare(path, start, size, given)
     if given is not None and given != dtype:
         raise D3dsError(f"{path}: its header says {dtype.name}, not {given.name}. Leave out dtype")
     count, spare = divmod(size - offset, dtype.itemsize)
-    if spare or count < 0 or promised not in (None, count):
-        expected = f"the {promised:,} ids of its header" if promised else "a whole number of ids"
+    if spare or count < 0 or expected_count not in (None, count):
+        expected = (
+            f"the {expected_count:,} ids of its header"
+            if expected_count
+            else "a whole number of ids"
+        )
         raise D3dsError(
             f"{path}: its {size:,} bytes do not hold {expected}, as {dtype.name}. "
             "Is the file cut short?"
@@ -101,7 +112,7 @@ def _open(path: DataPath, given: np.dtype | None, eos: int, measure: Measure) ->
     if not count:
         raise EmptyShard(f"{path}: the file is empty")
     as_bytes = np.dtype("u1")  # a header is no token
-    digest = digest_of(measure([path], as_bytes, QUICK)[0], dtype.str)
+    digest = digest_of(hasher([path], as_bytes, QUICK).digest, dtype.str)
     first_ids = np.frombuffer(start[offset:], dtype)
     highest = int(first_ids.max(initial=0))
     is_bare_mask = given is None and not offset and max(start) == 1
@@ -110,13 +121,14 @@ def _open(path: DataPath, given: np.dtype | None, eos: int, measure: Measure) ->
     tokens = array_in(path, dtype, count, offset)
     index = FlatIndex(dtype, np.array([count]), np.array([0]), np.array([0, 1]), tokens, eos)
     whole = Domain(documents=1, tokens=count, highest_id=highest, digest=digest)
-    seal = Seal([path], as_bytes, measure)
-    return TokenFile(str(path), index, tokens, None, [whole], None, seal)
+    return TokenFile(
+        str(path), index, tokens, None, [whole], None, Checksum([path], as_bytes, hasher)
+    )
 
 
-def _with_header(path: DataPath, start: bytes) -> _Layout | None:
+def _read_header(path: DataPath, start: bytes) -> _Header | None:
     if start.startswith(np.lib.format.MAGIC_PREFIX):
-        return _numpy_layout(path, io.BytesIO(start))
+        return _numpy_header(path, io.BytesIO(start))
     magic, version, count = np.frombuffer(start[:12].ljust(12, b"\0"), "<i4").tolist()
     if magic not in _LLMC_MAGIC:
         return None
@@ -125,10 +137,10 @@ def _with_header(path: DataPath, start: bytes) -> _Layout | None:
             f"{path}: this file of llm.c (magic number {magic}, version {version}) is not one of "
             "training tokens"
         )
-    return _Layout(np.dtype(_LLMC_DTYPES[magic, version]), _LLMC_HEADER_BYTES, count)
+    return _Header(np.dtype(_LLMC_DTYPES[magic, version]), _LLMC_HEADER_BYTES, count)
 
 
-def _numpy_layout(path: DataPath, file: io.BytesIO) -> _Layout:
+def _numpy_header(path: DataPath, file: io.BytesIO) -> _Header:
     formats = np.lib.format
     try:
         is_first = formats.read_magic(file) == (1, 0)
@@ -139,11 +151,11 @@ def _numpy_layout(path: DataPath, file: io.BytesIO) -> _Layout:
     if dtype.kind not in "iu" or by_columns:
         order = " in Fortran order" * by_columns
         raise D3dsError(f"{path} holds {dtype}{order}, and not rows of integer token ids")
-    return _Layout(dtype, file.tell(), int(np.prod(shape)))
+    return _Header(dtype, file.tell(), int(np.prod(shape)))
 
 
 def _is_chunk(start: bytes, size: int) -> bool:
-    """LitData and MDS begin with a count of items, then each item's offset and the file's size."""
+    """Whether it begins as LitData and MDS do: a count of items, their offsets, the file's size."""
     words = np.frombuffer(start, "<u4", len(start) // 4).astype(np.int64)
     if len(words) < 3 or not words[0]:
         return False
@@ -153,8 +165,8 @@ def _is_chunk(start: bytes, size: int) -> bool:
     return bool(are_ordered and (offsets[-1] == size if is_whole else offsets[-1] < size))
 
 
-def _bare(path: DataPath, start: bytes, size: int, given: np.dtype | None) -> _Layout:
-    """Ids that are read at half their width give themselves away: every second one is tiny."""
+def _bare(path: DataPath, start: bytes, size: int, given: np.dtype | None) -> _Header:
+    """Find the type of bare ids. Read at half their width, every second one would be tiny."""
     kinds = [kind for kind, magic in _OTHER_FORMATS.items() if re.match(magic, start, re.DOTALL)]
     if kinds or _is_chunk(start, size):
         raise D3dsError(
@@ -162,7 +174,7 @@ def _bare(path: DataPath, start: bytes, size: int, given: np.dtype | None) -> _L
             "ids. Load it with the tool that wrote it, and save the ids with np.save"
         )
     if given is not None:
-        return _Layout(given)
+        return _Header(given)
     if _TEXT.match(start):
         raise D3dsError(
             f"{path}: this looks like text or a Git LFS pointer, and not like token ids. "
@@ -172,5 +184,5 @@ def _bare(path: DataPath, start: bytes, size: int, given: np.dtype | None) -> _L
         pairs = np.frombuffer(start, f"<u{width}", len(start) // (2 * width) * 2).reshape(-1, 2)
         low, high = pairs.max(axis=0, initial=0).tolist()
         if not (high == 0 < low or high < _HIGH_HALVES <= low // 16):
-            return _Layout(np.dtype(f"<u{width}"))
-    return _Layout(np.dtype("<u8"))
+            return _Header(np.dtype(f"<u{width}"))
+    return _Header(np.dtype("<u8"))

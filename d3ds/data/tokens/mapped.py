@@ -1,4 +1,4 @@
-"""Arrays on disk, mapped when they are read, so that thousands of shards need few descriptors."""
+"""Arrays in files, which are mapped only when read, so that many shards need few descriptors."""
 
 import mmap
 import os
@@ -18,7 +18,7 @@ MAX_OPEN_FILES = 128
 
 
 class MappedArray:
-    """`count` numbers from byte `offset` of a file. It pickles as its path, not its content."""
+    """An array of `count` numbers from byte `offset` of a file. It pickles as its path."""
 
     def __init__(self, path: Path, dtype: DTypeLike, count: int, offset: int = 0) -> None:
         self.path = path.absolute()

@@ -1,4 +1,4 @@
-"""Megatron's index file, `PREFIX.idx`, which says where each sequence lies in `PREFIX.bin`.
+"""Reads and writes Megatron's `PREFIX.idx`, which says where each sequence lies in `PREFIX.bin`.
 
 After the header come each sequence's length (int32), each one's offset in bytes (int64), and the
 first sequence of each document followed by the number of sequences (int64).
@@ -26,19 +26,21 @@ _CHUNK = 2**18
 
 @dataclass(frozen=True)
 class Index:
+    """The arrays of an index file: each sequence's length and offset, and each document's start."""
+
     dtype: np.dtype
     lengths: Array | np.ndarray
     offsets: Array | np.ndarray
     documents: Array | np.ndarray
 
     def first_token(self, sequence: int) -> int:
-        """Where a sequence starts, in tokens. One past the last sequence gives the total."""
+        """Return where a sequence starts, in tokens. One past the last gives the total."""
         if sequence < len(self.lengths):
             return int(self.offsets[sequence]) // self.dtype.itemsize
         return self.first_token(sequence - 1) + int(self.lengths[sequence - 1]) if sequence else 0
 
     def documents_within(self, start: int, stop: int) -> np.ndarray:
-        """The first token of each document that begins between these two tokens."""
+        """Return the first token of each document that begins between these two tokens."""
         offsets, documents, size = self.offsets[:], self.documents[:], self.dtype.itemsize
         # Not searchsorted, which would copy the unaligned arrays whole.
         first, end = (
@@ -48,7 +50,7 @@ class Index:
 
 
 def read_index(path: DataPath) -> Index:
-    """Reads only the header, however many sequences there are."""
+    """Open an index. Only its header is read now, however many sequences there are."""
     header = first_block(path, _HEADER.size)
     if len(header) < _HEADER.size or not header.startswith(_MAGIC):
         raise D3dsError(f"{path}: this is not a Megatron index")
@@ -70,7 +72,7 @@ def read_index(path: DataPath) -> Index:
 def write_index(
     path: Path, dtype: np.dtype, count: int, lengths: Callable[[], Iterable[np.ndarray]]
 ) -> None:
-    """Index `count` documents of one sequence each. `lengths()` goes through them in chunks."""
+    """Write the index of `count` documents of one sequence each. `lengths()` yields chunks."""
     code = next(code for code, name in _DTYPES.items() if np.dtype(name) == dtype)
     with path.open("wb") as file:
         file.write(_HEADER.pack(_MAGIC, VERSION, code, count, count + 1))

@@ -6,15 +6,15 @@ GIL. Only a few batches exist at a time, so memory does not grow with the input.
 
 import os
 import sys
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from d3ds.console import log
+from d3ds.data.lookahead import lookahead
 from d3ds.data.readers.ignored_files import some_of
 from d3ds.data.readers.records import EmptyShard, ReadOptions
 from d3ds.data.readers.sources import InputFiles
@@ -29,7 +29,7 @@ from d3ds.data.tokens.unique import UniqueReader
 from d3ds.errors import D3dsError
 
 ORIGIN = "<input>"
-"""Stands for the path of the (first) shard in the warnings that a token file keeps."""
+"""This replaces the first shard's path in the warnings that a token file stores."""
 
 _MOST_THREADS = 8
 _BATCH_CHARS = 2**19
@@ -42,15 +42,14 @@ def prepare(
     tokenizer: Tokenizer,
     options: ReadOptions,
     *,
-    places: bool = False,
+    locations: bool = False,
 ) -> None:
-    """Write the shards' documents to `prefix`, in order within each source, and without copies.
+    """Write the shards' documents to `prefix`, in order within each domain, and without copies.
 
-    With `places`, which takes one shard of files, also keep where each document was read.
+    `locations` also stores where each document was read, and needs a single shard of files.
     """
-    label = f"tokenising {shards[0].origin}" + (
-        f" and {len(shards) - 1} more" if shards[1:] else ""
-    )
+    more = f" and {len(shards) - 1} more" if shards[1:] else ""
+    label = f"tokenising {shards[0].origin}{more}"
     with (
         writing_tokens(prefix, tokenizer) as writer,
         showing_progress(label, sum(shard.size() for shard in shards)) as advance,
@@ -64,7 +63,7 @@ def prepare(
                     origins.setdefault(batch.masks is not None, shard.origin)
                     if len(origins) > 1:
                         raise mixed_kinds(text=origins[False], conversations=origins[True])
-                    writer.add(batch if places else replace(batch, places=None))
+                    writer.add(batch if locations else replace(batch, locations=None))
             except EmptyShard as error:
                 empty.append(error)
         if not origins:
@@ -96,7 +95,7 @@ def _batches_of(shard: InputFiles, reader: UniqueReader, tokenizer: Tokenizer) -
 
 
 def _without_origin(warning: str, shard: InputFiles) -> str:
-    """The same content may be found in the cache under another path."""
+    """Take the path out of a warning, since other paths with that content share the entry."""
     text = warning.replace(str(shard.origin), ORIGIN) if shard.origin.name else warning
     return text.encode(errors="backslashreplace").decode()
 
@@ -109,20 +108,15 @@ def mixed_kinds(*, text: object, conversations: object) -> D3dsError:
 
 
 def usable_cores() -> int:
-    """Under Slurm or in a container, fewer than the machine has."""
+    """Count the cores of this process, which Slurm or a container may have limited."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _encoded(reader: DocumentReader, shard: InputFiles, tokenizer: Tokenizer) -> Iterator[Encoded]:
     threads = min(usable_cores(), _MOST_THREADS)  # the tokenizer spreads each batch over all cores
-    pending: deque[Future[Encoded]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for batch in _batches(reader.read(shard)):
-            pending.append(pool.submit(_encode, batch, tokenizer))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        jobs = (pool.submit(_encode, batch, tokenizer) for batch in _batches(reader.read(shard)))
+        yield from (job.result() for job in lookahead(jobs, threads))
 
 
 def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
@@ -140,15 +134,14 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
 
 
 def _encode(batch: list[Document], tokenizer: Tokenizer) -> Encoded:
-    domains, texts = [d.domain for d in batch], [d.text for d in batch]
-    places = [d.place for d in batch]
-    if batch[0].spans is None:
-        return Encoded(domains, tokenizer.encode(texts), None, places)
-    return Encoded(domains, *tokenizer.encode_marked(texts, [d.spans or [] for d in batch]), places)
+    domains, texts, spans, locations, _ = map(list, zip(*batch, strict=True))
+    if spans[0] is None:
+        return Encoded(domains, tokenizer.encode(texts), None, locations)
+    return Encoded(domains, *tokenizer.encode_marked(texts, spans), locations)
 
 
 def _copied(file: TokenFile, tokenizer: Tokenizer) -> Iterator[Encoded]:
-    """The documents of a token file. The sequences of each one are joined."""
+    """Yield the documents of an indexed token file, each with its sequences joined."""
     file.check_made_by(tokenizer)
     file.check_masks(tokenizer.eos_id)
     for domain in file.domains:
@@ -164,7 +157,7 @@ def _copied(file: TokenFile, tokenizer: Tokenizer) -> Iterator[Encoded]:
 
 
 def _cut_into_documents(file: TokenFile, tokenizer: Tokenizer) -> Iterator[Encoded]:
-    """The documents of a token file that has no index."""
+    """Yield the documents of a flat token file."""
     assert isinstance(file.index, FlatIndex)
     for start in range(0, len(file.tokens), LONGEST_DOCUMENT):
         ids = file.tokens[start : start + LONGEST_DOCUMENT]

@@ -1,4 +1,4 @@
-"""How far the reading of files has come: a bar on a terminal, a line now and then in a log."""
+"""Shows the progress of reading files: as a bar on a terminal, and as a few lines in a log."""
 
 import logging
 import sys
@@ -13,10 +13,19 @@ _SECONDS_BETWEEN_LINES = 10
 
 @contextmanager
 def showing_progress(label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the number of bytes read since its last call."""
+    """Yield a function to call with the number of bytes that were read since its last call."""
     if not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)):
         log.info("%s (%.1f MB)", label, total_bytes / 1e6)
-        yield _Lines(label, total_bytes).advance
+        done, shown = 0, time.monotonic()
+
+        def advance(count: int) -> None:
+            nonlocal done, shown
+            done += count
+            if time.monotonic() - shown >= _SECONDS_BETWEEN_LINES:
+                shown = time.monotonic()
+                log.info("%s: %.0f%%", label, 100 * done / max(total_bytes, 1))
+
+        yield advance
         return
     from rich.console import Console
     from rich.markup import escape
@@ -26,17 +35,3 @@ def showing_progress(label: str, total_bytes: int) -> Iterator[Callable[[int], N
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(escape(one_line(label)), total=total_bytes)
         yield lambda count: bar.advance(task, count)
-
-
-class _Lines:
-    """Progress for a log file, where a bar cannot be redrawn."""
-
-    def __init__(self, label: str, total: int) -> None:
-        self._label, self._total, self._done = label, max(total, 1), 0
-        self._shown = time.monotonic()
-
-    def advance(self, count: int) -> None:
-        self._done += count
-        if time.monotonic() - self._shown >= _SECONDS_BETWEEN_LINES:
-            self._shown = time.monotonic()
-            log.info("%s: %.0f%%", self._label, 100 * self._done / self._total)

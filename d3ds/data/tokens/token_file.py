@@ -1,36 +1,35 @@
-"""Tokenised data: Megatron's `.bin` and `.idx`, and the `.manifest` and `.mask` that d3ds adds."""
+"""Opens token files: Megatron's `.bin` and `.idx`, and the `.manifest` and `.mask` of d3ds."""
 
 import json
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
 from d3ds import migrations
 from d3ds.console import counted, log
+from d3ds.data.prefix import SUFFIXES as SUFFIXES
+from d3ds.data.prefix import P, member
 from d3ds.data.readers.records import EmptyShard
 from d3ds.data.remote.url import DataPath, Url
 from d3ds.data.tokens.mapped import Array, array_in
 from d3ds.data.tokens.megatron import Index, read_index
-from d3ds.data.tokens.survey import QUICK, WHOLE, Measure, Seal, survey
+from d3ds.data.tokens.survey import QUICK, WHOLE, Checksum, Hasher, hash_files
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
+from d3ds.files import reading
 
 VERSION = 3
-SUFFIXES = (".bin", ".mask", ".manifest", ".idx")
-"""The index comes last, because a prefix without one does not count as written."""
 PLACES = ".places"
-"""Only in the cache: each document's place in the files that it was read from."""
-
-P = TypeVar("P", bound=DataPath)
+"""A token file in the cache also has this table of each document's `Location`."""
 
 
 class Domain(BaseModel, frozen=True):
-    """The documents of one source, which lie together in a token file."""
+    """The documents that share a value of `domain_field`. They lie together in a token file."""
 
     name: str | None = None
     first_document: int = 0
@@ -40,29 +39,29 @@ class Domain(BaseModel, frozen=True):
     highest_id: int
     digest: str
     dropped: int = 0
-    """Records with no text."""
+    """The number of records that had no text."""
     skipped: int = 0
-    """Broken records. Their source is unknown, so the file's first one counts them all."""
+    """The number of broken records. Their domain is unknown, so the first one counts them all."""
 
 
 class Manifest(BaseModel, frozen=True):
-    """What d3ds knows of a token file that it wrote."""
+    """The `.manifest` of a token file that d3ds wrote."""
 
     version: int = VERSION
     tokenizer: str
     vocabulary: str
     template: str | None
-    """The chat template's fingerprint if these are conversations, which then have a `.mask`."""
+    """Conversations have their chat template's fingerprint here, and come with a `.mask`."""
     checksum: str
     quick_checksum: str | None = None
-    """Of fewer blocks, for a copy on a server."""
+    """A copy on a server is checked against this checksum of a few blocks."""
     domains: list[Domain]
     warnings: list[str] = []
-    """Those that reading the input gave."""
+    """The warnings that reading the input gave."""
     inputs: list[str] = []
-    """For each file that it was made from, a digest of the documents; empty if it had none."""
+    """Each input file has a digest of its documents here, which is empty if it had none."""
     notes: dict[str, int] = {}
-    """Each way in which conversations are not trained as they stand, and of how many it holds."""
+    """For each warning about conversations, this counts how many it applies to."""
 
 
 @dataclass(frozen=True)
@@ -70,15 +69,15 @@ class TokenFile:
     """An open token file, whose parts have been checked against each other."""
 
     origin: str
-    """What messages call it: the user's file that it is, or was made from."""
+    """The path that messages give: the user's token file, or the input that it was made from."""
     index: Index
     tokens: Array
     mask: Array | None
-    """One byte for each token: 1 if it is trained on."""
+    """Conversations have one byte for each token, which is 1 if the token is trained on."""
     domains: list[Domain]
     manifest: Manifest | None
-    seal: Seal
-    """Notices any change to this copy. Another tool's file has a digest of a few blocks only."""
+    seal: Checksum
+    """Call it to notice any edit. The digest of another tool's file covers a few blocks only."""
 
     @property
     def is_remote(self) -> bool:
@@ -135,46 +134,41 @@ def warn_of_notes(label: str, files: Iterable[TokenFile]) -> None:
         log.warning("%s: in %s, %s", label, counted(count, "conversation"), note)
 
 
-def member(prefix: P, suffix: str) -> P:
-    return cast(P, prefix.with_name(prefix.name + suffix))
-
-
-def surveyed_files(prefix: P, *, masked: bool) -> list[P]:
+def hashed_files(prefix: P, *, masked: bool) -> list[P]:
     suffixes = (".bin", ".idx", ".mask") if masked else (".bin", ".idx")
     return [member(prefix, suffix) for suffix in suffixes]
 
 
-def open_token_file(prefix: DataPath, measure: Measure = survey) -> TokenFile:
-    """Check that the files belong together."""
-    try:
-        return _open(prefix, measure)
-    except OSError as error:
-        raise D3dsError(f"cannot read {error.filename or prefix}: {error.strerror}") from error
+def open_token_file(prefix: DataPath, hasher: Hasher = hash_files) -> TokenFile:
+    """Open the files of a prefix, and check that they belong together."""
+    with reading(prefix):
+        index, manifest = read_index(member(prefix, ".idx")), _read_manifest(prefix)
+        count = index.first_token(len(index.lengths))
+        tokens = _open_array(member(prefix, ".bin"), index.dtype, count)
+        masked = bool(manifest and manifest.template)
+        mask = _open_array(member(prefix, ".mask"), np.dtype(bool), count) if masked else None
+        checksum = Checksum(hashed_files(prefix, masked=masked), index.dtype, hasher)
+        if manifest is None:
+            digest, highest = hasher(checksum.files, index.dtype, QUICK)
+            documents = len(index.documents) - 1
+            domains = [Domain(documents=documents, tokens=count, highest_id=highest, digest=digest)]
+        elif _is_intact(manifest, checksum):
+            domains = manifest.domains
+        else:
+            raise D3dsError(
+                f"{prefix}: its files have changed since it was prepared. Prepare it again"
+            )
+    return TokenFile(str(prefix), index, tokens, mask, domains, manifest, checksum)
 
 
-def _open(prefix: DataPath, measure: Measure) -> TokenFile:
-    index, manifest = read_index(member(prefix, ".idx")), _read_manifest(prefix)
-    count = index.first_token(len(index.lengths))
-    tokens = _whole(member(prefix, ".bin"), index.dtype, count)
-    masked = bool(manifest and manifest.template)
-    mask = _whole(member(prefix, ".mask"), np.dtype(bool), count) if masked else None
-    files = surveyed_files(prefix, masked=masked)
-    seal = Seal(files, index.dtype, measure)
-    if manifest is None:
-        digest, highest = measure(files, index.dtype, QUICK)
-        documents = len(index.documents) - 1
-        whole = Domain(documents=documents, tokens=count, highest_id=highest, digest=digest)
-        return TokenFile(str(prefix), index, tokens, mask, [whole], None, seal)
-    if isinstance(prefix, Url):
-        is_intact = manifest.quick_checksum in (None, measure(files, index.dtype, QUICK)[0])
-    else:
-        is_intact = manifest.checksum == seal(migrations.checksum_blocks(manifest.version, WHOLE))
-    if not is_intact:
-        raise D3dsError(f"{prefix}: its files have changed since it was prepared. Prepare it again")
-    return TokenFile(str(prefix), index, tokens, mask, manifest.domains, manifest, seal)
+def _is_intact(manifest: Manifest, checksum: Checksum) -> bool:
+    if isinstance(checksum.files[0], Url):
+        quick = checksum.hasher(checksum.files, checksum.dtype, QUICK)
+        return manifest.quick_checksum in (None, quick.digest)
+    return manifest.checksum == checksum(migrations.checksum_blocks(manifest.version, WHOLE))
 
 
-def _whole(path: DataPath, dtype: np.dtype, count: int) -> Array:
+def _open_array(path: DataPath, dtype: np.dtype, count: int) -> Array:
     size, expected = path.stat().st_size, count * dtype.itemsize
     if size != expected:
         raise D3dsError(f"{path}: it has {size:,} bytes, but its index describes {expected:,}")

@@ -1,26 +1,24 @@
-"""Writes a token file in flat memory, with the documents of each source together."""
+"""Writes a token file in constant memory, with the documents of each domain together.
+
+Documents are appended to temporary files of their domain, which are concatenated at the end.
+"""
 
 import hashlib
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from d3ds.data.digest import digest_of
-from d3ds.data.tokens.documents import PLACE, Place
+from d3ds.data.prefix import SUFFIXES, member
+from d3ds.data.tokens.documents import PLACE, Location
 from d3ds.data.tokens.megatron import write_index
-from d3ds.data.tokens.survey import QUICK, survey
-from d3ds.data.tokens.token_file import (
-    PLACES,
-    SUFFIXES,
-    Domain,
-    Manifest,
-    member,
-    surveyed_files,
-)
+from d3ds.data.tokens.survey import QUICK, hash_files
+from d3ds.data.tokens.token_file import PLACES, Domain, Manifest, hashed_files
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 from d3ds.files import lock, partial_name, publish, sync, writing_to
@@ -30,16 +28,16 @@ _LENGTHS = ".lengths"
 
 @dataclass(frozen=True)
 class Encoded:
-    """Some documents, each with its source, its ids and, for a conversation, its mask."""
+    """A batch of tokenised documents. Only conversations have masks."""
 
     domains: list[str | None]
     ids: list[np.ndarray]
     masks: list[np.ndarray] | None
-    places: list[Place] | None = None
+    locations: list[Location] | None = None
 
 
-class _Spill:
-    """One source's documents so far. No file stays open, as there can be many sources."""
+class _DomainFiles:
+    """The temporary files of one domain. None stays open, as there can be many domains."""
 
     def __init__(self, prefix: Path) -> None:
         self.prefix = prefix
@@ -57,72 +55,61 @@ class _Spill:
 
 
 class TokenWriter:
-    """Collects documents by source in `folder`, and joins them into one token file there."""
+    """Collects documents by domain in `folder`, and joins them into one token file there."""
 
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         self._folder, self._tokenizer = folder, tokenizer
         self._dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<i4")
-        self._spills: dict[str | None, _Spill] = {}
-        self._masked = self._placed = False
+        self._by_domain: dict[str | None, _DomainFiles] = {}
+        self._suffixes: list[str] = []
         self.prefix = folder / "all"
 
     def add(self, batch: Encoded) -> None:
-        self._masked, self._placed = batch.masks is not None, batch.places is not None
         rows_of: dict[str | None, list[int]] = {}
         for row, domain in enumerate(batch.domains):
             rows_of.setdefault(domain, []).append(row)
         for domain, rows in rows_of.items():
-            if domain not in self._spills:
-                self._spills[domain] = _Spill(self._folder / str(len(self._spills)))
-            spill = self._spills[domain]
             ids = np.concatenate([batch.ids[row] for row in rows])
-            if ids.max(initial=0) > np.iinfo(self._dtype).max:
-                raise D3dsError(f"token id {ids.max()} is not one of {self._tokenizer.name}'s")
-            spill.append(".bin", ids.astype(self._dtype))
-            spill.append(_LENGTHS, np.array([len(batch.ids[row]) for row in rows], "<i4"))
+            if (highest := int(ids.max(initial=0))) > np.iinfo(self._dtype).max:
+                raise D3dsError(f"token id {highest} is not one of {self._tokenizer.name}'s")
+            lengths = np.array([len(batch.ids[row]) for row in rows], "<i4")
+            columns = {".bin": ids.astype(self._dtype), _LENGTHS: lengths}
             if batch.masks is not None:
-                spill.append(".mask", np.concatenate([batch.masks[row] for row in rows]))
-            if batch.places is not None:
-                spill.append(PLACES, np.array([batch.places[row] for row in rows], PLACE))
-            spill.documents += len(rows)
-            spill.tokens += len(ids)
-            spill.highest_id = max(spill.highest_id, int(ids.max(initial=0)))
+                columns[".mask"] = np.concatenate([batch.masks[row] for row in rows])
+            if batch.locations is not None:
+                columns[PLACES] = np.array([batch.locations[row] for row in rows], PLACE)
+            if domain not in self._by_domain:
+                self._by_domain[domain] = _DomainFiles(self._folder / str(len(self._by_domain)))
+            files, self._suffixes = self._by_domain[domain], list(columns)
+            for suffix, values in columns.items():
+                files.append(suffix, values)
+            files.documents += len(rows)
+            files.tokens += len(ids)
+            files.highest_id = max(files.highest_id, highest)
 
-    def finish(
-        self,
-        *,
-        dropped: int,
-        skipped: int,
-        warnings: Sequence[str] = (),
-        notes: Mapping[str, int] | None = None,
-        inputs: Sequence[str] = (),
-    ) -> None:
-        self._spills = dict(sorted(self._spills.items(), key=lambda item: item[0] or ""))
-        self._join(".bin")
-        self._join(_LENGTHS)
-        if self._masked:
-            self._join(".mask")
-        if self._placed:
-            self._join(PLACES)
-        count = sum(spill.documents for spill in self._spills.values())
-        write_index(member(self.prefix, ".idx"), self._dtype, count, self._lengths)
+    def finish(self, *, dropped: int, skipped: int, **manifest_fields: Any) -> None:
+        """Join the domains in the order of their names, and write the index and the manifest."""
+        self._by_domain = dict(sorted(self._by_domain.items(), key=lambda item: item[0] or ""))
         first, *others = self._domains()
-        files = surveyed_files(self.prefix, masked=self._masked)
+        for suffix in self._suffixes:
+            self._join(suffix)
+        count = sum(files.documents for files in self._by_domain.values())
+        write_index(member(self.prefix, ".idx"), self._dtype, count, self._lengths)
+        masked = ".mask" in self._suffixes
+        hashed = hashed_files(self.prefix, masked=masked)
         manifest = Manifest(
-            notes=dict(notes or {}),
-            warnings=list(warnings),
-            inputs=list(inputs),
             tokenizer=self._tokenizer.name,
             vocabulary=self._tokenizer.vocabulary_fingerprint,
-            template=self._tokenizer.template_fingerprint if self._masked else None,
-            checksum=survey(files, self._dtype)[0],
-            quick_checksum=survey(files, self._dtype, QUICK)[0],
+            template=self._tokenizer.template_fingerprint if masked else None,
+            checksum=hash_files(hashed, self._dtype).digest,
+            quick_checksum=hash_files(hashed, self._dtype, QUICK).digest,
             domains=[first.model_copy(update={"dropped": dropped, "skipped": skipped}), *others],
+            **manifest_fields,
         )
         member(self.prefix, ".manifest").write_text(manifest.model_dump_json(indent=1), "utf-8")
 
     def _join(self, suffix: str) -> None:
-        first, *others = (member(spill.prefix, suffix) for spill in self._spills.values())
+        first, *others = (member(files.prefix, suffix) for files in self._by_domain.values())
         with first.rename(member(self.prefix, suffix)).open("ab") as joined:
             for path in others:
                 with path.open("rb") as file:
@@ -136,23 +123,23 @@ class TokenWriter:
 
     def _domains(self) -> Iterator[Domain]:
         first_document = first_token = 0
-        for name, spill in self._spills.items():
+        for name, files in self._by_domain.items():
             yield Domain(
                 name=name,
                 first_document=first_document,
-                documents=spill.documents,
+                documents=files.documents,
                 first_token=first_token,
-                tokens=spill.tokens,
-                highest_id=spill.highest_id,
-                digest=spill.digest(),
+                tokens=files.tokens,
+                highest_id=files.highest_id,
+                digest=files.digest(),
             )
-            first_document += spill.documents
-            first_token += spill.tokens
+            first_document += files.documents
+            first_token += files.tokens
 
 
 @contextmanager
 def writing_tokens(prefix: Path, tokenizer: Tokenizer) -> Iterator[TokenWriter]:
-    """What is at `prefix` stays until the block has finished the writer without an error."""
+    """Yield a writer, and replace the files at `prefix` only if the block ends without an error."""
     with writing_to(prefix), _scratch_folder(partial_name(prefix)) as folder:
         writer = TokenWriter(folder, tokenizer)
         yield writer

@@ -1,4 +1,4 @@
-"""Text to token ids: the built-in byte tokenizer, or any tokenizer of transformers."""
+"""The built-in byte tokenizer, and a wrapper for any fast tokenizer of transformers."""
 
 import json
 from abc import ABC, abstractmethod
@@ -23,7 +23,7 @@ DEFAULT_TEMPLATE = Path(__file__).parents[1] / "chat" / "default_template.jinja"
 
 
 class Tokenizer(ABC):
-    """What d3ds needs of a tokenizer: ids, masks, a chat template and a fingerprint."""
+    """The interface that d3ds needs: ids, loss masks, a chat template and a fingerprint."""
 
     name: str
     vocab_size: int
@@ -31,16 +31,16 @@ class Tokenizer(ABC):
     pad_id: int
     chat_template: str | dict[str, str]
     special_tokens: dict[str, Any]
-    """What a chat template can refer to, such as `eos_token`."""
+    """The tokens that a chat template can refer to by name, such as `eos_token`."""
     added_tokens: dict[str, int]
     """The ids of the tokens that are matched whole, before a text is split into words."""
     _prefix: tuple[int, ...] = ()
     """The ids that the tokenizer puts before every text, such as a BOS."""
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        """The ids of each document, between one BOS, if the tokenizer uses it, and one EOS.
+        """Encode documents, each with exactly one EOS, and one BOS if the tokenizer uses that.
 
-        A text that a chat template has written holds these tokens already. The text of a control
+        A text that a chat template has written may hold these tokens already. The text of a control
         token becomes that token, here and in `encode_marked`, unless `control_tokens` escaped it.
         """
         bos, eos = self.special_tokens.get("bos_token"), self.special_tokens["eos_token"]
@@ -54,41 +54,44 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _encode_wrapped(self, texts: list[str]) -> list[np.ndarray]:
-        """The ids with all that the tokenizer adds, and an EOS unless they end in one."""
+        """Encode with the tokenizer's own special tokens, and add an EOS if none is last."""
 
     @abstractmethod
     def encode_marked(
         self, texts: list[str], spans: list[list[Span]]
     ) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """The ids of each text with nothing added, and which of them overlap its spans."""
+        """Encode with nothing added. Also return masks of the tokens that overlap `spans`."""
 
     @abstractmethod
     def decode(self, ids: ArrayLike) -> str: ...
 
     def spelling(self) -> dict[str, Any] | None:
-        """As JSON, all that `decoder_of` needs to decode as this tokenizer does."""
+        """Return the JSON from which `decoder_of` rebuilds `decode`."""
         return None
 
     @abstractmethod
     def for_transformers(self) -> Any:
-        """The same tokenizer as one of transformers, with the chat template in use."""
+        """Return this tokenizer as one of transformers, with the chat template in use."""
 
     @property
     @abstractmethod
     def control_tokens(self) -> ControlTokens: ...
 
     def template(self, options: dict[str, Any] | None = None) -> ChatTemplate:
-        """Raises `BrokenRecord` if no conversation can be trained with the chat template."""
+        """Load the chat template. Raises `BrokenRecord` if it can train no conversation."""
         variables = self.special_tokens | (options or {})
         return ChatTemplate(self.chat_template, variables, self.added_tokens)
 
     def stop_ids(self) -> list[int]:
-        """The tokens that end a trained answer under the chat template. The EOS may not be one."""
+        """Return the ids that end an answer under the chat template. The EOS may not be one."""
         try:
             tokens = self.template().stop_tokens()
         except BrokenRecord:
             return []
         return [self.added_tokens[token] for token in tokens if token in self.added_tokens]
+
+    def stop_texts(self) -> tuple[str, ...]:
+        return tuple(map(self.decode, [self.eos_id, *self.stop_ids()]))
 
     def save(self, folder: str | Path) -> None:
         self.for_transformers().save_pretrained(folder)
@@ -98,11 +101,11 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _rules(self) -> Any:
-        """As JSON, everything else that decides the ids of a text."""
+        """Return, as JSON, all that decides the ids of a text besides the vocabulary."""
 
     @cached_property
     def vocabulary_fingerprint(self) -> str:
-        """What the ids mean. No library upgrade changes this, so token files record it."""
+        """A hash of the vocabulary. No library upgrade changes it, so token files record it."""
         return digest_of(self._vocabulary())
 
     @cached_property
@@ -111,7 +114,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that give the same ids, wherever they are stored."""
+        """A hash that is equal for tokenizers that give the same ids, wherever they are stored."""
         markers = [self.special_tokens.get(key) for key in ("bos_token", "eos_token")]
         return digest_of(self.vocabulary_fingerprint, self._rules(), markers, self.chat_template)
 
@@ -173,7 +176,7 @@ class ByteTokenizer(Tokenizer):
     def _vocabulary(self) -> dict[str, int]:
         # The byte-level alphabet of `tokenizers`: unprintable bytes are spelt from U+0100 on.
         unprintable = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-        letters = {byte: 0x100 + place for place, byte in enumerate(unprintable)}
+        letters = {byte: 0x100 + rank for rank, byte in enumerate(unprintable)}
         return {chr(letters.get(byte, byte)): byte for byte in range(256)} | {self.EOS: self.eos_id}
 
     def _rules(self) -> Any:
@@ -181,7 +184,7 @@ class ByteTokenizer(Tokenizer):
 
 
 class TransformersTokenizer(Tokenizer):
-    """Calls the Rust backend directly, which uses all cores and leaves the GIL free."""
+    """Calls a fast tokenizer's Rust backend directly, which uses all cores and frees the GIL."""
 
     def __init__(self, name: str, loaded: Any) -> None:
         loaded.chat_template = loaded.chat_template or DEFAULT_TEMPLATE.read_text()
@@ -215,7 +218,7 @@ class TransformersTokenizer(Tokenizer):
         return ids, [_overlap(e, s) for e, s in zip(encodings, spans, strict=True)]
 
     def _encodings(self, texts: list[str], *, whole_documents: bool) -> list[Any]:
-        """Documents get the BOS and need no offsets. Conversations are the other way round."""
+        """Encode documents with a BOS and no offsets, or conversations with offsets and no BOS."""
         backend = self._backend
         encode = backend.encode_batch_fast if whole_documents else backend.encode_batch
         encodings = encode(texts, add_special_tokens=whole_documents)
@@ -277,7 +280,7 @@ def _overlap(encoding: Any, spans: list[Span]) -> np.ndarray:
 
 
 def decoder_of(spelling: dict[str, Any] | None) -> Callable[[np.ndarray], str]:
-    """A tokenizer's `decode`, without the seconds that it takes to import transformers."""
+    """Rebuild a tokenizer's `decode`, without the seconds that importing transformers takes."""
     if spelling is None:
         return ByteTokenizer().decode
     import tokenizers
@@ -290,7 +293,7 @@ def decoder_of(spelling: dict[str, Any] | None) -> Callable[[np.ndarray], str]:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """`name` is `bytes`, a hub name or a folder."""
+    """Load `bytes`, or the tokenizer in a folder or on the hub."""
     if name == "bytes":
         return ByteTokenizer()
     loaded = _from_pretrained(name)

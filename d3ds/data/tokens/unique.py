@@ -1,4 +1,4 @@
-"""Reading many files into one token file, with each file's documents only once."""
+"""Reads many files for one token file, and leaves out those that are copies of others."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
@@ -17,9 +17,10 @@ from d3ds.errors import D3dsError
 
 
 class UniqueReader(DocumentReader):
-    """Passes over a file whose documents are those of an earlier one.
+    """Skips a file whose documents are those of an earlier one.
 
-    Only a file that begins as an earlier one did is read ahead, to see whether it is a copy.
+    A file is read twice, first to see whether it is a copy, only if it begins as an earlier one
+    did.
     """
 
     def __init__(
@@ -31,7 +32,7 @@ class UniqueReader(DocumentReader):
     ) -> None:
         super().__init__(tokenizer, options, advance, score_field)
         self.digests: list[str] = []
-        """For `Manifest.inputs`."""
+        """Each file's digest goes into `Manifest.inputs`."""
         self.copies: list[DataPath] = []
         self._first_with: dict[str, DataPath] = {}
         self._beginnings: set[str] = set()
@@ -39,7 +40,7 @@ class UniqueReader(DocumentReader):
 
     def read(self, shard: InputFiles) -> Iterator[Document]:
         digests = [""] * len(shard.files)
-        for number, rest in groupby(super().read(shard), lambda document: document.place.file):
+        for number, rest in groupby(super().read(shard), lambda document: document.location.file):
             path, first = shard.files[number], next(rest)
             beginning = _digest([first])
             if beginning in self._beginnings or self._has_token_files:
@@ -59,7 +60,7 @@ class UniqueReader(DocumentReader):
         self.digests += digests
 
     def admits(self, path: DataPath, file: TokenFile) -> bool:
-        """False for a token file that is a copy. Any other counts as read from now on."""
+        """Count a token file as read, or return False if it is a copy of what was read."""
         digests = dict.fromkeys(filter(None, input_digests(file)), path)
         earlier = [self._first_with[digest] for digest in digests if digest in self._first_with]
         if len(earlier) == len(digests):
@@ -75,7 +76,7 @@ class UniqueReader(DocumentReader):
 
 
 def input_digests(file: TokenFile) -> list[str]:
-    """Of each file that it was made from. One that does not record them stands for itself."""
+    """Return the digest of each input file. A file that records none counts as its own input."""
     recorded = file.manifest and file.manifest.inputs
     return recorded or [digest_of([domain.digest for domain in file.domains])]
 

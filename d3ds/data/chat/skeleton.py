@@ -1,8 +1,8 @@
-"""A shortcut that saves the marked render for conversations of plain turns.
+"""A fast path that finds the answers of plain-text conversations with one render, not two.
 
-Most templates write the same text around any contents, given the same roles. So the answers are
-traced once for each sequence of roles, in a conversation of placeholders. Where filling in the
-real contents gives exactly the real text, the spans carry over.
+Most templates write the same text around any contents, given the same roles. So each sequence of
+roles is traced once, with placeholders for contents. If filling in the real contents gives exactly
+the real text, the spans carry over.
 """
 
 import re
@@ -12,7 +12,7 @@ from d3ds.data.chat.conversations import Conversation
 from d3ds.data.chat.template import Span
 
 Roles = tuple[tuple[str, bool], ...]
-"""The role of each turn, and whether it may be trained on."""
+"""Each turn's role, and whether the turn may be trained on."""
 
 _PLACEHOLDER = re.compile(r"d3dsTurn(\d+)x")
 _PLAIN_KEYS = {"role", "content", "weight"}
@@ -20,7 +20,7 @@ _TRIMMED_ROLES = ((), ("assistant",), ("system", "developer", "user", "assistant
 
 
 def plain_roles(chat: Conversation) -> Roles | None:
-    """None if there is more than text in turns, or a turn that templates treat in its own way."""
+    """Return the roles, or None if tools, options, reasoning or an empty turn need tracing."""
     if chat.tools or chat.options:
         return None
     for message in chat.messages:
@@ -38,8 +38,8 @@ def with_placeholders(roles: Roles) -> Conversation:
     return Conversation(messages, [])
 
 
-class Layout:
-    """The text of a conversation of placeholders, cut at the edges of its spans."""
+class Skeleton:
+    """A rendered conversation of placeholders, cut at the edges of its answers."""
 
     def __init__(self, text: str, spans: list[Span]) -> None:
         edges = [0, *(edge for span in spans for edge in span), len(text)]
@@ -47,7 +47,7 @@ class Layout:
         self._formats = [_PLACEHOLDER.sub(r"{\1}", cut) for cut in cuts]
 
     def spans_in(self, text: str, chat: Conversation) -> list[Span] | None:
-        """None if `text` does not follow the layout, with the contents whole or trimmed."""
+        """Return the spans, or None if the contents, whole or trimmed, give another text."""
         for trimmed in _TRIMMED_ROLES:
             contents = [
                 message["content"].strip() if message["role"] in trimmed else message["content"]
