@@ -1,6 +1,5 @@
-"""File operations that leave nothing half-written, whenever the process dies."""
+"""Writes files atomically, locks them, and turns failed reads and writes into messages."""
 
-import codecs
 import errno
 import fcntl
 import json
@@ -40,7 +39,7 @@ def sync_tree(folder: Path) -> None:
 
 
 def partial_name(path: Path) -> Path:
-    """Where `path` is built. The name is fixed, so that a retry overwrites what a crash left."""
+    """Name the temporary file of `path`. A retry overwrites what a crash left under this name."""
     return path.with_name(path.name + PARTIAL)
 
 
@@ -52,7 +51,7 @@ def publish(partial: Path, path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a file to write, which becomes `path` if the block succeeds, and else is removed."""
+    """Yield a temporary path, which becomes `path` if the block succeeds and else is removed."""
     partial = partial_name(path)
     try:
         yield partial
@@ -113,11 +112,12 @@ def lock(path: Path, *, wait: Literal[True]) -> Lock: ...
 @overload
 def lock(path: Path, *, wait: bool, at_once: bool = False) -> Lock | None: ...
 def lock(path: Path, *, wait: bool, at_once: bool = False) -> Lock | None:
-    """Hold `path` until the result is closed or the process dies. None if it is taken.
+    """Hold `path` until the result is closed or the process dies. Return None if it is taken.
 
     A mount without `flock` gets a lease instead: a file that its holder keeps touching. Whether a
     holder on another machine has died shows only after `LEASE_SECONDS`, so it takes that long to
-    return None, unless `at_once` is set.
+    return None, unless `at_once` is set. `filelock.FileLock` would fall back to a marker file,
+    which a node that dies holds for ever.
     """
     with ExitStack() as held:
         file = held.enter_context(path.open("ab"))
@@ -129,8 +129,8 @@ def lock(path: Path, *, wait: bool, at_once: bool = False) -> Lock | None:
         except OSError as error:
             if error.errno not in _NO_FLOCK:
                 raise
-    patience = 0 if at_once else 1.2 * LEASE_SECONDS
-    return _lease(path.with_name(path.name + LEASE), timeout=-1 if wait else patience)
+    seconds = 0 if at_once else 1.2 * LEASE_SECONDS
+    return _lease(path.with_name(path.name + LEASE), timeout=-1 if wait else seconds)
 
 
 def _lease(path: Path, timeout: float) -> Lock | None:
@@ -175,29 +175,18 @@ def check_version(what: object, record: Any, newest: int) -> None:
         )
 
 
-def encoding_of(start: bytes) -> str:
-    """The codec of a text file that begins with `start`; it also drops a byte-order mark."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
-
-
 class Readable(Protocol):
-    """A path, or a URL."""
+    """Both a path and a URL fit this protocol."""
 
     def read_bytes(self) -> bytes: ...
 
 
 def read_text(path: Readable) -> str:
-    """A small file of the user's, however their editor saved it."""
+    """Read a user's small file in UTF-8, UTF-16 or UTF-32, without its byte-order mark."""
     with reading(path):
         content = path.read_bytes()
     try:
-        return content.decode(encoding_of(content))
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise D3dsError(f"{path}, line {line}: this is not UTF-8 text") from error

@@ -1,4 +1,4 @@
-"""Training on a token file in a bucket whose answers take 50 ms, beside the same file on a disk."""
+"""Times training on a token file in a bucket with 50 ms of latency, against the file on a disk."""
 
 import tempfile
 from contextlib import ExitStack
@@ -72,11 +72,11 @@ def run(options: Options) -> list[Figure]:
 
 def _open(load: Workload, path: str, scratch: Path) -> Corpus:
     """All ranks share a cache, as those of a job do."""
-    own = {"train": [SourceConfig(path=path)], "cache": from_all_ranks(scratch)[0] / "cache"}
-    return Corpus(load.job.open_train(load.stage.config.data.model_copy(update=own)))
+    changed = {"train": [SourceConfig(path=path)], "cache": from_all_ranks(scratch)[0] / "cache"}
+    return Corpus(load.job.open_train(load.stage.config.data.model_copy(update=changed)))
 
 
 def _train(load: Workload, corpus: Corpus, steps: int, seed: int) -> float:
-    """The seconds of one window. It begins with nothing fetched, and leaves nothing under way."""
+    """Time one window, which begins with nothing fetched and leaves nothing under way."""
     scheduler = load.train(steps, seed, dataset=corpus, policy="shuffle")
     return max(from_all_ranks(scheduler._planner.stopwatch.seconds["all"]))

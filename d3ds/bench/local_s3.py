@@ -1,4 +1,4 @@
-"""A real S3 server on the loopback address, behind a relay that can delay its answers."""
+"""Runs a real S3 server on the loopback address, behind a relay that can delay its answers."""
 
 import os
 import secrets
@@ -16,6 +16,8 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+
+import fsspec
 
 from d3ds.data.remote.access import forget_connections
 from d3ds.errors import D3dsError
@@ -41,7 +43,7 @@ class Relay(socketserver.ThreadingTCPServer):
     def __init__(self, target: int) -> None:
         super().__init__((_HOST, 0), socketserver.BaseRequestHandler)
         self.delay = 0.0
-        """Seconds added to each request."""
+        """Each request is held back for this many seconds."""
         self.bytes_fetched = 0
         self.port, self._target, self._lock = self.server_address[1], target, threading.Lock()
 
@@ -72,7 +74,7 @@ class Relay(socketserver.ThreadingTCPServer):
 
 
 class LocalS3:
-    """minio, with its files in `folder`. It can be stopped, and started again on the same port."""
+    """Runs minio on `folder`. It can be stopped, and started again on the same port."""
 
     def __init__(self, folder: Path, relay: type[Relay]) -> None:
         self._folder, self._port = folder, free_port()
@@ -104,14 +106,14 @@ class LocalS3:
             self._process.wait()
 
     def uploader(self) -> Any:
-        """A file system that goes round the relay."""
+        """Return a file system that bypasses the relay."""
         import s3fs
 
         keys = {"key": self.key, "secret": self.secret, "anon": False, "skip_instance_cache": True}
         return s3fs.S3FileSystem(endpoint_url=f"http://{_HOST}:{self._port}", **keys)
 
     def environment(self) -> dict[str, str]:
-        """What leads a client through the relay, and to no other place or keys."""
+        """Return the variables that send a client through the relay, and hide all other keys."""
         return {
             "AWS_ENDPOINT_URL_S3": f"http://{_HOST}:{self.relay.port}",
             "AWS_ENDPOINT_URL": f"http://{_HOST}:{self.relay.port}",
@@ -151,9 +153,7 @@ def local_s3(folder: Path, relay: type[Relay] = Relay) -> Iterator[LocalS3]:
 
 @contextmanager
 def client_settings(environment: dict[str, str]) -> Iterator[None]:
-    """Inside, `s3://` leads where `environment` says, whatever the user's own settings are."""
-    import fsspec
-
+    """Point `s3://` where `environment` says, whatever the user's own settings are."""
     with patch.dict(os.environ, environment), patch.dict(fsspec.config.conf, s3={}):
         for name in ("AWS_PROFILE", "AWS_DEFAULT_PROFILE"):
             os.environ.pop(name, None)

@@ -1,4 +1,4 @@
-"""Preparing data against the tokenizer's own speed, its memory, and opening a huge corpus."""
+"""Measures the speed and memory of preparing data, and the time to open a huge corpus."""
 
 import json
 import sysconfig
@@ -28,11 +28,11 @@ _TOKENIZER = "openai-community/gpt2"
 
 
 def run(options: Options) -> list[Figure]:
-    """The text is Python's own library."""
+    """Use Python's standard library as the text."""
     megabytes, rounds, samples = (0.05, 1, 10**4) if options.quick else (4, 7, 10**9)
     ours, texts = load_tokenizer(_TOKENIZER), _library_text(megabytes)
     documents = [{"text": text} for text in texts]
-    encode_batch = _theirs(ours).backend_tokenizer.encode_batch
+    encode_batch = _hf_tokenizer(ours).backend_tokenizer.encode_batch
     with tempfile.TemporaryDirectory() as scratch:
         small = _written(Path(scratch, "small.jsonl"), documents)
         large = _written(Path(scratch, "large.jsonl"), documents * 10)
@@ -44,7 +44,7 @@ def run(options: Options) -> list[Figure]:
         ]
 
 
-def _theirs(ours: Tokenizer) -> Any:
+def _hf_tokenizer(ours: Tokenizer) -> Any:
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(ours.name, chat_template=ours.chat_template)
@@ -52,7 +52,7 @@ def _theirs(ours: Tokenizer) -> Any:
 
 def _conversations(path: Path, texts: list[str], ours: Tokenizer, rounds: int) -> list[Figure]:
     pairs = [{"prompt": text[:300], "completion": text[300:1000]} for text in texts] * 4
-    chats, theirs = [conversation_of(pair).messages for pair in pairs], _theirs(ours)
+    chats, theirs = [conversation_of(pair).messages for pair in pairs], _hf_tokenizer(ours)
     rendered = theirs.apply_chat_template(chats, tokenize=False)
     return _throughput(
         "conversations",
@@ -85,7 +85,7 @@ def _prepare_file(path: Path, tokenizer: Tokenizer) -> None:
 def _throughput(
     kind: str, path: Path, ours: Tokenizer, rounds: int, **baselines: Callable[[], object]
 ) -> list[Figure]:
-    """From a file to a flushed token file, in turns with single calls on data in memory."""
+    """Time `prepare` up to a flushed token file, in turns with baselines on data in memory."""
     seconds = in_turns({"ours": lambda: _prepare_file(path, ours), **baselines}, rounds)
     return [
         figure(f"{kind}: throughput over {name}'s", seconds[name] / seconds["ours"])
@@ -121,7 +121,7 @@ def _opening(folder: Path, samples: int, seq_len: int = 2048) -> list[Figure]:
 
 
 def write_sparse_tokens(prefix: Path, tokens: int, document_tokens: int = 2**22) -> None:
-    """A Megatron pair of any size whose tokens are all 0, and take no room on the disk."""
+    """Write a Megatron pair of any size, whose tokens are all 0 and take no room on the disk."""
     lengths = np.diff(np.append(np.arange(0, tokens, document_tokens), tokens))
     write_index(member(prefix, ".idx"), np.dtype("<u2"), len(lengths), lambda: [lengths])
     with member(prefix, ".bin").open("wb") as file:

@@ -1,4 +1,4 @@
-"""The `data:` section."""
+"""Defines the `data:` section."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -28,13 +28,13 @@ class SourceConfig(Section):
     domain_field: str | None = None
     """A field, such as `meta.pile_set_name`, whose values split this entry into sources."""
     config: str | None = None
-    """Of a Hugging Face dataset: which of its configs, such as `sample-10BT`."""
+    """The config of a Hugging Face dataset, such as `sample-10BT`."""
     split: str | None = None
-    """Of a Hugging Face dataset. Default: its only one or, in `data.train`, `train`."""
+    """The split of a Hugging Face dataset. Default: its only one or, in `data.train`, `train`."""
     revision: str | None = None
-    """Of a dataset on the hub: a branch, tag or commit."""
+    """The branch, tag or commit of a dataset on the hub."""
     dtype: Literal["uint8", "uint16", "uint32", "uint64"] | None = None
-    """Of the ids in a token file with no header or index. Default: told from its first 64 KiB."""
+    """The type of the ids in a bare token file. Default: told from its first 64 KiB."""
 
     @model_validator(mode="before")
     @classmethod

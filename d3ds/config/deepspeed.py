@@ -1,4 +1,4 @@
-"""DeepSpeed's JSON settings that d3ds would get wrong. Known without importing DeepSpeed."""
+"""Refuses the DeepSpeed settings that d3ds would get wrong, without importing DeepSpeed."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -38,14 +38,14 @@ _UNSUPPORTED: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 def lookup(settings: Any, key: str) -> Any:
-    """The value at a dotted key, or None."""
+    """Return the value at a dotted key, or None."""
     for part in key.split("."):
         settings = settings.get(part) if isinstance(settings, Mapping) else None
     return settings
 
 
 def unquoted(value: Any) -> Any:
-    """The boolean or number that a text such as "false" or "1e-3" spells; else `value` itself."""
+    """Convert a text such as "false" or "1e-3" to its boolean or number, and leave all else."""
     if not isinstance(value, str):
         return value
     text = value.strip().lower()

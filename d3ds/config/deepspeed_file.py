@@ -1,7 +1,8 @@
-"""Reading a user's DeepSpeed JSON, and bringing it into one spelling.
+"""Reads, checks and normalises a user's DeepSpeed JSON.
 
-DeepSpeed reads the text "false" as false in some keys and as true in others, and knows older
-names for some. All code after this module sees real booleans and numbers, under today's names.
+DeepSpeed's own config classes cannot do this. They read the text "false" as false in some keys and
+as true in others, pass over a misspelt section, and take no "auto". All code after this module sees
+real booleans and numbers, under the keys' current names.
 """
 
 import json
@@ -42,15 +43,15 @@ _SWITCHES = (
     "enabled",
 )
 _POSITIVE = ("gradient_accumulation_steps", "gradient_predivide_factor", "steps_per_print")
-_CHECKED_LATER = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping")
-_NUMBERS = (*_CHECKED_LATER, "optimizer.params.lr", "optimizer.params.weight_decay")
+_ALSO_IN_TRAIN = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping")
+_NUMBERS = (*_ALSO_IN_TRAIN, "optimizer.params.lr", "optimizer.params.weight_decay")
 _COUNTS = ("train_", "gradient_accumulation_steps", "steps_per_print", "zero_optimization.")
-"""Keys that begin so may be written as `2.0` or `5e8`."""
+"""The integers under keys with these prefixes may be written as `2.0` or `5e8`."""
 
 
 @dataclass
 class DeepSpeedFile:
-    """The `deepspeed` key of a config, read: a preset, or a checked file."""
+    """Holds the settings that a config's `deepspeed` key names: a preset, or a checked file."""
 
     name: str
     settings: dict[str, Any] = field(default_factory=dict)
@@ -70,11 +71,11 @@ class DeepSpeedFile:
         file._check_sections()
         file._rename_old_keys()
         file._check_contents()
-        file._refuse_idle_keys()
+        file._refuse_ignored_keys()
         return file
 
     def _typed(self, value: Any, key: str) -> Any:
-        """`value`, with each boolean or number that stands in quotes taken out of them."""
+        """Convert the quoted booleans and numbers in `value`, and check the types of known keys."""
         if isinstance(value, dict) and not key.endswith("enabled"):
             prefix = f"{key}." if key else ""
             return {name: self._typed(inner, prefix + name) for name, inner in value.items()}
@@ -104,8 +105,8 @@ class DeepSpeedFile:
         return typed
 
     def _check_sections(self) -> None:
-        settings, known = self.settings, [*_SECTIONS, *_POSITIVE, *_CHECKED_LATER]
-        for key in sorted(settings.keys() - set(known)):  # DeepSpeed would ignore a slip
+        settings, known = self.settings, [*_SECTIONS, *_POSITIVE, *_ALSO_IN_TRAIN]
+        for key in sorted(settings.keys() - set(known)):  # DeepSpeed would ignore a typo
             for meant in get_close_matches(key.strip().lower(), known, n=1, cutoff=0.88):
                 raise self._error(f"{key}: unknown key; did you mean '{meant}'?")
         if isinstance(is_on := settings.get("zero_optimization"), bool):  # before there were stages
@@ -148,8 +149,8 @@ class DeepSpeedFile:
             if lookup(settings, f"{logger}.enabled"):
                 require(logger, f"{self.name}: {logger}.enabled")
 
-    def _refuse_idle_keys(self) -> None:
-        """With any of these, the run would not train as the file seems to say."""
+    def _refuse_ignored_keys(self) -> None:
+        """Refuse keys that DeepSpeed would ignore, so that the run trains as the file says."""
         settings = self.settings
         for section in ("optimizer", "scheduler"):
             for key in sorted(settings.get(section, {}).keys() - _IN_A_SECTION):

@@ -1,4 +1,4 @@
-"""Reading a JSON file of settings: DeepSpeed's config, or the weights of sources."""
+"""Reads a JSON file of settings: DeepSpeed's config, or the weights of sources."""
 
 import json
 import re
@@ -6,14 +6,14 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
-from d3ds.config.limits import Limits, too_deep
+from d3ds.config.limits import MAX_DEPTH, Limits, is_deeper_than, too_deep
 from d3ds.errors import D3dsError
 
 _COMMENT_KEY = re.compile(r"_|#|//|comment$")  # JSON has no comments, so people use such keys
 
 
 def read_json_settings(path: Path, limits: Limits) -> Any:
-    """Refuses a key that is given two values, of which `json` would keep the last."""
+    """Parse the file. A key with two values is refused, where `json` would keep the last."""
 
     def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         last = dict(pairs)
@@ -33,11 +33,8 @@ def read_json_settings(path: Path, limits: Limits) -> Any:
         raise too_deep(str(path)) from None
     except ValueError:  # Python's limit on the digits of an integer
         raise D3dsError(f"{path}: a number has too many digits") from None
-    level, values, depth = [content], 0, 0
-    while level:
-        values += len(level)
-        limits.check(str(path), values=values, depth=depth)
-        level, depth = [inner for value in level for inner in _inside(value)], depth + 1
+    if is_deeper_than(content, MAX_DEPTH):
+        raise too_deep(str(path))
     return content
 
 
@@ -50,9 +47,3 @@ def _syntax_error(path: Path, error: json.JSONDecodeError) -> D3dsError:
         f"{path}, line {error.lineno}: {error.msg}, at {where}. "
         "JSON allows no comments, and no comma after the last entry."
     )
-
-
-def _inside(value: Any) -> list[Any]:
-    if isinstance(value, dict):
-        return [*value, *value.values()]
-    return value if isinstance(value, list) else []

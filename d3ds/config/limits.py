@@ -1,7 +1,8 @@
-"""How large a settings file may be, so that a wrong or hostile one is refused at once."""
+"""Limits the size of a settings file, so that a wrong or hostile one is refused at once."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from d3ds.errors import D3dsError
 from d3ds.files import read_text
@@ -11,7 +12,7 @@ MAX_DEPTH = 32
 
 @dataclass(frozen=True)
 class Limits:
-    """The most that a file may hold. What a YAML alias stands for counts at each use."""
+    """A file may hold this much. The target of a YAML alias counts at each use."""
 
     megabytes: int
     values: int
@@ -37,8 +38,19 @@ class Limits:
 
 CONFIG = Limits(megabytes=2, values=100_000)
 RECORD = Limits(megabytes=64, values=5_000_000)
-"""For the files that d3ds writes too: a run's config.yaml, with every default, and weights."""
+"""d3ds itself writes larger files: a run's config.yaml with every default, and weights."""
 
 
 def too_deep(origin: str) -> D3dsError:
     return D3dsError(f"{origin}: nested deeper than the limit of {MAX_DEPTH} levels")
+
+
+def is_deeper_than(value: Any, levels: int) -> bool:
+    """Whether lists and dicts are nested more than `levels` deep. It needs no recursion."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(levels):
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for items in children for child in items if isinstance(child, (dict, list))]
+        if not level:
+            return False
+    return True

@@ -1,4 +1,4 @@
-"""Reading a config file, with `--set` overrides, and writing it back resolved."""
+"""Reads a config file with its `--set` overrides, and writes it back resolved."""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ def load_config(path: Path, overrides: Iterable[str] = ()) -> RunConfig:
 
 
 def load_to_train(path: Path, overrides: Sequence[str]) -> RunConfig:
-    """For a command that will write to the config's `output`."""
+    """Load the config for a command that will write to its `output`."""
     config = load_config(path, overrides)
     check_destination(path, overrides, config)
     return config
@@ -30,7 +30,7 @@ def load_to_train(path: Path, overrides: Sequence[str]) -> RunConfig:
 
 def check_destination(path: Path, overrides: Sequence[str], config: RunConfig) -> None:
     """Refuse the config of a run that was copied or moved, whose `output` is its old folder."""
-    path = _located(path)
+    path = _expanded(path)
     folder = path.resolve().parent
     if folder == config.output.resolve() or any(_split(o)[0] == ["output"] for o in overrides):
         return
@@ -46,7 +46,7 @@ def check_destination(path: Path, overrides: Sequence[str], config: RunConfig) -
 
 
 def read_values(path: Path, overrides: Iterable[str]) -> dict[str, Any]:
-    path = _located(path)
+    path = _expanded(path)
     limits = RECORD if (path.parent / RUN_RECORD).exists() else CONFIG
     values = parse_yaml(limits.read(path), str(path), RunConfig, limits=limits)
     if not isinstance(values, dict):
@@ -73,25 +73,25 @@ def apply_override(
     if "=" not in override or not all(path):
         raise D3dsError(f"{origin}: write it as section.key=value")
     CONFIG.check(origin, depth=len(path))
-    place: Any = values
-    keys = []  # the path without its places in lists
+    node: Any = values
+    keys = []  # the path without its list indices
     for depth, part in enumerate(path):
         number = int(part) if part.isdecimal() and len(part) < 20 else None
-        if isinstance(place, list) and number is not None and number < len(place):
+        if isinstance(node, list) and number is not None and number < len(node):
             index: int | str = number
-        elif isinstance(place, dict):
-            index = number if number is not None and number in place else part  # as in mix.at
+        elif isinstance(node, dict):
+            index = number if number is not None and number in node else part  # as in mix.at
             keys.append(part)
         else:
             raise D3dsError(f"{origin}: {'.'.join(path[:depth])} has no entry '{part}'")
         if depth == len(path) - 1:
-            place[index] = parse_yaml(text, origin, schema, keys)
-        elif isinstance(place, dict) and place.get(index) is None:
-            place[index] = {}
-        elif isinstance(place[index], dict | list):  # the caller may hold it too
-            place[index] = place[index].copy()
-        parent, place = place, place[index]
-    if len(path) > 1 and path[-2] in ("train", "batch_ramp") and path[-1] in LENGTH_KEYS and place:
+            node[index] = parse_yaml(text, origin, schema, keys)
+        elif isinstance(node, dict) and node.get(index) is None:
+            node[index] = {}
+        elif isinstance(node[index], dict | list):  # the caller may hold it too
+            node[index] = node[index].copy()
+        parent, node = node, node[index]
+    if len(path) > 1 and path[-2] in ("train", "batch_ramp") and path[-1] in LENGTH_KEYS and node:
         for other in set(LENGTH_KEYS) - {path[-1]}:
             parent.pop(other, None)
 
@@ -101,6 +101,6 @@ def _split(override: str) -> tuple[list[str], str]:
     return key.strip().replace("[", ".").replace("]", "").split("."), text
 
 
-def _located(path: Path) -> Path:
-    """The deepspeed launcher passes a `~` on as it is."""
+def _expanded(path: Path) -> Path:
+    """Expand `~`, which the deepspeed launcher passes on as it is."""
     return path if path.exists() else local_path(path, "CONFIG")

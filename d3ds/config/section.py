@@ -1,4 +1,4 @@
-"""What all sections of a config share: strict keys, and errors that name the key."""
+"""Defines the base of a config's sections, which has strict keys and errors that name the key."""
 
 import difflib
 import os
@@ -27,7 +27,7 @@ _BRIEF.maxstring = 100
 
 
 def expand_home(path: Any) -> Any:
-    """`~` as a shell reads it. What is no path passes through, for validation to name."""
+    """Expand `~` as a shell does. Any other type passes through, for pydantic to refuse."""
     if not isinstance(path, str | Path):
         return path
     text = str(path)
@@ -39,14 +39,14 @@ def expand_home(path: Any) -> Any:
 
 
 def expand_local(path: Any) -> Any:
-    """`expand_home` for a path that must be local. The error does not repeat a URL."""
+    """Expand `~` in a path that must be local. The error does not repeat a URL."""
     if isinstance(path, str | Path) and is_url(str(path)):
         raise ValueError("this must be on a disk, not at a URL. Give a local path")
     return expand_home(path)
 
 
 def local_path(path: str | os.PathLike[str], name: str) -> Path:
-    """`expand_local` for the argument `name` of a function or a command."""
+    """Expand a local path that a function or a command got as its argument `name`."""
     try:
         return Path(expand_local(os.fspath(path)))
     except ValueError as error:
@@ -57,7 +57,7 @@ NameOrPath = Annotated[str, BeforeValidator(expand_local)]
 
 
 class Section(BaseModel):
-    """Part of a config. It refuses unknown keys. A key of the type Path takes `~`, and no URL."""
+    """A section refuses unknown keys. Its keys of the type Path take `~`, and no URL."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
@@ -78,7 +78,7 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _truth_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+    def _refuse_boolean_as_number(cls, value: Any, info: ValidationInfo) -> Any:
         """YAML reads `yes` and `off` as booleans, which would pass for 1 and 0."""
         if isinstance(value, bool) and re.search(
             r"\b(int|float)\b", str(cls.model_fields[str(info.field_name)].annotation)
@@ -113,7 +113,7 @@ def unknown_key_hint(key: str, known: list[str]) -> str:
 
 
 def describe_error(errors: ValidationError) -> str:
-    """The first, after its key."""
+    """Describe the first error, as `key: problem`."""
     error = errors.errors()[0]
     # Pydantic puts the name of a union's branch in the path, as in `dict[str,float]`.
     path = [part for part in error["loc"] if "[" not in str(part)]

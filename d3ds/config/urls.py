@@ -1,4 +1,4 @@
-"""Telling a URL from a path, and refusing one that holds a secret."""
+"""Tells a URL from a path, and refuses one that holds a secret."""
 
 import re
 from collections.abc import Mapping
@@ -19,13 +19,13 @@ NO_SECRETS = (
 
 
 def scheme_of(text: str) -> str | None:
-    """`s3` for `s3://bucket/key`, and None for a path on a disk."""
+    """Return `s3` for `s3://bucket/key`, and None for a path on a disk."""
     match = _SCHEME.match(text)
     return match[0].removesuffix("://").lower() if match else None
 
 
 def is_url(text: str) -> bool:
-    """Also after it has been through `Path`, unless there is a folder with the scheme's name."""
+    """Whether `text` is a URL, even one that `Path` has cut to `s3:/b` and no folder matches."""
     as_path = _URL_AS_PATH.match(text)
     return "://" in text or (as_path is not None and not Path(as_path[1]).is_dir())
 
@@ -38,7 +38,7 @@ def has_secret(text: str) -> bool:
 
 
 def before_url(text: str) -> str:
-    """For quoting text that is not parsed, where the end of a URL cannot be told."""
+    """Cut unparsed text at its first URL for a message, since the URL's end cannot be told."""
     return re.sub(r"://.*", "://...", text, flags=re.DOTALL)
 
 

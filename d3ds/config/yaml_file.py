@@ -1,8 +1,9 @@
-"""YAML as people mean it, where YAML 1.1 reads something else.
+"""Reads and writes YAML with PyYAML, without the surprises of YAML 1.1.
 
 `3e-4` is a number, `0100` is a hundred, and `1:30` and `2024-01-01` are text. Where the schema
 wants text, as for a name or a path, `no`, `007` and `1.10` stay as they were typed. A key given
-twice is a mistake.
+twice is an error. A parser of YAML 1.2 would not do: it too reads the name `007` as 7, and it reads
+`use_cache: no` as a text, which is true.
 """
 
 import re
@@ -13,7 +14,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 from pydantic import BaseModel
 
-from d3ds.config.limits import CONFIG, Limits
+from d3ds.config.limits import CONFIG, Limits, too_deep
 from d3ds.config.urls import NO_SECRETS, before_url, has_secret
 from d3ds.errors import D3dsError
 
@@ -25,7 +26,7 @@ _NUMBERS = {
 }
 _ODD_SPACE = re.compile(r"(^ *|[:,-])[\xa0\u2000-\u200b\u202f\u3000]")
 _KEY = object()
-"""As the last of a path of keys: the keys of that mapping, rather than one of its values."""
+"""At the end of a path of keys, this stands for the mapping's keys rather than a value."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -44,18 +45,10 @@ class _Loader(yaml.SafeLoader):
     def __init__(self, text: str, origin: str, schema: Any, limits: Limits) -> None:
         super().__init__(text)
         self._origin, self._schema, self._limits = origin, schema, limits
-        self._parsed = self._depth = self._copied = self._characters = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self._limits.check(self._origin, values=self._parsed, depth=self._depth)
-        self._parsed += 1
-        self._depth += 1
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        return node
+        self._copied = self._characters = 0
 
     def typed(self, node: yaml.Node, keys: tuple[Any, ...], depth: int) -> yaml.Node:
-        """A copy with its aliases written out, and text marked as such."""
+        """Copy the node with its aliases expanded, and tag the scalars that must be text."""
         self._copied += 1
         self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
         self._limits.check(self._origin, size=self._characters, values=self._copied, depth=depth)
@@ -101,26 +94,16 @@ for _side in (_Loader, _Dumper):
 def parse_yaml(
     text: str, origin: str, schema: Any = Any, keys: Sequence[str] = (), limits: Limits = CONFIG
 ) -> Any:
-    """`text` holds what a `schema` has under `keys`. Errors call it `origin`."""
+    """Parse `text` as the value that `schema` has under `keys`. Errors call it `origin`."""
     limits.check(origin, size=len(text))
     try:
         loader = _Loader(text, origin, schema, limits)
         root = loader.get_single_node()
         return root and loader.construct_document(loader.typed(root, tuple(keys), len(keys)))
+    except RecursionError:
+        raise too_deep(origin) from None
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        for number, own in enumerate(text.splitlines()[: mark.line + 1] if mark else (), 1):
-            if _ODD_SPACE.search(own.partition("#")[0]):  # the parser fails only on a later line
-                raise D3dsError(
-                    f"{origin}, line {number}: YAML needs plain spaces, and {_quoted(own)} has "
-                    "another kind, as text from a web page does. Type it again."
-                ) from None
-        line = f", line {mark.line + 1}" if mark else ""
-        faulty = "".join(text.splitlines()[mark.line : mark.line + 1]) if mark else ""
-        if has_secret(faulty.partition(" #")[0]):  # as in `[...]`, where YAML stops at a `?`
-            raise D3dsError(f"{origin}{line}: {NO_SECRETS}") from None
-        shown = f", in {_quoted(faulty)}" if faulty else ""
-        raise D3dsError(f"{origin}{line}: {error.problem}{shown}") from None
+        raise D3dsError(origin + _describe(error, text)) from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # as `!!bool 5`
         raise D3dsError(f"{origin}: this is not YAML ({str(error).splitlines()[0]})") from None
 
@@ -129,8 +112,17 @@ def dump_yaml(values: Any) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False)
 
 
-def _quoted(line: str) -> str:
-    return repr(before_url(line)[:80])  # repr shows a tab or an odd space
+def _describe(error: yaml.MarkedYAMLError, text: str) -> str:
+    """Name and quote the faulty line. `repr` shows a tab or a no-break space in it."""
+    lines = [*text.splitlines(), ""][: error.problem_mark.line + 1 if error.problem_mark else 1]
+    number, problem = len(lines), error.problem
+    # The parser fails only below a no-break space, as text from a web page has.
+    if odd := [n for n, line in enumerate(lines, 1) if _ODD_SPACE.search(line.partition("#")[0])]:
+        number, problem = odd[0], "YAML needs plain spaces, and here is another kind"
+    line = lines[number - 1]
+    if has_secret(line.partition(" #")[0]):  # as in `[...]`, where YAML stops at a `?`
+        return f", line {number}: {NO_SECRETS}"
+    return f", line {number}: {problem}" + (f", in {before_url(line)[:80]!r}" if line else "")
 
 
 def _wants_text(kind: Any, keys: tuple[Any, ...]) -> bool:

@@ -28,7 +28,7 @@ from tests.support.runs import write_config, write_records
 )
 def test_a_no_break_space_is_found_on_its_own_line(tmp_path, text):
     (path := tmp_path / "my.yaml").write_text(text)
-    with pytest.raises(D3dsError, match=r"line 2: YAML needs plain spaces, and .*\\xa0"):
+    with pytest.raises(D3dsError, match=r"line 2: YAML needs plain spaces, .*\\xa0"):
         load_config(path)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from backports import zstd
 
-from d3ds.data.readers import Reader, streams
+from d3ds.data.readers import Reader
 from d3ds.data.readers.records import ReadOptions
 from d3ds.errors import D3dsError
 
@@ -59,17 +59,26 @@ def test_a_cut_inside_a_stream_and_trailing_junk_are_refused(suffix):
 @pytest.mark.parametrize("block", [1, 7, 2**16])
 @pytest.mark.parametrize("suffix", COMPRESSIONS)
 def test_all_streams_are_read_through_any_buffer(suffix, block, monkeypatch):
-    monkeypatch.setattr(streams, "_BLOCK_BYTES", block)
+    monkeypatch.setattr("_compression.BUFFER_SIZE", block)
     pieces = [b"", LINES[0][:3], LINES[0][3:], b"", *LINES[1:]]
-    assert read(suffix, b"".join(map(COMPRESSIONS[suffix], pieces)) + bytes(4)) == RECORDS
+    assert read(suffix, b"".join(map(COMPRESSIONS[suffix], pieces))) == RECORDS
+
+
+@pytest.mark.parametrize("suffix", COMPRESSIONS)
+def test_streams_of_any_length_and_ratio_are_read_whole(suffix):
+    generator = random.Random(0)
+    texts = [generator.randbytes(2**size).hex() * 2 ** (17 - size) for size in range(0, 18, 2)]
+    texts += [generator.randbytes(generator.randrange(1, 9000)).hex() for _ in range(40)]
+    records = [{"text": text} for text in texts]
+    streams = (COMPRESSIONS[suffix](json.dumps(record).encode() + b"\n") for record in records)
+    assert read(suffix, b"".join(streams)) == records
 
 
 @pytest.mark.parametrize("suffix", COMPRESSIONS)
 def test_a_stream_turned_to_zeros_is_refused(suffix):
     first, second, third, _ = map(COMPRESSIONS[suffix], LINES)
-    assert read(suffix, first + bytes(8) + second) == RECORDS[:2]  # too few to have been a stream
     for rest in (b"", third):
-        with pytest.raises(D3dsError, match="zero bytes in place of a compressed stream"):
+        with pytest.raises(D3dsError, match="damaged or cut short"):
             read(suffix, first + bytes(len(second)) + rest)
 
 

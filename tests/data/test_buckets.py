@@ -180,6 +180,7 @@ def test_only_the_samples_are_fetched_into_a_bounded_cache(
     server, write, parts, upload, monkeypatch
 ):
     monkeypatch.setattr(ranges, "CACHE_BYTES", 2**20)
+    ranges.ranges.reset()
     monkeypatch.setattr(prefetch, "SAMPLES_AHEAD", 16)
     path, tokens = random_tokens(write, "set/a.npy", 2**23)
     there, before = upload(path.parent), server.relay.bytes_fetched
@@ -192,7 +193,7 @@ def test_only_the_samples_are_fetched_into_a_bounded_cache(
     found, _, _ = read_targets(corpus, ids)
     np.testing.assert_equal(found, tokens.reshape(-1, 4096)[ids].ravel())
     assert 1 < (server.relay.bytes_fetched - before) / (2 * found.size) < 1.15
-    assert 2**19 < ranges.ranges.held_bytes <= 2**20
+    assert 2**19 < ranges.ranges.fetches.currsize <= 2**20
 
 
 def test_samples_are_asked_for_before_they_are_needed(write, parts, upload, monkeypatch):

@@ -202,6 +202,7 @@ def test_a_broken_file_is_never_skipped(write, name, content, message):
         ("a.txt", "// exported\n" + LINES, "line 1: this is not valid JSON"),
         ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "NUL bytes"),
         ("a.txt", "line\n" * 2**14 + "\0" * 9, "line 16385: it has NUL bytes"),
+        ("a.ds", struct.pack("<5I", 40, 1101, 1, 994, 50256), "only from .bin and .npy"),
         ("a.ds", struct.pack("<5H", 40, 1101, 1, 994, 50256), "only from .bin and .npy"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",

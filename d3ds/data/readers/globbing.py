@@ -1,7 +1,7 @@
-"""The paths that a glob or a folder stands for, by the same rules on a disk and on a server.
+"""Expands a glob or a folder, by the same rules on a disk and on a server.
 
-`glob.glob` and fsspec's `glob` take a folder that they cannot list for an empty one, and the first
-goes round a loop of links. Here the former is an error, and each link's target is entered once.
+`glob.glob` and fsspec's `glob` take a folder that they cannot list for an empty one, which loses
+data in silence. Here that is an error. Each link's target is entered once, so a loop of links ends.
 """
 
 import glob
@@ -12,16 +12,16 @@ from pathlib import Path
 
 from d3ds.console import log
 from d3ds.data.readers.ignored_files import is_backup_folder, is_visible
-from d3ds.data.remote.url import DataPath, Url, side_by_side
+from d3ds.data.remote.url import DataPath, Url, map_concurrently
 
 
 def matching(pattern: DataPath) -> list[DataPath]:
-    """Files and folders, in the order of their paths. Only folders on the way are listed."""
+    """Return the matching files and folders, sorted. Only the folders on the way are listed."""
     if isinstance(pattern, Path):
         return _below(Path(), pattern.parts)
-    spelt = str(pattern).split("/")
-    top = spelt[:3] + list(takewhile(lambda part: not glob.has_magic(part), spelt[3:]))
-    return _below(Url("/".join(top)), pattern.parts[len(top) :]) if top != spelt else []
+    written = str(pattern).split("/")
+    top = written[:3] + list(takewhile(lambda part: not glob.has_magic(part), written[3:]))
+    return _below(Url("/".join(top)), pattern.parts[len(top) :]) if top != written else []
 
 
 def files_under(folder: DataPath) -> list[DataPath]:
@@ -43,7 +43,7 @@ def _below(top: DataPath, parts: Sequence[str]) -> list[DataPath]:
 
 
 def _with_folders_below(level: list[DataPath]) -> list[DataPath]:
-    """One level at a time, so that a server lists its folders side by side."""
+    """Walk the tree breadth first, so that a server lists the folders of a level concurrently."""
     found: list[DataPath] = []
     first_link_to: dict[DataPath, DataPath] = {}
     while level:
@@ -58,19 +58,19 @@ def _with_folders_below(level: list[DataPath]) -> list[DataPath]:
 
 
 def _children(folders: list[DataPath], part: str) -> list[DataPath]:
-    """A wildcard passes over hidden names, and over stray folders."""
-    listings = side_by_side(lambda folder: sorted(folder.iterdir(), key=str), folders)
+    """Return the entries that match `part`. A wildcard skips hidden names and ignored folders."""
+    listings = map_concurrently(lambda folder: sorted(folder.iterdir(), key=str), folders)
     found = [path for listing in listings for path in listing if fnmatchcase(path.name, part)]
     if found and str(found[0]).startswith(("http://", "https://")):  # an index page has only names
-        side_by_side(lambda url: url.exists(), found)
+        map_concurrently(lambda url: url.exists(), found)
     if not glob.has_magic(part):
         return found
     visible = (path for path in found if is_visible(path.name) or part.startswith("."))
-    return [path for path in visible if not (path.is_dir() and _is_stray(path))]
+    return [path for path in visible if not (path.is_dir() and _is_ignored(path))]
 
 
-def _is_stray(folder: DataPath) -> bool:
-    """A backup, or a link upwards, which would bring in all that lies beside the data."""
+def _is_ignored(folder: DataPath) -> bool:
+    """Whether the folder is a backup, or a link upwards that would add all beside the data."""
     if isinstance(folder, Path) and folder.is_symlink():
         above = (parent.resolve() for parent in folder.absolute().parents)
         if any(parent.is_relative_to(folder.resolve()) for parent in above):

@@ -1,4 +1,4 @@
-"""The files of a Hugging Face dataset: one on the hub or in a folder, or one from `save_to_disk`.
+"""Finds the files of a Hugging Face dataset: on the hub, in a folder, or from `save_to_disk`.
 
 `datasets` says which files a config, split and revision stand for. d3ds reads those as it reads any
 others, so they are streamed, shared among ranks, and give the same tokens as copies of them would.
@@ -13,7 +13,7 @@ from typing import Any
 from d3ds.config.data import SourceConfig
 from d3ds.config.section import unknown_key_hint
 from d3ds.console import log
-from d3ds.data.readers import RECORD_SUFFIXES, suffix_of
+from d3ds.data.readers.suffixes import RECORD_SUFFIXES, suffix_of
 from d3ds.data.remote.url import DataPath, Url, located
 from d3ds.errors import D3dsError
 from d3ds.extras import require
@@ -22,11 +22,11 @@ from d3ds.files import read_text
 _STATE, _SPLITS = "state.json", "dataset_dict.json"
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*")
 _FILE_SUFFIX = re.compile(r"\.[a-z][a-z0-9]{1,8}")
-_OF_ANY_CONFIG = ("name", "version", "data_dir", "data_files", "description", "features")
+_COMMON_OPTIONS = ("name", "version", "data_dir", "data_files", "description", "features")
 
 
 def is_saved(path: DataPath) -> bool:
-    """Whether it is a folder that `save_to_disk` wrote."""
+    """Whether `path` is a folder that `save_to_disk` wrote."""
     if not path.is_dir():
         return False
     if isinstance(path, Url):
@@ -36,14 +36,14 @@ def is_saved(path: DataPath) -> bool:
 
 
 def is_hub_name(text: str) -> bool:
-    """`owner/name`, unless it is more likely a mistyped path."""
+    """Whether `text` has the form `owner/name`, and is not more likely a mistyped path."""
     if not _HUB_NAME.fullmatch(text):
         return False
     return not Path(text).parent.exists() and not _FILE_SUFFIX.fullmatch(Path(text).suffix)
 
 
 def saved_files(folder: DataPath, source: SourceConfig, default: str | None) -> list[DataPath]:
-    """In the order of the rows. The folder may hold other Arrow files, such as those of `map`."""
+    """Return a saved dataset's files in row order, without the caches that `map` leaves there."""
     if source.config or source.revision:
         raise D3dsError(f"{folder}: what `save_to_disk` wrote has no config or revision to choose")
     if (folder / _SPLITS).is_file():
@@ -54,7 +54,7 @@ def saved_files(folder: DataPath, source: SourceConfig, default: str | None) -> 
 
 
 def named_files(source: SourceConfig, default: str | None) -> list[DataPath]:
-    """Of a dataset on the hub, or of a folder that is laid out as one."""
+    """Return the files of a dataset on the hub, or of a folder that is laid out as one."""
     path = located(source.path)
     if isinstance(path, Url) and not source.path.startswith("hf://datasets/"):
         raise D3dsError(f"{path}: config, split and revision are for a Hugging Face dataset")
@@ -71,21 +71,21 @@ def named_files(source: SourceConfig, default: str | None) -> list[DataPath]:
         by_split = {str(name): files for name, files in builder.config.data_files.items()}
         split = _split(source, list(by_split), default)
         files = [located(str(file)) for file in by_split[split]]
-        if _are_read_plainly(builder.config, files):
+        if _can_be_streamed(builder.config, files):
             return files
         builder.download_and_prepare()
         return [Path(file["filename"]) for file in builder.as_dataset(split).cache_files]
     except D3dsError:
         raise
-    except Exception as error:  # of the hub's client, of Arrow, and many of its own
+    except Exception as error:  # `datasets`, the hub's client and Arrow share no base class
         problem = re.sub(r"\?\S*=\S*|Bearer \S+", "", " ".join(str(error).split()))[:400]
         raise D3dsError(f"{failure}`datasets` cannot load it: {problem}") from None
 
 
-def _are_read_plainly(config: Any, files: list[DataPath]) -> bool:
-    """Not if each line of text is a record, or if the dataset's card sets a loader's option."""
+def _can_be_streamed(config: Any, files: list[DataPath]) -> bool:
+    """Whether d3ds reads the files as `datasets` would: they hold records, and no option is set."""
     plain = type(config)()
-    options = (field.name for field in fields(config) if field.name not in _OF_ANY_CONFIG)
+    options = (field.name for field in fields(config) if field.name not in _COMMON_OPTIONS)
     has_defaults = all(getattr(config, name) == getattr(plain, name) for name in options)
     return has_defaults and all(suffix_of(file) in RECORD_SUFFIXES for file in files)
 

@@ -1,4 +1,4 @@
-"""The files that lie among data without being data, told by their names."""
+"""Recognises, by their names, the files that lie among data without being data."""
 
 import logging
 import re
@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from d3ds.console import log
 from d3ds.data.prefix import SUFFIXES
-from d3ds.data.readers import RECORD_SUFFIXES, suffix_of
+from d3ds.data.readers.suffixes import RECORD_SUFFIXES, suffix_of
 from d3ds.data.remote.url import DataPath
 from d3ds.errors import D3dsError
 from d3ds.files import PARTIAL
@@ -25,7 +25,7 @@ _LOG_OR_CHECKSUM = re.compile(
     re.I,
 )
 _SCRIPT = re.compile(r".*\.(py|sh|ipynb|ya?ml|toml|cfg|ini|out)|makefile", re.I)
-_OF_DATASETS = re.compile(r"(state|dataset_dict)\.json|cache-\w+\.arrow")
+_DATASETS_CACHE = re.compile(r"(state|dataset_dict)\.json|cache-\w+\.arrow")
 _NAMES_SHOWN = 5
 
 
@@ -39,8 +39,12 @@ def is_backup_folder(folder: DataPath) -> bool:
     return is_backup
 
 
-def without_clutter(pattern: str, files: list[DataPath]) -> list[DataPath]:
-    """Logs are data if there is no other. Backups and READMEs are if only they are asked for."""
+def without_ignored(pattern: str, files: list[DataPath]) -> list[DataPath]:
+    """Return the files that are data.
+
+    Logs count as data if there is nothing else. Backups and READMEs count only if `pattern` asks
+    for nothing else.
+    """
 
     def without(kind: re.Pattern[str], paths: list[DataPath]) -> list[DataPath]:
         return [path for path in paths if not kind.fullmatch(path.name)]
@@ -55,22 +59,22 @@ def without_clutter(pattern: str, files: list[DataPath]) -> list[DataPath]:
     suffixes, kinds = set(map(suffix_of, kept)), [_LOG_OR_CHECKSUM]
     # With no records or tokens beside them, scripts may be a corpus of code.
     if has_records := bool(suffixes & {*RECORD_SUFFIXES, *SUFFIXES, ".npy"}):
-        kinds += [_SCRIPT, _OF_DATASETS] if ".arrow" in suffixes else [_SCRIPT]
+        kinds += [_SCRIPT, _DATASETS_CACHE] if ".arrow" in suffixes else [_SCRIPT]
     for kind in kinds:
         kept = without(kind, kept) or kept
     # OLMo keeps a table of each .npy file's documents beside it.
     data = set(kept) - {path.with_suffix(".csv.gz") for path in kept if path.suffix == ".npy"}
-    if clutter := [path for path in files if path not in data]:
+    if ignored := [path for path in files if path not in data]:
         log.log(
             logging.INFO if has_records and finished == files else logging.WARNING,
             "%s: leaving out what does not look like data: %s. To read one, list it by its name",
             pattern,
-            some_of(clutter),
+            some_of(ignored),
         )
     return [path for path in files if path in data]
 
 
 def some_of(paths: Sequence[DataPath]) -> str:
-    """For a message: the first few, and how many more there are."""
+    """Name the first few paths for a message, and count the rest."""
     more = len(paths) - _NAMES_SHOWN
     return ", ".join(map(str, paths[:_NAMES_SHOWN])) + (f" and {more:,} more" if more > 0 else "")

@@ -1,4 +1,4 @@
-"""Reordering the lines of a JSONL file, with only scores and offsets in memory."""
+"""Reorders the lines of a JSONL file, with only scores and offsets in memory."""
 
 import codecs
 import io
@@ -28,13 +28,13 @@ _LONGEST_LINE = 4 * MAX_RECORD_CHARS
 def reorder_lines(
     source: DataPath, target: Path, field: str | None, arrange: Callable[[np.ndarray], np.ndarray]
 ) -> int:
-    """Write `source`'s lines in the order that `arrange` gives their scores. Returns how many."""
+    """Write `source`'s lines in the order that `arrange` gives their scores. Return how many."""
     with writing_to(target):
         target.parent.mkdir(parents=True, exist_ok=True)
     with _as_plain_utf8(source, target.parent) as file:
         scores, starts, stops = _index(source, file, field)
         order = arrange(np.frombuffer(scores))
-        with writing_to(target), replacing(target) as draft, draft.open("wb", _BUFFER_SIZE) as out:
+        with writing_to(target), replacing(target) as new, new.open("wb", _BUFFER_SIZE) as out:
             for at in order:
                 line = os.pread(file.fileno(), stops[at] - starts[at], starts[at])
                 out.write(line if line.endswith(b"\n") else line + b"\n")
@@ -43,7 +43,7 @@ def reorder_lines(
 
 @contextmanager
 def _as_plain_utf8(path: DataPath, scratch: Path) -> Iterator[IO[bytes]]:
-    """The file itself or, if it is remote, compressed or in another encoding, a plain copy."""
+    """Open the file, or a plain copy if it is remote, compressed or in another encoding."""
     with reading(path):
         raw = path.open("rb", _BUFFER_SIZE)
     with raw:
@@ -66,7 +66,7 @@ def _utf8_blocks(path: DataPath, raw: IO[bytes]) -> Iterator[bytes]:
 
 
 def _index(path: DataPath, file: IO[bytes], field: str | None) -> tuple[array, array, array]:
-    """Each line's score, and the bytes at which it starts and stops."""
+    """Return each line's score, and the byte offsets at which it starts and stops."""
     only_score: Any = msgspec.defstruct("Scored", [("score", float)], rename={"score": field or ""})
     decode = msgspec.json.Decoder(only_score).decode
     scores, starts, stops = array("d"), array("q"), array("q")
@@ -75,9 +75,9 @@ def _index(path: DataPath, file: IO[bytes], field: str | None) -> tuple[array, a
         start, stop, number, score = stop, stop + len(line), number + 1, math.nan
         with suppress(ValueError, RecursionError):
             score = decode(line).score
-        if math.isnan(score):  # the quick way takes only the plainest lines
+        if math.isnan(score):  # msgspec takes only a number under the exact name
             try:
-                found = _score_the_slow_way(line, field)
+                found = _parse_score(line, field)
             except BrokenRecord as error:
                 raise D3dsError(f"{path}, line {number}: {error}") from None
             if found is None:
@@ -91,8 +91,8 @@ def _index(path: DataPath, file: IO[bytes], field: str | None) -> tuple[array, a
     return scores, starts, stops
 
 
-def _score_the_slow_way(line: bytes, field: str | None) -> float | None:
-    """None for a blank line."""
+def _parse_score(line: bytes, field: str | None) -> float | None:
+    """Read the score as training would. Return None for a blank line."""
     if len(line) == _LONGEST_LINE:
         raise BrokenRecord(TOO_LONG)
     for _, record in read_json_lines(io.StringIO(line.rstrip().decode(errors="replace"))):

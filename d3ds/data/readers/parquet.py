@@ -1,4 +1,4 @@
-"""The rows of a Parquet or Arrow file, as the records that the same data in JSON would give."""
+"""Reads Parquet and Arrow files into the records that the same data in JSON would give."""
 
 import json
 import os
@@ -9,10 +9,16 @@ from decimal import Decimal
 from itertools import count
 from typing import IO, Any
 
-from d3ds.data.fields import names_content, shape_among
-from d3ds.data.readers.records import ReadOptions, plain_name
-from d3ds.data.readers.streams import BrokenFile, Numbered
-from d3ds.data.readers.tables import has_content, no_content, used_columns
+from d3ds.data.fields import names_content
+from d3ds.data.readers.columns import (
+    column_forms,
+    has_content,
+    has_conversation,
+    missing_column,
+    used_columns,
+)
+from d3ds.data.readers.records import BrokenFile, Numbered, ReadOptions, plain_name
+from d3ds.data.readers.streams import peek
 from d3ds.extras import MissingExtraError, require
 
 _ROWS = 256
@@ -32,16 +38,13 @@ def read_parquet(raw: IO[bytes], options: ReadOptions, also: Sequence[str]) -> I
 
 
 def read_arrow(raw: IO[bytes], options: ReadOptions, also: Sequence[str]) -> Iterator[Numbered]:
-    """Arrow's stream format, which `datasets` writes, or its file format."""
+    """Read Arrow's stream format, which `datasets` writes, or its file format."""
     with _reading("Arrow"):
         import pyarrow.ipc
 
         raw.seek(-len(_END_OF_STREAM), os.SEEK_END)
         is_closed = raw.read() == _END_OF_STREAM
-        raw.seek(0)
-        is_file = raw.read(6) == b"ARROW1"
-        raw.seek(0)
-        if is_file:
+        if peek(raw, 6) == b"ARROW1":
             file = pyarrow.ipc.open_file(raw)
             batches = map(file.get_batch, range(file.num_record_batches))
         elif is_closed:
@@ -68,11 +71,11 @@ def _reading(kind: str) -> Iterator[None]:
 
 def _columns_to_read(columns: list[str], options: ReadOptions, also: Sequence[str]) -> list[str]:
     if not has_content(columns, options):
-        raise no_content(columns, options)
-    more = {plain_name(form) for name in also for form in (name, name.split(".")[0])}
-    if not options.text_field and shape_among(map(plain_name, columns)):
-        more |= set(filter(names_content, map(plain_name, columns)))  # to refuse them
-    return [name for name in columns if plain_name(name) in used_columns(options) | more]
+        raise missing_column(columns, options)
+    wanted = used_columns(options) | column_forms(*also)
+    if has_conversation(columns, options):  # `chat` must see any content that it would lose
+        wanted |= set(filter(names_content, map(plain_name, columns)))
+    return [name for name in columns if plain_name(name) in wanted]
 
 
 def _checked_slices(batches: Iterable[Any], columns: list[str]) -> Iterator[Any]:
@@ -92,9 +95,9 @@ def _rows(batches: Iterable[Any]) -> Iterator[Numbered]:
 
 
 def _as_json(value: Any, kind: Any) -> Any:
-    """`value`, whose Arrow type is `kind`, in the types of JSON."""
+    """Convert a value of the Arrow type `kind` to the types of JSON."""
     if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
-        with suppress(ValueError, RecursionError):  # `datasets` keeps objects of mixed fields so
+        with suppress(ValueError, RecursionError):  # `datasets` stores irregular objects thus
             return json.loads(value)
     kind = getattr(kind, "storage_type", kind)  # of an extension type
     if isinstance(value, dict):

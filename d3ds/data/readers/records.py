@@ -1,4 +1,4 @@
-"""What a record is, its limits, and how its fields are found."""
+"""Defines a record, its limits and its errors, and looks up its fields."""
 
 import ast
 import json
@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from d3ds.config.limits import is_deeper_than
 from d3ds.errors import D3dsError
 
 MAX_RECORD_CHARS = 32 * 2**20
@@ -20,22 +21,34 @@ Record = dict[str, Any]
 
 
 class BrokenRecord(Exception):
-    """A fault of one record, which can be skipped. Whoever catches it adds the file and line."""
+    """One record is unreadable, and can be skipped. Whoever catches this adds the file and line."""
+
+
+Numbered = tuple[int, Record | BrokenRecord]
+"""Readers yield a line or row number, with the record that starts there or with its error."""
+
+
+class BrokenFile(Exception):
+    """The next record cannot be found after this error, so it cannot be skipped."""
+
+    def __init__(self, problem: str, line: int | None = None) -> None:
+        super().__init__(problem)
+        self.line = line
 
 
 class EmptyShard(D3dsError):
-    """A shard with no document. Among good ones it is only worth a warning."""
+    """A shard has no document. Among other shards that is only worth a warning."""
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """All that decides a file's tokens, besides its content and the tokenizer."""
+    """These options, a file's content and the tokenizer together decide the file's tokens."""
 
     text_field: str | None = None
     domain_field: str | None = None
     skip_broken: bool = False
     score_field: str | None = None
-    """Needed only if it has the name of a flag, such as `weight`, which it then is not."""
+    """This field is a score, even if it has the name of a training flag such as `weight`."""
 
     @property
     def text_key(self) -> str:
@@ -52,7 +65,7 @@ def is_missing(value: Any) -> bool:
 
 
 def field(record: Record, name: str) -> Any:
-    """The value of a field in any letter case, or None. Dots in `name` lead into objects."""
+    """Return a field's value, or None. Letter case is ignored, and dots lead into objects."""
     if not is_missing(value := record.get(name)):
         return value
     wanted = plain_name(name)
@@ -65,7 +78,7 @@ def field(record: Record, name: str) -> Any:
 
 
 def with_plain_names(record: Record) -> Record:
-    """The fields that have a value, under lower-case names. One that is already so comes first."""
+    """Return the fields that have a value, under lower-case names. `text` wins over `Text`."""
     fields: Record = {}
     for key, value in record.items():
         if not is_missing(value) and ((name := plain_name(key)) == key or name not in fields):
@@ -74,7 +87,7 @@ def with_plain_names(record: Record) -> Record:
 
 
 def unpacked(value: Any) -> Any:
-    """CSV files, and many data sets, hold lists and objects as JSON or as Python prints them."""
+    """Parse a list or object that a string holds as JSON or as a Python literal, as in CSV."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
@@ -93,7 +106,7 @@ def unpacked(value: Any) -> Any:
 
 
 def map_values(value: Any, change: Callable[[Any], Any], *, keys: bool = False) -> Any:
-    """A copy of nested lists and objects, with `change` applied to all that they hold."""
+    """Copy nested lists and objects, and apply `change` to each leaf."""
     if isinstance(value, dict):
         return {
             change(key) if keys else key: map_values(item, change, keys=keys)
@@ -105,13 +118,9 @@ def map_values(value: Any, change: Callable[[Any], Any], *, keys: bool = False) 
 
 
 def within_depth(value: Any) -> Any:
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_DEPTH):
-        children = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [child for items in children for child in items if isinstance(child, (dict, list))]
-        if not level:
-            return value
-    raise BrokenRecord(TOO_DEEP)
+    if is_deeper_than(value, MAX_DEPTH):
+        raise BrokenRecord(TOO_DEEP)
+    return value
 
 
 def checked_text(text: str) -> str:
@@ -126,7 +135,7 @@ def checked_text(text: str) -> str:
 
 
 def kind_of(value: Any) -> str:
-    """A value's type in the words of JSON, for messages."""
+    """Name a value's type in the words of JSON, for messages."""
     names = {dict: "an object", list: "a list", str: "text", bool: "true or false"}
     names |= {int: "a number", float: "a number", type(None): "missing"}
     return names.get(type(value), type(value).__name__)

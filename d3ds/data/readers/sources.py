@@ -1,4 +1,4 @@
-"""From a path, URL, glob, token-file prefix or dataset's name to the files that it stands for."""
+"""Resolves a path, URL, glob, token-file prefix or dataset's name to its files."""
 
 import glob
 import re
@@ -7,11 +7,11 @@ from pathlib import Path
 
 from d3ds.config.data import SourceConfig
 from d3ds.data.prefix import SUFFIXES, member
-from d3ds.data.readers import RECORD_SUFFIXES, suffix_of
 from d3ds.data.readers.globbing import files_under, matching
 from d3ds.data.readers.hf_datasets import is_hub_name, is_saved, named_files, saved_files
-from d3ds.data.readers.ignored_files import some_of, without_clutter
-from d3ds.data.remote.url import DataPath, Url, located, real_name, side_by_side
+from d3ds.data.readers.ignored_files import some_of, without_ignored
+from d3ds.data.readers.suffixes import RECORD_SUFFIXES, suffix_of
+from d3ds.data.remote.url import DataPath, Url, located, map_concurrently, real_name
 from d3ds.errors import D3dsError
 from d3ds.files import reading
 
@@ -20,24 +20,24 @@ _LABEL_MASKS = ("labels_mask", "label_mask")
 
 @dataclass(frozen=True)
 class InputFiles:
-    """What is tokenised as one: a file, all plain text of a folder, or a token file."""
+    """A shard is tokenised as a unit: one file, all plain text of a folder, or a token file."""
 
     name: str
     origin: DataPath
-    """Of a token file with an index, its prefix."""
+    """The path of the file or folder, or the prefix of a token file that has an index."""
     files: tuple[DataPath, ...]
-    """Empty for a token file."""
+    """The files to tokenise. A token file has none."""
     is_flat: bool = False
-    """Whether it is a token file with no index."""
+    """Whether the shard is a token file with no index."""
     dtype: str | None = None
-    """Of such a file's ids, if the user gave it."""
+    """The type of a flat token file's ids, if the user gave it."""
     entry: str = field(default="", compare=False)
-    """Names the file, folder, glob or split that the user listed, however its path is written."""
+    """A key for the file, folder, glob or split that the user listed, in any form of its path."""
     is_named: bool = field(default=False, compare=False)
     """Whether the user listed this very file."""
 
     def size(self) -> int:
-        """The bytes that tokenising it reads."""
+        """Return the number of bytes to tokenise."""
         return sum(path.stat().st_size for path in self.files)
 
     @property
@@ -49,7 +49,7 @@ class InputFiles:
 def find_shards(
     source: SourceConfig | str, default_split: str | None = "train"
 ) -> list[InputFiles]:
-    """In an order that depends only on the names of the files."""
+    """Return the source's shards, in an order that depends only on the files' names."""
     if isinstance(source, str):
         source = SourceConfig.parse({"path": source})
     path = located(source.path)
@@ -61,8 +61,8 @@ def find_shards(
             shards = _shards_in(source, default_split)
     if source.dtype and not any(shard.is_flat for shard in shards):
         raise D3dsError(f"{path}: dtype is for token files with no index. Leave it out")
-    first, spellings = shards[0].origin, (str(path), str(path).removesuffix(path.suffix))
-    is_named = len(shards) == 1 and str(first) in spellings and not path.is_dir()
+    first, forms = shards[0].origin, (str(path), str(path).removesuffix(path.suffix))
+    is_named = len(shards) == 1 and str(first) in forms and not path.is_dir()
     entry = f"{real_name(first if is_named else path)} {source.config} {source.split}"
     listed = (replace(shard, entry=entry, is_named=is_named) for shard in shards)
     return [replace(shard, dtype=source.dtype) if shard.is_flat else shard for shard in listed]
@@ -71,7 +71,7 @@ def find_shards(
 def _as_one_source(dataset: DataPath, files: list[DataPath]) -> list[InputFiles]:
     if not files:
         raise D3dsError(f"{dataset}: the dataset is empty")
-    side_by_side(lambda path: path.exists(), files)  # a URL remembers the answer
+    map_concurrently(lambda path: path.exists(), files)  # a URL remembers the answer
     if missing := [path for path in files if not path.is_file()]:
         raise D3dsError(f"{dataset}: the dataset lacks {some_of(missing)}")
     return [InputFiles(_name_of(dataset.resolve()), path, (path,)) for path in files]
@@ -87,10 +87,10 @@ def _shards_in(source: SourceConfig, default_split: str | None) -> list[InputFil
         else:
             files_of[match] = files_under(match) if match.is_dir() else [match]
     files = [path for found in files_of.values() for path in found]
-    kept, shards = set(_without_links(without_clutter(pattern, files))), saved
+    kept, shards = set(_without_links(without_ignored(pattern, files))), saved
     for match, found in files_of.items():
-        own = [_shard(path) for path in found if path in kept]
-        shards += _in_folder(match, own) if match.is_dir() else own
+        inside = [_shard(path) for path in found if path in kept]
+        shards += _in_folder(match, inside) if match.is_dir() else inside
     if not shards:
         raise D3dsError(f"{pattern}: the folder is empty")
     _refuse_mixed_kinds(pattern, shards)
@@ -98,7 +98,7 @@ def _shards_in(source: SourceConfig, default_split: str | None) -> list[InputFil
 
 
 def _refuse_mixed_kinds(pattern: str, shards: list[InputFiles]) -> None:
-    """Tokens may be those of the other files. Text beside or above records may be notes on them."""
+    """Token files may repeat the other files, and text near records may only describe them."""
     records = [shard.origin for shard in shards if shard.files and not _is_plain_text(shard)]
     texts = [path for shard in shards if _is_plain_text(shard) for path in shard.files]
     tokens = [shard.contents[0] for shard in shards if not shard.files]
@@ -136,7 +136,7 @@ def _matches(pattern: str) -> list[DataPath]:
 
 
 def _without_links(files: list[DataPath]) -> list[DataPath]:
-    """Of several paths to one file, the one through the fewest links."""
+    """Keep one path to each file: the one through the fewest links."""
     paths_to: dict[str, list[DataPath]] = {}
     for path in files:
         paths_to.setdefault(real_name(path), []).append(path)
@@ -148,7 +148,7 @@ def _without_links(files: list[DataPath]) -> list[DataPath]:
 
 
 def _token_prefix(path: DataPath) -> DataPath | None:
-    """The prefix that `path` is, or is one of the files of."""
+    """Return the prefix of the token file that `path` names or belongs to, if any."""
     if not path.name:
         return None
     if not path.is_file() and any(member(path, s).is_file() for s in (".bin", ".idx")):
@@ -160,7 +160,7 @@ def _token_prefix(path: DataPath) -> DataPath | None:
 
 
 def _is_flat(path: DataPath) -> bool:
-    """A `.bin` beside a manifest or a mask has lost its index, which opening it will say."""
+    """Whether the file holds bare token ids. A `.bin` beside a manifest has lost its index."""
     if path.suffix == ".bin":
         return not any(path.with_suffix(suffix).exists() for suffix in SUFFIXES[1:])
     return path.suffix == ".npy"

@@ -1,1 +1,1 @@
-"""Files in buckets and on servers, read through fsspec."""
+"""Reads files in buckets and on servers, through fsspec."""

@@ -1,21 +1,24 @@
-"""Every request to a server: look up an object, list a folder, read a range.
+"""Makes every request to a server: it looks up an object, lists a folder or reads a range.
 
-fsspec's file systems make the requests. Three of their habits would spoil a run, and are avoided:
+fsspec's file systems send the requests. Three of their defaults would spoil a run, and are avoided:
 
 - They cache listings for good, and `glob`, `walk` and `exists` take a failed request for an absent
   file. So only `info` and `ls` are called.
 - `cat_file` returns whatever is there now. So each read is tied to the version that was listed.
 - s3fs gives up on a stopped server within seconds, yet nests three retry loops around a silent one,
-  and the HTTP file system never retries. So their retries are off, and one loop has a deadline.
+  and the HTTP file system never retries. So theirs are off, and tenacity retries to a deadline.
 """
 
 import os
 import re
-import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+
+import fsspec
+import tenacity
 
 from d3ds.config.urls import scheme_of
 from d3ds.console import log
@@ -48,94 +51,102 @@ _CREDENTIALS = {
     "http": "FSSPEC_HTTP",
 }
 
-_answered: set[str] = set()
+_answered: set[str | None] = set()
 
 
-class Entry(NamedTuple):
-    """What a server says of an object, without sending it."""
+class ObjectInfo(NamedTuple):
+    """A server gives this of an object without sending it."""
 
     size: int
     version: str
-    """Differs once the object is written again, as an ETag does. Empty if the server has none."""
+    """An ETag or the like, which changes when the object is rewritten. It may be empty."""
     is_folder: bool = False
 
 
 class Missing(D3dsError):
-    pass
+    """There is no object at the URL."""
 
 
 class NoRanges(D3dsError):
-    """A web server that sends only whole files."""
+    """The web server sends only whole files."""
+
+
+class _Refused(D3dsError):
+    """The server does not accept the credentials."""
+
+
+class _NoAnswer(D3dsError):
+    """The request failed in a way that may pass, such as a cut connection or HTTP 503."""
 
 
 def changed(path: object) -> D3dsError:
     return D3dsError(f"{path}: the file has changed while it was in use")
 
 
-def look_up(url: str) -> Entry | None:
-    """None if nothing is there."""
+def look_up(url: str) -> ObjectInfo | None:
+    """Return None if nothing is there."""
     if url.startswith("http") and "?" in url:  # a wildcard, which a server would take for a query
         return None
     try:
-        info = _ask(url, lambda fs: fs.info(url))
+        details = _ask(url, lambda fs: fs.info(url))
     except Missing:
         return None
-    if (entry := _entry_of(info)) is None:
+    if (info := _info_of(details)) is None:
         raise D3dsError(f"{url}: the server does not give its size. Download the file instead")
-    return entry
+    return info
 
 
-def list_folder(url: str) -> dict[str, Entry | None]:
-    """By name. A web server's index page tells nothing of its files, which get None."""
+def list_folder(url: str) -> dict[str, ObjectInfo | None]:
+    """Map each name to its info, or to None if a web server's index page gives only the name."""
     is_web = url.startswith("http")
     try:
         listed = _ask(url, lambda fs: fs.ls(url + "/" * is_web, detail=True))
     except Missing:
         return {}
-    found: dict[str, Entry | None] = {}
-    for info in sorted(listed, key=lambda info: info["type"] == "directory"):
-        folder, _, name = info["name"].rstrip("/").rpartition("/")
+    found: dict[str, ObjectInfo | None] = {}
+    for details in sorted(listed, key=lambda details: details["type"] == "directory"):
+        folder, _, name = details["name"].rstrip("/").rpartition("/")
         if is_web:
             is_inside = folder == url and not {"?", "#", ":"} & set(name)
         else:  # a bucket may list the folder itself, as an empty object
-            is_inside = folder and info["name"].rstrip("/") != url.partition("://")[2]
+            is_inside = folder and details["name"].rstrip("/") != url.partition("://")[2]
         if is_inside:
-            found[name] = _entry_of(info)
+            found[name] = _info_of(details)
     return found
 
 
-def read_range(url: str, entry: Entry, start: int, stop: int, *, retry: bool = True) -> bytes:
-    """These bytes of the object as `entry` describes it."""
+def read_range(url: str, info: ObjectInfo, start: int, stop: int, *, retry: bool = True) -> bytes:
+    """Read these bytes, or raise if the object is no longer the one that `info` describes."""
     scheme = scheme_of(url)
 
     def read(fs: Any) -> bytes:
         options = {}
         if scheme in ("http", "https"):  # or the range would be one of the compressed bytes
             options["headers"] = fs.kwargs.get("headers", {}) | {"Accept-Encoding": "identity"}
-        with fs.open(url, size=entry.size, cache_type="none", **options) as file:
-            if scheme == "s3" and entry.version:
-                file.details = {"name": url, "size": entry.size}  # or it would ask for them
-                file.read_kw = file.read_kw | {"IfMatch": entry.version}
+        with fs.open(url, size=info.size, cache_type="none", **options) as file:
+            if scheme == "s3" and info.version:
+                file.details = {"name": url, "size": info.size}  # or it would ask for them
+                file.read_kw = file.read_kw | {"IfMatch": info.version}
             file.seek(start)
             return bytes(file.read(stop - start))
 
     content = _ask(url, read, retry)
     if len(content) != stop - start:
         raise changed(url)
-    check_unchanged(url, entry, retry=retry)
+    check_unchanged(url, info, retry=retry)
     return content
 
 
-def check_unchanged(url: str, entry: Entry, *, retry: bool = True) -> None:
-    """A request of its own, except that S3 checks each read, and a commit cannot change."""
+def check_unchanged(url: str, info: ObjectInfo, *, retry: bool = True) -> None:
+    """Look the object up again. S3 checks each read itself, and a commit cannot change."""
     if scheme_of(url) == "s3" or _AT_A_COMMIT.match(url):
         return
 
-    def fresh_info(fs: Any) -> Any:
+    def fresh_details(fs: Any) -> Any:
         fs.invalidate_cache(url)
         return fs.info(url)
 
-    if _entry_of(_ask(url, fresh_info, retry)) != entry:
+    if _info_of(_ask(url, fresh_details, retry)) != info:
         raise changed(url)
 
 
@@ -144,73 +155,78 @@ def download(url: str, path: Path) -> None:
 
 
 def forget_connections() -> None:
-    """The next request reads the libraries' settings again."""
+    """Make the next request read the libraries' settings again."""
     _file_system.cache_clear()
 
 
 os.register_at_fork(after_in_child=forget_connections)
 
 
-def _entry_of(info: dict[str, Any]) -> Entry | None:
-    if info["type"] == "directory" or str(info.get("url", "")).endswith("/"):
-        return Entry(0, "", is_folder=True)
-    if info["size"] is None:
+def _info_of(details: dict[str, Any]) -> ObjectInfo | None:
+    if details["type"] == "directory" or str(details.get("url", "")).endswith("/"):
+        return ObjectInfo(0, "", is_folder=True)
+    if details["size"] is None:
         return None
-    version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
-    return Entry(int(info["size"]), str(version))
+    version = next((details[key] for key in _VERSION_KEYS if details.get(key)), "")
+    return ObjectInfo(int(details["size"]), str(version))
 
 
 @cache
 def _file_system(scheme: str) -> Any:
     require(LIBRARIES[scheme], f"a URL with {scheme}://")
-    import fsspec
-
     options: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False}
     if scheme == "s3":
-        own = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
-        options["config_kwargs"] = own | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        ours = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
+        options["config_kwargs"] = ours | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
     system = fsspec.filesystem(scheme, **options)
     system.retries = 1
     return system
 
 
 def _ask(url: str, request: Callable[[Any], T], retry: bool = True) -> T:
-    """No library's message is passed on: it can quote a key, or a signed URL of a redirect."""
-    scheme, started = str(scheme_of(url)), time.monotonic()
-    pause, was_refused = 0.05, False
-    while True:
-        try:
-            answer = request(_file_system(scheme))
-        except D3dsError:
-            raise
-        except Exception as error:  # each library has its own classes
-            kind, reason = _diagnose(error)
-        else:
-            _answered.add(scheme)
-            return answer
-        waited = time.monotonic() - started
-        if retry and kind == "refused" and not was_refused:
-            was_refused = True
-            forget_connections()  # the keys may have been renewed meanwhile
-        elif retry and kind == "passing" and waited < _patience(scheme):
-            if pause == 0.8:
-                log.warning("%s: no answer (%s); trying again", url, reason)
-            time.sleep(pause)
-            pause = min(2 * pause, 5)
-        else:
-            raise _failure(url, kind, reason, waited)
+    """Call `request` with the URL's file system, and repeat it while the server does not answer."""
+    if not retry:
+        return _ask_once(url, request)
+
+    def warn(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 5:
+            log.warning("%s: no answer; trying again", url)
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(_NoAnswer),
+        stop=tenacity.stop_after_delay(_retry_seconds(url)),
+        wait=tenacity.wait_exponential(0.05, max=5),
+        before_sleep=warn,
+        reraise=True,
+    )
+    with suppress(_Refused):
+        return retrying(_ask_once, url, request)
+    forget_connections()  # the keys may have been renewed meanwhile
+    return retrying(_ask_once, url, request)
 
 
-def _patience(scheme: str) -> float:
-    default = _RETRY_SECONDS if scheme in _answered else _FIRST_RETRY_SECONDS
+def _ask_once(url: str, request: Callable[[Any], T]) -> T:
+    try:
+        answer = request(_file_system(scheme_of(url)))
+        _answered.add(scheme_of(url))
+        return answer
+    except D3dsError:
+        raise
+    except Exception as error:  # each library has its own classes
+        failure = _translate(url, error)
+    raise failure  # with no chained error: that can quote a key, or the signed URL of a redirect
+
+
+def _retry_seconds(url: str) -> float:
+    default = _RETRY_SECONDS if scheme_of(url) in _answered else _FIRST_RETRY_SECONDS
     try:
         return float(os.environ.get(RETRY_VARIABLE) or default)
     except ValueError:
         raise D3dsError(f"{RETRY_VARIABLE} should be a number of seconds") from None
 
 
-def _diagnose(error: BaseException) -> tuple[str, str]:
-    """The kind of fault, and a word for it. The HTTP file system wraps any in FileNotFoundError."""
+def _translate(url: str, error: BaseException) -> D3dsError:
+    """Classify a library's error by its cause: the HTTP file system wraps all as "not found"."""
     cause = error
     while not (status := _status_of(cause)) and cause.__cause__:
         cause = cause.__cause__
@@ -219,21 +235,28 @@ def _diagnose(error: BaseException) -> tuple[str, str]:
     # A bucket behind https:// answers 403 for an absent file, unless it may be listed.
     is_absent = isinstance(error, FileNotFoundError) and status == 403
     if status in (404, 410) or is_absent or isinstance(cause, FileNotFoundError):
-        return "missing", reason
+        return Missing(f"{url}: there is no such file")
     if status in (412, 416):
-        return "changed", reason
+        return changed(url)
     if status in (400, 401, 403) or isinstance(cause, PermissionError) or "Credential" in name:
-        return "refused", reason
+        return _Refused(
+            f"{url}: access is refused ({reason}). The credentials are missing, wrong or expired; "
+            f"they come from {_CREDENTIALS[str(scheme_of(url))]}. Mend them, then run the same "
+            "command again"
+        )
     if isinstance(cause, ValueError) and "range requests" in str(cause):
-        return "no ranges", reason
+        return NoRanges(f"{url}: the server does not send parts of files. Download the file")
     is_misuse = isinstance(cause, ValueError | TypeError) or "Validation" in name
     if is_misuse or (0 < status < 500 and status not in (408, 429)):
-        return "lasting", reason
-    return "passing", reason
+        return D3dsError(f"cannot read {url} ({reason}). Check the URL and the library's settings")
+    return _NoAnswer(
+        f"cannot read {url}: the server has not answered ({reason}). "
+        "Once it does, run the same command again"
+    )
 
 
 def _status_of(error: Any) -> int:
-    """As botocore, httpx, aiohttp and gcsfs each tell it; else 0."""
+    """Return the HTTP status in an error of botocore, httpx, aiohttp or gcsfs, or else 0."""
     response = getattr(error, "response", None)
     if isinstance(response, dict):
         return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
@@ -241,24 +264,3 @@ def _status_of(error: Any) -> int:
         if isinstance(status := getattr(owner, key, None), int):
             return status if status >= 300 else 0
     return 0
-
-
-def _failure(url: str, kind: str, reason: str, waited: float) -> D3dsError:
-    if kind == "missing":
-        return Missing(f"{url}: there is no such file")
-    if kind == "changed":
-        return changed(url)
-    if kind == "no ranges":
-        return NoRanges(f"{url}: the server does not send parts of files. Download the file")
-    if kind == "refused":
-        return D3dsError(
-            f"{url}: access is refused ({reason}). The credentials are missing, wrong or expired; "
-            f"they come from {_CREDENTIALS[str(scheme_of(url))]}. Mend them, then run the same "
-            "command again"
-        )
-    if kind == "lasting":
-        return D3dsError(f"cannot read {url} ({reason}). Check the URL and the library's settings")
-    return D3dsError(
-        f"cannot read {url}: the server has not answered for {waited:.0f} s ({reason}). "
-        "Once it does, run the same command again"
-    )

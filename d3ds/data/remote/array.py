@@ -1,19 +1,19 @@
-"""An array in a remote object, read by ranges."""
+"""Reads an array in a remote object by byte ranges."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from d3ds.data.remote.ranges import Range, ranges
+from d3ds.data.remote.ranges import ByteRange, ranges
 from d3ds.data.remote.url import BLOCK_BYTES, Url
 
 _PAGE = 2**11
-"""Numbers that are fetched for a single one: a search goes on to ask for its neighbours."""
+"""An index fetches this many numbers, since a binary search goes on to read their neighbours."""
 
 
 class RemoteArray:
-    """`count` numbers from byte `offset` of an object. It takes an index, or a plain slice."""
+    """Holds `count` numbers from byte `offset` of an object. It takes an index or a plain slice."""
 
     def __init__(self, path: Url, dtype: DTypeLike, count: int, offset: int = 0) -> None:
         self.path, self.dtype = path, np.dtype(dtype)
@@ -34,7 +34,7 @@ class RemoteArray:
     def fetch_ahead(self, index: slice) -> None:
         ranges.fetch_ahead(self._range(index))
 
-    def _range(self, index: slice) -> Range:
+    def _range(self, index: slice) -> ByteRange:
         start, stop, step = index.indices(self._count)
         assert step == 1
         size = self.dtype.itemsize

@@ -1,43 +1,45 @@
-"""A URL with as much of `pathlib.Path` as reading data takes."""
+"""Gives a URL as much of the interface of `pathlib.Path` as reading data takes.
+
+universal_pathlib does not fit: it takes a failed request for an absent file, and sends a request
+for each `exists` and `is_dir`, where one listing should answer for a thousand files.
+"""
 
 import io
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
 from d3ds.config.urls import refuse_secrets, scheme_of
+from d3ds.data.lookahead import lookahead
 from d3ds.data.remote import access
-from d3ds.data.remote.access import Entry, Missing, NoRanges
-from d3ds.data.remote.ranges import Range, ranges
+from d3ds.data.remote.access import Missing, ObjectInfo
+from d3ds.data.remote.file import RemoteFile
+from d3ds.data.remote.ranges import ByteRange, ranges
 from d3ds.errors import D3dsError
-from d3ds.files import writing_to
 
 BLOCK_BYTES = 2**22
-_BLOCKS_KEPT = 8  # Parquet's columns are read side by side
 
 
-class Status(NamedTuple):
+class _Stat(NamedTuple):
     st_size: int
 
 
 @dataclass
 class _Folder:
-    """What is known of one folder's files. They share it, so a listing answers for them all."""
+    """Caches the lookups in one folder. Its URLs share it, so one listing answers for them all."""
 
-    entries: dict[str, Entry | None] = field(default_factory=dict)
-    """None for a name that is absent."""
+    entries: dict[str, ObjectInfo | None] = field(default_factory=dict)
+    """An absent name maps to None."""
     listed: frozenset[str] | None = None
 
 
 @dataclass(unsafe_hash=True)
 class Url:
-    """An object or a folder, as it was when it was first looked up or listed."""
+    """Names an object or a folder, and remembers it as it was first looked up or listed."""
 
     _text: str
     _folder: _Folder = field(default_factory=_Folder, compare=False, repr=False)
@@ -54,10 +56,10 @@ class Url:
         return Url(f"{self._text}/{name}", self._inside)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without its neighbours, of which there may be many."""
+        """Pickle only this object's info: its folder may hold very many."""
         known = self._folder.entries
-        own = {self._name: known[self._name]} if self._name in known else {}
-        return Url, (self._text, _Folder(own))
+        kept = {self._name: known[self._name]} if self._name in known else {}
+        return Url, (self._text, _Folder(kept))
 
     @property
     def name(self) -> str:
@@ -65,7 +67,7 @@ class Url:
 
     @property
     def parts(self) -> tuple[str, ...]:
-        """They sort as those of the same files on a disk do."""
+        """The parts are unquoted, so that URLs sort as the same files on a disk do."""
         parts = self._text.split("/")
         return tuple(map(unquote, parts) if self._text.startswith("http") else parts)
 
@@ -75,8 +77,8 @@ class Url:
 
     def with_name(self, name: str) -> "Url":
         is_longer = name.startswith(self.name)  # then it keeps its percent signs
-        spelt = self._name + name.removeprefix(self.name) if is_longer else name
-        return Url(f"{self._base}/{spelt}", self._folder)
+        quoted = self._name + name.removeprefix(self.name) if is_longer else name
+        return Url(f"{self._base}/{quoted}", self._folder)
 
     def with_suffix(self, suffix: str) -> "Url":
         return Url(self._text.removesuffix(self.suffix) + suffix, self._folder)
@@ -98,11 +100,11 @@ class Url:
     def is_symlink(self) -> bool:
         return False
 
-    def stat(self) -> Status:
-        return Status(self.entry.size)
+    def stat(self) -> _Stat:
+        return _Stat(self.entry.size)
 
     @property
-    def entry(self) -> Entry:
+    def entry(self) -> ObjectInfo:
         if (entry := self._look_up()) is None:
             raise Missing(f"{self}: there is no such file")
         return entry
@@ -115,21 +117,18 @@ class Url:
             self._children = [self / name for name in listed]
         return self._children
 
-    def range(self, start: int, stop: int) -> Range:
-        return Range(self._text, self.entry, start, min(stop, self.entry.size))
+    def range(self, start: int, stop: int) -> ByteRange:
+        return ByteRange(self._text, self.entry, start, min(stop, self.entry.size))
 
     def fetch_ahead(self) -> None:
-        """The first block that `open` will read."""
+        """Start to fetch the first block that `open` will read."""
         if self.entry.size:
             ranges.fetch_ahead(self.range(0, BLOCK_BYTES))
 
     def read_blocks(self, starts: Sequence[int], size: int) -> Iterator[bytes]:
-        """Several are under way at once."""
-        for first in range(0, len(starts), access.CONNECTIONS):
-            some = [self.range(at, at + size) for at in starts[first : first + access.CONNECTIONS]]
-            for wanted in some[1:]:
-                ranges.fetch_ahead(wanted)
-            yield from (ranges.read(wanted, keep=False) for wanted in some)
+        """Yield `size` bytes from each start, with several requests under way."""
+        started = (ranges.fetch_ahead(self.range(at, at + size)) for at in starts)
+        return (ranges.read(block, keep=False) for block in lookahead(started, access.CONNECTIONS))
 
     def read_bytes(self) -> bytes:
         with self.open("rb") as file:
@@ -137,12 +136,12 @@ class Url:
 
     def open(self, mode: str, buffering: int = io.DEFAULT_BUFFER_SIZE) -> IO[bytes]:
         assert mode == "rb"
-        return io.BufferedReader(_Stream(self), buffering)
+        return io.BufferedReader(RemoteFile(self._text, self.entry, BLOCK_BYTES), buffering)
 
     def check_unchanged(self) -> None:
         access.check_unchanged(self._text, self.entry)
 
-    def _look_up(self) -> Entry | None:
+    def _look_up(self) -> ObjectInfo | None:
         folder = self._folder
         if folder.listed is not None and self._name not in folder.listed:
             return None
@@ -151,57 +150,11 @@ class Url:
         return folder.entries[self._name]
 
 
-class _Stream(io.RawIOBase):
-    """Reads an object in large blocks, and keeps the last few, as readers go back to the start."""
-
-    def __init__(self, url: Url) -> None:
-        self.name, self._url, self._size, self._place = str(url), url, url.entry.size, 0
-        self._block = lru_cache(_BLOCKS_KEPT)(self._fetch)
-        self._copy: IO[bytes] | None = None
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._place = offset + (0, self._place, self._size)[whence]
-        return self._place
-
-    def readinto(self, buffer: Any) -> int:
-        if self._place >= self._size:
-            return 0
-        number, within = divmod(self._place, BLOCK_BYTES)
-        piece = self._block(number)[within : within + len(buffer)]
-        buffer[: len(piece)] = piece
-        self._place += len(piece)
-        return len(piece)
-
-    def close(self) -> None:
-        self._block.cache_clear()
-        if self._copy is not None:
-            self._copy.close()
-        super().close()
-
-    def _fetch(self, number: int) -> bytes:
-        start = number * BLOCK_BYTES
-        if self._copy is None:
-            try:
-                return ranges.read(self._url.range(start, start + BLOCK_BYTES), keep=False)
-            except NoRanges:
-                with writing_to(Path(tempfile.gettempdir())):
-                    self._copy = copy = tempfile.NamedTemporaryFile()  # noqa: SIM115, until `close`
-                    access.download(self.name, Path(copy.name))
-                if os.fstat(copy.fileno()).st_size != self._size:
-                    raise access.changed(self.name) from None
-        return os.pread(self._copy.fileno(), BLOCK_BYTES, start)
-
-
 DataPath = Path | Url
 
 
 def located(text: str) -> DataPath:
-    """A user's path or URL."""
+    """Turn a user's text into a path or a URL."""
     refuse_secrets(text, "")
     if (scheme := scheme_of(text)) is None:
         return Path(os.path.expanduser(text))  # noqa: PTH111, which raises for an unknown user
@@ -215,12 +168,12 @@ def located(text: str) -> DataPath:
 
 
 def real_name(path: DataPath | str) -> str:
-    """The same for any way to write one file's path."""
+    """Return a name that is the same for every way to write one file's path."""
     return str(path) if scheme_of(str(path)) else os.path.realpath(str(path))
 
 
-def side_by_side(ask: Callable[[DataPath], Any], paths: Sequence[DataPath]) -> list[Any]:
-    """The answer for each path. A server gets several requests at once."""
+def map_concurrently(ask: Callable[[DataPath], Any], paths: Sequence[DataPath]) -> list[Any]:
+    """Call `ask` on each path, in threads if the paths are URLs."""
     with ThreadPoolExecutor(access.CONNECTIONS) as threads:
         is_remote = any(isinstance(path, Url) for path in paths)
         return list(threads.map(ask, paths) if is_remote else map(ask, paths))
