@@ -5,13 +5,16 @@ import io
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from d3ds.data.readers import Reader
+from d3ds.data.readers.matrix import read_matrix
 from d3ds.data.readers.records import ReadOptions
 from d3ds.errors import D3dsError
+from tests.support.runs import cli
 
 
 def cells(name, content):
@@ -148,3 +151,49 @@ def test_parquet_s_own_types_become_those_of_json(tmp_path):
     with (tmp_path / "a").open("rb") as raw:
         [(_, record)] = Reader(tmp_path / "a", raw, ReadOptions())
     assert json.dumps(record) == json.dumps({"text": "café", "tools": {"a": [1]}})
+
+
+MATRIX = [[0, -1.5, 2], [1.5, 0, 3], [-2, -3, 0]]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"0,-1.5,2\n1.5,0,3\n-2,-3,0",
+        b"\xef\xbb\xbf0;-1,5;2\r\n1,5;0;3\r\n\r\n-2;-3;0\r\n;;\r\n",
+        "0\t-1.5\t2\n1.5\t0\t3\n-2\t-3\t0\n".encode("utf-16"),
+        b"# saved by numpy\n0 -1.5e0 2\n1.5 0 3\n-2 -3 0\n",
+        b'Window 3\n,a,b,c\na,"0",-1.5,2\nb,1.5,0,3\nc,-2,-3,0\n',
+        b",0,1,2\n0,0,-1.5,2\n1,1.5,0,3\n2,-2,-3,0\n",
+        b"0,1,2\n0,-1.5,2\n1.5,0,3\n-2,-3,0\n",
+        b"A LOLIB table\n 3\n0 -1.5 2 1.5\n0 3 -2 -3 0\n",
+    ],
+)
+def test_matrices_as_people_save_them(tmp_path, content):
+    (tmp_path / "table").write_bytes(content)
+    assert read_matrix(tmp_path / "table").tolist() == MATRIX
+
+
+def test_a_npy_matrix_whatever_its_name(tmp_path):
+    np.save(tmp_path / "s.npy", MATRIX)
+    renamed = (tmp_path / "s.npy").rename(tmp_path / "s.csv")
+    assert json.loads(cli("solve", renamed)) == {"order": [1, 0, 2], "cost": 0}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "holds no numbers"),
+        ("0 5\n2\n", "columns changed from 2 to 1 at row 2$"),
+        ("0,1\nx,0\n", "could not convert string 'x'"),
+        (",1,2\n3,0,4\n5,6,0\n", "could not convert string ''"),
+        ("0,nan\n1,0\n", r"entry \[0, 1\] is nan"),
+        ("0;1,234\n1;0\n", "'1,234'"),
+        ("0,1,7\n2,0,3\n", r"shape \(2, 3\), no square matrix"),
+        ("3\n1 2 3\n", r"size 3 into shape \(3, ?3\)"),
+    ],
+)
+def test_a_broken_matrix_is_named(tmp_path, content, message):
+    (tmp_path / "table").write_text(content)
+    with pytest.raises(D3dsError, match=message):
+        read_matrix(tmp_path / "table")

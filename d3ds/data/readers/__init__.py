@@ -62,8 +62,9 @@ class Reader:
 
     def _records_in(self, text: io.TextIOWrapper) -> Iterator[Numbered]:
         """Choose the reader by the file's start. What is no known format is plain text."""
+        first_bytes = peek(text.buffer, 512)
         for magic, problem in _NOT_DATA.items():  # `skip_broken` must not hide these
-            if re.match(magic, peek(text.buffer, 512), re.DOTALL):
+            if re.match(magic, first_bytes, re.DOTALL):
                 raise BrokenFile(problem)
         start, suffix, options = peek(text, _START_CHARS), suffix_of(self._path), self._options
         if not start.strip() and len(start) < _START_CHARS:

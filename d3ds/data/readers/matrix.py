@@ -1,7 +1,6 @@
 """Reads a square matrix from NumPy's .npy, a table as spreadsheets save it, or a LOLIB file."""
 
 import re
-from itertools import dropwhile
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,8 @@ from numpy.lib.format import MAGIC_PREFIX
 from d3ds.errors import D3dsError
 from d3ds.files import read_text, reading
 
-_ENDS_IN_A_NUMBER = re.compile(r'(^|[\s,;|])"?[-+]?([\d.][-+\d.,e]*|nan|inf)[\s,;|"]*$', re.I)
+_NUMBER = re.compile(r'[\s"]*[-+]?([\d.][-+\d.,e]*|nan|inf)[\s"]*', re.I)
+_SEPARATORS = ";\t|,"
 _DECIMAL_COMMA = re.compile(r",(?!\d{3}\b)|(?<=\b0),|(?<=\d{4}),")  # 1,234 is ambiguous
 
 
@@ -33,14 +33,15 @@ def read_matrix(path: Path) -> np.ndarray:
 
 def _parse_table(text: str) -> np.ndarray:
     lines = text.replace("\N{MINUS SIGN}", "-").splitlines()
-    lines = [line for line in lines if line.strip(" \t,;|")[:1] not in ("", "#")]
+    lines = [line for line in lines if not re.match(r"\s*#|[\s;|,]*$", line)]
+    separator = next((mark for mark in _SEPARATORS if lines and mark in lines[-1].strip()), None)
     # Titles and a header of names are the lines above the first that ends in a number.
-    lines = list(dropwhile(lambda line: not _ENDS_IN_A_NUMBER.search(line), lines))
+    while lines and not _NUMBER.fullmatch(lines[0].rstrip(f" {_SEPARATORS}").split(separator)[-1]):
+        del lines[0]
     if not lines:
         raise ValueError("it holds no numbers")
     if len(lines) > 1 and lines[0].strip().isdecimal():  # LOLIB: the size, then the entries
         return np.loadtxt([" ".join(lines[1:])]).reshape(int(lines[0]), int(lines[0]))
-    separator = next((mark for mark in ";\t|," if mark in lines[-1].strip()), None)
     if separator != ",":
         lines = [_DECIMAL_COMMA.sub(".", line) for line in lines]
     cells = np.char.strip(np.loadtxt(lines, str, delimiter=separator, quotechar='"', ndmin=2))
@@ -56,5 +57,5 @@ def _without_labels(cells: np.ndarray) -> np.ndarray:
         return cells[1:, 1:]
     if rows == columns + 1 and top == index:
         return cells[1:]
-    has_labels = (rows > 2 and left == index) or not any(map(_ENDS_IN_A_NUMBER.match, left))
+    has_labels = (rows > 2 and left == index) or not any(map(_NUMBER.fullmatch, left))
     return cells[:, 1:] if columns == rows + 1 and has_labels else cells
