@@ -104,7 +104,7 @@ def _ignore_usual_repeats(steps: list[ExaminedStep]) -> None:
 
 
 class _BlameRule:
-    """Weighs a document's evidence against the height of its steps. See docs/spikes.md."""
+    """Weighs a document's evidence against its steps' heights: docs/methods.md#spike-detection."""
 
     def __init__(self, steps: list[ExaminedStep]) -> None:
         seen, odd = defaultdict(list), defaultdict(list)
