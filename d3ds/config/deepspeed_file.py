@@ -1,7 +1,7 @@
 """Reads, checks and normalises a user's DeepSpeed JSON.
 
 DeepSpeed's own config classes cannot do this. They read the text "false" as false in some keys and
-as true in others, pass over a misspelt section, and take no "auto". All code after this module sees
+as true in others, pass over a misspelt section, and import torch. All code after this module sees
 real booleans and numbers, under the keys' current names.
 """
 

@@ -47,9 +47,11 @@ def _as_plain_utf8(path: DataPath, scratch: Path) -> Iterator[IO[bytes]]:
     with reading(path):
         raw = path.open("rb", _BUFFER_SIZE)
     with raw:
-        start = raw.read(1 << 16).removeprefix(codecs.BOM_UTF8).lstrip()
-        is_utf8 = start[:1] in b"{" and b"\0" not in start[:4]
-        if isinstance(path, Path) and is_utf8 and (b"\n" in start or b"\r" not in start):
+        with naming_faults(path), open_text(raw) as text:
+            text.read(2**16)  # tells it the line ends
+            is_utf8 = text.buffer is raw and text.encoding.startswith("utf-8")
+            is_plain = is_utf8 and text.newlines != "\r"
+        if is_plain and isinstance(path, Path):
             raw.seek(0)
             yield raw
             return
