@@ -26,7 +26,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.BZ2Decompressor,  # the second begins an empty stream
     rb"\xfd7zXZ\x00": partial(lzma.LZMADecompressor, lzma.FORMAT_XZ),
 }
-_DAMAGE = (EOFError, OSError, UnicodeError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
+_DAMAGE: Any = (EOFError, OSError, UnicodeError, igzip_lib.error, lzma.LZMAError, zstd.ZstdError)
 
 
 @contextmanager
@@ -51,7 +51,7 @@ def open_text(raw: IO[bytes]) -> Iterator[io.TextIOWrapper]:
             text.detach()
 
 
-def peek(file: IO[Any], count: int) -> Any:
+def peek(file: Any, count: int) -> Any:
     """Return the first `count` bytes or characters, and leave the file at its start."""
     file.seek(0)
     start = file.read(count)

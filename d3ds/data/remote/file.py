@@ -25,7 +25,7 @@ class RemoteFile(AbstractBufferedFile):
 
     def close(self) -> None:
         if not self.closed:
-            vars(self.cache).clear()  # the cache refers to itself, and would outlive the file
+            self.cache.__dict__.clear()  # the cache refers to itself, and would outlive the file
         if self._copy is not None:
             self._copy.close()
         super().close()

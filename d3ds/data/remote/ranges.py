@@ -36,7 +36,9 @@ class RangeCache:
         self.reset()
 
     def reset(self) -> None:
-        self.fetches = LRUCache(CACHE_BYTES, lambda fetch: fetch.size + _BYTES_OF_A_FUTURE)
+        self.fetches: LRUCache[ByteRange, _Fetch] = LRUCache(
+            CACHE_BYTES, getsizeof=lambda fetch: fetch.size + _BYTES_OF_A_FUTURE
+        )
         self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(CONNECTIONS, "d3ds-fetch")
 
