@@ -121,9 +121,7 @@ class Loader:
         """Yield each batch's micro-batches in host memory, with their shares still unset."""
         layouts, for_requests = tee(map(self._local_passes, batches))
         requests: Iterator[ReadRequest] = (
-            ReadRequest(
-                key_of("read", self.seed, step, int(ids[read[0]])), ids[read].tolist(), unpad
-            )
+            self._request(step, ids[read], unpad)
             for step, ids, passes in zip(steps, batches, for_requests, strict=True)
             for _, read, unpad in passes
         )
@@ -140,6 +138,9 @@ class Loader:
             collated = map(collate, requests)
         for ids, passes in zip(batches, layouts, strict=True):
             yield [self._count(next(collated), places, ids) for places, _, _ in passes]
+
+    def _request(self, step: int, ids: np.ndarray, unpad: bool) -> ReadRequest:
+        return ReadRequest(key_of("read", self.seed, step, int(ids[0])), ids.tolist(), unpad)
 
     def _local_passes(self, ids: np.ndarray) -> list[tuple[np.ndarray, np.ndarray, bool]]:
         """For each pass, give this rank's batch indices, those to read, and whether to unpad.

@@ -1,5 +1,6 @@
 """FSDP2, beyond what every engine is checked for: its example, Trainer, layouts and precision."""
 
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -18,21 +19,19 @@ from tests.support.engines import error_of
 from tests.support.neighbours import isolated, relative_error, run_example, stored, true_sketch
 
 
-def test_the_example_trains_and_resumes_exactly(ranks, tmp_path):
+def test_the_example_trains_and_resumes_exactly_and_on_other_ranks(ranks, tmp_path):
     whole = ranks[2].first(run_example, "fsdp2", tmp_path / "whole").splitlines()
     assert float(whole[-1].split()[-1]) < 3.7  # guessing gives 3.9
     assert summary(tmp_path / "whole")["fallback_windows"] == 0
     ranks[2].run(run_example, "fsdp2", tmp_path / "stopped", 6)
+    moved = shutil.copytree(tmp_path / "stopped", tmp_path / "moved")
     assert ranks[2].first(run_example, "fsdp2", tmp_path / "stopped").splitlines() == whole[4:]
     assert list(ledger(tmp_path / "stopped")) == list(ledger(tmp_path / "whole"))
 
-
-def test_the_example_resumes_on_another_number_of_ranks(ranks, tmp_path):
-    ranks[2].run(run_example, "fsdp2", tmp_path, 6)
-    begun = list(ledger(tmp_path))
-    assert ranks[1].first(run_example, "fsdp2", tmp_path).startswith("step 5:")
-    assert list(ledger(tmp_path))[:6] == begun
-    assert summary(tmp_path)["trained_steps"] == 16
+    begun = list(ledger(moved))
+    assert ranks[1].first(run_example, "fsdp2", moved).startswith("step 5:")
+    assert list(ledger(moved))[:6] == begun
+    assert summary(moved)["trained_steps"] == 16
 
 
 def fsdp_on_cpu_ranks():

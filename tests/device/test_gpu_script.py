@@ -1,4 +1,8 @@
-"""Each part of experiments/gpu.sh at toy size, so that it still works when a GPU comes."""
+"""Each part of experiments/gpu.sh at toy size, so that it still works when a GPU comes.
+
+On a CPU, parts 1 and 4 repeat tests/backends and tests/compare in launches of their own. So they
+are variants.
+"""
 
 import json
 import os
@@ -6,6 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
+
+import pytest
 
 from tests.support.ranks import ROOT, cpu_environment
 from tests.support.runs import write_text
@@ -25,6 +31,7 @@ def run_part(folder, part):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.variant
 def test_part_1_the_tests(tmp_path):
     run_part(tmp_path, 1)
     suite = ElementTree.parse(tmp_path / "tests.xml").find("testsuite")
@@ -46,6 +53,7 @@ def test_part_3_the_llama(tmp_path):
     assert all(row["tokens_per_second"] > 0 and row["peak_gb"] > 0 for row in rows)
 
 
+@pytest.mark.variant
 def test_part_4_the_comparison(tmp_path):
     run_part(tmp_path, 4)
     policies = json.loads((tmp_path / "compare" / "compare.json").read_text())["policies"]

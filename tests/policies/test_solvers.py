@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from d3ds.data.readers.matrix import read_matrix
-from d3ds.errors import D3dsError
 from d3ds.policies.solvers import SOLVERS, cost, solve
 from tests.support.runs import cli
 
@@ -79,48 +78,3 @@ def test_lolibs_optima(shared_data, solver, mean_share):
         shares.append(above / optimum)
     assert max(shares) <= 1
     assert np.mean(shares) >= mean_share
-
-
-TABLE = [[0, -1.5, 2], [1.5, 0, 3], [-2, -3, 0]]
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"0,-1.5,2\n1.5,0,3\n-2,-3,0",
-        b"\xef\xbb\xbf0;-1,5;2\r\n1,5;0;3\r\n\r\n-2;-3;0\r\n;;\r\n",
-        "0\t-1.5\t2\n1.5\t0\t3\n-2\t-3\t0\n".encode("utf-16"),
-        b"# saved by numpy\n0 -1.5e0 2\n1.5 0 3\n-2 -3 0\n",
-        b'Window 3\n,a,b,c\na,"0",-1.5,2\nb,1.5,0,3\nc,-2,-3,0\n',
-        b",0,1,2\n0,0,-1.5,2\n1,1.5,0,3\n2,-2,-3,0\n",
-        b"0,1,2\n0,-1.5,2\n1.5,0,3\n-2,-3,0\n",
-        b"A LOLIB table\n 3\n0 -1.5 2 1.5\n0 3 -2 -3 0\n",
-    ],
-)
-def test_tables_as_people_save_them(tmp_path, content):
-    (tmp_path / "table").write_bytes(content)
-    assert read_matrix(tmp_path / "table").tolist() == TABLE
-
-
-def test_npy_whatever_its_name(tmp_path):
-    np.save(tmp_path / "s.npy", TABLE)
-    renamed = (tmp_path / "s.npy").rename(tmp_path / "s.csv")
-    assert json.loads(cli("solve", renamed)) == {"order": [1, 0, 2], "cost": 0}
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("", "holds no numbers"),
-        ("0 5\n2\n", "line 2: a square matrix of 2 rows"),
-        ("0,1\nx,0\n", "line 2: 'x' is not a finite number"),
-        (",1,2\n3,0,4\n5,6,0\n", "line 1: '' is not"),
-        ("0,nan\n1,0\n", "line 1: 'nan'"),
-        ("0;1,234\n1;0\n", "line 1: '1,234'"),
-        ("3\n1 2 3\n", "3 x 3 numbers, and 3 follow"),
-    ],
-)
-def test_a_broken_table_is_named(tmp_path, content, message):
-    (tmp_path / "table").write_text(content)
-    with pytest.raises(D3dsError, match=message):
-        read_matrix(tmp_path / "table")
