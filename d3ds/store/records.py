@@ -42,8 +42,11 @@ class RecordFile:
     def write_at(self, index: int, content: bytes) -> None:
         """Replace all records from `index` on. Any gap before it becomes records of zeros."""
         with self.path.open("ab") as file:
-            if file.tell() != index * self.dtype.itemsize:
-                file.truncate(index * self.dtype.itemsize)
+            size, start = file.tell(), index * self.dtype.itemsize
+            if size < start:
+                file.truncate(size - size % self.dtype.itemsize)  # a torn record is part of the gap
+            if size != start:
+                file.truncate(start)
             file.write(content)
 
     def shorten(self, count: int) -> bool:

@@ -78,7 +78,7 @@ def _field_scores(segment: Segment, field: str, tokenizer: Tokenizer) -> np.ndar
         raise D3dsError(
             f"order.score_field: {segment.shard.origin} is a token file, with no fields"
         )
-    documents = UniqueReader(tokenizer, segment.options, lambda _: None, field).read(segment.shard)
+    documents = UniqueReader(tokenizer, segment.options, score_field=field).read(segment.shard)
     return np.array([d.score for d in documents if d.domain == segment.domain.name])
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, NamedTuple, cast
 
@@ -58,19 +59,18 @@ class Document(NamedTuple):
     score: float | None = None
 
 
+@dataclass
 class DocumentReader:
     """Reads shards one after another, and counts the records that it leaves out."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        options: ReadOptions,
-        advance: Callable[[int], None],
-        score_field: str | None = None,
-    ) -> None:
-        self._score_field = score_field
-        self._tokenizer, self._options, self._advance = tokenizer, options, advance
-        named = (options.text_field, options.domain_field, options.score_field)
+    tokenizer: Tokenizer
+    options: ReadOptions
+    advance: Callable[[int], None] = lambda _: None
+    """This is called with the number of bytes that were read since its last call."""
+    score_field: str | None = None
+
+    def __post_init__(self) -> None:
+        named = (self.options.text_field, self.options.domain_field, self.options.score_field)
         self._fields_named_like_flags = {plain_name(name) for name in named if name} & RECORD_FLAGS
         self._domains: set[str] = set()
         self._is_chat: bool | None = None
@@ -99,8 +99,8 @@ class DocumentReader:
             raise EmptyShard(f"{shard.origin}: it is empty, with no text{cause}")
 
     def _read_file(self, file: int, path: DataPath, raw: IO[bytes]) -> Iterator[Document]:
-        also = [*RECORD_FLAGS, *filter(None, [self._score_field])]
-        reader, done = Reader(path, raw, self._options, also), 0
+        also = [*RECORD_FLAGS, *filter(None, [self.score_field])]
+        reader, done = Reader(path, raw, self.options, also), 0
         self._is_chat, self._continues_rendered = None, False
         location = Location(file, 0, 0)
         for count, (number, record) in enumerate(reader):
@@ -112,12 +112,12 @@ class DocumentReader:
                 continue
             if len(self._domains) > MAX_DOMAINS:
                 raise D3dsError(
-                    f"{reader.place(number)}: the field '{self._options.domain_field}' has more "
+                    f"{reader.place(number)}: the field '{self.options.domain_field}' has more "
                     f"than {MAX_DOMAINS:,} values, too many for domains"
                 )
-            if document.text and self._score_field and isinstance(record, dict):
+            if document.text and self.score_field and isinstance(record, dict):
                 try:  # never skipped: the tokens are made, and each document needs its score
-                    yield document._replace(score=score_of(record, self._score_field))
+                    yield document._replace(score=score_of(record, self.score_field))
                 except BrokenRecord as error:
                     raise D3dsError(f"{reader.place(number)}: {error}") from None
             elif document.text:
@@ -125,9 +125,9 @@ class DocumentReader:
             else:
                 self.dropped += 1
             if count % 256 == 0:
-                self._advance(raw.tell() - done)
+                self.advance(raw.tell() - done)
                 done = raw.tell()
-        self._advance(path.stat().st_size - done)
+        self.advance(path.stat().st_size - done)
 
     def _document(self, record: Record | BrokenRecord, location: Location) -> Document:
         if isinstance(record, BrokenRecord):
@@ -141,23 +141,23 @@ class DocumentReader:
         if is_chat:
             text, spans = self._chat_format.format_record(fields, self.notes)
         else:
-            text = self._escaped(text_of(record, self._options.text_key))
+            text = self._escaped(text_of(record, self.options.text_key))
             text = "" if rejecting_flag(with_plain_names(fields), is_chat=False) else text
-        if self._options.domain_field:
-            self._domains.add(domain := domain_of(record, self._options.domain_field))
+        if self.options.domain_field:
+            self._domains.add(domain := domain_of(record, self.options.domain_field))
         self._is_chat = is_chat
         return Document(domain, text, spans, location)
 
     def _escaped(self, text: str) -> str:
         """Escape the control tokens of plain text, unless a chat template has written it."""
-        control = self._tokenizer.control_tokens
+        control = self.tokenizer.control_tokens
         is_rendered = self._continues_rendered or text.lstrip().startswith(control.tokens)
         # A long text file comes in pieces, which begin and end anywhere.
         self._continues_rendered = is_rendered and len(text) >= TEXT_DOCUMENT_CHARS
         return text if is_rendered else control.escape_document(text)
 
     def _starts_conversations(self, record: Record) -> bool:
-        if self._options.text_field:
+        if self.options.text_field:
             return False
         if field(record, "text") is None:  # then one that lacks a value is a broken conversation
             return shape_among(map(plain_name, record)) is not None
@@ -167,10 +167,10 @@ class DocumentReader:
 
     @cached_property
     def _chat_format(self) -> ChatFormat:
-        return ChatFormat(self._tokenizer)
+        return ChatFormat(self.tokenizer)
 
     def _skip(self, problem: str) -> None:
-        if not self._options.skip_broken:
+        if not self.options.skip_broken:
             raise D3dsError(
                 f"{problem}. To skip such records, set skip_broken (--skip-broken)"
             ) from None

@@ -1,18 +1,16 @@
 """Reads many files for one token file, and leaves out those that are copies of others."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, groupby
 
 from d3ds.console import no_warnings
 from d3ds.data.digest import digest_of
-from d3ds.data.readers.records import ReadOptions
 from d3ds.data.readers.sources import InputFiles
 from d3ds.data.remote.url import DataPath
 from d3ds.data.tokens.documents import Document, DocumentReader
 from d3ds.data.tokens.token_file import TokenFile
-from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 
 
@@ -23,14 +21,8 @@ class UniqueReader(DocumentReader):
     did.
     """
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        options: ReadOptions,
-        advance: Callable[[int], None],
-        score_field: str | None = None,
-    ) -> None:
-        super().__init__(tokenizer, options, advance, score_field)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.digests: list[str] = []
         """Each file's digest goes into `Manifest.inputs`."""
         self.copies: list[DataPath] = []
@@ -44,7 +36,7 @@ class UniqueReader(DocumentReader):
             path, first = shard.files[number], next(rest)
             beginning = _digest([first])
             if beginning in self._beginnings or self._has_token_files:
-                ahead = DocumentReader(self._tokenizer, self._options, lambda _: None)
+                ahead = DocumentReader(self.tokenizer, self.options)
                 with no_warnings():
                     digests[number] = _digest(ahead.read(replace(shard, files=(path,))))
             if digests[number] in self._first_with:
