@@ -85,10 +85,7 @@ class Examiner:
         return found
 
     def _score(self, step: int, found: ExaminedStep, compared: Comparison) -> None:
-        """Score the samples.
-
-        Very easy text can raise the gradient norm, so a low loss counts there.
-        """
+        """Score the samples. A low loss counts if the gradient norm rose, as easy text can do."""
         deviations, repeats = compared.deviations, list(found.repeats)
         outlier_score = abs(deviations) if found.norm_height >= BUMP else np.maximum(deviations, 0)
         outlier_score[repeats] = np.maximum(abs(deviations[repeats]), STANDS_OUT)

@@ -18,10 +18,7 @@ _RECORDS_PER_READ = 256
 
 
 def sample_dtype(dim: int) -> np.dtype:
-    """Return a sample's record.
-
-    Its sketch is `scale * values`, and `place` its row in the batch.
-    """
+    """Return a sample's record: its sketch is `scale * values`, and its batch row is `place`."""
     head = [("step", "<u8"), ("place", "<u4"), ("scale", "<f4")]
     return np.dtype([*head, ("values", "<f2", (dim,)), ("crc", "<u4")])
 

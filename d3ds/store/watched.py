@@ -75,10 +75,7 @@ def _checksums(records: np.ndarray) -> np.ndarray:
 
 
 class WatchLog:
-    """The watch files of one store.
-
-    `settings` has `dim`, a count of `sources`, a hash of `layers`.
-    """
+    """A store's watch files. `settings` has `dim`, a count of `sources`, and a hash of `layers`."""
 
     def __init__(self, root: Path, settings: dict[str, Any]) -> None:
         self.folder, self.settings = root / WATCH, settings

@@ -45,10 +45,7 @@ class ControlTokens:
         return self._first_character.sub(lambda first: first[0] + ESCAPE, text)
 
     def escape_all(self, value: Any) -> Any:
-        """Escape every string in nested lists and objects.
-
-        One search of their repr rules out most.
-        """
+        """Escape every string in nested lists and objects. One search rules out most values."""
         if self._shown_by_repr and not self._first_character.search(repr(value)):
             return value
         return map_values(value, lambda v: self.escape(v) if isinstance(v, str) else v, keys=True)

@@ -115,10 +115,7 @@ def read_per_sample(path: Path, kind: str, parts: Sequence[Part]) -> np.ndarray:
 
 
 def as_selection(values: np.ndarray, origin: str) -> np.ndarray:
-    """Convert 0 and 1 to booleans.
-
-    Scores or ids are refused, since they would keep every sample.
-    """
+    """Convert 0 and 1 to booleans. Scores or ids are refused: they would keep every sample."""
     if values.dtype != bool and not np.isin(values, (0, 1)).all():
         raise D3dsError(
             f"{origin} holds other numbers than 0 and 1, so it is no selection. Give true or false "

@@ -85,10 +85,7 @@ class FlatIndex(Index):
 def open_flat(
     path: DataPath, dtype: str | None, eos: int, hasher: Hasher = hash_files
 ) -> TokenFile:
-    """Open a flat file.
-
-    `dtype` is the user's type for bare ids; by default the first 64 KiB decide.
-    """
+    """Open a flat file. Without the user's `dtype`, the first 64 KiB decide that of bare ids."""
     with reading(path):
         return _open(path, None if dtype is None else np.dtype(dtype), eos, hasher)
 
