@@ -1,6 +1,7 @@
 """The `schedule:` section. Its keys are also the keywords of `d3ds.attach`.
 
-The keys here are the planner's own. Any other is a setting of a policy, which declares it.
+The keys here are the planner's. Any other is a setting of a built-in policy (`config.policies`) or
+of a user's.
 """
 
 from collections.abc import Mapping
@@ -16,15 +17,12 @@ from pydantic import (
     model_validator,
 )
 
-from d3ds.config.section import Section
+from d3ds.config import policies as built_in
+from d3ds.config.policies import DEFAULT_WINDOW, WINDOW_ON_TOKENS, EstimatorName, SolverName
+from d3ds.config.section import Section, unknown_key_hint
 
-EstimatorName = Literal[
-    "secant", "hutchinson", "adam", "fisher", "first_order", "lookahead", "commutator"
-]
-SolverName = Literal["rsr", "row_sum", "greedy_insertion", "search"]
+__all__ = ["DEFAULT_WINDOW", "EstimatorName", "ScheduleConfig", "SolverName", "kept_under"]
 
-DEFAULT_WINDOW = 60
-WINDOW_ON_TOKENS = 480
 _ASK_FOR_D3 = {"sketch_dim", "step_size", "max_overhead", "keep_sketches"}
 
 
@@ -70,20 +68,20 @@ class ScheduleConfig(Section):
         """Check the settings of built-in policies now. Those of a user's wait for its code."""
         if not values or not isinstance(values, Mapping):
             return handler(values)
-        from d3ds.policies import choosing
-
         names = _listed(values["policy"]) if "policy" in values else [_implied_policy(values)]
-        choosing.check_names(names)
+        _check_names(names, values)
         resolved = {**values, "policy": names[0] if len(names) == 1 else names}
         resolved.setdefault("window", None)
-        if all(map(choosing.is_built_in, names)):
+        if all(map(built_in.is_built_in, names)):
             of_policies = {key: values[key] for key in values if key not in cls.model_fields}
-            policies, checked = choosing.make_policies(names, of_policies)
+            schemas = [built_in.schema_of(name) for name in names]
+            parts, checked = built_in.split_settings(schemas, of_policies, list(cls.model_fields))
             if "policy" in values:  # else a key counts even at its default: it implies the policy
                 resolved = {key: resolved[key] for key in resolved if key in cls.model_fields}
             resolved |= checked
             if resolved["window"] is None:
-                resolved["window"] = choosing.default_window(policies)
+                alone = built_in.default_window(names[0], parts[0])
+                resolved["window"] = alone if len(names) == 1 else DEFAULT_WINDOW
         section = handler(resolved)
         section.model_fields_set.intersection_update(values)  # what is derived stays unset
         return section
@@ -94,9 +92,7 @@ class ScheduleConfig(Section):
         values = dict(handler(self))
         if info.exclude_defaults or info.exclude_unset:
             return values
-        from d3ds.policies import choosing
-
-        defaults = choosing.defaults(self.policies, self.model_extra or {})
+        defaults = built_in.defaults(self.policies, self.model_extra or {})
         return values | {key: value for key, value in defaults.items() if values.get(key) is None}
 
     @property
@@ -117,26 +113,38 @@ class ScheduleConfig(Section):
         return section
 
     def without_own_policies(self) -> "ScheduleConfig":
-        from d3ds.policies.choosing import is_built_in
-
-        return self if all(map(is_built_in, self.policies)) else ScheduleConfig()
+        return self if all(map(built_in.is_built_in, self.policies)) else ScheduleConfig()
 
 
 def kept_under(policy: Any, section: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that outlast a change to `policy`: a user's policy takes its own along."""
-    from d3ds.policies import choosing
-
-    own = [name for name in _listed(section.get("policy", [])) if not choosing.is_built_in(name)]
-    if not own or any(name in own for name in _listed(policy)):
+    users = [name for name in _listed(section.get("policy", [])) if not built_in.is_built_in(name)]
+    if not users or any(name in users for name in _listed(policy)):
         return dict(section)
-    return {key: section[key] for key in section if key in choosing.known_keys().model_fields}
+    known = built_in.known_keys(*ScheduleConfig.model_fields).model_fields
+    return {key: section[key] for key in section if key in known}
+
+
+def _check_names(names: list[Any], values: Mapping[str, Any]) -> None:
+    """Check as much as can be checked without running a user's code."""
+    if not names:
+        raise ValueError("policy: the list is empty; for plain training, write shuffle")
+    for name in names:
+        is_reference = isinstance(name, str) and name.rpartition(":")[0]
+        if not (built_in.is_built_in(name) or is_reference or hasattr(name, "plan")):
+            hint = unknown_key_hint(str(name), list(built_in.SETTINGS))
+            raise ValueError(
+                f"there is no policy {name!r}; {hint} (one of your own is file.py:Class)"
+            )
+    if "replay" in names and values.get("replay_from") is None:
+        raise ValueError("policy 'replay' needs replay_from, the run whose order to follow")
 
 
 def _implied_policy(keys: Mapping[str, Any]) -> str:
     """`d3` for one of its keys, or for a key about probes with none of `balance`'s."""
-    from d3ds.policies.choosing import defaults
-
-    of_d3, of_balance = (keys.keys() & defaults([name]).keys() for name in ("d3", "balance"))
+    of_d3, of_balance = (
+        keys.keys() & built_in.defaults([name]).keys() for name in ("d3", "balance")
+    )
     return "d3" if of_d3 or (keys.keys() & _ASK_FOR_D3 and not of_balance) else "balance"
 
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar, Literal, cast, get_origin, get_type_hints
+from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 from pydantic import ConfigDict, create_model
 
+from d3ds.config.policies import PolicySettings, annotated_fields
 from d3ds.config.section import Section
 from d3ds.window import Arrays, ArraySpec, Measurement, RunInfo, Window
 
@@ -33,7 +34,7 @@ class Plan:
     """The reason why the policy gave up, in which case the window stays as it was drawn."""
 
 
-class Policy:
+class Policy(PolicySettings):
     """A policy decides a window's order. Subclass it, list what it `needs`, and write `plan`.
 
     Its settings are its annotated class attributes or, if it has an `__init__`, that method's
@@ -70,12 +71,9 @@ class Policy:
         """Raise `D3dsError` if the policy cannot work in this run."""
 
     @property
-    def default_window(self) -> int | None:
-        """The default window length when no other policy is listed.
-
-        A selector gets 1, so that it chooses at the current weights.
-        """
-        return 1 if self.kind == "select" else None
+    def default_window(self) -> int:
+        """A selector plans one step at a time, so that it chooses at the current weights."""
+        return 1 if self.kind == "select" else super().default_window
 
     @property
     def follows(self) -> Path | None:
@@ -109,13 +107,11 @@ def settings_of(kind: type[Policy]) -> type[Section]:
 def _schema(kind: Any) -> type[Section]:
     fields: dict[str, Any] = {}
     if kind.__init__ is Policy.__init__:
-        subclasses = (base for base in kind.__mro__ if base is not Policy)
-        annotated = {name for base in subclasses for name in inspect.get_annotations(base)}
-        members = set(dir(Policy)) - (annotated & {"lane_tokens"})
-        for name, hint in get_type_hints(kind, include_extras=True).items():
-            is_setting = not (name.startswith("_") or ClassVar in (hint, get_origin(hint)))
-            if is_setting and name not in members:
-                fields[name] = (hint, getattr(kind, name, ...))
+        found = annotated_fields(kind)
+        for base in reversed(kind.__mro__):
+            for name in inspect.get_annotations(base) if base is not Policy else ():
+                if name in found and (name == "lane_tokens" or not hasattr(Policy, name)):
+                    fields[name] = found[name]
     else:
         for name, given in inspect.signature(kind, eval_str=True).parameters.items():
             if given.kind in (given.POSITIONAL_OR_KEYWORD, given.KEYWORD_ONLY):

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import Field
-
+from d3ds.config.policies import ReplaySettings
 from d3ds.errors import D3dsError
 from d3ds.policies.base import Plan, Policy
 from d3ds.window import RunInfo, Window
@@ -18,15 +17,11 @@ class AsDrawn(Policy):
         return Plan()
 
 
-class Replay(Policy):
+class Replay(ReplaySettings, Policy):
     """Train in the order that another run stored."""
 
-    replay_from: Path | None = Field(None, description="The run or store whose order to train in.")
-
     @property
-    def follows(self) -> Path:
-        if self.replay_from is None:
-            raise D3dsError("policy 'replay' needs replay_from, the run whose order to follow")
+    def follows(self) -> Path | None:
         return self.replay_from
 
     def check(self, run: RunInfo) -> None:

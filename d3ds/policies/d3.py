@@ -7,9 +7,8 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
-from pydantic import Field, PositiveInt
 
-from d3ds.config.schedule import EstimatorName, SolverName
+from d3ds.config.policies import HUTCHINSON_KEYS, D3Settings, EstimatorName, default_estimator
 from d3ds.errors import D3dsError
 from d3ds.policies.base import Plan, Policy, settings_of
 from d3ds.policies.diagnostics import cosine
@@ -18,10 +17,9 @@ from d3ds.policies.solvers import solve
 from d3ds.window import Arrays, ArraySpec, Measurement, RunInfo, Window
 
 _LONGEST_WINDOW = 16_384  # S is then 2 GB in float64
-_HUTCHINSON_SETTINGS = {"probes", "probed_batches", "shrinkage", "curvature_decay"}
 
 
-class D3(Policy):
+class D3(D3Settings, Policy):
     """Order the batches so that each comes before those whose loss its step disturbs least.
 
     An estimator gives the advantage matrix S, where S[i, j] > 0 means that batch i should go
@@ -33,41 +31,6 @@ class D3(Policy):
             "advantage": ArraySpec(("steps", "steps")),
             "pooled_curvature": ArraySpec(("sketch_dim",), "float64"),
         }
-    )
-    estimator: EstimatorName | None = Field(
-        None,
-        description="How S is estimated. "
-        "Default: `secant`; `hutchinson` if any of its own keys is set.",
-    )
-    solver: SolverName = Field("rsr", description="How S is turned into an order.")
-    precondition: bool = Field(
-        False, description="Look ahead by Adam's step: the gradient over the root of its moment."
-    )
-    probes: PositiveInt = Field(1, description="`hutchinson`: random probes per batch.")
-    probed_batches: PositiveInt | None = Field(
-        None,
-        description="`hutchinson`: how many batches of a window get probes. "
-        "Default: 16; all with `shrinkage`.",
-    )
-    probe_share: float | None = Field(
-        None,
-        gt=0,
-        le=1,
-        description="The share of a batch that a curvature probe reads. "
-        "Default: 1/2 for `secant`, 1/8 for `hutchinson`.",
-    )
-    shrinkage: float | None = Field(
-        None,
-        ge=0,
-        le=1,
-        description="`hutchinson`: 0 keeps each batch's own curvature, 1 only the pool's. "
-        "Default: measured.",
-    )
-    curvature_decay: float = Field(
-        0.5,
-        ge=0,
-        lt=1,
-        description="`hutchinson`: the weight in the pool of the window before, relative to this.",
     )
 
     @property
@@ -95,13 +58,13 @@ class D3(Policy):
 
     @classmethod
     def from_settings(cls, schedule: Mapping[str, Any]) -> "D3":
-        """With its own keys of a schedule, whichever policy that has chosen."""
+        """Build it from its keys of a schedule, whichever policy that schedule names."""
         return cls(
             **{key: schedule[key] for key in settings_of(cls).model_fields if key in schedule}
         )
 
     def unused_settings(self) -> set[str]:
-        unused = set() if self._estimator == "hutchinson" else set(_HUTCHINSON_SETTINGS)
+        unused = set() if self._estimator == "hutchinson" else set(HUTCHINSON_KEYS)
         if self._estimator not in ("hutchinson", "secant"):
             unused.add("probe_share")
         return unused | {"precondition"} if self.estimator == "commutator" else unused
@@ -131,21 +94,15 @@ class D3(Policy):
         return Plan(order, findings=findings, memory=estimate.memory)
 
     def _agreement(self, window: Window) -> Arrays:
-        """The cosine between the estimates from two independent halves of the sketches."""
+        """Return the cosine between the estimates from two independent halves of the sketches."""
         middle = window["gradient_squared"].shape[1] // 2
         if self._estimator in ("secant", "lookahead") or not middle:  # their S is made of losses
             return {}
         halves = []
         for buckets in (slice(middle), slice(middle, None)):
             measured, memory = (
-                {name: value[..., buckets] if value.ndim else value for name, value in own.items()}
-                for own in (window.measured, window.memory)
+                {name: value[..., buckets] if value.ndim else value for name, value in part.items()}
+                for part in (window.measured, window.memory)
             )
             halves.append(self.estimate(replace(window, measured=measured, memory=memory))[0])
         return {"agreement": np.array(cosine(*halves), np.float32)}
-
-
-def default_estimator(settings: Mapping[str, Any]) -> EstimatorName:
-    fields = settings_of(D3).model_fields
-    named = settings.keys() & _HUTCHINSON_SETTINGS
-    return "hutchinson" if any(settings[key] != fields[key].default for key in named) else "secant"

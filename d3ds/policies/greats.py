@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from pydantic import Field, PositiveInt
 
+from d3ds.config.policies import GreatsSettings
 from d3ds.policies.base import Plan, Policy
 from d3ds.window import Measurement, Window
 
 
-class Greats(Policy):
+class Greats(GreatsSettings, Policy):
     """Greedily take the candidate whose step would lower the target's loss most.
 
     To second order that gain is rate * <g, target>, less rate^2 * <g, h> for each gradient h that
@@ -18,15 +18,6 @@ class Greats(Policy):
     """
 
     kind = "select"
-    group_size: PositiveInt | None = Field(
-        None, description="Samples that are sketched, and kept, as one. Default: 1."
-    )
-    batched: bool = Field(
-        False, description="Sketch all samples of a micro-batch in one pass, as `watch` does."
-    )
-    top_k: bool = Field(
-        False, description="Keep the best agreements with the target, however alike they are."
-    )
 
     @cached_property
     def needs(self) -> Sequence[Measurement]:  # type: ignore[override]
@@ -37,11 +28,6 @@ class Greats(Policy):
             return [CandidateScores() if self.top_k else CandidateSketches()]
         return [GroupGradients(self.group_size or 1, "candidate_gradient"), TargetGradient()]
 
-    @property
-    def default_window(self) -> int | None:
-        """Batched, the pass over the target set would be a third of a single step's cost."""
-        return 4 if self.batched else super().default_window
-
     def unused_settings(self) -> set[str]:
         return {"group_size"} if self.batched else set()
 
@@ -50,23 +36,23 @@ class Greats(Policy):
 
     def plan(self, window: Window) -> Plan:
         group = 1 if self.batched else self.group_size or 1
-        turns = -self._scores(window) if self.top_k else self._greedy_turns(window, group)
-        return Plan(selection=np.repeat(turns, group, axis=1).argsort(axis=1, kind="stable"))
+        ranks = -self._scores(window) if self.top_k else self._greedy_ranks(window, group)
+        return Plan(selection=np.repeat(ranks, group, axis=1).argsort(axis=1, kind="stable"))
 
     def _scores(self, window: Window) -> np.ndarray:
         if self.batched:
             return window["candidate_score"]
         return np.asarray(window["candidate_gradient"] @ window["target_gradient"])
 
-    def _greedy_turns(self, window: Window, group: int) -> np.ndarray:
-        """When each group of candidates is taken. Those that are not come last."""
+    def _greedy_ranks(self, window: Window, group: int) -> np.ndarray:
+        """Return the rank at which each group of candidates is taken. The rest come last."""
         rate, target = window.step_size, window["target_gradient"]
-        turns = []
+        ranks = []
         for sketches in window["candidate_gradient"]:
-            gains, turn = rate * sketches @ target, np.full(len(sketches), len(sketches))
+            gains, rank = rate * sketches @ target, np.full(len(sketches), len(sketches))
             for taken in range(window.batch_size // group):
                 best = np.argmax(gains)
                 gains = gains - rate**2 * sketches @ sketches[best]
-                gains[best], turn[best] = -np.inf, taken
-            turns.append(turn)
-        return np.array(turns)
+                gains[best], rank[best] = -np.inf, taken
+            ranks.append(rank)
+        return np.array(ranks)

@@ -1,4 +1,4 @@
-"""From a policy's name to its class, and a hash of the code of a user's policy."""
+"""Loads a policy's class by name, and hashes the code of a user's policy."""
 
 import ast
 import hashlib
@@ -27,16 +27,20 @@ BUILT_IN = {
     "moderate_loss": "d3ds.experimental.loss_selection:ModerateLoss",
     "self_paced": "d3ds.experimental.loss_selection:SelfPaced",
 }
-"""Short names for references, which are loaded as a user's own are."""
+"""Built-in names are short for references, which are loaded as a user's are."""
 
 
 def policy_class(name: str) -> type[Policy]:
-    """`name` is a built-in's, `file.py:Class` or `module:Class`. This runs that code."""
-    home, _, attribute = BUILT_IN.get(name, name).rpartition(":")
+    """Import a built-in policy, `file.py:Class` or `module:Class`. This runs its code."""
+    source, _, attribute = BUILT_IN.get(name, name).rpartition(":")
     try:
-        module = _run_file(Path(home).expanduser()) if home.endswith(".py") else import_module(home)
+        module = (
+            _run_file(Path(source).expanduser())
+            if source.endswith(".py")
+            else import_module(source)
+        )
     except Exception as error:  # whatever the user's module raises
-        raise D3dsError(f"policy: cannot load {home}: {_described(error)}") from error
+        raise D3dsError(f"policy: cannot load {source}: {_described(error)}") from error
     classes = {
         key: value
         for key, value in vars(module).items()
@@ -44,12 +48,14 @@ def policy_class(name: str) -> type[Policy]:
     }
     if attribute not in classes:
         hint = f"; {unknown_key_hint(attribute, list(classes))}" if classes else ""
-        raise D3dsError(f"policy: {home} has no subclass of d3ds.Policy named '{attribute}'{hint}")
+        raise D3dsError(
+            f"policy: {source} has no subclass of d3ds.Policy named '{attribute}'{hint}"
+        )
     return classes[attribute]
 
 
 def _run_file(path: Path) -> ModuleType:
-    """From its source, since cached bytecode misses an edit that is made within a second."""
+    """Run a file from its source, since cached bytecode misses an edit made within a second."""
     path, source = path.resolve(), path.read_bytes()
     name = f"d3ds_policy_{_hash([bytes(path), source])}"
     if name not in sys.modules:
@@ -68,19 +74,19 @@ def _run_file(path: Path) -> ModuleType:
 def _described(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror} ({error.filename})"
-    place, trace = "", error.__traceback__
+    line, trace = "", error.__traceback__
     while trace is not None:
-        if trace.tb_frame.f_code.co_name == "<module>" and not place:
-            place = f"line {trace.tb_lineno}: "
+        if trace.tb_frame.f_code.co_name == "<module>" and not line:
+            line = f"line {trace.tb_lineno}: "
         trace = trace.tb_next
-    return f"{place}{type(error).__name__}: {error}"
+    return f"{line}{type(error).__name__}: {error}"
 
 
 def code_digest(objects: Iterable[Any]) -> str:
-    """Of the files that define these objects' classes, and the neighbours that those import."""
+    """Hash the files that define these objects' classes, and the local files that those import."""
     files: dict[Path, bytes] = {}
     compiled = []
-    for kind in (kind for each in objects for kind in type(each).__mro__):
+    for kind in (kind for item in objects for kind in type(item).__mro__):
         if kind.__module__.partition(".")[0] in ("d3ds", *sys.stdlib_module_names):
             continue
         path = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from d3ds.config.schedule import SolverName
+from d3ds.config.policies import SolverName
 from d3ds_kernels.hashing import key_of
 from d3ds_kernels.insertion import iterate_insertion
 from d3ds_kernels.swaps import refine_by_swaps

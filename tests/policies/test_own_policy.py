@@ -13,7 +13,10 @@ import torch
 import d3ds
 from d3ds.compare.request import Request
 from d3ds.compare.trials import Trials
+from d3ds.config.policies import SETTINGS, default_window, schema_of
 from d3ds.order.shuffle import Shuffle
+from d3ds.policies.base import settings_of
+from d3ds.policies.registry import BUILT_IN, policy_class
 from tests.support.loops import Loop, mean_loss, numbered, sample_losses
 from tests.support.runs import assert_identical, cli, samples_of, train_on_rank, write_config
 
@@ -162,6 +165,28 @@ def test_a_setting_without_effect_draws_a_warning(settings, keys):
         Loop(numbered(40), **settings)
     said = [str(each.message) for each in caught if each.category is d3ds.ScheduleWarning]
     assert sorted(text.split()[1] for text in said) == sorted(keys)
+
+
+@pytest.mark.parametrize("name", sorted({*BUILT_IN, *SETTINGS}))
+def test_the_config_knows_each_built_in_policys_settings(name):
+    kind, schema = policy_class(name), schema_of(name)
+    assert repr(settings_of(kind).model_fields) == repr(schema.model_fields)
+    assert kind().default_window == default_window(name, schema())
+
+
+class Backwards(d3ds.Policy):
+    kind, needs = "group", ("tokens",)
+    lane_tokens: int = 2
+
+    def plan(self, window):
+        return d3ds.Plan(grouping=np.arange(window.samples.size)[::-1].reshape(len(window), -1))
+
+
+@pytest.mark.parametrize("width", [1, 2, 4])
+def test_with_lane_tokens_it_plans_each_lane_by_itself(width):
+    keywords = {"tokens_fn": lambda sample: [1, 2], "lane_tokens": 2 * width}
+    lanes = DRAWN[:5].reshape(5, -1, width)
+    assert run(policy=Backwards, **keywords)[:5] == lanes[::-1, :, ::-1].reshape(5, 4).tolist()
 
 
 PICKY = """
