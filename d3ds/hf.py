@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from d3ds.backends.base import unsupported
 from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import launched_ranks
-from d3ds.config.keys import TRAINER_KEYWORDS
+from d3ds.config.keys import TRAINER_KEYWORDS, misplaced_key_hint
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.config.section import local_path
 from d3ds.errors import D3dsError
@@ -56,7 +56,9 @@ class ScheduleMixin:
         arguments = args[_ARGS] if len(args) > _ARGS else kwargs.get("args")
         if output_dir := getattr(arguments, "output_dir", None):  # before Trainer makes the folder
             local_path(output_dir, "output_dir")
-        settings = Schedule(ScheduleConfig.parse(given, where="schedule: "), where="schedule: ")
+        settings = Schedule(
+            ScheduleConfig.parse(given, "schedule: ", misplaced_key_hint), "schedule: "
+        )
         self._d3ds = _Feed(settings.oversample, given | keywords)
         is_positional = len(args) > _TRAIN_DATASET
         dataset: Any = args[_TRAIN_DATASET] if is_positional else kwargs.get("train_dataset")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from d3ds import migrations
+from d3ds.config.keys import misplaced_key_hint
 from d3ds.config.limits import CONFIG, RECORD
 from d3ds.config.run import RUN_RECORD, RunConfig
 from d3ds.config.section import Section, local_path
@@ -18,7 +19,7 @@ _RESOLVED = "config.yaml"
 
 
 def load_config(path: Path, overrides: Iterable[str] = ()) -> RunConfig:
-    return RunConfig.parse(read_values(path, overrides), where=f"{path}: ")
+    return RunConfig.parse(read_values(path, overrides), f"{path}: ", misplaced_key_hint)
 
 
 def load_to_train(path: Path, overrides: Sequence[str]) -> RunConfig:

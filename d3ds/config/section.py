@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
 
@@ -54,6 +54,16 @@ def local_path(path: str | os.PathLike[str], name: str) -> Path:
 
 
 NameOrPath = Annotated[str, BeforeValidator(expand_local)]
+KeyHint = Callable[[str, list[str]], str]
+"""Words the advice for an unknown key, given that key and the known ones."""
+
+
+def unknown_key_hint(key: str, known: list[str]) -> str:
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(key.lower(), by_lower_case, n=1)
+    if close:
+        return f"did you mean '{by_lower_case[close[0]]}'?"
+    return f"the choices are {', '.join(known[:25])}{', ...' if known[25:] else ''}"
 
 
 class Section(BaseModel):
@@ -68,12 +78,8 @@ class Section(BaseModel):
     def _known_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, Mapping) else ():
             if key not in cls.model_fields:
-                from d3ds.config.keys import misplaced_key_hint  # it imports every section
-
-                hint = misplaced_key_hint(str(key), list(cls.model_fields))
-                raise PydanticCustomError(
-                    "unknown_key", "unknown key; {hint}", {"key": key, "hint": hint}
-                )
+                context = {"key": key, "known": list(cls.model_fields)}
+                raise PydanticCustomError("unknown_key", "unknown key", context)
         return values
 
     @field_validator("*", mode="before")
@@ -95,24 +101,16 @@ class Section(BaseModel):
         return value if info.field_name == "cache" else expanded
 
     @classmethod
-    def parse(cls, values: Any, where: str = "") -> Self:
+    def parse(cls, values: Any, where: str = "", hint: KeyHint = unknown_key_hint) -> Self:
         """Validate `values`. `where` is the prefix of the key in the error message."""
         refuse_secrets(values, where)
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise D3dsError(where + describe_error(error)) from None
+            raise D3dsError(where + describe_error(error, hint)) from None
 
 
-def unknown_key_hint(key: str, known: list[str]) -> str:
-    by_lower_case = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(key.lower(), by_lower_case, n=1)
-    if close:
-        return f"did you mean '{by_lower_case[close[0]]}'?"
-    return f"the choices are {', '.join(known[:25])}{', ...' if known[25:] else ''}"
-
-
-def describe_error(errors: ValidationError) -> str:
+def describe_error(errors: ValidationError, hint: KeyHint = unknown_key_hint) -> str:
     """Describe the first error, as `key: problem`."""
     error = errors.errors()[0]
     # Pydantic puts the name of a union's branch in the path, as in `dict[str,float]`.
@@ -120,6 +118,7 @@ def describe_error(errors: ValidationError) -> str:
     problem = error["msg"].removeprefix("Value error, ")
     if error["type"] == "unknown_key":
         path.append(error["ctx"]["key"])
+        problem += f"; {hint(str(error['ctx']['key']), error['ctx']['known'])}"
     elif error["type"] == "missing":
         problem = "this key is required"
     elif error["type"] == "model_type":

@@ -10,6 +10,7 @@ import torch
 from d3ds.backends.base import Backend, LossFn
 from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import from_all_ranks, on_all_ranks, on_rank_zero, rank, world_size
+from d3ds.config.keys import misplaced_key_hint
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.config.section import local_path
 from d3ds.config.train import LayoutName
@@ -122,7 +123,7 @@ def attach(
     Raises:
         D3dsError: For a bad argument, or a policy that needs gradients which d3ds cannot read.
     """
-    settings = ScheduleConfig.parse(schedule, where="attach: ")
+    settings = ScheduleConfig.parse(schedule, "attach: ", misplaced_key_hint)
     _check_whole("steps", 1 if steps is None else steps, least=1)
     _check_whole("seed", seed)
     _check_whole("micro_batch_tokens", 1 if micro_batch_tokens is None else micro_batch_tokens, 1)

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import to_json
 
+from d3ds.config.keys import misplaced_key_hint
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.config.section import describe_error
 from d3ds.errors import D3dsError
@@ -60,7 +61,7 @@ class Schedule:
                 settings.policies, settings.model_extra or {}
             )
         except ValidationError as error:
-            raise D3dsError(where + describe_error(error)) from None
+            raise D3dsError(where + describe_error(error, misplaced_key_hint)) from None
         except ValueError as error:
             raise D3dsError(f"{where.rstrip('.: ')}: {error}") from error
         names = map(choosing.name_of, settings.policies)
