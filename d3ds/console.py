@@ -6,8 +6,9 @@ import os
 import sys
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any, TextIO
 
 from d3ds.safe_text import printable, safe_message
@@ -104,6 +105,11 @@ def no_warnings() -> Iterator[None]:
         yield
     finally:
         log.setLevel(level)
+
+
+def stacked(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Combine decorators, such as options that commands share, as if they were written in turn."""
+    return lambda function: reduce(lambda inner, outer: outer(inner), decorators[::-1], function)
 
 
 def counted(number: int, noun: str) -> str:

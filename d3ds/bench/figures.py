@@ -1,4 +1,4 @@
-"""What every benchmark takes and returns, and how it times and weighs things."""
+"""What every benchmark takes and returns, and how it measures time and memory."""
 
 import ctypes
 import platform
@@ -22,8 +22,10 @@ _MMAP_THRESHOLD = -3  # mallopt's number for it
 
 @dataclass(frozen=True)
 class Options:
+    """The options of `d3ds bench`."""
+
     quick: bool = False
-    """Tiny sizes, which show that a benchmark runs and nothing more."""
+    """Use tiny sizes, which only show that a benchmark runs."""
     config: str | None = None
     overrides: tuple[str, ...] = ()
     estimators: tuple[str, ...] = ()
@@ -31,27 +33,32 @@ class Options:
 
 
 def figure(name: str, samples: ArrayLike) -> Figure:
+    """Summarise the samples of one measurement, in the form that `--json` writes."""
     values = np.atleast_1d(samples).astype(np.float64)
     p10, median, p90 = np.percentile(values, [10, 50, 90]).tolist()
     spread = {"median": median, "mean": values.mean(), "p10": p10, "p90": p90}
     return {"name": name, **spread, "target": "", "samples": values.tolist()}
 
 
-def in_turns(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, np.ndarray]:
-    """Seconds for each round. The works take turns, so a ratio within a round is a fair one."""
-    seconds = [[seconds_of(work) for work in works.values()] for _ in range(rounds)]
+def in_turns(
+    works: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1
+) -> dict[str, np.ndarray]:
+    """Time each function once a round. They take turns, so a ratio within a round is fair."""
+    seconds = [[seconds_of(work, calls) for work in works.values()] for _ in range(rounds)]
     return dict(zip(works, np.array(seconds).T, strict=True))
 
 
-def seconds_of(work: Callable[[], object]) -> float:
+def seconds_of(work: Callable[[], object], calls: int = 1) -> float:
+    """The mean time of a call, including the work that it queues on a GPU."""
     import torch
 
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     wait()
     started = time.perf_counter()
-    work()
+    for _ in range(calls):
+        work()
     wait()
-    return time.perf_counter() - started
+    return (time.perf_counter() - started) / calls
 
 
 @contextmanager

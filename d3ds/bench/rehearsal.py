@@ -1,6 +1,6 @@
-"""Rank 0 of a job too large for this machine: stand-ins for its peers, model, GPU and corpus.
+"""Simulating rank 0 of a job too large for this machine, with fake peers, model, GPU and data.
 
-Everything else is d3ds as it runs on a cluster, so what is measured is d3ds's own work on the host.
+Everything else is d3ds as it runs on a cluster, so a benchmark measures its work on the host.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -35,7 +35,7 @@ def llama_7b(layers: int = 32) -> dict[str, tuple[int, ...]]:
 
 
 class Corpus:
-    """10^12 tokens, made up as they are read."""
+    """A dataset of 10^12 tokens, which are generated as they are read."""
 
     def __len__(self) -> int:
         return _TOKENS // SEQ_LEN
@@ -46,10 +46,10 @@ class Corpus:
 
 
 class Engine(GradientAccess):
-    """Rank 0's ZeRO-3 shards, with passes that take no time.
+    """A backend with rank 0's ZeRO-3 shards, whose passes take no time.
 
-    One number stands for each shard's weights, so d3ds makes as many tensor calls as it would on
-    a GPU, and none of them has anything to compute.
+    One number stands for each shard's weights, so d3ds makes as many tensor calls as it would on a
+    GPU, and none of them has anything to compute.
     """
 
     def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:

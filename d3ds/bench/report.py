@@ -1,4 +1,4 @@
-"""What a report costs, in time and bytes, on a made-up run of 100,000 windows."""
+"""What a report costs, in time and bytes, on a synthetic run of 100,000 windows."""
 
 import json
 import tempfile
@@ -44,7 +44,7 @@ def _parse(folder: Path) -> None:
 
 
 def write_long_run(folder: Path, windows: int, steps_per_line: int = 1) -> None:
-    """All windows share the chunks of the first, whose matrix is noise."""
+    """Write a run whose windows all share the first one's chunks, with a random matrix."""
     steps = windows * _LENGTH
     write_config(folder, {"train": "-"}, steps)
     sources = [[name, 100] for name in _SOURCES]
@@ -55,8 +55,10 @@ def write_long_run(folder: Path, windows: int, steps_per_line: int = 1) -> None:
     by_source = ', "train": ' + json.dumps(dict.fromkeys(_SOURCES, 2.5))
     with (folder / "metrics.jsonl").open("w") as file:
         for step in range(steps_per_line, steps + 1, steps_per_line):
-            own = f'"step": {step}, "loss": {2 + step**-0.3}, "lr": 3e-4, "tokens": {4096 * step}'
-            file.write(f"{{{own}{by_source * (step % 10 == 0)}}}\n")
+            fields = (
+                f'"step": {step}, "loss": {2 + step**-0.3}, "lr": 3e-4, "tokens": {4096 * step}'
+            )
+            file.write(f"{{{fields}{by_source * (step % 10 == 0)}}}\n")
     generator = np.random.default_rng(0)
     noise = generator.normal(size=(_LENGTH, _LENGTH)).astype(np.float32)
     arrays = {
@@ -75,7 +77,7 @@ def write_config(folder: Path, data: dict[str, Any], steps: int) -> None:
 
 
 def write_store(root: Path, windows: int, distinct: list[Arrays]) -> None:
-    """A store whose windows repeat the `distinct` ones in turn, by links to their chunks."""
+    """Write a store that repeats the `distinct` windows in turn, by links to their chunks."""
     length, batch_size = distinct[0]["samples"].shape
     writer = StoreWriter(root, {"window": length, "sketch_dim": 1, "batch_size": batch_size}, None)
     writer.reserve(windows)
@@ -92,5 +94,5 @@ def write_store(root: Path, windows: int, distinct: list[Arrays]) -> None:
             same = firsts[window % len(firsts)]
             log.write(line_of(replace(same, window=window, first_step=window * length)))
             for name, value in distinct[same.window].items():
-                place = ".0" * value.ndim
-                (root / name / f"c.{window}{place}").symlink_to(f"c.{same.window}{place}")
+                suffix = ".0" * value.ndim
+                (root / name / f"c.{window}{suffix}").symlink_to(f"c.{same.window}{suffix}")

@@ -1,8 +1,9 @@
-"""The sketch kernel of this machine's device, against other ways to project."""
+"""The speed of the sketch kernel on this machine's device, against other ways to project."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 
 import torch
 
@@ -15,86 +16,73 @@ from d3ds_kernels.hashing import key_of
 
 _DIM = 3500
 _LARGEST_ERROR = 1e-4
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-_PIECES = 200  # about as many parameters as a 1B model has
+_SHARDS = 200  # about as many parameters as a 1B model has
 
 
-def run(options: Options) -> list[Figure]:
+def run(options: Options) -> Iterator[Figure]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    size, rounds = (10**5, 2) if options.quick else (10**8, 15)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as on a rank that has one core; the kernel uses no more
     try:
-        size, rounds = (10**5, 2) if options.quick else (10**8, 15)
-        values = torch.randn(size, device=device)
-        error = _check(device)
-        if not error < _LARGEST_ERROR:
-            raise D3dsError(f"the kernel's sketch differs from the reference by {error:.3g}")
-        figures = [figure("largest error against the reference", error)]
-        for name, dtype in _DTYPES.items():
-            figures += _against_torch(name, values.to(dtype), values, rounds)
-        if find_spec("dattri") and not values.is_cuda:
-            figures += _against_dattri(values[: size // 1000])
-        del values
-        return figures + _whole_shard(11 * size, device)
+        yield figure("largest error against the reference", _check(device))
+        yield from _against_torch(torch.randn(size, device=device), rounds)
+        if find_spec("dattri") and device.type == "cpu":
+            yield from _against_dattri(torch.randn(size // 1000))
+        yield from _bandwidth(torch.ones(11 * size, dtype=torch.bfloat16, device=device))
     finally:
         torch.set_num_threads(threads)
 
 
 def _sketching(
-    values: torch.Tensor, pieces: int = _PIECES, unaligned: int = 0
+    values: torch.Tensor, shards: int = _SHARDS, unaligned: int = 0
 ) -> Callable[[], torch.Tensor]:
-    """One call, for the sketches of the values and of their squares.
+    """Return a call that sketches the values and their squares.
 
     The first `unaligned` shards begin at odd indices, as when a size does not divide by the ranks.
     """
-    parts = values.split(-(-len(values) // (pieces * 64)) * 64)
+    parts = values.split(-(-len(values) // (shards * 64)) * 64)
     starts = [2 * n + 1 if n < unaligned else 0 for n in range(len(parts))]
-    shards = [
+    layout = [
         ParamShard(str(n), torch.nn.Parameter(), start, start + len(part))
         for n, (start, part) in enumerate(zip(starts, parts, strict=True))
     ]
-    work = partial(Sketcher(shards, _DIM, seed=0).sketch_with_square, parts)
+    work = partial(Sketcher(layout, _DIM, seed=0).sketch_with_square, parts)
     if not torch.equal(work(), work()):
         raise D3dsError("two sketches of the same values differ, so resuming would not be exact")
     return work
 
 
 def _check(device: torch.device) -> float:
-    """The largest error on an aligned and an unaligned shard of each type."""
-    errors = []
-    for dtype in (torch.float32, torch.bfloat16, torch.float16):
-        for start, size in [(0, 16_384), (2**33 + 5, 9_999)]:
-            values = torch.randn(size, device=device).to(dtype)
-            sketcher = Sketcher(
-                [ParamShard("w", torch.nn.Parameter(), start, start + size)], _DIM, 0
-            )
-            exact = values.double().cpu().numpy()
-            wanted = [
-                reference.sketch(exact**n, key_of("sketch", 0, "w"), start, _DIM) for n in (1, 2)
-            ]
-            errors.append(abs(sketcher.sketch_with_square([values]).cpu().numpy() - wanted).max())
-            signs = [reference.sign(key_of(0, "w"), start + at) for at in range(size)]
-            errors.append(sketcher.signs(0, [device])[0].tolist() != signs)
-            if sketcher.triton_failure is not None:  # the CPU's kernel would pass in its place
-                raise D3dsError(f"the Triton kernel cannot run here: {sketcher.triton_failure}")
-    return float(torch.tensor(errors, dtype=torch.float64).max())  # which keeps a NaN
+    """Compare an aligned and an unaligned shard of each type with the plain-Python reference."""
+    dtypes, errors = (torch.float32, torch.bfloat16, torch.float16), []
+    for dtype, (start, size) in product(dtypes, [(0, 16_384), (2**33 + 5, 9_999)]):
+        values, key = torch.randn(size, device=device).to(dtype), key_of("sketch", 0, "w")
+        sketcher = Sketcher([ParamShard("w", torch.nn.Parameter(), start, start + size)], _DIM, 0)
+        exact = values.double().cpu().numpy()
+        wanted = [reference.sketch(exact**n, key, start, _DIM) for n in (1, 2)]
+        errors.append(abs(sketcher.sketch_with_square([values]).cpu().numpy() - wanted).max())
+        signs = [reference.sign(key_of(0, "w"), start + at) for at in range(size)]
+        errors.append(sketcher.signs(0, [device])[0].tolist() != signs)
+        if sketcher.triton_failure is not None:  # the CPU's kernel would pass in its place
+            raise D3dsError(f"the Triton kernel cannot run here: {sketcher.triton_failure}")
+    error = float(torch.tensor(errors, dtype=torch.float64).max())  # torch's max keeps a NaN
+    if not error < _LARGEST_ERROR:
+        raise D3dsError(f"the kernel's sketch differs from the reference by {error:.3g}")
+    return error
 
 
-def _against_torch(
-    name: str, values: torch.Tensor, as_fp32: torch.Tensor, rounds: int
-) -> list[Figure]:
-    ours = _sketching(values)
-    quick = in_turns({"ours": ours, "sum": as_fp32.sum}, rounds)
-    slow = in_turns({"ours": ours, "index_add": partial(_index_add, values)}, min(rounds, 3))
-    return [
-        figure(f"{name}: GB read per second", values.nbytes / 1e9 / quick["ours"]),
-        figure(f"{name}: time over sum() of the fp32 buffer", quick["ours"] / quick["sum"]),
-        figure(f"{name}: speed over index_add_", slow["index_add"] / slow["ours"]),
-    ]
+def _against_torch(fp32: torch.Tensor, rounds: int) -> Iterator[Figure]:
+    for name, values in {"fp32": fp32, "bf16": fp32.bfloat16()}.items():
+        ours = _sketching(values)
+        fast = in_turns({"ours": ours, "sum": fp32.sum}, rounds)
+        slow = in_turns({"ours": ours, "index_add": partial(_index_add, values)}, min(rounds, 3))
+        yield figure(f"{name}: time over sum() of the fp32 buffer", fast["ours"] / fast["sum"])
+        yield figure(f"{name}: speed over index_add_", slow["index_add"] / slow["ours"])
 
 
 def _index_add(values: torch.Tensor) -> torch.Tensor:
-    """A CountSketch in torch, with a cheap hash. On a CPU, in pieces that fit the cache."""
+    """A CountSketch in torch, with a cheap hash. On a CPU it takes pieces that fit the cache."""
     sketch, piece = values.new_zeros(_DIM, dtype=torch.float32), 1 << (24 if values.is_cuda else 16)
     for start in range(0, len(values), piece):
         part = values[start : start + piece]
@@ -104,41 +92,32 @@ def _index_add(values: torch.Tensor) -> torch.Tensor:
     return sketch
 
 
-def _against_dattri(values: torch.Tensor) -> list[Figure]:
-    """Each of its projectors gets 8 vectors at once, over which its set-up is spread."""
+def _against_dattri(values: torch.Tensor) -> Iterator[Figure]:
+    """Each of dattri's projectors gets 8 vectors at once, over which its set-up is spread."""
     from dattri.func.projection import BasicProjector, ProjectionType
 
-    batch, works = values.expand(8, -1).contiguous(), {}
+    batch, ours = values.expand(8, -1).contiguous(), _sketching(values, shards=1)
     for kind in ("normal", "rademacher"):  # its random_mask has a far larger error
         projector = BasicProjector(len(values), _DIM, 0, ProjectionType(kind), values.device)
-        works[f"dattri's {kind} projector"] = partial(projector.project, batch, 0)
-    seconds = in_turns({"ours": _sketching(values, pieces=1), **works}, 3)
-    size, ours = f"{len(values):,} elements", seconds.pop("ours")
-    return [figure(f"speed over {name}, on {size}", s / 8 / ours) for name, s in seconds.items()]
+        seconds = in_turns({"ours": ours, kind: partial(projector.project, batch, 0)}, 3)
+        title = f"speed over dattri's {kind} projector, on {len(values):,} elements"
+        yield figure(title, seconds[kind] / 8 / seconds["ours"])
 
 
-def _whole_shard(size: int, device: torch.device) -> list[Figure]:
-    """A rank's bf16 gradient, as a share of the bandwidth that reading it once could reach."""
-    values = torch.ones(size, dtype=torch.bfloat16, device=device)
+def _bandwidth(values: torch.Tensor) -> Iterator[Figure]:
+    """Sketch a rank's whole gradient, and compare the speed with that of reading it once."""
+    where = f"{len(values):,} elements in bf16"
     with peak_bytes(values.is_cuda) as peak:
         works = {"aligned": _sketching(values)}
-        memory = figure(f"{size:,} elements in bf16: MB of extra memory", peak() / 1e6)
+        yield figure(f"{where}: MB of extra memory", peak() / 1e6)
     works["one unaligned shard"] = _sketching(values, unaligned=1)
-    works["all shards unaligned"] = _sketching(values, unaligned=_PIECES)
-    # On a GPU the host prepares one call while the last one runs, as it does in a probe.
-    calls = 20 if values.is_cuda else 1
+    works["all shards unaligned"] = _sketching(values, unaligned=_SHARDS)
     works["sum()"] = values.view(torch.float32).sum
-    turns = in_turns({name: partial(_repeat, work, calls) for name, work in works.items()}, 5)
-    speeds = {name: values.nbytes * calls / seconds / 1e9 for name, seconds in turns.items()}
+    # On a GPU the host prepares one call while the last one runs, as it does in a probe.
+    seconds = in_turns(works, 5, calls=20 if values.is_cuda else 1)
+    speeds = {name: values.nbytes / rounds / 1e9 for name, rounds in seconds.items()}
     bandwidth = speeds.pop("sum()")
-    figures = [memory, figure("memory bandwidth, measured by sum(): GB per second", bandwidth)]
+    yield figure("memory bandwidth, measured by sum(): GB per second", bandwidth)
     for name, speed in speeds.items():
-        where = f"{size:,} elements in bf16, {name}"
-        figures.append(figure(f"{where}: GB read per second", speed))
-        figures.append(figure(f"{where}: share of memory bandwidth", speed / bandwidth))
-    return figures
-
-
-def _repeat(work: Callable[[], object], calls: int) -> None:
-    for _ in range(calls):
-        work()
+        yield figure(f"{where}, {name}: GB read per second", speed)
+        yield figure(f"{where}, {name}: share of memory bandwidth", speed / bandwidth)

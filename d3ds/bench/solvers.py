@@ -1,6 +1,7 @@
-"""The solvers: RSR against the same swaps in plain Python, and `search` on known optima."""
+"""The solvers' speed and cost, RSR against plain Python, and `search` against known optima."""
 
 import csv
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -13,24 +14,27 @@ from d3ds.policies.solvers import SOLVERS, cost, solve, swaps_for
 from d3ds_kernels.hashing import below, key_of, splitmix
 
 
-def run(options: Options) -> list[Figure]:
+def run(options: Options) -> Iterator[Figure]:
     small, large = (_tournament(size) for size in ((8, 20) if options.quick else (60, 1000)))
     for name in SOLVERS:
         solve(small, name)
     key, swaps = np.uint64(key_of("rsr", 0)), swaps_for(len(small))
-    places = [int(below(np.uint64(splitmix(key, n)), len(small))) for n in range(2 * swaps)]
-    in_python = partial(_plain_rsr, small.tolist(), places)
+    positions = [int(below(np.uint64(splitmix(key, n)), len(small))) for n in range(2 * swaps)]
+    in_python = partial(_plain_rsr, small.tolist(), positions)
     assert in_python() == solve(small, "rsr").tolist(), "these should be the same swaps"
     seconds = in_turns({"rsr": partial(solve, small, "rsr"), "python": in_python}, 9)
     share = seconds["rsr"] / seconds["python"]
-    figures = [figure(f"rsr at L = {len(small)}: time over plain Python's", share)]
+    yield figure(f"rsr at L = {len(small)}: time over plain Python's", share)
     for matrix in (small, large):
         start = cost(matrix, solve(matrix, "row_sum"))
         for name in ("rsr", "greedy_insertion", "search"):
             where, work = f"{name} at L = {len(matrix)}", partial(solve, matrix, name)
-            figures.append(figure(f"{where}: seconds", in_turns({name: work}, 3)[name]))
-            figures.append(figure(f"{where}: cost over row_sum's", cost(matrix, work()) / start))
-    return figures + (_lolib(Path(options.lolib)) if options.lolib else [])
+            yield figure(
+                f"{where}: seconds", [seconds_of(work) for _ in range(1 if options.quick else 3)]
+            )
+            yield figure(f"{where}: cost over row_sum's", cost(matrix, work()) / start)
+    if options.lolib:
+        yield from _lolib(Path(options.lolib))
 
 
 def _tournament(size: int) -> np.ndarray:
@@ -38,10 +42,10 @@ def _tournament(size: int) -> np.ndarray:
     return values - values.T
 
 
-def _plain_rsr(advantage: list[list[float]], places: list[int]) -> list[int]:
-    """Its random numbers are drawn already, which is in its favour."""
+def _plain_rsr(advantage: list[list[float]], positions: list[int]) -> list[int]:
+    """RSR's swaps in plain Python. The positions are drawn beforehand, which is in its favour."""
     order = sorted(range(len(advantage)), key=lambda item: -sum(advantage[item]))
-    for one, other in zip(places[::2], places[1::2], strict=True):
+    for one, other in zip(positions[::2], positions[1::2], strict=True):
         left, right = min(one, other), max(one, other)
         early, late = order[left], order[right]
         change = advantage[early][late]
@@ -52,14 +56,12 @@ def _plain_rsr(advantage: list[list[float]], places: list[int]) -> list[int]:
     return order
 
 
-def _lolib(folder: Path) -> list[Figure]:
+def _lolib(folder: Path) -> Iterator[Figure]:
     optimal, seconds = 0, []
     for row in csv.DictReader(read_text(folder / "optima.tsv").splitlines(), delimiter="\t"):
         table = read_matrix(folder / "IO" / row["instance"])
         seconds.append(seconds_of(partial(solve, table, "search")))
         above = table.sum() - table.trace() - cost(table, solve(table, "search"))
         optimal += above == int(row["optimum"])
-    return [
-        figure("search on LOLIB: tables solved to the optimum", optimal),
-        figure("search on LOLIB: seconds for the slowest", max(seconds)),
-    ]
+    yield figure("search on LOLIB: tables solved to the optimum", optimal)
+    yield figure("search on LOLIB: seconds for the slowest", max(seconds))

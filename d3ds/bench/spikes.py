@@ -1,4 +1,4 @@
-"""How long `d3ds show`, `spikes` and `report` take on a made-up run of a million steps."""
+"""How long `d3ds show`, `spikes` and `report` take on a synthetic run of a million steps."""
 
 import json
 import subprocess
@@ -33,12 +33,13 @@ def run(options: Options) -> list[Figure]:
         folder = Path(scratch).resolve()
         worst = write_spiky_run(folder, steps)
         commands: dict[str, list[object]] = {
-            "start": ["--help"],
             "show": ["show", folder, "--step", steps * 2 // 3],
             "spikes": ["spikes", folder],
             "report": ["report", folder],
         }
-        works = {name: partial(_run, folder / name, words) for name, words in commands.items()}
+        works = {
+            name: partial(_run, folder / name, arguments) for name, arguments in commands.items()
+        }
         seconds = in_turns(works, 1 if options.quick else 3)
         first = json.loads((folder / "spikes").read_text().partition("\n")[0])
     name = f"{steps:,} steps of {_BATCH} samples, {steps // _SPIKE_EVERY:,} spikes"
@@ -46,19 +47,18 @@ def run(options: Options) -> list[Figure]:
         figure(f"{name}: seconds for show", seconds["show"]),
         figure("seconds for spikes", seconds["spikes"]),
         figure("seconds for report", seconds["report"]),
-        figure("show's time over that of d3ds --help", seconds["show"] / seconds["start"]),
         figure("the worst spike's document comes first", worst in first["steps"]),
     ]
 
 
-def _run(output: Path, words: list[object]) -> None:
-    """As a user does, so the time includes Python's start."""
-    command = [sys.executable, "-m", "d3ds", *map(str, words)]
+def _run(output: Path, arguments: list[object]) -> None:
+    """Run a command as a user does, so that its time includes Python's start."""
+    command = [sys.executable, "-m", "d3ds", *map(str, arguments)]
     output.write_bytes(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
 def write_spiky_run(folder: Path, steps: int) -> int:
-    """Real text with made-up losses. Returns the step of the worst spike."""
+    """Write a run of real text with synthetic losses. Returns the step of the worst spike."""
     write_demo_text(folder / "text")
     data = {"train": f"{escape(str(folder))}/text/*.train.jsonl", "seq_len": _SEQ_LEN}
     data["cache"] = str(folder / "cache")
@@ -73,7 +73,7 @@ def write_spiky_run(folder: Path, steps: int) -> int:
             clock = {"step": step, "train_seconds": step, "schedule_seconds": 0}
             file.write(json.dumps({"event": "clock", **clock}) + "\n")
     ids = np.random.default_rng(0).integers(len(corpus), size=(_DISTINCT_WINDOWS, _WINDOW, _BATCH))
-    write_store(folder / STORE_NAME, steps // _WINDOW, [{"samples": own} for own in ids])
+    write_store(folder / STORE_NAME, steps // _WINDOW, [{"samples": window} for window in ids])
     record_sources(folder / STORE_NAME, corpus.parts, settings, tokenizer)
     worst = steps // 2 // _SPIKE_EVERY * _SPIKE_EVERY + _SPIKE_EVERY // 2
     for start in range(0, steps, _BLOCK):
@@ -83,12 +83,12 @@ def write_spiky_run(folder: Path, steps: int) -> int:
 
 
 def _append_losses(folder: Path, numbers: np.ndarray, worst: int, sources: list[str]) -> None:
-    """Of the steps with these numbers. Each spike is from one sample, at a place of its own."""
+    """Record the steps with these `numbers`. Each spike comes from one random sample."""
     generator = np.random.default_rng(numbers[0])
     losses = 2 + numbers[:, None] ** -0.3 + generator.normal(0, 0.2, (len(numbers), _BATCH))
     spikes = np.flatnonzero(numbers % _SPIKE_EVERY == _SPIKE_EVERY // 2)
-    places = generator.integers(_BATCH, size=len(spikes))
-    losses[spikes, places] += np.where(numbers[spikes] == worst, 200, 12)
+    rows = generator.integers(_BATCH, size=len(spikes))
+    losses[spikes, rows] += np.where(numbers[spikes] == worst, 200, 12)
     samples, steps = np.zeros(losses.shape, SAMPLE), np.zeros(len(numbers), STEP)
     samples["loss"], samples["targets"] = losses, _SEQ_LEN - 1
     samples["slices"] = pack_slices(losses)[..., None]

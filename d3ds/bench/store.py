@@ -1,6 +1,7 @@
 """Whether committing a window and resuming cost more in a long store than in a short one."""
 
 import tempfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ _IDENTITY = {"window": 60, "sketch_dim": 100, "batch_size": 8}
 _ROUNDS = 41
 
 
-def run(options: Options) -> list[Figure]:
+def run(options: Options) -> Iterator[Figure]:
     short, long = (3, 20) if options.quick else (100, 10_000)
     with tempfile.TemporaryDirectory(dir=".") as scratch:  # the temporary folder may be in memory
         roots = {str(windows): Path(scratch, str(windows)) for windows in (short, long)}
@@ -27,12 +28,10 @@ def run(options: Options) -> list[Figure]:
         for writer in writers.values():
             writer.close()
         resumes = in_turns({name: partial(_resume, root) for name, root in roots.items()}, _ROUNDS)
-    figures = []
     for work, seconds in {"commit": commits, "resume": resumes}.items():
         few, many = seconds[str(short)], seconds[str(long)]
-        figures.append(figure(f"{work} at {short} windows: milliseconds", 1e3 * few))
-        figures.append(figure(f"{work} at {long:,} windows: time over that", many / few))
-    return figures
+        yield figure(f"{work} at {short} windows: milliseconds", 1e3 * few)
+        yield figure(f"{work} at {long:,} windows: time over that", many / few)
 
 
 def _commit(writer: StoreWriter) -> None:
@@ -45,7 +44,7 @@ def _commit(writer: StoreWriter) -> None:
 
 
 def _resume(root: Path) -> None:
-    """All that a resumed run asks of its store: the lock, the identity, and the last plan."""
+    """Do all that a resumed run does with its store: lock it, check it, and read the last plan."""
     writer = StoreWriter(root, _IDENTITY, None)
     writer.read(writer.commit(len(writer.log) - 1), "samples")
     writer.close()

@@ -1,43 +1,36 @@
-"""The benchmarks by name, and starting the ranks that some of them need."""
+"""Running a benchmark by name, in this process or on new ranks, and printing its figures."""
 
-import json
-import tempfile
-from dataclasses import asdict
-from importlib import import_module
-from pathlib import Path
+from pkgutil import resolve_name
 
 from d3ds.bench import IN_PROCESS, ON_ONE_RANK
 from d3ds.bench.figures import Figure, Options
 from d3ds.console import table
-from d3ds.errors import D3dsError
+from d3ds.devices import gpu_count
+from d3ds.train.call import call_on_ranks
+from d3ds.train.launcher import choose_ranks
 
-_FUNCTIONS = {"step": "steps.run_step", "memory": "steps.run_memory"}
-
-
-def run_here(name: str, options: Options) -> list[Figure]:
-    module, _, function = _FUNCTIONS.get(name, f"{name}.run").partition(".")
-    return list(getattr(import_module(f"d3ds.bench.{module}"), function)(options))
+# Every other benchmark is the function `run` in the module of its name.
+_SHARED_MODULES = {
+    **dict.fromkeys(("step", "select", "record"), "steps"),
+    **dict.fromkeys(("memory", "sizing"), "memory"),
+    **dict.fromkeys(("fidelity", "estimates"), "estimators"),
+}
 
 
 def run(name: str, options: Options, ranks: int | None) -> list[Figure]:
-    from d3ds.train.launcher import choose_ranks, gpu_count
-
     if name in IN_PROCESS:
         return run_here(name, options)
     ranks = choose_ranks(1 if name in ON_ONE_RANK else ranks or gpu_count() or 2)
-    sizes = sorted({max(ranks // 2, 1), ranks}) if name == "memory" else [ranks]
-    return [entry for size in sizes for entry in _run_on_ranks(name, options, size)]
+    figures = []
+    for size in sorted({max(ranks // 2, 1), ranks}) if name == "memory" else [ranks]:
+        figures += call_on_ranks(size, f"{__name__}:run_here", name=name, options=options)
+    return figures
 
 
-def _run_on_ranks(name: str, options: Options, ranks: int) -> list[Figure]:
-    from d3ds.train.launcher import launch
-
-    with tempfile.TemporaryDirectory() as scratch:
-        result = Path(scratch, "figures.json")
-        launch("d3ds.bench", [name, json.dumps(asdict(options)), str(result)], ranks)
-        if not result.exists():
-            raise D3dsError(f"the benchmark '{name}' did not finish")
-        return list(json.loads(result.read_text()))
+def run_here(name: str, options: Options, stop: object = None) -> list[Figure]:
+    """A benchmark has nothing to save, so it never looks at a request to `stop`."""
+    where = f"{_SHARED_MODULES[name]}:{name}" if name in _SHARED_MODULES else f"{name}:run"
+    return list(resolve_name(f"d3ds.bench.{where}")(options))
 
 
 def describe(name: str, figures: list[Figure]) -> str:

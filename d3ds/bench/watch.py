@@ -2,12 +2,14 @@
 
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.stats import spearmanr
 
 import d3ds
 from d3ds.backends.ranks import on_rank_zero
@@ -22,7 +24,7 @@ _SCORED = 48
 _TARGET_SAMPLES = 8
 
 
-def run(options: Options) -> list[Figure]:
+def run(options: Options) -> Iterator[Figure]:
     built_in = {
         "model": llama(16, 1, 16) if options.quick else PRETRAINED,
         "data": {"seq_len": 64, "target": demo_target()},
@@ -36,10 +38,10 @@ def run(options: Options) -> list[Figure]:
         plain = load.attach(rounds + 1, policy="shuffle", watch=False)
         watched = load.attach(rounds + 1, policy="shuffle", watch=True, store=store)
         with closing(plain.by_step()) as unwatched, closing(watched.by_step()) as steps:
-            computed: dict[d3ds.Scheduler, list[float]] = {plain: [], watched: []}
+            cpu_seconds: dict[d3ds.Scheduler, list[float]] = {plain: [], watched: []}
             works = {
-                "plain": partial(_step, load, plain, unwatched, computed[plain]),
-                "watch": partial(_step, load, watched, steps, computed[watched]),
+                "plain": partial(_step, load, plain, unwatched, cpu_seconds[plain]),
+                "watch": partial(_step, load, watched, steps, cpu_seconds[watched]),
             }
             in_turns(works, 1)  # gives Adam its state
             seconds = in_turns(works, rounds)
@@ -47,31 +49,29 @@ def run(options: Options) -> list[Figure]:
         assert watched._watching is not None
         prober, projection = watched._prober, watched._watching.watcher.projection
         ratios = seconds["watch"] / seconds["plain"]
-        figures = [
-            figure(f"{load.label}: seconds for a plain step", seconds["plain"]),
-            figure(f"watch, {projection.dim:,} numbers: step time over plain", ratios),
-        ]
+        yield figure(f"{load.label}: seconds for a plain step", seconds["plain"])
+        yield figure(f"watch, {projection.dim:,} numbers: step time over plain", ratios)
         if load.engine.device.type == "cpu":  # other load on the machine disturbs this far less
-            ratios = np.divide(computed[watched][1:], computed[plain][1:])
-            figures.append(figure("the same in the processor time of the main thread", ratios))
+            ratios = np.divide(cpu_seconds[watched][1:], cpu_seconds[plain][1:])
+            yield figure("the same in the processor time of the main thread", ratios)
         if (target := load.job.target(load.stage.name)) is None:
-            return figures
+            return
         prober.target = prober._loader.of(target)
         samples = target_samples(load.stage.config.train.batch_size)
         probe = seconds_of(partial(watched._watching.watcher.target_direction, samples, 0))
         shares = probe / STEPS_PER_DIRECTION / seconds["plain"]
-        figures.append(figure("added to that with a target set, which it probes", shares))
-        return figures + _fidelity(prober, projection, Path(store))
+        yield figure("added to that with a target set, which it probes", shares)
+        yield from _fidelity(prober, projection, Path(store))
 
 
-def _step(load: Workload, scheduler: d3ds.Scheduler, steps: Any, computed: list[float]) -> None:
+def _step(load: Workload, scheduler: d3ds.Scheduler, steps: Any, cpu_seconds: list[float]) -> None:
     started = time.thread_time()
     load.next_step(scheduler, steps)
-    computed.append(time.thread_time() - started)
+    cpu_seconds.append(time.thread_time() - started)
 
 
-def _fidelity(prober: Prober, projection: Projection, store: Path) -> list[Figure]:
-    """The exact score is <g, P t>, from a backward pass over that sample alone."""
+def _fidelity(prober: Prober, projection: Projection, store: Path) -> Iterator[Figure]:
+    """Compare stored scores with exact ones, <g, P t>, from a backward pass for each sample."""
     run = d3ds.open_run(store)
     sketches = np.concatenate([run.watched().sketches(step) for step in range(run.steps)])
     exact = []
@@ -85,12 +85,6 @@ def _fidelity(prober: Prober, projection: Projection, store: Path) -> list[Figur
             terms = [sample.count * piece.float().dot(way) for piece, way in pairs]
             watched = (term for term, counts in zip(terms, is_watched, strict=True) if counts)
             exact.append([prober.total(terms), prober.total(watched)])
-    whole, in_layers = (_spearman(stored, scores) for scores in np.transpose(exact))
-    return [
-        figure(f"Spearman of {len(stored)} stored scores with the exact ones", whole),
-        figure("the same, with exact scores over the watched layers only", in_layers),
-    ]
-
-
-def _spearman(one: np.ndarray, other: np.ndarray) -> float:
-    return float(np.corrcoef(one.argsort().argsort(), other.argsort().argsort())[0, 1])
+    whole, in_layers = (spearmanr(stored, scores).statistic for scores in np.transpose(exact))
+    yield figure(f"Spearman of {len(stored)} stored scores with the exact ones", whole)
+    yield figure("the same, with exact scores over the watched layers only", in_layers)

@@ -8,9 +8,9 @@ from d3ds.check.disk import estimate_disk, room_for
 from d3ds.check.memory import Memory, estimate_memory
 from d3ds.config.deepspeed import lookup
 from d3ds.console import counted
+from d3ds.devices import gpu_count, has_native_bf16
 from d3ds.job.job import Job
 from d3ds.model.build import uses_flash_attention
-from d3ds.train.launcher import gpu_count
 
 _USUAL_GPU_GB = 80
 _SAFE_SHARE = 0.9  # the rest goes to the driver, to NCCL and to gaps between tensors
@@ -27,8 +27,7 @@ class Needs:
             self._gpu_bytes = torch.cuda.get_device_properties(0).total_memory
         self._precision: str = job.config.train.precision
         if self._precision == "auto":
-            lacks_bf16 = self._has_gpu and not torch.cuda.is_bf16_supported(False)
-            self._precision = "fp32" if lacks_bf16 else "bf16"
+            self._precision = "fp32" if self._has_gpu and not has_native_bf16() else "bf16"
         by_stage = {s.name: estimate_memory(job, s, self._precision) for s in job.listed}
         self._stage, self._memory = max(by_stage.items(), key=lambda entry: entry[1].peak)
         self._disk = estimate_disk(job, self._precision)

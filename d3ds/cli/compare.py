@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from d3ds.cli.train import config_options, exit_unless_done
+from d3ds.cli.train import config_options
 from d3ds.compare.request import Request, request_options
 from d3ds.config.run import RunConfig
 from d3ds.console import log
@@ -33,7 +33,7 @@ def compare(ranks: int | None, **options: Any) -> None:
     from d3ds.compare.scores import score_runs
     from d3ds.compare.trials import Trials
     from d3ds.report.page import REPORT
-    from d3ds.train.launcher import choose_ranks, launch
+    from d3ds.train.launcher import choose_ranks, exit_unless_done, launch
 
     ranks = choose_ranks(ranks)
     trials = Trials(request, ranks)

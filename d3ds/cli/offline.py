@@ -5,14 +5,18 @@ import tempfile
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from d3ds.cli.paths import LocalPath, OutputFile
-from d3ds.cli.train import config_options, exit_unless_done
+from d3ds.cli.train import config_options
 from d3ds.config.loading import load_config, load_to_train
+from d3ds.config.run import RunConfig
 from d3ds.console import log
+
+if TYPE_CHECKING:
+    from d3ds.job.job import Job
 
 _TEXT_METHODS = ("length", "compression", "dsir")
 _MODEL_METHODS = ("loss", "influence", "datamodel")
@@ -42,8 +46,8 @@ def score(config: Path, ranks: int | None, overrides: tuple[str, ...], **options
     loss, influence and datamodel use the config's model. dsir and the last two need data.target.
     """
     _check_batched(options["batched"], options["method"])
-    launch = _Launch(config, ranks, (*overrides, *_WITHOUT_OWN_FILES), options["output"])
-    _score(launch, **options)
+    loaded, job = _load(config, ranks, (*overrides, *_WITHOUT_OWN_FILES), options["output"])
+    _score(loaded, job, **options)
     log.info("the scores are in %s", options["output"])
 
 
@@ -83,7 +87,7 @@ def select(
         )
     _check_batched(batched, method)
     named = [f"order.score_field={json.dumps(score_field)}"] if score_field else []
-    launch = _Launch(config, ranks, (*overrides, *_WITHOUT_OWN_FILES, *named), output, scores)
+    loaded, job = _load(config, ranks, (*overrides, *_WITHOUT_OWN_FILES, *named), output, scores)
 
     from d3ds.config.order import OrderConfig
     from d3ds.data.samples.scores import scores_for, write_per_sample
@@ -91,12 +95,12 @@ def select(
     from d3ds.offline import select as choosing
     from d3ds.offline.pool import pool_of
 
-    job, sign = launch.job, -1 if lowest else 1
+    sign = -1 if lowest else 1
     pool = pool_of(job)
     parts = pool.parts
     with tempfile.TemporaryDirectory() as scratch:
         if method is not None:
-            _score(launch, method, scores := Path(scratch, "scores.npz"), limit, batched)
+            _score(loaded, job, method, scores := Path(scratch, "scores.npz"), limit, batched)
         source = OrderConfig(score=str(scores) if scores else None, score_field=score_field)
         values = scores_for(parts, source, job.tokenizer, Cache(job.config.data.cache))
     seed = job.config.train.seed if method == "dsir" and top is not None else None
@@ -140,12 +144,12 @@ def _mix_command(command: Callable[..., None]) -> click.Command:
 def doremi(config: Path, ranks: int | None, overrides: tuple[str, ...], output: Path) -> None:
     """Train a reference, then a proxy whose loss moves to the sources where it lags."""
     load_to_train(config, overrides)  # the proxies go below its output
-    launch = _Launch(config, ranks, overrides, output)
+    loaded, job = _load(config, ranks, overrides, output)
 
     from d3ds.experimental.proxies import source_names
 
-    source_names(launch.job)
-    launch.run("doremi", output)
+    source_names(job)
+    _run_on_ranks(loaded, job, "d3ds.experimental.doremi", output)
     click.echo(output.read_text(), nl=False)
 
 
@@ -156,43 +160,35 @@ def regmix(
 ) -> None:
     """Train proxies on random mixtures, and predict the one with the lowest loss on data.valid."""
     load_to_train(config, overrides)  # the proxies go below its output
-    launch = _Launch(config, ranks, overrides, output)
+    loaded, job = _load(config, ranks, overrides, output)
 
     from d3ds.experimental.regmix import check
 
-    check(launch.job, runs)
-    launch.run("regmix", output, runs=runs)
+    check(job, runs)
+    _run_on_ranks(loaded, job, "d3ds.experimental.regmix", output, runs=runs)
     click.echo(output.read_text(), nl=False)
 
 
-class _Launch:
-    def __init__(
-        self,
-        config: Path,
-        ranks: int | None,
-        overrides: tuple[str, ...],
-        output: Path,
-        other_input: Path | None = None,
-    ) -> None:
-        from d3ds.run.outputs import check_output, inputs_of
+def _load(
+    config: Path, ranks: int | None, overrides: tuple[str, ...], output: Path, *inputs: Path | None
+) -> tuple[RunConfig, "Job"]:
+    """Load the config, and refuse an `output` that would overwrite one of the inputs."""
+    from d3ds.run.outputs import check_output, inputs_of
 
-        loaded = load_config(config, overrides)  # before the slow imports
-        check_output(output, chain([other_input], inputs_of(config, loaded)))
+    loaded = load_config(config, overrides)  # before the slow imports
+    check_output(output, chain(inputs, inputs_of(config, loaded)))
 
-        from d3ds.job.job import Job
-        from d3ds.train.launcher import choose_ranks
+    from d3ds.job.job import Job
+    from d3ds.train.launcher import choose_ranks
 
-        self.job = Job(loaded, choose_ranks(ranks))
-        self._arguments = [str(config), *(f"--set={override}" for override in overrides)]
+    return loaded, Job(loaded, choose_ranks(ranks))
 
-    def run(self, name: str, output: Path, **options: Any) -> None:
-        from d3ds.train.launcher import launch
 
-        self.job.check()
-        before = output.exists() and output.stat()
-        arguments = [*self._arguments, name, json.dumps({"output": str(output), **options})]
-        code = launch("d3ds.offline", arguments, self.job.ranks)
-        exit_unless_done(code, not code and output.exists() and output.stat() != before)
+def _run_on_ranks(loaded: RunConfig, job: "Job", module: str, output: Path, **options: Any) -> None:
+    from d3ds.train.call import call_on_ranks
+
+    job.check()
+    call_on_ranks(job.ranks, f"{module}:run", config=loaded, output=output, **options)
 
 
 def _check_batched(batched: bool, method: str | None) -> None:
@@ -200,12 +196,13 @@ def _check_batched(batched: bool, method: str | None) -> None:
         raise click.UsageError("--batched goes with --method influence or datamodel")
 
 
-def _score(launch: _Launch, method: str, output: Path, limit: int | None, batched: bool) -> None:
+def _score(
+    loaded: RunConfig, job: "Job", method: str, output: Path, limit: int | None, batched: bool
+) -> None:
     from d3ds.errors import D3dsError
     from d3ds.offline.pool import chosen_ids, pool_of, target_of, write_scores
     from d3ds.offline.text_scores import text_scores
 
-    job = launch.job
     if method in _MODEL_METHODS:
         if job.config.model.name is None and job.start is None:
             raise D3dsError(
@@ -213,7 +210,15 @@ def _score(launch: _Launch, method: str, output: Path, limit: int | None, batche
             )
         if method != "loss":
             target_of(job, method)
-        launch.run("model_scores", output, method=method, limit=limit, batched=batched)
+        _run_on_ranks(
+            loaded,
+            job,
+            "d3ds.offline.model_scores",
+            output,
+            method=method,
+            limit=limit,
+            batched=batched,
+        )
         return
     pool = pool_of(job)
     ids = chosen_ids(pool, limit, job.config.train.seed)

@@ -1,39 +1,30 @@
 """`d3ds train` and `d3ds check`."""
 
 import logging
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import click
 
 from d3ds.cli.paths import LocalPath
-from d3ds.console import log
-from d3ds.errors import D3dsError
+from d3ds.console import log, stacked
 
-
-def config_options(command: Callable[..., None]) -> Callable[..., Any]:
-    """What every command that reads a run's config takes."""
-    options = [
-        click.argument("config", type=LocalPath()),
-        click.option(
-            "--ranks",
-            type=click.IntRange(min=1),
-            help="Processes to train with.  [default: one per GPU, or 1]",
-        ),
-        click.option(
-            "--set",
-            "overrides",
-            multiple=True,
-            metavar="KEY=VALUE",
-            help="Override a key of the config, such as train.lr=1e-3.",
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+config_options = stacked(
+    click.argument("config", type=LocalPath()),
+    click.option(
+        "--ranks",
+        type=click.IntRange(min=1),
+        help="Processes to train with.  [default: one per GPU, or 1]",
+    ),
+    click.option(
+        "--set",
+        "overrides",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="Override a key of the config, such as train.lr=1e-3.",
+    ),
+)
 
 
 _amend_option = click.option(
@@ -106,7 +97,7 @@ def run_training(
     from d3ds.job.folder import RunFolder
     from d3ds.job.job import Job
     from d3ds.run.rewind import finish_rewind
-    from d3ds.train.launcher import choose_ranks, launch
+    from d3ds.train.launcher import choose_ranks, exit_unless_done, launch
 
     finish_rewind(loaded.output)
     job = Job(loaded, choose_ranks(ranks))
@@ -119,17 +110,3 @@ def run_training(
     arguments = [str(config), *(f"--set={o}" for o in overrides), *(["--amend"] if amend else [])]
     code = launch("d3ds.train", arguments, job.ranks)
     exit_unless_done(code, folder.is_finished())
-
-
-def exit_unless_done(code: int, is_done: bool) -> None:
-    """The run's folder says whether it is done; the launcher's exit code says why not."""
-    from d3ds.train.stopping import STOPPED_EXIT_CODE
-
-    if is_done:
-        return
-    if code in (1, STOPPED_EXIT_CODE):  # the ranks have said why
-        sys.exit(code)
-    raise D3dsError(
-        f"a process of the run was killed (exit code {code}), perhaps for lack of memory. "
-        "The same command resumes."
-    )

@@ -4,7 +4,6 @@ import copy
 import json
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from d3ds.config.order import METHODS, OTHER_NAMES
 from d3ds.config.run import RunConfig
 from d3ds.config.schedule import kept_under
 from d3ds.config.section import local_path
+from d3ds.console import stacked
 from d3ds.errors import D3dsError
 
 # These would give an entry another start or other samples, and the pairing would be lost.
@@ -99,40 +99,35 @@ def _split(text: str, separator: str) -> list[str]:
     return [part.strip() for part in re.split(rf"{separator}(?![^\[\]{{}}]*[\]}}])", text)]
 
 
-def request_options(command: Callable[..., None]) -> Callable[..., Any]:
-    options = [
-        click.option(
-            "--policies",
-            required=True,
-            metavar="A,B,...",
-            help="The first is the baseline. An entry may compose and override, as in "
-            "balance+d3:estimator=adam:window=30.",
-        ),
-        click.option("--seeds", type=click.IntRange(min=2), default=5, show_default=True),
-        click.option(
-            "--first-seed", type=click.IntRange(min=0), help="[default: the config's train.seed]"
-        ),
-        click.option(
-            "--longer",
-            default="0.1,0.25",
-            show_default=True,
-            help="Also train the baseline longer by these shares, to price a gain in tokens. "
-            "Or: none.",
-        ),
-        click.option(
-            "--tune-lr",
-            is_flag=True,
-            help="First find the baseline's best learning rate, on two other seeds. "
-            "All entries then use it, unless they name their own.",
-        ),
-        click.option(
-            "--from",
-            "start",
-            type=click.Path(),
-            callback=lambda context, option, path: path and local_path(path, "--from"),
-            help="Start from this run, checkpoint or transformers folder.",
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+request_options = stacked(
+    click.option(
+        "--policies",
+        required=True,
+        metavar="A,B,...",
+        help="The first is the baseline. An entry may compose and override, as in "
+        "balance+d3:estimator=adam:window=30.",
+    ),
+    click.option("--seeds", type=click.IntRange(min=2), default=5, show_default=True),
+    click.option(
+        "--first-seed", type=click.IntRange(min=0), help="[default: the config's train.seed]"
+    ),
+    click.option(
+        "--longer",
+        default="0.1,0.25",
+        show_default=True,
+        help="Also train the baseline longer by these shares, to price a gain in tokens. Or: none.",
+    ),
+    click.option(
+        "--tune-lr",
+        is_flag=True,
+        help="First find the baseline's best learning rate, on two other seeds. "
+        "All entries then use it, unless they name their own.",
+    ),
+    click.option(
+        "--from",
+        "start",
+        type=click.Path(),
+        callback=lambda context, option, path: path and local_path(path, "--from"),
+        help="Start from this run, checkpoint or transformers folder.",
+    ),
+)

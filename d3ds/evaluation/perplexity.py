@@ -15,6 +15,7 @@ from d3ds.errors import D3dsError
 from d3ds.evaluation.request import Scoring
 from d3ds.evaluation.subject import Subject
 from d3ds.loading.losses import token_losses
+from d3ds.train.validation_sets import validation_ids
 
 _LONGEST_DEFAULT = 1024
 
@@ -38,9 +39,7 @@ def score_perplexity(subject: Subject, files: list[str], scoring: Scoring) -> di
 @torch.no_grad()
 def _measure(subject: Subject, part: Part, scoring: Scoring) -> np.ndarray:
     """[samples, 2]: each one's summed loss, and its targets. A limit takes evenly spaced ones."""
-    count = min(scoring.limit or len(part), len(part))
-    ids, rows = np.arange(count) * len(part) // count, []
-    read = read_samples(part, ids)
+    read, rows = read_samples(part, validation_ids(part, scoring.limit)), []
     while samples := list(islice(read, scoring.eval_batch_size)):
         batch = collate(samples, subject.tokenizer.pad_id)
         on_device = {key: value.to(subject.network.device) for key, value in batch.items()}

@@ -1,12 +1,12 @@
 """What the user asks to score. `d3ds eval` and `d3ds compare` read it from the same options."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import click
 
 from d3ds.config.section import unknown_key_hint
+from d3ds.console import stacked
 from d3ds.errors import D3dsError
 from d3ds.extras import require
 
@@ -78,39 +78,35 @@ class Scoring:
         return {key: value for key, value in given.items() if value != getattr(Scoring, key)}
 
 
-def scoring_options(command: Callable[..., None]) -> Callable[..., Any]:
-    count = click.IntRange(min=1)
-    options = [
-        click.option(
-            "--task",
-            "tasks",
-            multiple=True,
-            metavar="NAME[=FILE]",
-            help=f"{PERPLEXITY}=FILE, or one of {', '.join(HARNESS_TASKS)}: "
-            "from the hub, or from FILE.",
-        ),
-        click.option("--limit", type=count, help="Score only so many items of a task or source."),
-        click.option(
-            "--shots", type=click.IntRange(min=0), help="Worked examples.  [default: the task's]"
-        ),
-        click.option("--chat-template", is_flag=True, help="Put each prompt in the chat template."),
-        click.option("--max-new-tokens", type=count, help="[default: the task's]"),
-        click.option(
-            "--run-generated-code",
-            is_flag=True,
-            help="Let humaneval run the model's code, with limits on time and memory.",
-        ),
-        click.option(
-            "--eval-batch-size", type=count, default=8, show_default=True, help="Items in a pass."
-        ),
-        click.option(
-            "--seq-len",
-            type=click.IntRange(min=2),
-            help="perplexity: tokens per sample.  [default: the run's, or up to 1024]",
-        ),
-        click.option("--text-field", metavar="FIELD", help="perplexity: the field to read."),
-        click.option("--domain-field", metavar="FIELD", help="perplexity: the source's field."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+_COUNT = click.IntRange(min=1)
+scoring_options = stacked(
+    click.option(
+        "--task",
+        "tasks",
+        multiple=True,
+        metavar="NAME[=FILE]",
+        help=f"{PERPLEXITY}=FILE, or one of {', '.join(HARNESS_TASKS)}: "
+        "from the hub, or from FILE.",
+    ),
+    click.option("--limit", type=_COUNT, help="Score only so many items of a task or source."),
+    click.option(
+        "--shots", type=click.IntRange(min=0), help="Worked examples.  [default: the task's]"
+    ),
+    click.option("--chat-template", is_flag=True, help="Put each prompt in the chat template."),
+    click.option("--max-new-tokens", type=_COUNT, help="[default: the task's]"),
+    click.option(
+        "--run-generated-code",
+        is_flag=True,
+        help="Let humaneval run the model's code, with limits on time and memory.",
+    ),
+    click.option(
+        "--eval-batch-size", type=_COUNT, default=8, show_default=True, help="Items in a pass."
+    ),
+    click.option(
+        "--seq-len",
+        type=click.IntRange(min=2),
+        help="perplexity: tokens per sample.  [default: the run's, or up to 1024]",
+    ),
+    click.option("--text-field", metavar="FIELD", help="perplexity: the field to read."),
+    click.option("--domain-field", metavar="FIELD", help="perplexity: the source's field."),
+)

@@ -15,6 +15,7 @@ from d3ds.config.loading import load_config
 from d3ds.config.run import RunConfig
 from d3ds.config.train import ModelConfig
 from d3ds.data.tokens.tokenizer import Tokenizer, load_tokenizer
+from d3ds.devices import check_gpus, has_native_bf16
 from d3ds.errors import D3dsError
 from d3ds.model.build import build_model, for_cpu, load_architecture
 from d3ds.model.checkpoint import Start
@@ -23,7 +24,6 @@ from d3ds.model.weights import load_trained
 from d3ds.run import manifest
 from d3ds.run.rewind import REWOUND
 from d3ds.store.arrays import read_json
-from d3ds.train.launcher import check_gpus
 
 
 @dataclass(frozen=True)
@@ -89,16 +89,14 @@ class Subject:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         check_gpus()
-        on_gpu = torch.cuda.is_available()
-        has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        dtype = torch.bfloat16 if has_bf16 else torch.float32
+        dtype = torch.bfloat16 if has_native_bf16() else torch.float32
         if self.checkpoint is not None:
             network = self._from_checkpoint(self.checkpoint)
             for parameter in network.parameters():  # not the buffers, which rotary angles are in
                 parameter.data = parameter.data.to(dtype)
         else:
             network = load_trained(self.name, dtype=dtype)
-        return network.to("cuda" if on_gpu else "cpu").eval()
+        return network.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 
     def _from_checkpoint(self, checkpoint: Start) -> Any:
         model = self.config.model if self.config else ModelConfig(name=self.name)

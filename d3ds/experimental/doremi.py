@@ -24,7 +24,7 @@ _STEP_SIZE = 1.0
 _SMOOTHING = 1e-4
 
 
-def run(config: RunConfig, stop: StopRequest, output: str) -> None:
+def run(config: RunConfig, stop: StopRequest, output: Path) -> None:
     job = on_all_ranks(lambda: Job(config, world_size()))
     names = source_names(job)
     reference = proxy_config(config, job, "doremi-reference", None)
@@ -36,9 +36,7 @@ def run(config: RunConfig, stop: StopRequest, output: str) -> None:
         zip(names, np.divide(summary["objective"]["sum"], summary["steps"]), strict=True)
     )
     seconds += summary["train_seconds"]
-    on_rank_zero(
-        lambda: write_weights(Path(output), weights, method="doremi", proxy_seconds=seconds)
-    )
+    on_rank_zero(lambda: write_weights(output, weights, method="doremi", proxy_seconds=seconds))
 
 
 class DoReMi(Objective):

@@ -31,7 +31,7 @@ def check(job: Job, runs: int) -> list[str]:
     return source_names(job)
 
 
-def run(config: RunConfig, stop: StopRequest, output: str, runs: int) -> None:
+def run(config: RunConfig, stop: StopRequest, output: Path, runs: int) -> None:
     job = on_all_ranks(lambda: Job(config, world_size()))
     names, prior = on_all_ranks(lambda: check(job, runs)), np.array(job.listed[0].draws())
     tried, summaries = mixtures(prior, runs, config.train.seed), []
@@ -48,7 +48,7 @@ def run(config: RunConfig, stop: StopRequest, output: str, runs: int) -> None:
         )
         seconds = sum(summary["train_seconds"] for summary in summaries)
         write_weights(
-            Path(output),
+            output,
             dict(zip(names, best, strict=True)),
             method="regmix",
             proxy_seconds=seconds,

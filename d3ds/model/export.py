@@ -1,39 +1,22 @@
-"""Writing the trained model as a transformers folder, and checking that it is the trained model."""
+"""The end of a run: gathering the engine's weights, and publishing them as a checked model."""
 
-import copy
 import shutil
-from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
-from transformers.utils import cached_file
 
 from d3ds.backends.choose import backend_for
 from d3ds.backends.deepspeed.state import whole_state_dict
 from d3ds.backends.ranks import on_rank_zero
 from d3ds.data.samples.parts import ChatPart
 from d3ds.data.samples.sample import IGNORED
-from d3ds.errors import D3dsError, DivergedError
 from d3ds.files import partial_name, publish, sync_tree, writing_to
 from d3ds.job.job import Job
-from d3ds.loading.losses import token_losses
-from d3ds.model.build import build_model, for_cpu
-from d3ds.model.errors import blaming
-from d3ds.model.weights import load_trained
+from d3ds.model.saving import losses_of, require_finite, save_model, verify_saved
 
 _CHECKED_TOKENS = 64  # few enough for a large model on rank 0's CPU
-# On the mean difference in a token's loss: in nats, plus this share of the loss. In 16 bits, other
-# kernels and merged adapters round differently, and may send a token to another expert.
-_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 1e-1
-_PROCESSOR_FILES = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-)
 
 
 def export_model(engine: Any, job: Job, folder: Path) -> None:
@@ -42,26 +25,30 @@ def export_model(engine: Any, job: Job, folder: Path) -> None:
     The folder gets its name only once it has been loaded back, and has given the engine's loss on
     each token of a training sample.
     """
-    ids, draft = _checked_tokens(job), partial_name(folder)
+    ids, partial = _checked_tokens(job), partial_name(folder)
     engine.eval()
     with torch.no_grad(), backend_for(engine).probing():
-        trained = _losses(engine, ids.to(engine.device))
+        trained = losses_of(engine, ids.to(engine.device))
     engine.train()
     weights = whole_state_dict(engine)
     # sdpa leaves out some terms, such as a cap on the scores, that all the other kinds have.
     attention = "sdpa" if engine.module.config._attn_implementation == "sdpa" else "eager"
+    has_chats = any(isinstance(p, ChatPart) for stage in job.listed for p in stage.corpus.parts)
 
     def write_and_check() -> None:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(partial, ignore_errors=True)
         # A model can diverge to a loss in the millions while every weight stays finite.
-        _require_finite([trained.double().mean().exp()], "the model's perplexity is")
+        require_finite([trained.double().mean().exp()], "the model's perplexity is")
         with writing_to(folder):
-            write_model(job, weights, engine.d3ds_choices["token_rows"], draft)
+            rows = engine.d3ds_choices["token_rows"]
+            save_model(
+                partial, job.config.model, job.architecture, job.tokenizer, weights, rows, has_chats
+            )
             weights.clear()  # so that the host holds one copy at a time
-            _check(draft, attention, ids, trained)
-            sync_tree(draft)
+            verify_saved(partial, attention, ids, trained)
+            sync_tree(partial)
             shutil.rmtree(folder, ignore_errors=True)
-            publish(draft, folder)
+            publish(partial, folder)
 
     on_rank_zero(write_and_check)
 
@@ -71,108 +58,3 @@ def _checked_tokens(job: Job) -> torch.Tensor:
     sample = job.as_new[-1].corpus.parts[0][0]
     end = np.flatnonzero(sample.labels != IGNORED)[-1] + 1
     return torch.from_numpy(sample.input_ids[max(end - _CHECKED_TOKENS, 0) : end])[None]
-
-
-def _losses(model: Any, ids: torch.Tensor) -> torch.Tensor:
-    return token_losses(model, {"input_ids": ids, "labels": ids})[0].cpu()
-
-
-def _require_finite(tensors: Iterable[torch.Tensor], subject: str) -> None:
-    if not all(tensor.isfinite().all() for tensor in tensors):
-        raise DivergedError(
-            f"{subject} not finite, so no model was exported. Lower train.lr, and remove the "
-            "last checkpoint; the same command then trains from the one before."
-        )
-
-
-def write_model(
-    job: Job, weights: dict[str, torch.Tensor], token_rows: list[int], folder: Path
-) -> None:
-    """Adapters are merged, and also kept apart."""
-    network = build_model(job.config.model, job.architecture, weights=False, token_rows=token_rows)
-    network.load_state_dict(weights, assign=True)
-    if job.config.model.lora is not None:
-        network.save_pretrained(folder / "adapter", save_embedding_layers=False)
-        _untie_if_adapted(network.get_base_model())
-        # Merging token rows makes two equal copies of a tied embedding, and peft would untie them.
-        if ties_again := token_rows and getattr(network.config, "tie_word_embeddings", False):
-            network.config.tie_word_embeddings = False
-        network = network.merge_and_unload()
-        if ties_again:
-            network.config.tie_word_embeddings = True
-            network.tie_weights(missing_keys=set())
-    _require_finite(network.parameters(), "the model's weights are")
-    generation = _generation_config(job, network)
-    if (base := job.config.model.name) is not None:
-        network = _with_towers(network, base, job.architecture)
-    # transformers loads some generation settings that it refuses to save, such as a temperature
-    # without sampling. So they are written apart.
-    network.generation_config = transformers.GenerationConfig()
-    network.save_pretrained(folder)
-    generation.to_json_file(folder / "generation_config.json")
-    job.tokenizer.save(folder)
-    for name in _PROCESSOR_FILES if base and network.config.sub_configs else ():
-        with suppress(OSError):  # the base has no such file
-            shutil.copyfile(cached_file(base, name) or "", folder / name)
-    for path in folder.rglob("*.safetensors"):  # safetensors ignores the umask
-        shutil.copymode(folder / "config.json", path)
-
-
-def _with_towers(network: Any, base: str, architecture: Any) -> Any:
-    """The multimodal `base` with the trained language model in it, if only that was loaded."""
-    is_multimodal = type(architecture) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if not is_multimodal or isinstance(network.config, type(architecture)):
-        return network
-    whole, report = transformers.AutoModelForImageTextToText.from_pretrained(
-        base, config=for_cpu(architecture), dtype=network.dtype, output_loading_info=True
-    )
-    if report["missing_keys"]:  # the base has no towers either
-        return network
-    decoder = next(module for module in whole.modules() if type(module) is type(network.model))
-    decoder.load_state_dict(network.model.state_dict(), assign=True)
-    whole.get_input_embeddings().weight = network.get_input_embeddings().weight
-    whole.get_output_embeddings().weight = network.get_output_embeddings().weight
-    for config in (whole.config, whole.config.get_text_config()):
-        config.tie_word_embeddings = network.config.tie_word_embeddings
-    return whole
-
-
-def _untie_if_adapted(network: Any) -> None:
-    """An adapter on the head or the embedding changes that one alone, so they cannot stay tied."""
-    embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
-    is_adapted = any(hasattr(module, "base_layer") for module in (embedding, head))
-    if is_adapted and head.weight.data_ptr() == embedding.weight.data_ptr():
-        getattr(head, "base_layer", head).weight = torch.nn.Parameter(head.weight.detach().clone())
-        for config in (network.config, network.config.get_text_config()):
-            config.tie_word_embeddings = False
-
-
-def _generation_config(job: Job, network: Any) -> Any:
-    """The base model's, which also stops at the tokens that end the trained texts and answers."""
-    generation = copy.deepcopy(network.generation_config)
-    if job.config.model.name is not None:
-        with suppress(OSError):  # not every model has one
-            generation = transformers.GenerationConfig.from_pretrained(job.config.model.name)
-    own = generation.eos_token_id
-    stops = [*([] if own is None else np.ravel(own).tolist()), job.tokenizer.eos_id]
-    if any(isinstance(part, ChatPart) for stage in job.listed for part in stage.corpus.parts):
-        stops += job.tokenizer.stop_ids()
-    stops = list(dict.fromkeys(stops))
-    generation.eos_token_id = stops if len(stops) > 1 else stops[0]
-    generation._from_model_config = False  # else config.json could override it
-    return generation
-
-
-def _check(folder: Path, attention: str, ids: torch.Tensor, trained: torch.Tensor) -> None:
-    kept = "The trained weights are safe in the run's last checkpoint"
-    with blaming(f"{folder} cannot be loaded back. {kept}"), torch.no_grad():
-        network = load_trained(str(folder), dtype="auto", attn_implementation=attention)
-        exported = _losses(network, ids)
-    tolerance = _TOLERANCE if network.dtype == torch.float32 else _TOLERANCE_IN_16_BITS
-    difference = (exported - trained).abs().mean()
-    if not difference <= tolerance * (1 + trained.mean()):
-        raise D3dsError(
-            f"the export in {folder} is not the trained model: on a training sample its loss is "
-            f"{exported.mean():.4f} in place of {trained.mean():.4f}, and a token's differs by "
-            f"{difference:.4f} on average. {kept}, which `d3ds eval` and model.checkpoint can read."
-        )

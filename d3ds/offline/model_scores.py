@@ -20,8 +20,9 @@ from d3ds.job.layout import loader_for
 from d3ds.measure.gradients import GroupGradients
 from d3ds.measure.losses import SampleLosses
 from d3ds.measure.prober import Prober, Tensors
+from d3ds.model.loss import language_loss
 from d3ds.offline.pool import chosen_ids, pool_of, target_of, write_scores
-from d3ds.train.engine import build_engine, language_loss
+from d3ds.train.engine import build_engine
 from d3ds.train.stopping import StopRequest
 from d3ds.watch.batched import BatchedSketcher
 from d3ds.window import ArraySpec, Measurement, Window
@@ -69,7 +70,7 @@ def run(
     config: RunConfig,
     stop: StopRequest,
     method: str,
-    output: str,
+    output: Path,
     limit: int | None,
     batched: bool = False,
 ) -> None:
@@ -106,7 +107,7 @@ def run(
     def write() -> None:
         if not np.isfinite(found).all():
             raise D3dsError(f"the model's {method} is not finite for some samples")
-        write_scores(Path(output), pool, ids, found)
+        write_scores(output, pool, ids, found)
 
     on_rank_zero(write)
 

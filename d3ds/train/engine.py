@@ -15,6 +15,7 @@ from d3ds.backends.deepspeed.state import load_whole_state_dict
 from d3ds.backends.ranks import on_rank_zero, rank
 from d3ds.console import log
 from d3ds.data.samples.parts import ChatPart
+from d3ds.devices import has_native_bf16
 from d3ds.errors import D3dsError
 from d3ds.job.job import Job
 from d3ds.model.build import DTYPES, base_model, load_architecture, make_trainable
@@ -67,7 +68,7 @@ def _model_and_choices(
     elif job.start is not None:
         recorded = Choices.recorded(job.start.checkpoint)
     seed_all(job.config.train.seed)
-    with _partitioning(settings) if is_partitioned(job) else nullcontext():
+    with _partitioning(settings) if _is_partitioned(job) else nullcontext():
         network = base_model(model.name, job.architecture, dtype, strict=recorded is None)
     ends = (network.get_input_embeddings(), network.get_output_embeddings())
     with deepspeed.zero.GatheredParameters([end.weight for end in ends if model.lora]):
@@ -106,15 +107,14 @@ def choose_precision(asked: str) -> str:
         raise D3dsError("train.precision: this machine's accelerator has no fp16; use bf16 or fp32")
     if asked != "auto":
         return asked
-    if accelerator.device_name() == "cuda":
-        # DeepSpeed also counts emulated bf16, as on a V100 or a T4, which has no fast kernels.
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    if accelerator.device_name() == "cuda":  # DeepSpeed would also count emulated bf16
+        return "bf16" if has_native_bf16() else "fp32"
     return (
         "bf16" if accelerator.device_name() != "cpu" and accelerator.is_bf16_supported() else "fp32"
     )
 
 
-def is_partitioned(job: Job) -> bool:
+def _is_partitioned(job: Job) -> bool:
     """Whether each rank builds only its own shard of the model."""
     if job.config.model.partitioned is not None:
         return job.config.model.partitioned

@@ -13,36 +13,12 @@ from pathlib import Path
 
 import psutil
 
-from d3ds.console import log, warnings_given
+from d3ds.console import warnings_given
+from d3ds.devices import check_gpus, gpu_count
 from d3ds.errors import D3dsError
 from d3ds.train.stopping import PARENT_VARIABLE, STOP_SIGNALS, STOPPED_EXIT_CODE
 
-DEVICE_FILES = Path("/dev")
 _PORTS = range(10_000, 29_000)  # below those that Linux gives to any socket that names none
-
-
-def gpu_count() -> int:
-    import torch
-
-    return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
-
-
-def check_gpus() -> None:
-    """Speak up where this machine has GPUs that torch cannot use, unless the CPU was asked for."""
-    import torch
-
-    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if is_hidden or os.environ.get("DS_ACCELERATOR") == "cpu" or torch.cuda.is_available():
-        return
-    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
-    problem = (
-        f"this machine has GPUs, but torch {torch.__version__}, which {build}, cannot use them"
-    )
-    advice = "Install a torch that suits the driver, or set DS_ACCELERATOR=cpu to use the CPU."
-    if torch.cuda.device_count():  # it counts through NVML, which works with any driver
-        raise D3dsError(f"{problem}. {advice}")
-    if any(DEVICE_FILES.glob("nvidia[0-9]*")):
-        log.warning("%s, so this runs on the CPU. %s", problem, advice)
 
 
 def choose_ranks(asked: int | None) -> int:
@@ -119,4 +95,16 @@ def free_port() -> int:
     raise D3dsError(
         f"found no free port from {_PORTS[0]} to {_PORTS[-1]}. "
         "Start the job with `deepspeed --master_port PORT`."
+    )
+
+
+def exit_unless_done(code: int, is_done: bool) -> None:
+    """The run's folder says whether it is done; the launcher's exit code says why not."""
+    if is_done:
+        return
+    if code in (1, STOPPED_EXIT_CODE):  # the ranks have said why
+        sys.exit(code)
+    raise D3dsError(
+        f"a process of the run was killed (exit code {code}), perhaps for lack of memory. "
+        "The same command resumes."
     )

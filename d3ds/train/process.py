@@ -10,24 +10,23 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import click
 
-from d3ds.console import log, show_logs
+from d3ds.console import log, show_logs, stacked
+from d3ds.devices import check_gpus
 from d3ds.errors import D3dsError
-from d3ds.train.launcher import check_gpus
 from d3ds.train.stopping import STOPPED_EXIT_CODE, Stopped, StopRequest
 
 _LAUNCHER_REACTION_SECONDS = 5
 _LOST_PEER_WORDS = ("by peer", "Broken pipe", "Connection closed", "remote process exited")
 
-
-def rank_options(command: Callable[..., None]) -> Callable[..., Any]:
-    """What every module that the launcher starts takes."""
-    command = click.option("--local_rank", type=int, hidden=True, expose_value=False)(command)
-    command = click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE")(command)
-    return click.argument("config", type=click.Path(path_type=Path))(command)
+rank_options = stacked(
+    click.argument("config", type=click.Path(path_type=Path)),
+    click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE"),
+    click.option("--local_rank", type=int, hidden=True, expose_value=False),
+)
 
 
 def run_rank(work: Callable[[StopRequest], None]) -> NoReturn:

@@ -8,28 +8,11 @@ import torch
 
 from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import sum_over_ranks
-from d3ds.data.samples.corpus import Part
 from d3ds.job.job import Job
 from d3ds.job.layout import loader_for
 from d3ds.loading.batches import Loader
 from d3ds.model.loss import router_loss, run_model
-
-
-def validation_sources(job: Job) -> dict[str, tuple[str, Part]]:
-    """By fingerprint, with the name to report. Each stage measures all, so forgetting shows."""
-    named: dict[str, tuple[str, Part]] = {}
-    for stage, parts in job.valid.items():
-        for part in parts:
-            is_taken = any(name == part.name for name, _ in named.values())
-            name = f"{stage}/{part.name}" if is_taken else part.name
-            named.setdefault(part.fingerprint, (name, part))
-    return named
-
-
-def validation_ids(part: Part, limit: int | None) -> np.ndarray:
-    """At most `limit` samples, evenly spaced."""
-    count = min(limit or len(part), len(part))
-    return np.arange(count) * len(part) // count
+from d3ds.train.validation_sets import validation_ids, validation_sources
 
 
 def validate(engine: Any, job: Job, limit: int | None) -> dict[str, Any]:

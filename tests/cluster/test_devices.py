@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from d3ds import devices
 from d3ds.errors import D3dsError
 from d3ds.train import launcher
 from tests.support.engines import logged_messages
@@ -17,8 +18,7 @@ def test_every_entry_point_selects_its_device_before_it_joins_the_others():
     commands = [
         "d3ds.train c",
         "d3ds.compare c --policies d3",
-        "d3ds.offline c doremi {}",
-        "d3ds.bench",
+        "d3ds.train.call file",
     ]
     commands += ["experiments/stage_order.py c"]
     commands += [
@@ -42,7 +42,7 @@ def test_every_entry_point_selects_its_device_before_it_joins_the_others():
 def gpu_machine(monkeypatch, tmp_path):
     """Its driver is loaded, and torch cannot use it."""
     (tmp_path / "nvidia0").touch()
-    monkeypatch.setattr(launcher, "DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(devices, "DEVICE_FILES", tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     for name in ("DS_ACCELERATOR", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)

@@ -69,7 +69,7 @@ def test_loss_under_a_reference_model_through_the_launcher(trained, tmp_path):
 @pytest.mark.parametrize("batched", [False, True])
 def test_scores_from_sketches(ranks, trained, tmp_path, method, batched):
     config, job, model = trained
-    options = {"method": method, "output": str(tmp_path / "s"), "limit": None, "batched": batched}
+    options = {"method": method, "output": tmp_path / "s", "limit": None, "batched": batched}
     ranks[2].run(on_rank, "model_scores", config, **options)
     named = model.named_parameters()
     weights = [weight for name, weight in named if "_proj" in name or not batched]
@@ -152,9 +152,9 @@ def test_doremi_favours_what_can_be_learnt_on_any_ranks(ranks, tmp_path):
         train={"steps": 14, "checkpoint_every": 99},
         deepspeed="zero0",
     )
-    ranks[1].run(on_rank, "doremi", config, output=str(tmp_path / "one.json"))
+    ranks[1].run(on_rank, "doremi", config, output=tmp_path / "one.json")
     split = [f"output={tmp_path / 'split'}", "train.micro_batch_size=1", "deepspeed=zero2"]
-    ranks[2].run(on_rank, "doremi", config, *split, output=str(tmp_path / "two.json"))
+    ranks[2].run(on_rank, "doremi", config, *split, output=tmp_path / "two.json")
     one, two = (
         json.loads((tmp_path / name).read_text())["weights"] for name in ("one.json", "two.json")
     )
@@ -182,7 +182,7 @@ def test_regmix_on_real_proxies_favours_what_is_validated(ranks, tmp_path):
         train={"steps": 6, "checkpoint_every": 9},
         deepspeed="zero0",
     )
-    ranks[1].run(on_rank, "regmix", config, output=str(tmp_path / "w.json"), runs=5)
+    ranks[1].run(on_rank, "regmix", config, output=tmp_path / "w.json", runs=5)
     assert json.loads((tmp_path / "w.json").read_text())["weights"]["digits"] > 0.8
 
 

@@ -17,9 +17,9 @@ from d3ds.errors import D3dsError
 from d3ds.job.job import Job
 from d3ds.job.layout import loader_for
 from d3ds.model.build import build_model
-from d3ds.model.export import write_model
 from d3ds.model.loss import language_loss
 from d3ds.model.parameters import Choices
+from d3ds.model.saving import save_model
 from tests.support.runs import write_chats, write_config
 from tests.support.tiny_models import save_tiny_model
 
@@ -201,7 +201,8 @@ class Sweep:
         is_tied = getattr(job.architecture, "tie_word_embeddings", False)
         with torch.no_grad():
             wanted = logits_of(network.eval(), self.samples[0])
-            write_model(job, network.state_dict(), token_rows, folder)
+            model, weights = job.config.model, network.state_dict()
+            save_model(folder, model, job.architecture, job.tokenizer, weights, token_rows)
             found = logits_of(plain(folder), self.samples[0])
         saved = transformers.AutoConfig.from_pretrained(folder)
         assert getattr(saved, "tie_word_embeddings", False) == is_tied

@@ -60,7 +60,7 @@ def test_a_tied_model_with_adapters_on_its_ends_is_exported_whole(ranks, tmp_pat
 def test_a_wrong_export_is_not_published_and_loses_no_training(ranks, tmp_path):
     model = TIED | {"lora": {"targets": ["lm_head"]}}
     config = write_config(tmp_path, model=model, train={"steps": 2, "lr": 0.05}, schedule=SHUFFLE)
-    log = ranks[2].first(patched_training, "d3ds.model.export._untie_if_adapted", id, config)
+    log = ranks[2].first(patched_training, "d3ds.model.saving._untie_if_adapted", id, config)
     run = tmp_path / "run"
     assert "is not the trained model" in log
     assert not (run / "model").exists()

@@ -17,9 +17,9 @@ from d3ds.errors import D3dsError
 from d3ds.evaluation.subject import Subject
 from d3ds.job.job import Job
 from d3ds.model.build import build_model, load_architecture
-from d3ds.model.export import write_model
 from d3ds.model.lora import untrained_rows
 from d3ds.model.parameters import Choices
+from d3ds.model.saving import save_model
 from d3ds.run import manifest
 from tests.support.runs import LLAMA, metrics_of, train_on_rank, write_config, write_records
 from tests.support.tiny_models import save_tiny_model
@@ -158,7 +158,7 @@ def test_a_multimodal_export_keeps_its_towers_and_processor_and_follows_the_umas
     weights = build_model(job.config.model, job.architecture).state_dict()
     before = os.umask(0o027)
     try:
-        write_model(job, weights, [], folder)
+        save_model(folder, job.config.model, job.architecture, job.tokenizer, weights)
     finally:
         os.umask(before)
     whole = transformers.AutoModelForImageTextToText.from_pretrained

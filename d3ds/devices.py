@@ -1,0 +1,40 @@
+"""What this machine's GPUs can do. torch is imported late, so that commands start quickly."""
+
+import os
+from pathlib import Path
+
+from d3ds.console import log
+from d3ds.errors import D3dsError
+
+DEVICE_FILES = Path("/dev")
+
+
+def gpu_count() -> int:
+    import torch
+
+    return 0 if os.environ.get("DS_ACCELERATOR") == "cpu" else torch.cuda.device_count()
+
+
+def has_native_bf16() -> bool:
+    """Whether a GPU computes bf16 in hardware. A V100 or a T4 only emulates it, slowly."""
+    import torch
+
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def check_gpus() -> None:
+    """Speak up where this machine has GPUs that torch cannot use, unless the CPU was asked for."""
+    import torch
+
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden or os.environ.get("DS_ACCELERATOR") == "cpu" or torch.cuda.is_available():
+        return
+    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
+    problem = (
+        f"this machine has GPUs, but torch {torch.__version__}, which {build}, cannot use them"
+    )
+    advice = "Install a torch that suits the driver, or set DS_ACCELERATOR=cpu to use the CPU."
+    if torch.cuda.device_count():  # it counts through NVML, which works with any driver
+        raise D3dsError(f"{problem}. {advice}")
+    if any(DEVICE_FILES.glob("nvidia[0-9]*")):
+        log.warning("%s, so this runs on the CPU. %s", problem, advice)

@@ -1,0 +1,23 @@
+"""Which samples a job validates on."""
+
+import numpy as np
+
+from d3ds.data.samples.corpus import Part
+from d3ds.job.job import Job
+
+
+def validation_sources(job: Job) -> dict[str, tuple[str, Part]]:
+    """By fingerprint, with the name to report. Each stage measures all, so forgetting shows."""
+    named: dict[str, tuple[str, Part]] = {}
+    for stage, parts in job.valid.items():
+        for part in parts:
+            is_taken = any(name == part.name for name, _ in named.values())
+            name = f"{stage}/{part.name}" if is_taken else part.name
+            named.setdefault(part.fingerprint, (name, part))
+    return named
+
+
+def validation_ids(part: Part, limit: int | None) -> np.ndarray:
+    """At most `limit` samples, evenly spaced."""
+    count = min(limit or len(part), len(part))
+    return np.arange(count) * len(part) // count
