@@ -20,12 +20,12 @@ _MOST_PASSED_ON = 5000  # a variable holds 128 kB
 
 
 def one_line(text: str) -> str:
-    """Printable, and fit for a table's cell or a progress bar's label."""
+    """Escape `text` for a table's cell or a progress bar's label."""
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 class PrintableStream:
-    """Stands in for a text stream, and makes all that is written to it printable."""
+    """Wraps a text stream, and escapes the control characters in all that is written to it."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -61,7 +61,7 @@ class _Formatter(logging.Formatter):
 
 
 class _Handler(logging.Handler):
-    """Writes to standard error. It gives no warning that it or its parent process has given."""
+    """Writes to standard error, and drops warnings that this process or its parent has given."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -70,9 +70,9 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text = self.format(record)
         if record.levelno == logging.WARNING:
-            if (mark := f"{zlib.crc32(text.encode()):x}") in self.warned:
+            if (digest := f"{zlib.crc32(text.encode()):x}") in self.warned:
                 return
-            self.warned.add(mark)
+            self.warned.add(digest)
         # Looked up each time, because a live progress bar replaces sys.stderr.
         print(text, file=sys.stderr, flush=True)
 
@@ -92,9 +92,14 @@ def show_logs(level: int = logging.INFO) -> None:
 
 
 def warnings_given() -> dict[str, str]:
-    """For the environment of ranks, which open the data that their launcher has opened."""
-    marks = [mark for each in log.handlers if isinstance(each, _Handler) for mark in each.warned]
-    return {_WARNED_VARIABLE: " ".join(marks[:_MOST_PASSED_ON])}
+    """Environment variables that keep child processes from repeating this one's warnings."""
+    hashes = [
+        digest
+        for handler in log.handlers
+        if isinstance(handler, _Handler)
+        for digest in handler.warned
+    ]
+    return {_WARNED_VARIABLE: " ".join(hashes[:_MOST_PASSED_ON])}
 
 
 @contextmanager
@@ -117,7 +122,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Plain text. The first column is set to the left, and the others to the right."""
+    """Format a plain-text table. The first column is left-aligned, and the others right-aligned."""
     from rich.console import Console
     from rich.table import Table
 

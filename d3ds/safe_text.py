@@ -25,15 +25,15 @@ _QUERY = re.compile(
 
 
 def without_secrets(text: str) -> str:
-    """`text` without the user, password, query string and fragment of any URL in it."""
+    """Remove the user, password, query string and fragment of any URL in `text`."""
     return _QUERY.sub(r"\1", _LOGIN.sub("", text)) if "://" in text else text
 
 
 def safe_message(text: str) -> str:
-    """What may be shown of an error or a log line, which can quote any name or record."""
+    """Make an error or a log line safe to show. It may quote any file name or record."""
     return printable(without_secrets(text))
 
 
 def printable(text: str) -> str:
-    """`text` with the characters that could steer a terminal written out, as JSON writes them."""
+    """Escape the characters that could steer a terminal, as JSON would write them."""
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)

@@ -1,4 +1,4 @@
-"""What a forward pass keeps for the backward pass, counted on a stand-in for the model."""
+"""The activations that a forward pass saves for backward, counted on a cheap copy of the model."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from d3ds.config.train import ModelConfig
 from d3ds.data.samples.sample import Collate, Sample
 from d3ds.integrations.laying_out import width_of
 from d3ds.model.loss import language_loss
-from d3ds.model.meta_model import VOCABULARY, stand_in
+from d3ds.model.meta_model import VOCABULARY, build_meta_model
 
 _MOST_TOKENS = 256
 _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
@@ -22,12 +22,12 @@ _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
 
 @dataclass(frozen=True)
 class Activations:
-    """Bytes, for one pass."""
+    """The bytes of activations in one pass."""
 
     kept: float
-    """From the forward pass until the backward pass begins, without the logits."""
+    """The bytes held when the backward pass begins, without the logits."""
     layer: float
-    """Those of the largest layer, whether they are kept or computed again."""
+    """The bytes of the largest layer, whether they are kept or recomputed."""
 
 
 def activations_of(
@@ -39,12 +39,15 @@ def activations_of(
     seq_len: int,
     has_fused_attention: bool,
 ) -> Activations:
-    """Of `rows` sequences of `length` tokens. Fused attention keeps no matrix of scores."""
-    counted = (min(seq_len, _MOST_TOKENS) - 1) | 1  # odd, so that no width is taken for it
+    """Count a short sample's saved tensors, and scale them to `rows` rows of `length` tokens.
+
+    Attention scores grow with the square of the length, and fused attention keeps none.
+    """
+    counted = (min(seq_len, _MOST_TOKENS) - 1) | 1  # odd, so that it is unlike any width
     ids = np.arange(counted) % VOCABULARY
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), _WithoutProducts():
         plain = model.model_copy(update={"activation_checkpointing": False})
-        network, _, layers = stand_in(plain, architecture, dtype)
+        network, _, layers = build_meta_model(plain, architecture, dtype)
         with _saved_by_layer(network, list(layers)) as saved:
             language_loss(network, Collate(0)([Sample(ids, ids)]))
     by_layer: dict[Any, float] = defaultdict(float)
@@ -53,7 +56,7 @@ def activations_of(
         if not (is_scores and has_fused_attention):
             growth = (length / counted) ** (2 if is_scores else 1)
             by_layer[layer] += rows * growth * tensor.untyped_storage().nbytes()
-    by_layer[None] -= rows * length * VOCABULARY * torch.float32.itemsize  # the stand-in's logits
+    by_layer[None] -= rows * length * VOCABULARY * torch.float32.itemsize  # the copy's logits
     inputs = rows * length * width_of(architecture) * dtype.itemsize
     kept = by_layer[None] + sum(
         count * (inputs if model.activation_checkpointing else by_layer[layer])
@@ -64,7 +67,7 @@ def activations_of(
 
 @contextmanager
 def _saved_by_layer(network: Any, layers: list[Any]) -> Iterator[dict[int, tuple[Any, Any]]]:
-    """By address, each tensor that autograd saves inside, after the layer that does; or None."""
+    """Yield a dict from the address of each saved tensor to its layer, or None, and itself."""
     weights = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
     saved: dict[int, tuple[Any, Any]] = {}
     entered: list[Any] = [None]
@@ -74,15 +77,15 @@ def _saved_by_layer(network: Any, layers: list[Any]) -> Iterator[dict[int, tuple
             saved.setdefault(address, (entered[-1], tensor))
         return tensor.detach()
 
-    with ExitStack() as hooks, torch.autograd.graph.saved_tensors_hooks(note, lambda own: own):
+    with ExitStack() as hooks, torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept):
         for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(lambda own, _: entered.append(own)))
+            hooks.enter_context(layer.register_forward_pre_hook(lambda m, _: entered.append(m)))
             hooks.enter_context(layer.register_forward_hook(lambda *_: entered.append(None)))
         yield saved
 
 
 class _WithoutProducts(TorchDispatchMode):
-    """Inside, matrix products are zeros. Only shapes count, and a wide model would take long."""
+    """Makes matrix products return zeros. Only shapes count, and wide products are slow."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket not in _PRODUCTS:

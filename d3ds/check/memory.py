@@ -26,16 +26,16 @@ _PROBE_COPIES = {Hutchinson: 2.25, Secant: 2, Lookahead: 2, Commutator: 3}  # of
 
 @dataclass(frozen=True)
 class ModelSizes:
-    """What memory and checkpoints follow. Counts are of the whole model."""
+    """The sizes of the whole model, from which memory and checkpoints are estimated."""
 
     parameters: int
     trained: int
     largest: int
-    """The parameters in one tensor."""
+    """The number of parameters in the largest tensor."""
     itemsize: int
-    """The bytes of a weight."""
+    """The bytes of one weight."""
     moments: int
-    """The bytes of the optimizer's own state."""
+    """The bytes of the optimizer's moments."""
 
     @classmethod
     def of(cls, job: Job, precision: str) -> "ModelSizes":
@@ -54,19 +54,19 @@ class ModelSizes:
         return cls(sum(sizes), trained, max(sizes), DTYPES[precision].itemsize, moments)
 
     def optimizer_bytes(self, zero_stage: int) -> int:
-        """With the master weights, which only ZeRO-0 in fp32 does without."""
+        """The moments and the fp32 master weights, which only ZeRO-0 in fp32 does without."""
         has_masters = zero_stage > 0 or self.itemsize < _FP32
         return self.moments + (_FP32 * self.trained if has_masters else 0)
 
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes on one rank."""
+    """The bytes that one rank needs."""
 
     parts: dict[str, float]
-    """What it holds at its peak, by name."""
+    """The bytes on its device at the peak, by what they hold."""
     offloaded: float
-    """On its host."""
+    """The bytes offloaded to its host."""
 
     @property
     def peak(self) -> float:
@@ -74,38 +74,37 @@ class Memory:
 
 
 def estimate_memory(job: Job, stage: Stage, precision: str, on_gpu: bool = True) -> Memory:
+    """Take the largest of four points in a step: three of the backward pass, and the update."""
     sizes, settings = ModelSizes.of(job, precision), job.deepspeed_settings(precision, on_gpu)
     zero = _Zero(sizes, settings, job.ranks)
     rows, length, is_repeated = largest_pass(job, stage)
     # On a CPU, attention with dropout is not fused.
     is_fused = on_gpu and job.architecture._attn_implementation != "eager"
     shape = rows, length, stage.config.data.seq_len
-    found = activations_of(job.config.model, job.architecture, DTYPES[precision], *shape, is_fused)
+    saved = activations_of(job.config.model, job.architecture, DTYPES[precision], *shape, is_fused)
     logits = _LOGIT_BYTES * rows * length * job.architecture.get_text_config().vocab_size
-    layer = found.layer * (_WORKING_SHARE + job.config.model.activation_checkpointing)
+    layer = saved.layer * (_WORKING_SHARE + job.config.model.activation_checkpointing)
     in_a_pass = {"buffers": zero.pass_buffers(), "probes": _probe_copies(stage) * zero.shard()}
     early = {"gradients": zero.gradients()} if is_repeated or zero.stage == 3 else {}
-    moments = [
-        early | {"activations": found.kept, "logits": logits} | in_a_pass,
-        early | {"activations": found.kept + layer} | in_a_pass,
+    points = [
+        early | {"activations": saved.kept, "logits": logits} | in_a_pass,
+        early | {"activations": saved.kept + layer} | in_a_pass,
         {"gradients": zero.gradients(), "activations": layer} | in_a_pass,
         {"gradients": zero.reduced_gradients(), "buffers": zero.step_buffers()},
     ]
     parts = {"weights": zero.weights(), "optimizer": zero.optimizer()}
-    parts |= max(moments, key=lambda held: sum(held.values()))
+    parts |= max(points, key=lambda held: sum(held.values()))
     return Memory({name: size for name, size in parts.items() if size}, zero.offloaded())
 
 
 def _probe_copies(stage: Stage) -> float:
     measurements = stage.schedule.measurements
     copies = (n for kind, n in _PROBE_COPIES.items() for m in measurements if isinstance(m, kind))
-    return max(copies, default=0) + any(
-        getattr(each, "precondition", False) for each in measurements
-    )
+    return max(copies, default=0) + any(getattr(m, "precondition", False) for m in measurements)
 
 
 class _Zero:
-    """One rank's bytes under DeepSpeed's completed `settings`."""
+    """The bytes that one rank holds under a complete DeepSpeed config."""
 
     def __init__(self, sizes: ModelSizes, settings: dict[str, Any], ranks: int) -> None:
         self._sizes, self._settings, self._ranks = sizes, settings, ranks
@@ -134,7 +133,7 @@ class _Zero:
         return 0 if self._offloads_optimizer else whole / self._shards
 
     def gradients(self) -> float:
-        """Between passes."""
+        """The gradients that are kept between micro-batches."""
         return self._gradient_bytes if self.stage < 2 else self.reduced_gradients()
 
     def reduced_gradients(self) -> float:

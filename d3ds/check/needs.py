@@ -1,4 +1,4 @@
-"""For `d3ds check`: the memory and disk that a job needs, and what this machine cannot tell."""
+"""The memory and disk that a job needs, and what `d3ds check` cannot verify on this machine."""
 
 from pathlib import Path
 
@@ -17,7 +17,10 @@ _SAFE_SHARE = 0.9  # the rest goes to the driver, to NCCL and to gaps between te
 
 
 class Needs:
-    """`gpu_gb` is the size of the GPUs that will train. Default: this machine's, or a usual one."""
+    """A job's estimated memory and disk, with warnings where they do not fit.
+
+    `gpu_gb` is the size of the GPUs that will train. It defaults to this machine's, or else to 80.
+    """
 
     def __init__(self, job: Job, gpu_gb: float | None = None) -> None:
         self._job, self._is_size_given = job, gpu_gb is not None
@@ -88,7 +91,7 @@ class Needs:
 
 
 def _remedies(job: Job, memory: Memory) -> str:
-    """For whichever is larger: what a pass holds, or the model's own state."""
+    """Advise on whichever is larger: the activations, or the model's own state."""
     of_a_pass = memory.parts.get("activations", 0) + memory.parts.get("logits", 0)
     if of_a_pass > memory.peak / 2:
         smaller = "a lower train.micro_batch_size or train.micro_batch_tokens"

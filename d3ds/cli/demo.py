@@ -95,8 +95,8 @@ def _findings(run: Path) -> str:
 
     blamed = [document.as_json() for document in diagnose(read_history(run)).documents]
     lines = [
-        f"  Line {each['line']} of {Path(each['file']).name} stood out in {len(each['steps'])} "
-        f"steps. At step {each['step']}: {each['text'][:24]!a}"
-        for each in blamed[:3]
+        f"  Line {entry['line']} of {Path(entry['file']).name} stood out in {len(entry['steps'])} "
+        f"steps. At step {entry['step']}: {entry['text'][:24]!a}"
+        for entry in blamed[:3]
     ]
     return "\n".join(lines) or "  No document stood out."

@@ -31,8 +31,8 @@ def evaluate(model: str, base: str | None, tokenizer: str | None, **options: Any
     from d3ds.evaluation.subject import Subject
     from d3ds.report.page import refresh_report
 
-    subject = Subject.find(model, base, tokenizer)
-    scores = {found.task: found.scores for found in evaluating.evaluate(subject, scoring)}
+    scored = Subject.find(model, base, tokenizer)
+    scores = {found.task: found.scores for found in evaluating.evaluate(scored, scoring)}
     click.echo(json.dumps(scores, indent=2))
-    if subject.run is not None:
-        refresh_report(subject.run)
+    if scored.run is not None:
+        refresh_report(scored.run)

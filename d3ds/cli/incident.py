@@ -13,7 +13,7 @@ import click
 from d3ds.cli.paths import LocalPath
 from d3ds.console import counted, log, one_line
 
-_MOST_SPIKES_TOLD = 20
+_MOST_SPIKES_LOGGED = 20
 _run_argument = click.argument("run", type=LocalPath())
 
 
@@ -45,9 +45,9 @@ def spikes(run: Path) -> None:
     for note in found.notes:
         log.warning("%s", note)
     log.info("%s in %s", counted(len(found.spikes), "spike"), counted(found.steps, "step"))
-    for spike in found.highest(_MOST_SPIKES_TOLD):
+    for spike in found.highest(_MOST_SPIKES_LOGGED):
         log.info("%s", spike.describe())
-    if rest := found.spikes[_MOST_SPIKES_TOLD:]:
+    if rest := found.spikes[_MOST_SPIKES_LOGGED:]:
         log.info("and %s", counted(len(rest), "lower one"))
     print_entries(document.as_json() for document in found.documents)
 
@@ -58,7 +58,7 @@ def print_entries(entries: Iterable[dict[str, Any]]) -> None:
 
 
 def _for_people(entry: dict[str, Any]) -> str:
-    """A line of figures, the documents, and the text. Only the first line starts at the margin."""
+    """Format an entry for a terminal: a line of figures, then its documents and text, indented."""
     keys = ("step", "sample", "source", "index", "loss", "score")
     known = {key: entry[key] for key in keys if entry.get(key) is not None}
     figures = (f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in known.items())

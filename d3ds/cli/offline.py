@@ -30,8 +30,8 @@ _batched = click.option(
     help="influence and datamodel: sketch a whole micro-batch in each pass, on each rank.",
 )
 _method = click.Choice([*_TEXT_METHODS, *_MODEL_METHODS])
-# These name the files that the commands here write, which need not exist yet.
-_WITHOUT_OWN_FILES = ("order={}",)
+# `order` may name the very files that these commands are about to write, so it is left out.
+_WITHOUT_ORDER = ("order={}",)
 
 
 @click.command()
@@ -46,7 +46,7 @@ def score(config: Path, ranks: int | None, overrides: tuple[str, ...], **options
     loss, influence and datamodel use the config's model. dsir and the last two need data.target.
     """
     _check_batched(options["batched"], options["method"])
-    loaded, job = _load(config, ranks, (*overrides, *_WITHOUT_OWN_FILES), options["output"])
+    loaded, job = _load(config, ranks, (*overrides, *_WITHOUT_ORDER), options["output"])
     _score(loaded, job, **options)
     log.info("the scores are in %s", options["output"])
 
@@ -87,7 +87,7 @@ def select(
         )
     _check_batched(batched, method)
     named = [f"order.score_field={json.dumps(score_field)}"] if score_field else []
-    loaded, job = _load(config, ranks, (*overrides, *_WITHOUT_OWN_FILES, *named), output, scores)
+    loaded, job = _load(config, ranks, (*overrides, *_WITHOUT_ORDER, *named), output, scores)
 
     from d3ds.config.order import OrderConfig
     from d3ds.data.samples.scores import scores_for, write_per_sample
@@ -124,7 +124,7 @@ def mix() -> None:
 @click.option("--mean", is_flag=True, help="The mean over the steered steps, and not the last.")
 @_output
 def steered(run: Path, stage: str | None, mean: bool, output: Path) -> None:
-    """The weights that mix.steer has reached in RUN."""
+    """Write the weights that mix.steer has reached in RUN."""
     import numpy as np
 
     from d3ds.order.weights import write_weights

@@ -14,8 +14,8 @@ from d3ds.config.yaml_file import parse_yaml
 from d3ds.console import log
 from d3ds.errors import D3dsError
 
-# The keys of microsoft/data-efficacy's YAML files.
-_THEIR_KEYS = {
+# microsoft/data-efficacy's YAML files have these names for the keys of `order`.
+_DATA_EFFICACY_KEYS = {
     "folding_layer": "layers",
     "zigzag_layer": "layers",
     "num_sections": "sections",
@@ -60,7 +60,7 @@ def order(
     given: dict[str, Any] = {}
     for override in overrides:
         apply_override(given, override, OrderConfig)
-    values = _own_keys(values, method) | _own_keys(given, method) | {"method": method}
+    values = _translate_keys(values, method) | _translate_keys(given, method) | {"method": method}
     values |= {"score_field": score_field} if score_field else {}
     seed = values.pop("seed", 0)
     if not isinstance(seed, int):
@@ -69,7 +69,7 @@ def order(
         raise D3dsError(f"the method '{method}' needs --score-field")
     settings = OrderConfig.parse(values, where=f"{config}: " if config else "")
     for key, _, reason in settings.uses():  # a file may well serve several methods
-        if reason and key.removeprefix("order.") in _own_keys(given, method):
+        if reason and key.removeprefix("order.") in _translate_keys(given, method):
             log.warning("%s has no effect: %s", key, reason)
     field = None if method == "shuffle" else settings.score_field
     count = reorder_lines(
@@ -78,8 +78,15 @@ def order(
     log.info("wrote %s lines to %s", f"{count:,}", target)
 
 
-def _own_keys(values: dict[str, Any], method: str) -> dict[str, Any]:
+def _translate_keys(values: dict[str, Any], method: str) -> dict[str, Any]:
+    """Rename data-efficacy's keys to those of `order`, and drop the ones that do not apply."""
     other_layers = "folding_layer" if method == "zigzag" else "zigzag_layer"
     unused = ("name", "version", "description", "use_gumbel", "temperature", other_layers)
-    own = {_THEIR_KEYS.get(key, key): value for key, value in values.items() if key not in unused}
-    return own | ({"gumbel": values.get("temperature", 1)} if values.get("use_gumbel") else {})
+    translated = {
+        _DATA_EFFICACY_KEYS.get(key, key): value
+        for key, value in values.items()
+        if key not in unused
+    }
+    return translated | (
+        {"gumbel": values.get("temperature", 1)} if values.get("use_gumbel") else {}
+    )

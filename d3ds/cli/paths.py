@@ -9,7 +9,7 @@ from d3ds.config.section import local_path
 
 
 class LocalPath(click.Path):
-    """A path on a disk. `Path` alone would make a folder called `s3:` of `s3://bucket`."""
+    """A path on a local disk. URLs are refused, or `s3://bucket` would become a folder `s3:`."""
 
     def convert(self, value: Any, param: Any, ctx: click.Context | None) -> Any:
         path = local_path(value, param.get_error_hint(ctx).strip("'"))

@@ -1,4 +1,4 @@
-"""`d3ds prepare`"""
+"""`d3ds prepare`."""
 
 import json
 
@@ -25,7 +25,7 @@ def prepare(
     text_field: str | None,
     domain_field: str | None,
     skip_broken: bool,
-    **of_source: str | None,
+    **source_keys: str | None,
 ) -> None:
     """Tokenise text or conversations into Megatron's format.
 
@@ -45,7 +45,7 @@ def prepare(
     prefix = local_path(output, "--output")
     if output.endswith("/") or prefix.name in ("", ".."):
         raise click.BadParameter(f"add a name, as in {prefix / 'corpus'}", param_hint="--output")
-    sources = [SourceConfig.parse({"path": path, **of_source}) for path in inputs]
+    sources = [SourceConfig.parse({"path": path, **source_keys}) for path in inputs]
     shards = [shard for source in sources for shard in find_shards(source)]
     for suffix in SUFFIXES:
         check_output(member(prefix, suffix), (path for shard in shards for path in shard.contents))

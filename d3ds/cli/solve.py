@@ -26,10 +26,10 @@ def solve(matrix: Path, solver: SolverName, window: int | None, seed: int | None
     from d3ds.window import window_seed
 
     if window is None:
-        advantage, own_seed = read_matrix(matrix), 0
+        advantage, default_seed = read_matrix(matrix), 0
     else:
         store = Store(find_root(matrix))
         advantage = store.read(store.commit(window), "advantage")
-        own_seed = window_seed(store.identity["seed"], window)
-    order = solvers.solve(advantage, solver, own_seed if seed is None else seed)
+        default_seed = window_seed(store.identity["seed"], window)
+    order = solvers.solve(advantage, solver, default_seed if seed is None else seed)
     click.echo(json.dumps({"order": order.tolist(), "cost": solvers.cost(advantage, order)}))

@@ -70,7 +70,7 @@ def check(
 
 @contextmanager
 def _logged_warnings() -> Iterator[set[str]]:
-    """A set that takes each warning which is logged inside."""
+    """Yield a set that collects the warnings logged inside the block."""
     warnings: set[str] = set()
 
     def note(record: logging.LogRecord) -> bool:
@@ -88,7 +88,7 @@ def _logged_warnings() -> Iterator[set[str]]:
 def run_training(
     config: Path, ranks: int | None, overrides: tuple[str, ...], amend: bool = False
 ) -> None:
-    """Returns once the run is finished, and exits otherwise."""
+    """Train to the end of the run. If it stops or fails first, exit with the launcher's code."""
     from d3ds.config.loading import load_to_train
 
     # Before the slow imports, so that a typo fails at once. Rank 0 gives the warnings.

@@ -1,3 +1,5 @@
+"""One rank of a comparison."""
+
 from typing import Any
 
 import click
@@ -12,7 +14,7 @@ from d3ds.train.stopping import StopRequest
 @rank_options
 @request_options
 def main(**options: Any) -> None:
-    """What `d3ds compare` does, for the deepspeed launcher to start on any number of nodes."""
+    """Do what `d3ds compare` does, on any number of nodes. Start it with the deepspeed launcher."""
 
     def work(stop: StopRequest) -> None:
         from d3ds.backends.ranks import on_rank_zero

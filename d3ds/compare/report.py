@@ -1,4 +1,4 @@
-"""compare.json, and the table that says the same."""
+"""Writing compare.json, and printing it as a table."""
 
 from itertools import product
 from typing import Any
@@ -16,6 +16,7 @@ from d3ds.run.comparison import write_comparison
 
 
 def write_report(trials: Trials) -> dict[str, Any]:
+    """Pair each entry's runs with the baseline's, and write compare.json and the HTML report."""
     base = trials.entries[trials.baseline]
     stretched = sorted([base, *trials.longer], key=lambda runs: _column(runs, "tokens").sum())
     curve = Curve(
@@ -52,6 +53,7 @@ def _tuning(trials: Trials) -> dict[str, Any] | None:
 
 
 def _column(runs: list[Trial], key: str) -> np.ndarray:
+    """Read one value from the summary of each run."""
     values = [(run.summary() or {}).get(key) for run in runs]
     if None in values:
         raise D3dsError(f"{runs[values.index(None)].config.output}: its summary has no {key}")
@@ -131,10 +133,12 @@ def _score_table(entries: dict[str, Any]) -> list[str]:
     baseline = next(iter(entries))
     for task, metrics in entries[baseline]["scores"].items():
         for metric, name in product(metrics, entries):
-            own = entries[name]["scores"][task][metric]
-            error = "" if own["stderr"] is None else f" ± {own['stderr']:.2g}"
-            difference = "{:+.3g} ({:+.3g} to {:+.3g})".format(own["difference"], *own["interval"])
-            score = f"{own['mean']:.4g}{error}"
+            found = entries[name]["scores"][task][metric]
+            error = "" if found["stderr"] is None else f" ± {found['stderr']:.2g}"
+            difference = "{:+.3g} ({:+.3g} to {:+.3g})".format(
+                found["difference"], *found["interval"]
+            )
+            score = f"{found['mean']:.4g}{error}"
             rows.append([f"{task}: {metric}", name, score, difference * (name != baseline)])
     titles = ["score", "policy", "mean ± one run's error", "difference (95%)"]
     return ["", table(titles, rows)] if rows else []

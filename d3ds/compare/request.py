@@ -1,4 +1,4 @@
-"""What the user asks to compare. The command and its ranks both read it from the same options."""
+"""The options of `d3ds compare`, which the command and its ranks both parse."""
 
 import copy
 import json
@@ -26,6 +26,8 @@ _FIXED = re.compile(
 
 @dataclass(frozen=True)
 class Request:
+    """The policies to compare, the config that they share, and the seeds."""
+
     config: Path
     overrides: tuple[str, ...]
     policies: str
@@ -36,6 +38,7 @@ class Request:
     tune_lr: bool = False
 
     def arguments(self) -> list[str]:
+        """Turn it back into a command line, for the ranks."""
         options = {"policies": self.policies, "seeds": self.seeds, "longer": self.longer}
         options |= {"first-seed": self.first_seed, "from": self.start}
         given = [f"--{name}={value}" for name, value in options.items() if value is not None]
@@ -43,7 +46,7 @@ class Request:
         return [str(self.config), *given, *(f"--set={override}" for override in self.overrides)]
 
     def entries(self) -> dict[str, dict[str, Any]]:
-        """Each entry's config, as plain values. The first is the baseline."""
+        """Return each entry's config as plain values. The first entry is the baseline."""
         base, names = read_values(self.config, self.overrides), _split(self.policies, ",")
         if self.start is not None and (self.start / "config.json").is_file():
             for override in ("model.architecture=null", "model.settings={}"):
@@ -68,7 +71,10 @@ class Request:
 
 
 def _entry(base: dict[str, Any], entry: str) -> dict[str, Any]:
-    """`fold+mine.py:Calm:window=30:train.lr=1e-3`. A key without a section is one of `schedule`."""
+    """Apply an entry of `--policies`, such as `fold+mine.py:Calm:window=30:train.lr=1e-3`.
+
+    A key without a section belongs to `schedule`.
+    """
     from d3ds.policies.choosing import is_built_in
 
     values, (policy, *overrides) = copy.deepcopy(base), _split(entry, ":")
@@ -95,7 +101,7 @@ def _entry(base: dict[str, Any], entry: str) -> dict[str, Any]:
 
 
 def _split(text: str, separator: str) -> list[str]:
-    """At each separator outside brackets."""
+    """Split `text` at each separator outside brackets."""
     return [part.strip() for part in re.split(rf"{separator}(?![^\[\]{{}}]*[\]}}])", text)]
 
 

@@ -11,7 +11,7 @@ from d3ds.run.evaluations import Evaluation, read_evaluations
 
 
 def score_runs(entries: dict[str, list[Trial]], scoring: Scoring) -> None:
-    """Each run keeps its scores, so that none is made twice."""
+    """Score every run. Each keeps its scores, so none is computed twice."""
     from d3ds.evaluation.evaluate import evaluate
     from d3ds.evaluation.subject import Subject
 
@@ -20,16 +20,18 @@ def score_runs(entries: dict[str, list[Trial]], scoring: Scoring) -> None:
 
 
 def paired_scores(entries: dict[str, list[Trial]]) -> dict[str, dict[str, Any]]:
-    """By entry, task and metric: of all that every run was scored on in the same way."""
-    found = {name: [_final(run) for run in runs] for name, runs in entries.items()}
-    every = [own for runs in found.values() for own in runs]
+    """Pair the scores by entry, task and metric, for the tasks that all runs have in common."""
+    found = {name: [_final_evaluations(run) for run in runs] for name, runs in entries.items()}
+    every = [evaluations for runs in found.values() for evaluations in runs]
     scores: dict[str, dict[str, Any]] = {name: {} for name in entries}
-    for basis, first in every[0].items():  # of two for one task, the later counts
-        if not all(basis in own for own in every):
+    for key, first in every[0].items():  # of two for one task, the later counts
+        if not all(key in evaluations for evaluations in every):
             continue
         # [seeds, metrics, 2]: each value and its standard error
         tables = {
-            name: np.array([[row[1:] for row in own[basis].metrics()] for own in runs], float)
+            name: np.array(
+                [[row[1:] for row in evaluations[key].metrics()] for evaluations in runs], float
+            )
             for name, runs in found.items()
         }
         base = next(iter(tables.values()))
@@ -41,9 +43,10 @@ def paired_scores(entries: dict[str, list[Trial]]) -> dict[str, dict[str, Any]]:
     return scores
 
 
-def _final(run: Trial) -> dict[str, Evaluation]:
+def _final_evaluations(run: Trial) -> dict[str, Evaluation]:
+    """The evaluations of a run's last step, by the hash of their task, settings and data."""
     steps = (run.summary() or {}).get("steps")
-    return {each.basis: each for each in read_evaluations(run.config.output) if each.step == steps}
+    return {e.basis: e for e in read_evaluations(run.config.output) if e.step == steps}
 
 
 def _paired(readings: np.ndarray, base: np.ndarray) -> dict[str, Any]:

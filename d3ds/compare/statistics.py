@@ -24,7 +24,7 @@ def verdict(differences: np.ndarray) -> Verdict:
 
 
 def seeds_needed(differences: np.ndarray) -> int | None:
-    """For a verdict 4 times in 5, if the true mean and scatter are these. None above 1,000."""
+    """The seeds that give a verdict with 80% power, at this mean and spread. None above 1,000."""
     seeds = np.arange(2, _MOST_SEEDS + 1)
     errors = student.ppf(0.975, seeds - 1) + student.ppf(0.8, seeds - 1)
     enough = seeds[errors * differences.std(ddof=1) / np.sqrt(seeds) < abs(differences.mean())]
@@ -33,15 +33,15 @@ def seeds_needed(differences: np.ndarray) -> int | None:
 
 @dataclass(frozen=True)
 class Curve:
-    """Each seed's loss of the baseline, against how long the baseline was trained."""
+    """The baseline's final loss on each seed, as a function of how long it was trained."""
 
     lengths: np.ndarray
-    """Tokens, relative to the baseline's own, which comes first."""
+    """The tokens trained, relative to the plain baseline, which comes first."""
     losses: np.ndarray
-    """[lengths, seeds]."""
+    """The losses, as [lengths, seeds]."""
 
     def at(self, log_length: np.ndarray) -> np.ndarray:
-        """Linear in the log of the length. Beyond the ends, along the line from end to end."""
+        """Interpolate linearly in log length, and extrapolate along the line from end to end."""
         knots = np.log(self.lengths)
         within = np.stack([np.interp(log_length, knots, seed) for seed in self.losses.T], axis=-1)
         if len(knots) == 1:
@@ -50,10 +50,11 @@ class Curve:
         return within + beyond[..., None] * (self.losses[-1] - self.losses[0]) / knots[-1]
 
     def gain(self, losses: np.ndarray) -> tuple[float, list[float | None]] | None:
-        """By what share the baseline must train longer to match these losses, and a 95% interval.
+        """By what share the baseline must train longer to match `losses`, with a 95% interval.
 
-        The interval holds every length that a paired test cannot tell from them, so it includes
-        the curve's own noise. An open end is None. So is all, unless longer runs end lower.
+        The interval holds every length that a paired test cannot tell from them, so it includes the
+        curve's own noise. An open end is None. The whole result is None unless longer runs end
+        lower.
         """
         if len(self.lengths) == 1 or (np.diff(self.losses.mean(axis=1)) >= 0).any():
             return None
@@ -67,9 +68,9 @@ class Curve:
         return float(np.expm1(best)), [None if a == b else float(np.expm1(a)) for a, b in ends]
 
     def verdict_at(self, losses: np.ndarray, time_ratios: np.ndarray) -> Verdict:
-        """Against the baseline that is given the same time. It never rests on extrapolation.
+        """Judge `losses` against a baseline given the same time. "helps" is never extrapolated.
 
-        Each seed has its own ratio, so that a clock's noise widens the interval.
+        Each seed has its own time ratio, so that the clock's noise widens the interval.
         """
         lengths = np.clip(time_ratios, 1, self.lengths[-1])
         found = verdict(losses - np.diagonal(self.at(np.log(lengths))))

@@ -8,28 +8,29 @@ from d3ds.config.run import RunConfig
 RATE_FACTOR = 1.5
 MOST_RATES = 16
 SEEDS_FROM_FIRST = (1000, 1001)
-"""Far from the compared seeds, whose luck must not choose the rate."""
+"""The offsets of the tuning seeds. The compared seeds' luck must not choose the rate."""
 
 
 def next_rate(first: float, losses: Mapping[float, float]) -> float | None:
-    """The next rate to try, on a grid through `first`. None once the best has two worse neighbours.
+    """Choose the next rate to try, on a geometric grid through `first`.
 
-    `losses` are of the rates tried so far. A run that diverged has an infinite one.
+    `losses` holds the rates tried so far, with infinity where a run diverged. Returns None once the
+    best rate has two worse neighbours.
     """
     if not losses:
         return first
     best = min(losses, key=lambda rate: (losses[rate], rate))
-    place = round(math.log(best / first, RATE_FACTOR))
-    neighbours = (_rate_at(first, place + side) for side in (-1, 1))
+    index = round(math.log(best / first, RATE_FACTOR))
+    neighbours = (_rate_at(first, index + side) for side in (-1, 1))
     return next((rate for rate in neighbours if rate not in losses), None)
 
 
-def _rate_at(first: float, place: int) -> float:
-    return float(f"{first * RATE_FACTOR**place:.3g}") if place else first
+def _rate_at(first: float, index: int) -> float:
+    return float(f"{first * RATE_FACTOR**index:.3g}") if index else first
 
 
 def at_rate(config: RunConfig, rate: float) -> tuple[str, ...]:
-    """Overrides that set `train.lr`, and scale Muon's rate and every stage's with it."""
+    """Return overrides that set `train.lr`, and scale Muon's rate and every stage's with it."""
     parts = {"": config.train} | {f"stages.{n}.": s.train for n, s in enumerate(config.stages)}
     return tuple(
         f"{prefix}train.{key}={getattr(train, key) / config.train.lr * rate:.6e}"

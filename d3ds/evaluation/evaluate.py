@@ -16,31 +16,36 @@ from d3ds.evaluation.subject import Subject
 from d3ds.run.evaluations import Evaluation, read_evaluations, record_evaluation
 
 
-def evaluate(subject: Subject, scoring: Scoring, reuse: bool = False) -> Iterator[Evaluation]:
-    """A run keeps each result at once. With `reuse`, a kept one is not made again."""
-    kept = read_evaluations(subject.run) if subject.run and reuse else []
+def evaluate(scored: Subject, scoring: Scoring, reuse: bool = False) -> Iterator[Evaluation]:
+    """Score each task, and record it at once in the model's run, if it has one.
+
+    With `reuse`, a task that the run has already recorded with the same settings and data is
+    skipped.
+    """
+    kept = read_evaluations(scored.run) if scored.run and reuse else []
     model = None
     for task, files in scoring.files().items():
         settings = scoring.settings(task)
-        basis = digest_of(task, settings, _content(task, files))
-        found = next((e for e in kept if (e.basis, e.step) == (basis, subject.step)), None)
+        key = digest_of(task, settings, _content(task, files))
+        found = next((e for e in kept if (e.basis, e.step) == (key, scored.step)), None)
         if found is None:
-            log.info("scoring %s on %s", subject.run or subject.name, task)
+            log.info("scoring %s on %s", scored.run or scored.name, task)
             if task == PERPLEXITY:
-                scores = score_perplexity(subject, files, scoring)
+                scores = score_perplexity(scored, files, scoring)
             else:
                 from d3ds.evaluation.harness import harness_model, score_task
 
-                tokenizer = subject.tokenizer.for_transformers()
-                model = model or harness_model(subject.network, tokenizer, scoring.eval_batch_size)
+                tokenizer = scored.tokenizer.for_transformers()
+                model = model or harness_model(scored.network, tokenizer, scoring.eval_batch_size)
                 scores = score_task(model, task, located(files[0]) if files else None, scoring)
-            found = Evaluation(task, subject.step or 0, files, settings, basis, scores)
-            if subject.run is not None:
-                record_evaluation(subject.run, found)
+            found = Evaluation(task, scored.step or 0, files, settings, key, scores)
+            if scored.run is not None:
+                record_evaluation(scored.run, found)
         yield found
 
 
 def _content(task: str, files: list[str]) -> list[Any]:
+    """Identify a task's data by its content, so that a moved file is not scored again."""
     if task != PERPLEXITY:
         return [read_items(task, located(file)) for file in files]
     shards = [shard for pattern in files for shard in find_shards(pattern)]

@@ -16,7 +16,7 @@ from d3ds.data.remote.url import DataPath
 from d3ds.errors import D3dsError
 from d3ds.evaluation.items import read_items
 from d3ds.evaluation.request import Scoring
-from d3ds.evaluation.sandbox import runs_through
+from d3ds.evaluation.sandbox import runs_to_the_end
 
 _DEFINITIONS = {
     "hellaswag": "hellaswag/hellaswag.yaml",
@@ -27,7 +27,7 @@ _DEFINITIONS = {
     "math": "minerva_math/minerva_math_algebra.yaml",
     "humaneval": "humaneval/humaneval.yaml",
 }
-"""By path, since the harness takes long to index all its tasks."""
+"""The tasks are loaded by path, since the harness takes long to index all of its own."""
 _MATH_SUBJECTS = (
     "algebra",
     "counting_and_probability",
@@ -50,7 +50,7 @@ def harness_model(network: Any, tokenizer: Any, batch_size: int) -> Any:
 
 
 def score_task(model: Any, name: str, file: DataPath | None, scoring: Scoring) -> dict[str, Any]:
-    """`model` is one of the harness's. Every task has an `acc`: its first metric."""
+    """Score `model`, from `harness_model`, on one task. `acc` repeats the task's first metric."""
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     datasets.disable_progress_bars()
     task = _load(name, file, scoring, getattr(model, "max_length", None))
@@ -69,10 +69,10 @@ def score_task(model: Any, name: str, file: DataPath | None, scoring: Scoring) -
     for key in found:
         metric, comma, extraction = key.partition(",")
         if comma and not metric.endswith("_stderr"):
-            own = metric + _SUFFIXES.get(extraction, "")
+            label = metric + _SUFFIXES.get(extraction, "")
             error = found[f"{metric}_stderr,{extraction}"]
-            scores[own] = float(found[key])
-            scores[f"{own}_stderr"] = None if isinstance(error, str) else float(error)
+            scores[label] = float(found[key])
+            scores[f"{label}_stderr"] = None if isinstance(error, str) else float(error)
     first = next(iter(scores))
     counts = {"items": outcome["n-samples"][name]["effective"], "shots": task.config.num_fewshot}
     return {"acc": scores[first], "acc_stderr": scores[f"{first}_stderr"]} | scores | counts
@@ -117,7 +117,7 @@ def _limit_generation(settings: dict[str, Any], asked: int | None, positions: in
 
 
 def _use_items(config: dict[str, Any], items: list[dict[str, Any]], file: DataPath) -> None:
-    """Worked examples that would come from the training split come from the other items."""
+    """Score a local file's items. Few-shot examples then come from the other items."""
     data = datasets.DatasetDict(test=datasets.Dataset.from_list(items))
     config |= {"custom_dataset": lambda **_: data, "test_split": "test"}
     config |= {"training_split": None, "validation_split": None}
@@ -130,7 +130,7 @@ def _use_items(config: dict[str, Any], items: list[dict[str, Any]], file: DataPa
 
 
 def _all_of_math(repository: str) -> Any:
-    """The harness has a task for each subject, and weights their mean by size, as this does."""
+    """Load MATH's subjects as one split, which weights them by size as the harness does."""
 
     def load(**_: Any) -> Any:
         parts = [datasets.load_dataset(repository, name, split="test") for name in _MATH_SUBJECTS]
@@ -141,4 +141,4 @@ def _all_of_math(repository: str) -> Any:
 
 def _run_tests(item: dict[str, Any], completions: list[str]) -> dict[str, float]:
     program = f"{item['prompt']}{completions[0]}\n{item['test']}\ncheck({item['entry_point']})"
-    return {"pass@1": float(runs_through(program))}
+    return {"pass@1": float(runs_to_the_end(program))}

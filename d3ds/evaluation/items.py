@@ -1,4 +1,4 @@
-"""A task's local file, checked and put into the layout that the task has on the hub."""
+"""A task's local file, checked and given the fields that the task has on the hub."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -31,7 +31,7 @@ def _text(value: Any) -> Any:
     return checked_text(value) if isinstance(value, str) else value
 
 
-def _holding(pattern: str, complaint: str) -> AfterValidator:
+def _matching(pattern: str, complaint: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.search(pattern, text):
             raise ValueError(complaint)
@@ -41,7 +41,7 @@ def _holding(pattern: str, complaint: str) -> AfterValidator:
 
 
 Text = Annotated[str, BeforeValidator(_text)]
-Words = Annotated[Text, _holding(r"\S", "this is empty")]
+Filled = Annotated[Text, _matching(r"\S", "this is empty")]
 Binary = Annotated[int, Field(ge=0, le=1)]
 
 
@@ -72,25 +72,25 @@ class _HellaSwag(BaseModel):
 class _Piqa(BaseModel):
     """A goal, and two solutions of which one is right."""
 
-    goal: Words
-    sol1: Words
-    sol2: Words
+    goal: Filled
+    sol1: Filled
+    sol2: Filled
     label: Binary
 
 
-class _Choices(BaseModel):
+class _LetteredAnswers(BaseModel):
     """OpenBookQA's answers, with their letters."""
 
-    text: list[Words]
-    label: list[Words]
+    text: list[Filled]
+    label: list[Filled]
 
 
 class _OpenBookQa(BaseModel):
     """A question with lettered answers."""
 
-    question_stem: Words
-    choices: Annotated[_Choices, BeforeValidator(unpacked)]
-    answerKey: Words
+    question_stem: Filled
+    choices: Annotated[_LetteredAnswers, BeforeValidator(unpacked)]
+    answerKey: Filled
 
     @model_validator(mode="after")
     def _has_its_answer(self) -> Self:
@@ -102,9 +102,9 @@ class _OpenBookQa(BaseModel):
 class _Copa(BaseModel):
     """A premise, and two candidates for its cause or effect."""
 
-    premise: Words
-    choice1: Words
-    choice2: Words
+    premise: Filled
+    choice1: Filled
+    choice2: Filled
     question: Annotated[
         Literal["cause", "effect"], BeforeValidator(lambda v: str(v).strip().lower())
     ]
@@ -114,27 +114,27 @@ class _Copa(BaseModel):
 class _Gsm8k(BaseModel):
     """A word problem, with a worked answer."""
 
-    question: Words
-    answer: Annotated[Text, _holding("#### ", "it has no final answer after ####")]
+    question: Filled
+    answer: Annotated[Text, _matching("#### ", "it has no final answer after ####")]
 
 
 class _Math(BaseModel):
     """A competition problem, with a solution whose answer is boxed."""
 
-    problem: Words
-    solution: Annotated[Text, _holding(r"\\boxed[ {]", "it has no \\boxed answer")]
+    problem: Filled
+    solution: Annotated[Text, _matching(r"\\boxed[ {]", "it has no \\boxed answer")]
 
 
 class _HumanEval(BaseModel):
     """The start of a function, and the tests that it must pass."""
 
-    prompt: Words
-    test: Words
-    entry_point: Annotated[str, _holding(r"\A\w+\Z", "this is no name of a function")]
+    prompt: Filled
+    test: Filled
+    entry_point: Annotated[str, _matching(r"\A\w+\Z", "this is no name of a function")]
     canonical_solution: Text = ""
 
 
-_LAYOUTS: dict[str, type[BaseModel]] = {
+_SCHEMAS: dict[str, type[BaseModel]] = {
     "hellaswag": _HellaSwag,
     "piqa": _Piqa,
     "openbookqa": _OpenBookQa,
@@ -146,8 +146,8 @@ _LAYOUTS: dict[str, type[BaseModel]] = {
 
 
 def read_items(task: str, path: DataPath) -> list[Record]:
-    layout, items = _LAYOUTS[task], []
-    keys = list(layout.model_fields)
+    schema, items = _SCHEMAS[task], []
+    keys = list(schema.model_fields)
     with reading(path), path.open("rb") as raw:
         reader = Reader(path, raw, ReadOptions(text_field=keys[0]), also=keys)
         records = list(reader)
@@ -158,7 +158,7 @@ def read_items(task: str, path: DataPath) -> list[Record]:
                 raise record
             values = {key: value for key in keys if (value := field(record, key)) is not None}
             given = values if label is None else {"label": label} | values
-            items.append(layout.model_validate(given).model_dump())
+            items.append(schema.model_validate(given).model_dump())
         except BrokenRecord as error:
             raise D3dsError(f"{reader.place(number)}: {error}") from None
         except ValidationError as error:
@@ -169,7 +169,7 @@ def read_items(task: str, path: DataPath) -> list[Record]:
 
 
 def _labels_beside(path: DataPath, count: int) -> list[Any]:
-    """PIQA is published with its labels in a file of their own."""
+    """Read PIQA's labels, which are published in a file of their own, if that file is there."""
     file = path.with_name(f"{path.name.partition('.')[0]}-labels.lst")
     if not file.is_file():
         return [None] * count

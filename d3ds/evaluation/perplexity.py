@@ -20,16 +20,16 @@ from d3ds.train.validation_sets import validation_ids
 _LONGEST_DEFAULT = 1024
 
 
-def score_perplexity(subject: Subject, files: list[str], scoring: Scoring) -> dict[str, Any]:
-    architecture = subject.network.config.get_text_config()
+def score_perplexity(scored: Subject, files: list[str], scoring: Scoring) -> dict[str, Any]:
+    architecture = scored.network.config.get_text_config()
     positions = getattr(architecture, "max_position_embeddings", None) or math.inf
-    seq_len = scoring.seq_len or subject.seq_len or int(min(positions, _LONGEST_DEFAULT))
+    seq_len = scoring.seq_len or scored.seq_len or int(min(positions, _LONGEST_DEFAULT))
     if seq_len > positions:
         raise D3dsError(f"--seq-len: {seq_len} is more than the model's {positions} positions")
     fields = {"text_field": scoring.text_field, "domain_field": scoring.domain_field}
     data = DataConfig.parse({"train": [{"path": f, **fields} for f in files], "seq_len": seq_len})
-    parts = open_parts(data.train, data, subject.tokenizer, vocab_size=architecture.vocab_size)
-    by_source = {part.name: _measure(subject, part, scoring) for part in parts}
+    parts = open_parts(data.train, data, scored.tokenizer, vocab_size=architecture.vocab_size)
+    by_source = {part.name: _measure(scored, part, scoring) for part in parts}
     return _summary(*by_source.values()) | {
         "seq_len": seq_len,
         "domains": {name: _summary(samples) for name, samples in by_source.items()},
@@ -37,26 +37,26 @@ def score_perplexity(subject: Subject, files: list[str], scoring: Scoring) -> di
 
 
 @torch.no_grad()
-def _measure(subject: Subject, part: Part, scoring: Scoring) -> np.ndarray:
-    """[samples, 2]: each one's summed loss, and its targets. A limit takes evenly spaced ones."""
+def _measure(scored: Subject, part: Part, scoring: Scoring) -> np.ndarray:
+    """Return each sample's summed loss and number of targets, as [samples, 2]."""
     read, rows = read_samples(part, validation_ids(part, scoring.limit)), []
     while samples := list(islice(read, scoring.eval_batch_size)):
-        batch = collate(samples, subject.tokenizer.pad_id)
-        on_device = {key: value.to(subject.network.device) for key, value in batch.items()}
-        sums = [each.double().sum(dim=1) for each in token_losses(subject.network, on_device)]
+        batch = collate(samples, scored.tokenizer.pad_id)
+        on_device = {key: value.to(scored.network.device) for key, value in batch.items()}
+        sums = [values.double().sum(dim=1) for values in token_losses(scored.network, on_device)]
         rows.append(torch.stack(sums, dim=1).cpu().numpy())
     return np.concatenate(rows)
 
 
 def _summary(*sources: np.ndarray) -> dict[str, Any]:
-    """The standard error is over each source's samples: one's tokens are far from independent."""
+    """Pool the sources. The standard error is over samples, whose tokens are not independent."""
     sums, targets = np.concatenate(sources).T
     loss = float(sums.sum() / targets.sum())
     if not math.isfinite(loss):
         raise D3dsError(f"the model's loss is {loss}")
     error = None
     if min(map(len, sources)) > 1:
-        spread = sum(len(own) * np.var(own @ (1, -loss), ddof=1) for own in sources)
+        spread = sum(len(rows) * np.var(rows @ (1, -loss), ddof=1) for rows in sources)
         error = math.sqrt(spread) / float(targets.sum())
     perplexity = math.exp(min(loss, 700))
     return {

@@ -1,4 +1,4 @@
-"""What the user asks to score. `d3ds eval` and `d3ds compare` read it from the same options."""
+"""The options that choose tasks to score, which `d3ds eval` and `d3ds compare` share."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +30,7 @@ class Scoring:
     domain_field: str | None = None
 
     def files(self) -> dict[str, list[str]]:
-        """Each task's files. One with none takes its data from the hub."""
+        """Return each task's files. A task with none takes its data from the hub."""
         from d3ds.data.remote.url import located
 
         files: dict[str, list[str]] = {}
@@ -47,7 +47,7 @@ class Scoring:
         return files
 
     def check(self) -> None:
-        """All that can be known without the model."""
+        """Raise every error that can be found without loading the model."""
         from d3ds.data.readers.sources import find_shards
         from d3ds.data.remote.url import located
         from d3ds.evaluation.items import read_items
@@ -70,7 +70,7 @@ class Scoring:
                 read_items(name, located(file))
 
     def settings(self, task: str) -> dict[str, Any]:
-        """What, beside the model and the data, decides the task's scores."""
+        """Return the options that affect the task's scores and differ from their defaults."""
         keys = ["seq_len", "text_field", "domain_field"]
         if task != PERPLEXITY:
             keys = ["shots", "chat_template", "max_new_tokens"]

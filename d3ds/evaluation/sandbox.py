@@ -16,7 +16,7 @@ SECONDS = 5.0
 MEMORY_BYTES = 1 << 30
 _FILE_BYTES = 1 << 20
 
-# An exit code of 0 proves nothing, as a program may just exit. The mark shows that it ran through.
+# An exit code of 0 proves nothing, as a program may just exit. The mark shows that it finished.
 _RUNNER = f"""
 import resource, sys
 def run(mark, program, seconds, open=open):
@@ -29,8 +29,8 @@ run(sys.stdin.readline().strip(), sys.stdin.read(), float(sys.argv[1]))
 """
 
 
-def runs_through(program: str, seconds: float = SECONDS) -> bool:
-    """In a process group, folder and environment of its own, which are gone afterwards."""
+def runs_to_the_end(program: str, seconds: float = SECONDS) -> bool:
+    """Whether `program` runs to its end, in a throwaway process group, folder and environment."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         mark = Path(folder) / secrets.token_hex()
         with subprocess.Popen(

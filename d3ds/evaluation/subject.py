@@ -31,13 +31,13 @@ class Subject:
     """The model to score. Its weights are found at once, and loaded when first needed."""
 
     name: str
-    """A hub name or a transformers folder: of the model, or else of its architecture."""
+    """The hub name or transformers folder of the model, or of a checkpoint's architecture."""
     tokenizer_name: str
     checkpoint: Start | None = None
     run: Path | None = None
     config: RunConfig | None = None
     step: int | None = None
-    """Of the run."""
+    """The step of `run` at which these weights were saved."""
     merges_adapters: bool = True
 
     @classmethod
@@ -60,7 +60,7 @@ class Subject:
 
     @classmethod
     def _in_run(cls, run: Path, path: Path, tokenizer: str | None) -> "Subject":
-        """A finished run means its model. Any other means its latest checkpoint."""
+        """A finished run stands for its exported model, and any other for its latest checkpoint."""
         config = load_config(run / "config.yaml")
         model, summary = run / "model", run / "summary.json"
         if summary.is_file() and path.resolve() in (run.resolve(), model.resolve()):
@@ -69,11 +69,11 @@ class Subject:
         if (path / "config.json").is_file():
             return cls(str(path), tokenizer or str(path))
         checkpoint = Start.find(path, key="MODEL")
-        own = config.data.tokenizer or config.model.name or "bytes"
+        default = config.data.tokenizer or config.model.name or "bytes"
         step = manifest.checkpoint_step(checkpoint.checkpoint)
         is_set_aside = REWOUND in (path.resolve().parent.name, run.resolve().parent.name)
-        keeper = None if is_set_aside else run  # those scores are not the run's
-        return cls(str(run), tokenizer or own, checkpoint, keeper, config, step)
+        records_in = None if is_set_aside else run  # those scores are not the run's
+        return cls(str(run), tokenizer or default, checkpoint, records_in, config, step)
 
     @property
     def seq_len(self) -> int | None:
@@ -85,7 +85,7 @@ class Subject:
 
     @cached_property
     def network(self) -> Any:
-        """In fp32, but on a GPU in bf16 where it has that."""
+        """The model, in bf16 on a GPU that has it, and otherwise in fp32."""
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         check_gpus()

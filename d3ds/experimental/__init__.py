@@ -1,4 +1,4 @@
-"""Controls, and methods that have shown no gain here. They use the core; it knows only their names.
+"""Controls, and methods that have shown no gain here. The core knows them only by name.
 
 docs/results.md has the evidence. Their names in configs and commands are public, and stay.
 """

@@ -1,4 +1,4 @@
-"""Orders to hold a policy against: what chance, the opposite, or a plain sort would do."""
+"""Control policies, to compare others with: a second shuffle, D3 reversed, and a plain sort."""
 
 from collections.abc import Sequence
 from dataclasses import replace

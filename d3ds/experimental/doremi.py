@@ -25,6 +25,7 @@ _SMOOTHING = 1e-4
 
 
 def run(config: RunConfig, stop: StopRequest, output: Path) -> None:
+    """Train the reference and then the proxy, and write the proxy's mean weights."""
     job = on_all_ranks(lambda: Job(config, world_size()))
     names = source_names(job)
     reference = proxy_config(config, job, "doremi-reference", None)
@@ -40,7 +41,10 @@ def run(config: RunConfig, stop: StopRequest, output: Path) -> None:
 
 
 class DoReMi(Objective):
-    """A step trains on the weights that the step before left, so accumulation changes nothing."""
+    """Weights each source's loss, and raises the weights of sources with the most excess loss.
+
+    A step trains on the weights that the previous step left, so accumulation changes nothing.
+    """
 
     def __init__(self, reference: torch.nn.Module, sources: int) -> None:
         self._reference = reference.eval().requires_grad_(False)
@@ -55,27 +59,30 @@ class DoReMi(Objective):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         size = len(stage.corpus.parts)
         sources = [np.array([stage.corpus.part_of(n) for n in p.ids], np.int64) for p in parts]
-        part, own_sources = parts[index], sources[index]
+        part, part_sources = parts[index], sources[index]
         if index == 0:
             counts = torch.cat(
                 [p.sum_by_sample(p.inputs["labels"][:, 1:] != IGNORED) for p in parts]
             )
-            own = np.bincount(np.concatenate(sources), counts.cpu().numpy(), size).astype(float)
-            self._targets, self._excess = sum_over_ranks(own, engine.device), np.zeros(size)
+            local = np.bincount(np.concatenate(sources), counts.cpu().numpy(), size).astype(float)
+            self._targets, self._excess = sum_over_ranks(local, engine.device), np.zeros(size)
         losses, _ = token_losses(engine, part.inputs)
         with torch.no_grad():
             lag = losses - token_losses(self._reference.to(engine.device), part.inputs)[0]
             excess = part.sum_by_sample(lag.clamp(min=0)).cpu().numpy()
-            self._excess += np.bincount(own_sources, excess, size)
+            self._excess += np.bincount(part_sources, excess, size)
         per_token = np.array(self.state["weights"]) / np.maximum(self._targets, 1)
         sums = part.sum_by_sample(losses) * len(parts) * world_size()
         if index == len(parts) - 1:
             self.update(sum_over_ranks(self._excess, engine.device), self._targets)
-        weighted = sums @ torch.from_numpy(per_token[own_sources]).to(sums)
+        weighted = sums @ torch.from_numpy(per_token[part_sources]).to(sums)
         return weighted, sums.sum() / self._targets.sum()
 
     def update(self, excess_sums: np.ndarray, targets: np.ndarray) -> None:
-        """A source that the batch lacks keeps its last excess loss."""
+        """Take an exponentiated gradient step.
+
+        A source absent from the batch keeps its last excess.
+        """
         excess = np.where(targets > 0, excess_sums / np.maximum(targets, 1), self.state["excess"])
         raised = self.state["weights"] * np.exp(_STEP_SIZE * (excess - excess.max()))
         weights = (1 - _SMOOTHING) * raised / raised.sum() + _SMOOTHING / len(raised)

@@ -17,7 +17,7 @@ from d3ds.train.objectives import Objective
 
 
 class DynamicLoss(Objective):
-    """Samples weighted by their next-token loss, relative to the rest of the global batch."""
+    """Weights samples by their next-token loss, relative to the rest of the global batch."""
 
     def loss(
         self, engine: Any, stage: Stage, step: int, parts: Sequence[MicroBatch], index: int
@@ -48,18 +48,18 @@ class DynamicLoss(Objective):
     ) -> None:
         """Find the weight on each sample's tokens, for all of the step's micro-batches at once."""
         by_part = zip(parts, measured, strict=True)
-        own = torch.cat(
+        local = torch.cat(
             [torch.stack([p.sum_by_sample(t.float()) for t in pair]) for p, pair in by_part], 1
         )
-        places = np.concatenate([part.places for part in parts])
+        rows = np.concatenate([part.places for part in parts])
         totals = np.zeros((2, settings.batch_size))
-        totals[:, places] = own.cpu().numpy()
+        totals[:, rows] = local.cpu().numpy()
         sums, counts = sum_over_ranks(totals, engine.device)
         weights, counted = np.zeros(len(counts)), counts > 0  # a mask can leave a sample no target
         if counted.any():
             weights[counted] = dynamic_weights(sums[counted] / counts[counted], settings)
             weights /= weights @ counts
-        per_token = torch.from_numpy(weights[places]).to(own)
+        per_token = torch.from_numpy(weights[rows]).to(local)
         self._per_token = per_token.split([len(part.places) for part in parts])
         self._targets = max(counts.sum(), 1)
 

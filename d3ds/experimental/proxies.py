@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # it loads DeepSpeed, which the command itself does not need
 
 
 def source_names(job: Job) -> list[str]:
+    """Name the sources to weight, and refuse a config that proxies cannot train on."""
     names = [part.name for part in job.listed[0].corpus.parts]
     if job.config.stages or len(names) < 2:
         raise D3dsError("d3ds mix needs a config with two or more sources, and no stages")
@@ -30,7 +31,7 @@ def source_names(job: Job) -> list[str]:
 def proxy_config(
     config: RunConfig, job: Job, name: str, weights: dict[str, float] | None
 ) -> RunConfig:
-    """Always a plain shuffle."""
+    """Derive a proxy's config, which trains on `weights` in a plain shuffle."""
     changes = {
         "schedule": ScheduleConfig(policy="shuffle"),
         "order": OrderConfig(subset=config.order.subset),
@@ -45,7 +46,7 @@ def proxy_config(
 def train_proxy(
     config: RunConfig, stop: StopRequest, objective: "Objective | None" = None
 ) -> dict[str, Any]:
-    """Returns its summary."""
+    """Train a proxy, or resume it, and return its summary."""
     from d3ds.train.loop import train
 
     train(config, stop, objective)

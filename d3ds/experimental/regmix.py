@@ -24,6 +24,7 @@ _RIDGES = np.logspace(-4, 2, 13)
 
 
 def check(job: Job, runs: int) -> list[str]:
+    """Refuse a job that RegMix cannot run, and return the names of its sources."""
     if not job.config.data.valid:
         raise D3dsError("data.valid: regmix needs the validation data whose loss it is to lower")
     if runs >= RUNS_FOR_TREES:
@@ -58,7 +59,7 @@ def run(config: RunConfig, stop: StopRequest, output: Path, runs: int) -> None:
 
 
 def mixtures(prior: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Dirichlet draws around the root of the prior. More of them begin with the same ones."""
+    """Draw Dirichlet mixtures around the root of `prior`. A larger `count` extends the list."""
     strengths = np.random.RandomState([seed, 0]).uniform(0.1, 5, (count, 1))
     shapes = strengths * np.sqrt(prior) / np.sqrt(prior).sum()
     draws = np.random.RandomState([seed, 1]).standard_gamma(shapes) + 1e-300
@@ -66,13 +67,14 @@ def mixtures(prior: np.ndarray, count: int, seed: int) -> np.ndarray:
 
 
 def best_mixture(prior: np.ndarray, tried: np.ndarray, losses: np.ndarray) -> list[float]:
+    """Fit the losses, and average the random mixtures with the lowest predicted loss."""
     predict = (_trees if len(tried) >= RUNS_FOR_TREES else _ridge)(tried, losses)
     candidates = mixtures(prior, _DRAWS, seed=2**32 - 1)
     return list(candidates[np.argsort(predict(candidates))[:_BEST]].mean(axis=0))
 
 
 def _ridge(tried: np.ndarray, losses: np.ndarray) -> Predictor:
-    """On the weights and their logs: a straight line would always put all weight on one source."""
+    """Fit ridge regression on the weights and their logs. A linear fit would pick one source."""
 
     def features(weights: np.ndarray) -> np.ndarray:
         return np.hstack([weights, np.log(weights + 0.01) / 4, np.full((len(weights), 1), 100)])

@@ -1,4 +1,4 @@
-"""The transformers model: its config, its first weights, and the form of its batches."""
+"""Building the transformers model: its config, its initial weights and its collator."""
 
 import copy
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 from d3ds.loading.positions import rotate_by_own_length
 from d3ds.loading.unpadded import has_router_loss
-from d3ds.model.errors import blaming
+from d3ds.model.errors import reraising
 from d3ds.model.lora import with_adapters
 from d3ds.model.settings import keywords_for
 from d3ds.model.weights import load_trained
@@ -26,26 +26,25 @@ from d3ds.model.weights import load_trained
 _POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
-# The reentrant kind gives no gradient to what leaves a layer by another way than its output: shared
-# keys and values, or a router's logits. This kind compares the shapes of frozen weights, which
-# ZeRO-3 has freed by then, unless it is told not to.
+# Reentrant checkpointing loses the gradient of a layer's side outputs, such as shared keys and
+# values or a router's logits. The determinism check would trip on weights that ZeRO-3 has freed.
 _CHECKPOINTING = {"use_reentrant": False, "determinism_check": "none"}
 
 
 def load_architecture(model: ModelConfig, tokenizer: Tokenizer, seq_len: int) -> Any:
-    """The transformers config, for samples of up to `seq_len` tokens."""
+    """Load the transformers config, and check that it takes samples of `seq_len` tokens."""
     if model.name is not None:
-        with blaming(f"model.name: cannot load {model.name}"):
+        with reraising(f"model.name: cannot load {model.name}"):
             architecture = transformers.AutoConfig.from_pretrained(model.name)
     elif model.architecture in transformers.CONFIG_MAPPING:
-        with blaming(f"model.architecture: a {model.architecture} model has no defaults"):
+        with reraising(f"model.architecture: a {model.architecture} model has no defaults"):
             architecture = transformers.AutoConfig.for_model(model.architecture)
     else:
         hint = unknown_key_hint(str(model.architecture), list(transformers.CONFIG_MAPPING))
         raise D3dsError(f"model.architecture: transformers has no '{model.architecture}'; {hint}")
-    with blaming(f"model: a {architecture.model_type} model is no language model"):
+    with reraising(f"model: a {architecture.model_type} model is no language model"):
         architecture.get_text_config()
-    with blaming("model.settings"):
+    with reraising("model.settings"):
         settings = keywords_for(architecture, model.settings, is_trained=model.name is not None)
         if model.name is None:
             settings = _fresh_settings(architecture, tokenizer, seq_len, settings)
@@ -74,6 +73,7 @@ def position_limit(architecture: Any) -> int | None:
 def _fresh_settings(
     default: Any, tokenizer: Tokenizer, seq_len: int, given: dict[str, Any]
 ) -> dict[str, Any]:
+    """The settings of a model trained from scratch: the tokenizer's, overridden by `given`."""
     # No pad id: it is often the EOS, whose embedding would then never be trained.
     settings = {"vocab_size": tokenizer.vocab_size, "pad_token_id": None}
     bos = tokenizer.for_transformers().bos_token_id  # without one, a document follows an EOS
@@ -81,8 +81,8 @@ def _fresh_settings(
     settings["eos_token_id"] = tokenizer.eos_id
     if seq_len > (getattr(default, "max_position_embeddings", None) or seq_len):
         settings["max_position_embeddings"] = seq_len
-    own_names = default.attribute_map
-    return {own_names.get(key, key): value for key, value in (settings | given).items()}
+    aliases = default.attribute_map
+    return {aliases.get(key, key): value for key, value in (settings | given).items()}
 
 
 def uses_flash_attention(architecture: Any) -> bool:
@@ -90,7 +90,7 @@ def uses_flash_attention(architecture: Any) -> bool:
 
 
 def for_cpu(architecture: Any) -> Any:
-    """A copy with the default attention. Any other may need a GPU, or a package, even to build."""
+    """Copy the config with the default attention, as others may need a GPU or a package."""
     architecture = copy.deepcopy(architecture)
     if architecture._attn_implementation not in ("eager", "sdpa"):
         architecture._attn_implementation = None
@@ -110,7 +110,7 @@ def collate_for(architecture: Any, tokenizer: Tokenizer) -> Collate:
 def build_model(
     model: ModelConfig, architecture: Any, *, weights: bool = True, token_rows: Sequence[int] = ()
 ) -> Any:
-    """The model to train, in fp32. Without `weights` it has shapes only, and costs no memory."""
+    """Build the model to train, in fp32. Without `weights` it lives on the meta device."""
     with nullcontext() if weights else torch.device("meta"):
         origin = (model.name, architecture) if weights else (None, for_cpu(architecture))
         return make_trainable(base_model(*origin), model, token_rows)
@@ -119,21 +119,22 @@ def build_model(
 def base_model(
     name: str | None, architecture: Any, dtype: torch.dtype = torch.float32, strict: bool = True
 ) -> Any:
-    """The trained weights in `name` as `dtype`, or else fresh ones.
+    """Load the pretrained model `name` as `dtype`, or initialise a new one if `name` is None.
 
-    Fresh ones are drawn in fp32, so that a seed gives the same model at any precision.
+    New weights are drawn in fp32, so that a seed gives the same model at any precision.
     """
     architecture = copy.deepcopy(architecture)
     if name is not None:
         return load_trained(name, strict=strict, config=architecture, dtype=dtype)
-    with blaming(f"model: cannot build this {architecture.model_type} model"):
+    with reraising(f"model: cannot build this {architecture.model_type} model"):
         return transformers.AutoModelForCausalLM.from_config(architecture, dtype=torch.float32)
 
 
 def make_trainable(network: Any, model: ModelConfig, token_rows: Sequence[int]) -> Any:
+    """Apply the config's activation checkpointing, LoRA and frozen parameters."""
     rotate_by_own_length(network)
     if model.activation_checkpointing:
-        with blaming("model.activation_checkpointing"):
+        with reraising("model.activation_checkpointing"):
             network.activation_checkpointing_enable(_CHECKPOINTING)
     if model.lora is not None:
         network = with_adapters(network, model.lora, token_rows)
@@ -156,7 +157,7 @@ def freeze(network: Any, patterns: list[str]) -> None:
 
 
 def model_fingerprint(model: ModelConfig) -> str:
-    """Of the settings and the first weights. A folder may move, and keeps its fingerprint."""
+    """Hash the model's settings and initial weights. Moving its folder keeps the hash."""
     origin: Any = model.name or model.architecture
     if model.name is not None and Path(model.name).is_dir():
         files = sorted(path for name in _WEIGHT_FILES for path in Path(model.name).glob(name))

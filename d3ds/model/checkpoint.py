@@ -16,7 +16,7 @@ from d3ds.store.log import DamageError
 
 
 def refuse_as_name(name: str) -> None:
-    """`model.name` is for transformers, which reads neither a run nor a DeepSpeed checkpoint."""
+    """Refuse a run or a DeepSpeed checkpoint as `model.name`, which transformers cannot read."""
     path = manifest.locate(Path(name), "model.name")
     if (path / manifest.MANIFEST).is_file() and manifest.checkpoints_in(path.parent):
         raise D3dsError(
@@ -29,15 +29,15 @@ def refuse_as_name(name: str) -> None:
 
 @dataclass(frozen=True)
 class Start:
-    """A checkpoint to take weights from. No pickle of it is opened before all checksums hold."""
+    """A checkpoint to take weights from. Its pickles are opened only once all checksums match."""
 
     checkpoint: Path
     key: str
-    """What messages call it."""
+    """The config key or argument that named it, for messages."""
 
     @classmethod
     def find(cls, path: Path, key: str = "model.checkpoint") -> "Start":
-        """`path` is a checkpoint, a folder of them, or a run. Of several, the latest counts."""
+        """Find the latest checkpoint in `path`: a checkpoint, a folder of them, or a run."""
         path = manifest.locate(path, key)
         folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
         if (folder / "latest").is_file():
@@ -52,12 +52,12 @@ class Start:
         return digest_of([sampled_hash(path) for path in sorted(self.checkpoint.glob("*.pt"))[:4]])
 
     def check(self, skeleton: torch.nn.Module) -> None:
-        """Refuse damage, and another model where the manifest lists shapes. Opens no pickle."""
+        """Refuse a damaged checkpoint, or one whose manifest lists another model's shapes."""
         if shapes := self._verified.get("shapes"):
             check_shapes(f"{self.key}: {self.checkpoint}", shapes, skeleton)
 
     def keeps_optimizer(self, zero_stage: int, precision: str) -> bool:
-        """Only of d3ds's own checkpoints is it known how the optimizer's groups were laid out."""
+        """Whether its optimizer state fits. Only d3ds's own checkpoints record their layout."""
         if not self._is_own:
             return False
         layout = manifest.read_manifest(self.checkpoint)["layout"]
@@ -68,7 +68,8 @@ class Start:
 
         from d3ds.backends.deepspeed.saving import literal_path, read_model_state
 
-        folder, _ = self.checkpoint.absolute(), self._verified
+        _ = self._verified  # before any pickle is opened
+        folder = self.checkpoint.absolute()
         if not any(folder.glob("*zero_pp_rank*optim_states.pt")):
             return dict(read_model_state(folder)["module"])
         try:
@@ -79,14 +80,14 @@ class Start:
 
     @property
     def _is_own(self) -> bool:
-        """A checkpoint inside a run is d3ds's own even if its manifest is lost."""
+        """Whether d3ds wrote it. One inside a run counts even if its manifest is lost."""
         run = self.checkpoint.resolve().parent.parent
         is_in_run = (run / "run.json").is_file() and self.checkpoint.name.startswith("step-")
         return is_in_run or (self.checkpoint / manifest.MANIFEST).exists()
 
     @cached_property
     def _verified(self) -> dict[str, Any]:
-        """The manifest, once all files have been read. Another trainer's checkpoint has none."""
+        """Verify every file, and return the manifest. Another trainer's checkpoint has none."""
         try:
             with ThreadPoolExecutor() as pool:
                 if not self._is_own:

@@ -1,6 +1,6 @@
-"""Finding out on a CPU, before any rank starts, whether the model can take a training step.
+"""Checking on a CPU, before any rank starts, that the model can take a training step.
 
-A forward and a backward pass run through a stand-in for the model.
+The dry run takes a forward and a backward pass through the cheap copy that `meta_model` builds.
 """
 
 from pathlib import Path
@@ -18,10 +18,10 @@ from d3ds.loading.losses import losses_from_logits
 from d3ds.loading.positions import row_limit
 from d3ds.loading.unpadded import language_model_in, why_padding_is_needed
 from d3ds.model.build import build_model, uses_flash_attention
-from d3ds.model.errors import blaming
+from d3ds.model.errors import reraising
 from d3ds.model.lora import check_targets
 from d3ds.model.loss import router_loss, run_model
-from d3ds.model.meta_model import VOCABULARY, stand_in
+from d3ds.model.meta_model import VOCABULARY, build_meta_model
 from d3ds.model.settings import check_settings
 from d3ds.model.weights import check_weights, read_headers
 from d3ds.run.manifest import checkpoints_in
@@ -29,7 +29,7 @@ from d3ds.run.manifest import checkpoints_in
 _FEWEST_TOKENS, _FEWEST_PACKED_TOKENS = 16, 192  # some models mix tokens in blocks of 128
 _MOST_TOKENS = 1024
 _MULTIPLICATIONS = 10**9  # a narrow model is given as many tokens as fit in these
-_FLASH_STAND_IN = "d3ds_varlen"
+_FAKE_FLASH = "d3ds_varlen"
 
 
 def check_model(config: RunConfig, architecture: Any, skeleton: Any, collate: Collate) -> None:
@@ -38,7 +38,7 @@ def check_model(config: RunConfig, architecture: Any, skeleton: Any, collate: Co
     if uses_flash_attention(architecture):
         _check_flash_attention(attention, config, skeleton)
     elif attention is not None and "/" not in attention:  # else it is a kernel on the hub
-        with blaming("model.settings.attn_implementation"):
+        with reraising("model.settings.attn_implementation"):
             skeleton.get_correct_attn_implementation(attention)
     model, seq_len = config.model, max(phase.data.seq_len for phase in config.phases)
     # A run that has begun cannot change its model, and takes its weights from its checkpoint.
@@ -51,7 +51,7 @@ def check_model(config: RunConfig, architecture: Any, skeleton: Any, collate: Co
     joins = ("packing", "separate_documents")
     key = next((key for key in joins for phase in config.phases if getattr(phase.data, key)), None)
     if is_new or key:
-        rehearse(model, architecture, collate, seq_len, packing=bool(key), key=key or "packing")
+        dry_run(model, architecture, collate, seq_len, packing=bool(key), key=key or "packing")
     if is_new and key and seq_len >= (limit := row_limit(architecture) or seq_len + 1):
         raise D3dsError(
             f"data.{key}: a {architecture.model_type} model would attend by a text's place in the "
@@ -60,6 +60,7 @@ def check_model(config: RunConfig, architecture: Any, skeleton: Any, collate: Co
 
 
 def check_layout(stage: StageConfig, skeleton: Any, architecture: Any) -> None:
+    """Refuse a `train.layout` or `train.micro_batch_tokens` that this model or data cannot take."""
     layout, bound = stage.train.layout, stage.train.micro_batch_tokens
     if bound is not None and layout == "fixed":
         raise D3dsError("train.micro_batch_tokens needs a train.layout other than 'fixed'")
@@ -84,16 +85,16 @@ def _check_flash_attention(name: str, config: RunConfig, skeleton: Any) -> None:
 
 
 def _check_saved_weights(name: str, architecture: Any) -> None:
-    """By the headers of local files, or else by the saved config. No weight is read."""
+    """Check names and shapes from the files' headers, or from a hub model's saved config."""
     plain = ModelConfig(name=name)
-    with blaming(f"model.name: cannot load {name}"):
+    with reraising(f"model.name: cannot load {name}"):
         if not (saved := read_headers(Path(name))):
             original = transformers.AutoConfig.from_pretrained(name)
             saved = build_model(plain, original, weights=False).state_dict()
         check_weights(name, saved, build_model(plain, architecture, weights=False))
 
 
-def rehearse(
+def dry_run(
     model: ModelConfig,
     architecture: Any,
     collate: Collate,
@@ -102,12 +103,15 @@ def rehearse(
     packing: bool,
     key: str = "packing",
 ) -> None:
-    """One training pass. With `packing`, asked for by `key`, it tests that texts stay apart."""
+    """Take one training pass. With `packing`, also check that packed texts stay apart.
+
+    `key` is the setting in `data` that asked for packing, and is named in the error.
+    """
     kind = architecture.model_type
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
-        with blaming(f"model: this {kind} model fails in a training step; check model.settings"):
-            network, size, _ = stand_in(model, architecture)
+        with reraising(f"model: this {kind} model fails in a training step; check model.settings"):
+            network, size, _ = build_meta_model(model, architecture)
             network.requires_grad_(False)
             fewest = _FEWEST_PACKED_TOKENS if packing else _FEWEST_TOKENS
             length = min(seq_len, max(fewest, min(_MULTIPLICATIONS // size, _MOST_TOKENS)))
@@ -123,7 +127,7 @@ def rehearse(
 
 
 def _why_not_causal(network: Any, collate: Collate, ids: np.ndarray) -> str | None:
-    """One pass. The model must predict each next token, and from the earlier ones alone."""
+    """Say why the model is no causal language model, or return None if it is one."""
     batch, half = collate([Sample(ids, ids)]), len(ids) // 2
     with _EmbeddingGradients(network) as embedded:
         output = run_model(network, batch)
@@ -148,8 +152,8 @@ def _keeps_conversations_apart(network: Any, collate: Collate, ids: np.ndarray) 
     start, end = len(ids) // 3, len(ids) - 1
     positions = np.concatenate([np.arange(start), np.arange(end - start), [0]])
     if collate.flash_attention:
-        transformers.AttentionInterface.register(_FLASH_STAND_IN, _varlen_attention)
-        network.config._attn_implementation = _FLASH_STAND_IN
+        transformers.AttentionInterface.register(_FAKE_FLASH, _varlen_attention)
+        network.config._attn_implementation = _FAKE_FLASH
     network.eval()  # no dropout
     with _EmbeddingGradients(network) as embedded:
         try:
@@ -167,16 +171,16 @@ def _keeps_conversations_apart(network: Any, collate: Collate, ids: np.ndarray) 
 def _varlen_attention(
     module: Any, query: Any, key: Any, value: Any, mask: None, **keywords: Any
 ) -> Any:
-    """In FlashAttention's place: it gets no mask, and knows of packing by `cu_seq_lens_q` alone."""
+    """Imitate FlashAttention, which takes no mask and sees packing only in `cu_seq_lens_q`."""
     length = query.shape[2]
     bounds = keywords.get("cu_seq_lens_q", torch.tensor([0, length]))
-    owner = torch.bucketize(torch.arange(length), bounds, right=True)
-    allowed = (owner[:, None] == owner).tril()[None, None]
+    text_of = torch.bucketize(torch.arange(length), bounds, right=True)
+    allowed = (text_of[:, None] == text_of).tril()[None, None]
     return transformers.AttentionInterface()["sdpa"](module, query, key, value, allowed, **keywords)
 
 
 class _EmbeddingGradients:
-    """Inside, the outputs of a model's embeddings collect gradients, in place of its weights."""
+    """A context in which the outputs of a model's embeddings collect gradients."""
 
     def __init__(self, network: Any) -> None:
         self._embeddings = [m for m in network.modules() if isinstance(m, torch.nn.Embedding)]
@@ -197,7 +201,7 @@ class _EmbeddingGradients:
         return self._outputs[-1].clone()  # a model may change it in place
 
     def reached(self, length: int) -> torch.Tensor:
-        """For each token of a batch of one row: whether any gradient came to it."""
+        """Return, for each token of a one-row batch, whether any gradient reached it."""
         reached = torch.zeros(length, dtype=torch.bool)
         for output in self._outputs:
             if output.grad is not None and output.shape[:2] == (1, length):

@@ -1,4 +1,4 @@
-"""Turning the errors of transformers, peft and the hub into messages that name a key."""
+"""Turning the errors of transformers, peft and the hub into messages that name a config key."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,11 +7,14 @@ from d3ds.errors import D3dsError
 
 
 @contextmanager
-def blaming(key: str) -> Iterator[None]:
-    """Those libraries share no narrower class of error."""
+def reraising(prefix: str) -> Iterator[None]:
+    """Re-raise any error as a D3dsError that begins with `prefix`.
+
+    Those libraries share no narrower class of error than `Exception`.
+    """
     try:
         yield
     except D3dsError:
         raise
     except Exception as error:
-        raise D3dsError(f"{key}: {' '.join(str(error).split())[:400]}") from error
+        raise D3dsError(f"{prefix}: {' '.join(str(error).split())[:400]}") from error

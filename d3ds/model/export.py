@@ -20,7 +20,7 @@ _CHECKED_TOKENS = 64  # few enough for a large model on rank 0's CPU
 
 
 def export_model(engine: Any, job: Job, folder: Path) -> None:
-    """Write a folder that `from_pretrained` loads. Every rank calls this.
+    """Write the engine's model to `folder`. Every rank calls this.
 
     The folder gets its name only once it has been loaded back, and has given the engine's loss on
     each token of a training sample.
@@ -54,7 +54,7 @@ def export_model(engine: Any, job: Job, folder: Path) -> None:
 
 
 def _checked_tokens(job: Job) -> torch.Tensor:
-    """The end of a sample's trained tokens, where training has changed the model most."""
+    """Take the last trained tokens of a sample, where training has changed the model most."""
     sample = job.as_new[-1].corpus.parts[0][0]
     end = np.flatnonzero(sample.labels != IGNORED)[-1] + 1
     return torch.from_numpy(sample.input_ids[max(end - _CHECKED_TOKENS, 0) : end])[None]

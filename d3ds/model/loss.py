@@ -8,12 +8,12 @@ from d3ds.data.samples.sample import IGNORED, ROUTER_MASK
 
 
 def language_loss(engine: Any, batch: dict[str, Any]) -> torch.Tensor:
-    """What plain training minimises, and so what probes measure: `router_loss` is part of it."""
+    """The loss that training minimises and probes measure. It includes `router_loss`."""
     return run_model(engine, batch).loss
 
 
 def run_model(engine: Any, batch: dict[str, Any]) -> Any:
-    """The model's output. `engine` may also be the bare model."""
+    """Run a forward pass of an engine or a bare model, and return the model's output."""
     output = _forward(engine, batch)
     if batch.get("labels") is not None:  # masks can leave no target, and the mean is then 0 / 0
         output.loss = output.loss.masked_fill((batch["labels"][:, 1:] == IGNORED).all(), 0)

@@ -1,8 +1,8 @@
-"""A model that a CPU can run in place of one of any size.
+"""A cheap copy of a model of any size, which a CPU can run.
 
-It has the real widths and settings, but a small vocabulary, one working layer of each kind, and
-matrices that all share one random buffer. So its cost follows the model's width, and not its depth
-or its number of experts.
+The copy is built on the meta device, with the real widths and settings but a small vocabulary. Only
+one layer of each kind computes, and all matrices are views of one random buffer. So its cost
+follows the model's width, and not its depth or its number of experts.
 """
 
 from collections import Counter
@@ -14,19 +14,21 @@ from d3ds.config.train import ModelConfig
 from d3ds.model.build import base_model, for_cpu, make_trainable
 
 VOCABULARY = 64
-_LONG_TABLE = 10_000  # rows. Tables of positions have fewer, and theirs must differ.
+_LONG_TABLE = 10_000  # rows; position embeddings have fewer, and their rows must differ
 
 
-class StandIn(NamedTuple):
+class MetaModel(NamedTuple):
     network: Any
     size: int
-    """The number of parameters in its working matrices."""
+    """The number of parameters in the matrices that compute."""
     layers: Counter[torch.nn.Module]
-    """Each working layer, and how many of the model's it stands for."""
+    """Each layer that computes, with the number of the model's layers that it represents."""
 
 
-def stand_in(model: ModelConfig, architecture: Any, dtype: torch.dtype = torch.float32) -> StandIn:
-    """It draws from torch's global generator."""
+def build_meta_model(
+    model: ModelConfig, architecture: Any, dtype: torch.dtype = torch.float32
+) -> MetaModel:
+    """Build the copy. Its weights are drawn from torch's global generator."""
     small = for_cpu(architecture)
     text = small.get_text_config()
     copies = [k for k, v in vars(text).items() if "vocab_size" in k and v == text.vocab_size]
@@ -68,7 +70,7 @@ def stand_in(model: ModelConfig, architecture: Any, dtype: torch.dtype = torch.f
         return torch.nn.Parameter(values.to(dtype).expand(old.shape), old.requires_grad)
 
     _replace(network, torch.nn.Module.named_parameters, random_like)
-    return StandIn(network, sum(sizes), layers)
+    return MetaModel(network, sum(sizes), layers)
 
 
 def _replace(network: Any, named_tensors: Any, make: Any) -> None:
@@ -80,7 +82,10 @@ def _replace(network: Any, named_tensors: Any, make: Any) -> None:
 def _skip_repeated_layers(
     network: Any, layer_types: list[str]
 ) -> tuple[set[torch.Tensor], Counter[torch.nn.Module]]:
-    """A layer like an earlier one repeats the last output. Returns idle weights, and `layers`."""
+    """Make each layer that is like an earlier one return the last output, without computing.
+
+    Returns the parameters that are now unused, and the counts for `MetaModel.layers`.
+    """
     depth = getattr(network.config.get_text_config(), "num_hidden_layers", None)
     stacks = (
         m for m in network.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth

@@ -14,29 +14,29 @@ from d3ds.config.train import ModelConfig
 from d3ds.run.manifest import read_manifest
 from d3ds.store.log import DamageError
 
-# How transformers and peft name the factors of products, the filters and the tables.
+# These are transformers' and peft's names for weight matrices, filters and embeddings.
 _WEIGHT = re.compile(r"(weight|proj|fn|\.[qkvorw]\d?|lora_embedding_[AB]\.\w+)$")
 
 
 @dataclass(frozen=True)
 class Choices:
-    """What a run chose for its model at the start. Each checkpoint holds a copy.
+    """The parameter groups and trained token rows that a run chose at its start.
 
-    An optimizer's state is stored by position, so a resumed run must take these from there.
+    Optimizer state is stored by position, so a resumed run takes these from its checkpoint.
     """
 
     undecayed: list[str] = field(default_factory=list)
-    """Parameters of several axes that take no weight decay. Those of one axis never do."""
+    """The parameters with several axes that take no weight decay. Vectors never do."""
     not_for_muon: list[str] = field(default_factory=list)
-    """Those that Muon leaves to AdamW, besides the vectors, the embeddings and the head."""
+    """The parameters that Muon leaves to AdamW, besides vectors, embeddings and the head."""
     token_rows: list[int] = field(default_factory=list)
-    """Rows of the embedding and the head that are trained beside LoRA's adapters."""
+    """The rows of the embedding and the head that are trained beside LoRA's adapters."""
     unused_settings: list[str] = field(default_factory=list)
-    """Keys of `model.settings` that had no effect on trained weights when the run began."""
+    """The keys of `model.settings` that had no effect when the run began."""
 
     @classmethod
     def recorded(cls, *checkpoints: Path) -> "Choices":
-        """From the first whole manifest. Before format 3 there were no exceptions to record."""
+        """Read them from the first undamaged manifest. Formats before 3 recorded none."""
         for checkpoint in checkpoints:
             with suppress(DamageError):
                 saved = read_manifest(checkpoint)["layout"].get("choices")
@@ -51,6 +51,7 @@ class Choices:
         return cls(undecayed, not_for_muon, token_rows)
 
     def in_effect(self, model: ModelConfig) -> ModelConfig:
+        """Return `model` without the settings that this run has never applied."""
         kept = {k: v for k, v in model.settings.items() if k not in self.unused_settings}
         return model.model_copy(update={"settings": kept}) if model.name else model
 
@@ -65,10 +66,10 @@ class Choices:
 
 
 def _kinds(network: Any) -> Iterator[tuple[str, str]]:
-    """Each trained parameter of several axes, as a `matrix`, a `filter` or `other`.
+    """Classify each trained parameter with several axes as `matrix`, `filter` or `other`.
 
-    The others are stacks of gains, biases or decay rates, trained token rows, and the weights of
-    vision and audio towers, which get no gradient from text and which decay would wear away.
+    `other` covers stacked gains, biases and decay rates, trained token rows, and vision and audio
+    towers, which get no gradient from text and which weight decay would wear away.
     """
     shapes, unused = shapes_of(network), _tower_parameters(network)
     for name, parameter in network.named_parameters():

@@ -1,4 +1,4 @@
-"""Writing the trained model as a transformers folder, and checking that it is the trained model."""
+"""Saving trained weights as a transformers folder, and verifying that it gives the trained loss."""
 
 import copy
 import shutil
@@ -17,11 +17,11 @@ from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError, DivergedError
 from d3ds.loading.losses import token_losses
 from d3ds.model.build import build_model, for_cpu
-from d3ds.model.errors import blaming
+from d3ds.model.errors import reraising
 from d3ds.model.weights import load_trained
 
-# On the mean difference in a token's loss: in nats, plus this share of the loss. In 16 bits, other
-# kernels and merged adapters round differently, and may send a token to another expert.
+# The tokens' losses may differ by this times (1 + loss) on average. In 16 bits, other kernels and
+# merged adapters round differently, and may send a token to another expert.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 1e-1
 _PROCESSOR_FILES = (
     "processor_config.json",
@@ -31,13 +31,14 @@ _PROCESSOR_FILES = (
 
 
 def losses_of(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    """The next-token loss at each position of `ids`, on the CPU."""
     return token_losses(model, {"input_ids": ids, "labels": ids})[0].cpu()
 
 
-def require_finite(tensors: Iterable[torch.Tensor], subject: str) -> None:
+def require_finite(tensors: Iterable[torch.Tensor], what: str) -> None:
     if not all(tensor.isfinite().all() for tensor in tensors):
         raise DivergedError(
-            f"{subject} not finite, so no model was exported. Lower train.lr, and remove the "
+            f"{what} not finite, so no model was exported. Lower train.lr, and remove the "
             "last checkpoint; the same command then trains from the one before."
         )
 
@@ -51,7 +52,7 @@ def save_model(
     token_rows: Sequence[int] = (),
     has_chats: bool = False,
 ) -> None:
-    """Adapters are merged, and also kept apart."""
+    """Write a folder that `from_pretrained` loads. LoRA's adapters are merged, and also kept."""
     network = build_model(model, architecture, weights=False, token_rows=token_rows)
     network.load_state_dict(weights, assign=True)
     if model.lora is not None:
@@ -82,7 +83,7 @@ def save_model(
 
 
 def _with_towers(network: Any, base: str, architecture: Any) -> Any:
-    """The multimodal `base` with the trained language model in it, if only that was loaded."""
+    """Put the trained language model back into `base`, if that has vision or audio towers."""
     is_multimodal = type(architecture) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if not is_multimodal or isinstance(network.config, type(architecture)):
         return network
@@ -101,7 +102,7 @@ def _with_towers(network: Any, base: str, architecture: Any) -> Any:
 
 
 def _untie_if_adapted(network: Any) -> None:
-    """An adapter on the head or the embedding changes that one alone, so they cannot stay tied."""
+    """Untie the head from the embedding if either has an adapter, which changes it alone."""
     embedding, head = network.get_input_embeddings(), network.get_output_embeddings()
     is_adapted = any(hasattr(module, "base_layer") for module in (embedding, head))
     if is_adapted and head.weight.data_ptr() == embedding.weight.data_ptr():
@@ -113,13 +114,13 @@ def _untie_if_adapted(network: Any) -> None:
 def _generation_config(
     network: Any, base: str | None, tokenizer: Tokenizer, has_chats: bool
 ) -> Any:
-    """The base model's, which also stops at the tokens that end the trained texts and answers."""
+    """The base model's generation config, made to stop at the trained end tokens too."""
     generation = copy.deepcopy(network.generation_config)
     if base is not None:
         with suppress(OSError):  # not every model has one
             generation = transformers.GenerationConfig.from_pretrained(base)
-    own = generation.eos_token_id
-    stops = [*([] if own is None else np.ravel(own).tolist()), tokenizer.eos_id]
+    eos = generation.eos_token_id
+    stops = [*([] if eos is None else np.ravel(eos).tolist()), tokenizer.eos_id]
     if has_chats:
         stops += tokenizer.stop_ids()
     stops = list(dict.fromkeys(stops))
@@ -129,8 +130,9 @@ def _generation_config(
 
 
 def verify_saved(folder: Path, attention: str, ids: torch.Tensor, trained: torch.Tensor) -> None:
+    """Load `folder` back, and compare its losses on `ids` with the `trained` ones."""
     kept = "The trained weights are safe in the run's last checkpoint"
-    with blaming(f"{folder} cannot be loaded back. {kept}"), torch.no_grad():
+    with reraising(f"{folder} cannot be loaded back. {kept}"), torch.no_grad():
         network = load_trained(str(folder), dtype="auto", attn_implementation=attention)
         exported = losses_of(network, ids)
     tolerance = _TOLERANCE if network.dtype == torch.float32 else _TOLERANCE_IN_16_BITS

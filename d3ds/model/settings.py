@@ -1,4 +1,4 @@
-"""`model.settings`: each takes effect in the transformers config, or is refused."""
+"""Applying `model.settings` to the transformers config, and refusing those with no effect."""
 
 from typing import Any
 
@@ -12,26 +12,26 @@ _ROPE_KEYS = _ROPE_TABLES + _ROPE_VALUES
 
 
 def keywords_for(config: Any, settings: dict[str, Any], is_trained: bool) -> dict[str, Any]:
-    """The keywords that give `config` these settings. Its text model gets those that it lacks."""
+    """Turn `settings` into keywords for `config`. Keys that it lacks go to its text model."""
     text, keywords = config.get_text_config(decoder=True), {}
     for key, value in settings.items():
         if hasattr(config, key) or key == "attn_implementation":
             keywords[key] = value
         elif hasattr(text, key) or key in _ROPE_KEYS:
-            own = keywords if text is config else keywords.setdefault("text_config", {})
-            own[key] = value
+            for_text = keywords if text is config else keywords.setdefault("text_config", {})
+            for_text[key] = value
         else:
             hint = unknown_key_hint(key, [*config.to_dict(), *text.to_dict(), *text.attribute_map])
             raise D3dsError(f"model.settings.{key}: unknown key; {hint}")
-    own = keywords if text is config else keywords.get("text_config", {})
-    if is_trained and getattr(text, "rope_parameters", None) and own.keys() & _ROPE_KEYS:
-        given = {key: own.pop(key) for key in _ROPE_KEYS if key in own}
-        own["rope_parameters"] = _changed_rope(text, given)
+    for_text = keywords if text is config else keywords.get("text_config", {})
+    if is_trained and getattr(text, "rope_parameters", None) and for_text.keys() & _ROPE_KEYS:
+        given = {key: for_text.pop(key) for key in _ROPE_KEYS if key in for_text}
+        for_text["rope_parameters"] = _changed_rope(text, given)
     return keywords
 
 
 def _changed_rope(text: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """A trained model's `rope_parameters`, which keep whatever `given` does not change."""
+    """Merge `given` into a pretrained model's `rope_parameters`."""
     saved, changes = text.rope_parameters, _rope_changes(given)
 
     def changed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:

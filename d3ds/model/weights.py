@@ -1,4 +1,4 @@
-"""Loading a trained model's weights. transformers draws those that it misses afresh; we refuse."""
+"""Loading pretrained weights strictly: transformers alone would initialise missing ones anew."""
 
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,15 @@ from transformers.modeling_utils import LoadStateDictConfig, load_state_dict
 
 from d3ds.errors import D3dsError
 from d3ds.files import read_users_json
-from d3ds.model.errors import blaming
+from d3ds.model.errors import reraising
 
-# What DistributedDataParallel and torch.compile put into the names of a model that they wrap.
+# DistributedDataParallel and torch.compile add these prefixes to the names of parameters.
 _UNWRAPPED = {r"^module\.": "", r"_orig_mod\.": ""}
 
 
 def load_trained(name: str, *, strict: bool = True, **keywords: Any) -> Any:
-    """`from_pretrained`. Only if not `strict` may weights be missing or left over."""
-    with blaming(f"cannot load {name}"):
+    """Call `from_pretrained`. If `strict`, refuse missing, misshapen and dropped weights."""
+    with reraising(f"cannot load {name}"):
         network, report = transformers.AutoModelForCausalLM.from_pretrained(
             name, key_mapping=_UNWRAPPED, output_loading_info=True, **keywords
         )
@@ -29,7 +29,7 @@ def load_trained(name: str, *, strict: bool = True, **keywords: Any) -> Any:
 
 
 def check_weights(name: str, saved: dict[str, torch.Tensor], skeleton: Any) -> None:
-    """Raise what `load_trained` would, by loading tensors of the meta device into `skeleton`."""
+    """Raise what `load_trained` would, using only tensors on the meta device."""
     renamings = get_model_conversion_mapping(skeleton, _UNWRAPPED)
     options = LoadStateDictConfig(device_map={"": "meta"}, weight_mapping=renamings)
     transformers.logging.disable_progress_bar()
@@ -41,7 +41,7 @@ def check_weights(name: str, saved: dict[str, torch.Tensor], skeleton: Any) -> N
 
 
 def read_headers(folder: Path) -> dict[str, torch.Tensor]:
-    """The tensors that are saved in `folder`, on the meta device."""
+    """Read the names and shapes of the weights in `folder`, as tensors on the meta device."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         files = set(folder.glob(name))
         if not files and (index := folder / f"{name}.index.json").is_file():
@@ -50,7 +50,7 @@ def read_headers(folder: Path) -> dict[str, torch.Tensor]:
             break
     saved: dict[str, torch.Tensor] = {}
     for path in sorted(files):
-        with blaming(f"model.name: cannot read {path}"):
+        with reraising(f"model.name: cannot read {path}"):
             saved |= load_state_dict(path, map_location="meta")
     return saved
 
@@ -70,7 +70,9 @@ def _require_whole(name: str, network: Any, report: dict[str, Any]) -> None:
             f"such as {missing[0]}{others}. {advice}, or save the whole model again."
         )
     # Whole modules may be left out, such as a vision tower or a value head. A part of one may not.
-    linear = {path for path, own in network.named_modules() if isinstance(own, torch.nn.Linear)}
+    linear = {
+        path for path, module in network.named_modules() if isinstance(module, torch.nn.Linear)
+    }
     for key in unused:
         if key.rpartition(".")[0] in linear:
             raise D3dsError(f"{name} holds {key}, which the model would drop. {advice}.")

@@ -34,10 +34,10 @@ _RIDGE = 0.1  # of the mean eigenvalue
 
 @dataclass
 class _BatchedTarget(Measurement):
-    """[1, 1, k] the sketch of a row's gradient, in the space of the batched sketches.
+    """Measures the target's gradient, projected as batched sketches are: [1, 1, k].
 
-    Influence keeps no sketches, so it can afford larger ones. It also takes Adam's preconditioner,
-    in whose place a datamodel has its covariance.
+    Influence stores no sketches, so it can afford larger ones, and it applies Adam's
+    preconditioner. A datamodel uses the sketches' covariance instead.
     """
 
     is_for_influence: bool
@@ -52,7 +52,7 @@ class _BatchedTarget(Measurement):
 
 @dataclass
 class _BatchedSamples(Measurement):
-    """[1, n, k] each sample's sketch; or with a direction, [1, n] their products with it."""
+    """Measures each sample's sketch, [1, n, k], or its product with `direction`, [1, n]."""
 
     direction: np.ndarray | None = None
     arrays = MappingProxyType({"samples": ArraySpec(())})
@@ -74,6 +74,7 @@ def run(
     limit: int | None,
     batched: bool = False,
 ) -> None:
+    """Score the config's samples by `method`, and write them to `output`. Every rank calls this."""
     job = on_all_ranks(lambda: Job(config, world_size()))
     pool, seed = pool_of(job), config.train.seed
     ids, engine = chosen_ids(pool, limit, seed), build_engine(job)
@@ -84,36 +85,39 @@ def run(
         prober = Prober(loader, language_loss, config.schedule.sketch_dim, seed)
         for start in range(0, len(ids), _CHUNK):
             window = Window(ids[None, start : start + _CHUNK], seed=seed)
-            [[found]] = prober.measure([what], window).values()
-            yield found
+            [[scores]] = prober.measure([what], window).values()
+            yield scores
             log.info("measured %d of %d samples", min(start + _CHUNK, len(ids)), len(ids))
 
     if method == "loss":
-        found = np.concatenate(list(measured(pool, ids, SampleLosses())))
+        scores = np.concatenate(list(measured(pool, ids, SampleLosses())))
     else:
         target, is_influence = target_of(job, method), method == "influence"
         of_target = _BatchedTarget(is_influence) if batched else GroupGradients()
         [[direction]] = measured(target, chosen_ids(target, _TARGET_SAMPLES, seed), of_target)
         if is_influence and batched:
-            found = np.concatenate(list(measured(pool, ids, _BatchedSamples(direction))))
+            scores = np.concatenate(list(measured(pool, ids, _BatchedSamples(direction))))
         else:
             rows = measured(pool, ids, _BatchedSamples() if batched else GroupGradients(1))
             if is_influence:
-                found = np.concatenate([sketches @ direction for sketches in rows])
+                scores = np.concatenate([sketches @ direction for sketches in rows])
             else:
-                found = datamodel(rows if rank() == 0 else (r[:1] for r in rows), direction)
+                scores = datamodel(rows if rank() == 0 else (r[:1] for r in rows), direction)
     engine.destroy()
 
     def write() -> None:
-        if not np.isfinite(found).all():
+        if not np.isfinite(scores).all():
             raise D3dsError(f"the model's {method} is not finite for some samples")
-        write_scores(output, pool, ids, found)
+        write_scores(output, pool, ids, scores)
 
     on_rank_zero(write)
 
 
 def datamodel(chunks: Iterator[np.ndarray], target: np.ndarray) -> np.ndarray:
-    """Each sketch's product with the target's, through the inverse of the sketches' covariance."""
+    """Multiply each sketch with the target's, through the inverse of the sketches' covariance.
+
+    The sketches wait in a temporary file until the covariance is known.
+    """
     covariance, count = np.zeros((len(target), len(target))), 0
     with tempfile.TemporaryFile() as kept:
         for sketches in chunks:

@@ -8,7 +8,7 @@ from d3ds.errors import D3dsError
 def select(
     scores: np.ndarray, top: float | None, threshold: float | None, gumbel_seed: int | None
 ) -> np.ndarray:
-    """Whether each sample is kept. `top` below 1 is a share of those that have a score.
+    """Return a mask of the kept samples. A `top` below 1 is a share of those that have a score.
 
     With Gumbel noise, the top k are k draws without replacement, in proportion to exp(score).
     """

@@ -21,12 +21,12 @@ _WORDS = re.compile(r"\w+|[^\w\s]+")
 def text_scores(job: Job, pool: Corpus, ids: np.ndarray, method: str) -> np.ndarray:
     if method == "dsir":
         return dsir(pool, ids, target_of(job, method), job.tokenizer)
-    places = map(pool.locate, fetching_ahead(pool, ids))
-    return np.array([text_score(method, *place, job.tokenizer) for place in places])
+    samples = map(pool.locate, fetching_ahead(pool, ids))
+    return np.array([text_score(method, *sample, job.tokenizer) for sample in samples])
 
 
 def dsir(pool: Corpus, ids: np.ndarray, target: Corpus, tokenizer: Tokenizer) -> np.ndarray:
-    """Log importance weights: how much likelier the hashed words and pairs are in the target."""
+    """DSIR's log importance weights: the target's likelihood of hashed n-grams, over the pool's."""
 
     def buckets(corpus: Corpus, index: int) -> list[int]:
         words = _WORDS.findall(tokenizer.decode(corpus[index].input_ids).lower())

@@ -36,14 +36,14 @@ class Series:
     name: str
     colour: str
     points: np.ndarray
-    """[n, 2]"""
+    """The points, as [n, 2]."""
 
 
 @dataclass(frozen=True)
 class Mark:
     at: float
     kind: str
-    """`stage`, `restart` or `spike`."""
+    """One of `stage`, `restart` and `spike`."""
     name: str
 
 
@@ -61,7 +61,7 @@ def colour(number: int) -> str:
 
 
 def legend(entries: Sequence[tuple[str, str]]) -> Markup:
-    items = (tag("li", tag("i", kind=own), name) for name, own in entries)
+    items = (tag("li", tag("i", kind=kind), name) for name, kind in entries)
     return tag("ul", *items, kind="legend")
 
 
@@ -74,7 +74,7 @@ def lines(
     end: float = 0,
     write: Callable[[float], str] = short_number,
 ) -> Markup:
-    """With `y_range`, a small chart of one series of shares. `write` labels the y axis."""
+    """Draw a line chart, which is small if `y_range` is given. `write` formats the y axis."""
     height, width = (280, WIDTH) if y_range is None else (170, WIDTH // 2)
     xs, ys = np.concatenate([one.points for one in series]).T
     x = Scale.around(np.append(xs, [0, end, 1e-3]), _LEFT, width - _RIGHT)
@@ -102,7 +102,7 @@ def lines(
 
 
 def _marks(marks: Sequence[Mark], x: Scale, y: Scale) -> Markup:
-    """One of a kind for each pixel, and the names of stages where they have room."""
+    """Draw at most one mark of a kind for each pixel, and name the stages that have room."""
     drawn, free = [], -math.inf
     are_many = sum(mark.kind == "restart" for mark in marks) > _FEW_RESTARTS
     for mark in {(m.kind, round(x(m.at))): m for m in marks if m.kind != "spike"}.values():
@@ -117,7 +117,7 @@ def _marks(marks: Sequence[Mark], x: Scale, y: Scale) -> Markup:
 
 
 def _spike(mark: Mark, x: Scale, y: Scale) -> Markup:
-    """A triangle at the top of the chart, which links to that spike's text."""
+    """Draw a triangle at the top of the chart, which links to that spike's text."""
     corners = points(x(mark.at) + np.array([-5, 5, 0]), y.end + np.array([-3, -3, 7]))
     triangle = tag("polygon", points=corners)
     return tag("a", triangle, tip=mark.name, href=f"#spike-{mark.at:.0f}", kind="spike")
@@ -126,7 +126,7 @@ def _spike(mark: Mark, x: Scale, y: Scale) -> Markup:
 def shares_along(
     title: str, edges: np.ndarray, shares: np.ndarray, names: list[str], marks: Sequence[Mark]
 ) -> Markup:
-    """Column n reaches from `edges[n]` to the next, and is divided as `shares[n]`."""
+    """Draw stacked shares. Column n spans `edges[n]` to the next edge, split as `shares[n]`."""
     height, width = 220, 2 * WIDTH
     x, y = Scale.around(edges, _LEFT, width - _RIGHT), Scale(0, 1, height - _BOTTOM, _TOP)
     across, drawn = np.repeat(x(edges), 2)[1:-1], []
@@ -142,7 +142,7 @@ def shares_along(
 
 
 def bars(title: str, rows: Sequence[tuple[str, float, str]]) -> Markup:
-    """Each row is a name, a length, and the words at its end."""
+    """Draw a bar for each row of a name, a length and a caption."""
     x, drawn = Scale(0, max(max(row[1] for row in rows), 1e-9), 110, WIDTH - 120), []
     for number, (name, value, words) in enumerate(rows):
         top, length = 6 + 26 * number, max(float(x(value)) - x.start, 1.0)
@@ -176,7 +176,7 @@ def intervals(title: str, rows: Sequence[Interval], x_title: str) -> Markup:
 
 
 def influence_grid(title: str, names: list[str], found: Influence) -> Markup:
-    """A cell for each pair of sources. Those that should go first are at the top and the left."""
+    """Draw a cell for each pair of sources, with those to train first at the top left."""
     order = np.argsort(-np.nan_to_num(found.between).sum(axis=1), kind="stable").tolist()
     left, top = 150, 20
     side = min((WIDTH - left - 2) / len(names), 44)

@@ -21,6 +21,8 @@ _LEAST_VALIDATIONS = 3
 
 
 class ComparisonView:
+    """What the template shows of a comparison."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.found = folder, read_comparison(folder)
         self.baseline, self.entries = self.found["baseline"], self.found["policies"]
@@ -28,7 +30,7 @@ class ComparisonView:
         self._colours = {self.baseline: "ink"} | {n: colour(i) for i, n in enumerate(self.others)}
 
     def runs(self, entry: dict[str, Any]) -> list[Path]:
-        """Those that are still there. The folder may have moved since."""
+        """Find the entry's runs that still exist. The folder may have moved."""
         runs = (self.folder.joinpath(*Path(run).parts[-3:]) for run in entry["runs"])
         return [run for run in runs if (run / "summary.json").is_file()]
 
@@ -66,8 +68,8 @@ class ComparisonView:
         rows += [(self._longer_name(run), "muted", run) for run in self.found["longer"]]
         base = np.array(self.entries[self.baseline]["losses"])
         intervals = [
-            Interval(name, own, (entry["losses"] - base).tolist(), *entry["interval"])
-            for name, own, entry in rows
+            Interval(name, shade, (entry["losses"] - base).tolist(), *entry["interval"])
+            for name, shade, entry in rows
         ]
         title = f"validation loss minus that of {self.baseline}; left is better"
         return charts.intervals("Paired differences", intervals, title)
@@ -89,7 +91,7 @@ class ComparisonView:
         return all(len(losses.valid.get(None, ())) >= _LEAST_VALIDATIONS for losses in every)
 
     def curve_chart(self, against: str) -> Markup | None:
-        """The mean over seeds, against `tokens` or `seconds`."""
+        """Draw the mean loss over seeds, against `tokens` or `seconds`."""
         series = []
         for name, runs in self._losses.items():
             found = (self._curve(run, losses, against) for run, losses in runs.items())

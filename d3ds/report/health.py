@@ -25,29 +25,29 @@ class ShownSpike:
     step: int
     words: str
     documents: list[dict[str, Any]]
-    """As `d3ds spikes` prints them."""
+    """The documents behind it, as `d3ds spikes` prints them."""
     more_documents: int
 
 
 @dataclass
 class Health:
-    """What cannot be read is left out, and `problems` say why."""
+    """A run's spikes and use of sources. `problems` explains any part that could not be read."""
 
     steps: int = 0
     spikes: list[ShownSpike] | None = None
-    """The highest, in the order of their steps. None if they could not be looked for."""
+    """The highest spikes, in order of step, or None if the search failed."""
     more_spikes: int = 0
     notes: list[str] = field(default_factory=list)
     sources: list[SourceUse] = field(default_factory=list)
     more_sources: int = 0
     steps_read: int = 0
     series: np.ndarray = field(default_factory=lambda: np.empty((2, 0)))
-    """Each step's loss and gradient norm in the store, which is all that another loop leaves."""
+    """Each step's loss and gradient norm from the store. A user's loop leaves no other."""
     problems: list[str] = field(default_factory=list)
 
     @property
     def knows_tokens(self) -> bool:
-        """A loop that records one loss for each sample tells nothing of them."""
+        """Whether tokens were counted. A loop that records one loss a sample counts none."""
         tokens = sum(source.tokens for source in self.sources)
         return tokens > sum(source.samples for source in self.sources)
 

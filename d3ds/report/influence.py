@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from d3ds.report.windows import Ordered
+from d3ds.report.windows import OrderedWindow
 
 _MOST_GROUPS = 16  # of windows, for the jackknife
 _FEWEST_GROUPS = 4
@@ -16,17 +16,16 @@ _FEWEST_GROUPS = 4
 
 @dataclass(frozen=True)
 class Influence:
-    """Each is [sources, sources]."""
+    """The fitted influence between sources. Both arrays are [sources, sources]."""
 
     between: np.ndarray
-    """M, in units of each window's root mean square of S. Positive if the row should go first.
-    NaN where the batches do not tell."""
+    """M, in units of a window's RMS of S: positive if the row goes first, NaN if unknown."""
     is_steady: np.ndarray
-    """Whether the windows agree on its sign, at 95% for all pairs together."""
+    """Whether the windows agree on the sign, at 95% for all pairs together."""
 
 
-def source_influence(windows: list[Ordered]) -> Influence | None:
-    """None if the batches are too alike to tell of any pair."""
+def source_influence(windows: list[OrderedWindow]) -> Influence | None:
+    """Fit M by least squares, with jackknife errors. Returns None if no pair is determined."""
     usable = [(w.fine_shares, w.advantage) for w in windows if w.fine_shares is not None]
     usable = [(shares, advantage) for shares, advantage in usable if advantage.any()]
     if not usable or (count := usable[0][0].shape[1]) < 2:
@@ -50,14 +49,16 @@ def source_influence(windows: list[Ordered]) -> Influence | None:
         from scipy.special import stdtrit
 
         others = zip(left.sum(axis=0) - left, right.sum(axis=0) - right, strict=True)
-        error = np.std([_solve(*each, size) for each in others], axis=0) * np.sqrt(groups - 1)
+        error = np.std([_solve(*equations, size) for equations in others], axis=0) * np.sqrt(
+            groups - 1
+        )
         steady = abs(fitted) > error * stdtrit(groups - 1, 1 - 0.025 / len(rows))
         is_steady[rows, columns] = is_steady[columns, rows] = steady
     return Influence(between, is_steady)
 
 
 def _solve(left: np.ndarray, right: np.ndarray, size: float) -> np.ndarray:
-    """NaN for each unknown that the equations leave open. `size` is that of their terms."""
+    """Solve by pseudo-inverse, with NaN for undetermined unknowns. `size` scales the cut-off."""
     values, vectors = np.linalg.eigh(left)
     is_kept = values > 1e-11 * size
     basis = vectors[:, is_kept]

@@ -40,14 +40,14 @@ _BY_SOURCE = msgspec.json.Decoder(dict[str, float | None])
 
 @dataclass
 class Losses:
-    """Each curve is [points, 2], of steps and values. None names the loss of all sources."""
+    """A run's curves, each as [points, 2] of steps and values. The key None is all sources."""
 
     train: dict[str | None, np.ndarray] = field(default_factory=dict)
     valid: dict[str | None, np.ndarray] = field(default_factory=dict)
     rate: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))
     grad_norm: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))
     tokens: np.ndarray = field(default_factory=lambda: np.zeros((1, 2)))
-    """Some steps, from 0 to the last, and the tokens up to each."""
+    """The tokens trained up to some of the steps, from 0 to the last."""
     final_valid: tuple[int, float] | None = None
     unreadable: int = 0
 
@@ -67,13 +67,13 @@ def read_losses(run: Path) -> Losses:
         columns = (list(map(attrgetter(key), lines)) for key in ("step", "loss", "lr", "grad_norm"))
         blocks.append(np.array(list(columns), np.float64))
         tokens += [(m.step, m.tokens) for m in [*lines[:: len(lines) // POINTS + 1], lines[-1]]]
-        having = [m for m in lines if m.train]  # the first release gave it to every tenth
-        _extend(train, [(m.step, _by_source(m.train)) for m in having[::stride]])
+        with_sources = [m for m in lines if m.train]  # the first release gave it to every tenth
+        _extend(train, [(m.step, _by_source(m.train)) for m in with_sources[::stride]])
         measured: list[tuple[int, _Validated]] = [(0, m.initial) for m in lines[:1] if m.initial]
         measured += [(m.step, m) for m in lines if m.valid]
         _extend(valid, [(step, {None: m.valid_loss}) for step, m in measured])
         by_source = ((step, (m.valid or {}).items()) for step, m in measured)
-        _extend(valid, [(step, {name: v.loss for name, v in own}) for step, own in by_source])
+        _extend(valid, [(step, {name: v.loss for name, v in items}) for step, items in by_source])
     if None in valid:
         losses.final_valid = int(valid[None][-1][-1, 0]), float(valid[None][-1][-1, 1])
     losses.train = {name: thinned(np.concatenate(parts)) for name, parts in train.items()}
@@ -86,7 +86,7 @@ def read_losses(run: Path) -> Losses:
 
 
 def recorded_losses(series: np.ndarray) -> Losses:
-    """Of someone else's loop, from each step's loss and gradient norm in its store."""
+    """Make the curves of a user's loop, from each step's loss and gradient norm in its store."""
     steps = np.arange(1.0, series.shape[1] + 1)
     loss, grad_norm = (_curve(steps, values) for values in series)
     tokens = np.array([(len(steps), np.nan)])
@@ -105,7 +105,7 @@ def _by_source(text: msgspec.Raw) -> dict[str, float | None]:
 
 
 def thinned(points: np.ndarray, most: int = POINTS) -> np.ndarray:
-    """Means of neighbours, where there are more points than a chart can show."""
+    """Average neighbouring points until at most `most` are left."""
     edges = np.unique(np.linspace(0, len(points), most + 1).astype(int))
     return np.add.reduceat(points, edges[:-1]) / np.diff(edges).reshape(
         -1, *[1] * (points.ndim - 1)
@@ -118,12 +118,15 @@ def _extend(curves: dict[str | None, list[np.ndarray]], readings: list[tuple[int
         for name, loss in by_name.items():
             if loss is not None:
                 points[name].append((step, loss))
-    for name, own in points.items():
-        curves[name].append(np.array(own, np.float64))
+    for name, pairs in points.items():
+        curves[name].append(np.array(pairs, np.float64))
 
 
 def _blocks(path: Path, losses: Losses) -> Iterator[list[_Line]]:
-    """A last line without its end is still being written."""
+    """Decode the file in blocks.
+
+    Broken lines are counted, and an unfinished last line is ignored.
+    """
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES) + file.readline():
             whole = block[: block.rfind(b"\n") + 1]

@@ -37,7 +37,7 @@ _TEMPLATES.filters["with_code"] = lambda text: Markup(
 
 
 def write_report(path: Path, output: Path | None = None, windows: tuple[int, ...] = ()) -> Path:
-    """`path` is a run, a store, or the folder of a comparison. Returns the file."""
+    """Write the report on a run, a store or a comparison's folder, and return its path."""
     folder = path.parent if path.name in (VERDICTS, STORE_NAME) else path
     if (aside := _set_aside_in(folder)) is not None:
         if (aside / REPORT).is_file() and output is None and not windows:
@@ -79,7 +79,7 @@ def write_report(path: Path, output: Path | None = None, windows: tuple[int, ...
 
 
 def refresh_report(folder: Path) -> None:
-    """At the end of other work, which is done and must not fail for the sake of a picture."""
+    """Write the report after other work. A failure only warns, since that work is done."""
     try:
         write_report(folder)
     except Exception as error:
@@ -87,7 +87,7 @@ def refresh_report(folder: Path) -> None:
 
 
 def _set_aside_in(folder: Path) -> Path | None:
-    """The `rewound/N` that `folder` is in. A copy of one shows by its lack of a config."""
+    """Find the `rewound/N` that holds `folder`. A copy of one is known by its lack of a config."""
     real = folder.resolve()
     for path in (real, *real.parents[:2]):  # a stage's store is two folders down
         is_in_run = path.parent.name == "rewound" and (path.parents[1] / "run.json").is_file()

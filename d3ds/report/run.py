@@ -21,7 +21,13 @@ from d3ds.report.influence import source_influence
 from d3ds.report.losses import POINTS, read_losses, recorded_losses, thinned
 from d3ds.report.svg import short_number
 from d3ds.report.watch import read_watched
-from d3ds.report.windows import LARGEST_PICTURE, MOST_COLOURS, Ordered, read_windows, window_name
+from d3ds.report.windows import (
+    LARGEST_PICTURE,
+    MOST_COLOURS,
+    OrderedWindow,
+    read_windows,
+    window_name,
+)
 from d3ds.run.evaluations import read_evaluations
 from d3ds.run.timeline import read_timeline
 from d3ds.store.arrays import read_json
@@ -49,6 +55,8 @@ _TRUST = {
 
 @dataclass(frozen=True)
 class Trust:
+    """One diagnostic of the advantage matrices, with its chart."""
+
     title: str
     meaning: str
     median: float
@@ -75,7 +83,7 @@ class RunView:
 
     @cached_property
     def clock(self) -> tuple[float, float] | None:
-        """The seconds of training, and those among them that it waited for plans."""
+        """The seconds of training, and how many of them were spent waiting for plans."""
         if self.is_finished:
             return self.summary["train_seconds"], self.summary["schedule_seconds"]
         return self.timeline.clock[-1][1:] if self.timeline.clock else None
@@ -128,7 +136,7 @@ class RunView:
     def loss_chart(
         self, title: str, curves: dict[str | None, np.ndarray], with_spikes: bool = False
     ) -> Markup | None:
-        """A source has one colour in all pictures, as far as the colours go."""
+        """Draw the losses. A source keeps its colour across charts, while the colours last."""
         if None not in curves:
             return None
         known = self.windows.sources
@@ -138,7 +146,7 @@ class RunView:
         spare = [colour(number) for number in range(len(known), MOST_COLOURS)]
         colours |= dict(zip(others, spare, strict=False))
         series = [Series(name, "faint", curves[name]) for name in others[len(spare) :]]
-        series += [Series(name, own, curves[name]) for name, own in colours.items()]
+        series += [Series(name, shade, curves[name]) for name, shade in colours.items()]
         series.append(Series("all sources", "ink", curves[None]))
         marks = self._marks + self._spikes if with_spikes else self._marks
         return charts.lines(title, series, marks=marks, end=self.losses.steps)
@@ -198,8 +206,8 @@ def _in_powers_of_ten(rate: float) -> str:
     return np.format_float_scientific(rate, 2, trim="-", exp_digits=1) if rate else "0"
 
 
-def _for_script(window: Ordered) -> dict[str, Any]:
-    """Each picture is the upper triangle in signed bytes, and each strip its shares in bytes."""
+def _for_script(window: OrderedWindow) -> dict[str, Any]:
+    """Pack a window for matrix.js: upper triangles as int8, and the sources' shares as uint8."""
     size = len(window.order)
     side = min(size, LARGEST_PICTURE)
     ordered = window.advantage[np.ix_(window.order, window.order)]
@@ -211,11 +219,13 @@ def _for_script(window: Ordered) -> dict[str, Any]:
         "steps": [window.first_step + 1, window.first_step + size],
         "side": side,
         "removed": np.nan_to_num(window.figures["violation_removed"]),
-        "triangles": [_packed(np.clip(each / full, -1, 1) * 127, np.int8) for each in triangles],
+        "triangles": [
+            _packed(np.clip(values / full, -1, 1) * 127, np.int8) for values in triangles
+        ],
     }
     if window.shares is not None and window.shares.shape[1] > 1:
         strips = (window.shares, window.shares[window.order])
-        entry["strips"] = [_packed(thinned(each, side) * 255, np.uint8) for each in strips]
+        entry["strips"] = [_packed(thinned(values, side) * 255, np.uint8) for values in strips]
     return entry
 
 

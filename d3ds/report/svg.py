@@ -12,7 +12,7 @@ WIDTH = 520
 
 
 def tag(name: str, *children: Any, tip: str | None = None, **attributes: Any) -> Markup:
-    """`kind` is the class, and `_` in any other attribute is `-`."""
+    """Write an element. `kind` becomes its class, and `_` in an attribute's name becomes `-`."""
     pairs = (
         Markup(' {}="{}"').format(
             "class" if key == "kind" else key.replace("_", "-"),
@@ -54,11 +54,12 @@ def short_number(value: float) -> str:
 
 @dataclass(frozen=True)
 class Scale:
+    """Maps values from `low` to `high` onto picture coordinates from `start` to `end`."""
+
     low: float
     high: float
     start: float
     end: float
-    """The places of `low` and `high` in the picture."""
 
     @classmethod
     def around(cls, values: np.ndarray, start: float, end: float, margin: float = 0) -> "Scale":
@@ -70,7 +71,7 @@ class Scale:
         return self.start + (values - self.low) / (self.high - self.low) * (self.end - self.start)
 
     def ticks(self, most: int) -> list[float]:
-        """Multiples of 1, 2 or 5 times a power of ten."""
+        """Choose about `most` ticks, at multiples of 1, 2 or 5 times a power of ten."""
         least = (self.high - self.low) / most
         power = 10.0 ** math.floor(math.log10(least))
         step = next(power * n for n in (1, 2, 5, 10) if power * n >= least)

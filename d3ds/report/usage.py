@@ -7,8 +7,8 @@ import numpy as np
 
 from d3ds.incident.history import StageHistory
 
-_STRETCH = 64  # steps that are read at once
-_MOST_STRETCHES, _FEWEST_STRETCHES = 400, 50
+_SPAN = 64  # steps that are read at once
+_MOST_SPANS, _FEWEST_SPANS = 400, 50
 _MOST_SAMPLES = 20_000_000
 
 
@@ -17,32 +17,32 @@ class SourceUse:
     name: str
     samples: float
     tokens: float
-    """Terms of the loss. NaN if some step's are not on record."""
+    """The target tokens trained on, or NaN if some step has no record of them."""
     epochs: float
 
 
 @dataclass(frozen=True)
 class Usage:
     sources: list[SourceUse]
-    """The most used come first."""
+    """The sources, most used first."""
     steps_read: int
-    """If fewer than the run has, the figures are scaled up from evenly spaced steps."""
+    """The steps counted. In a long run they are evenly spaced, and the counts are scaled up."""
 
 
 def read_usage(stages: list[StageHistory]) -> Usage:
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
     steps, steps_read = sum(stage.steps for stage in stages), 0
     for stage in (stage for stage in stages if stage.steps and stage.sources):
-        most = _MOST_SAMPLES // (_STRETCH * stage.store.identity["batch_size"])
-        most = int(np.clip(most, _FEWEST_STRETCHES, _MOST_STRETCHES))
-        starts = range(0, stage.steps, _STRETCH)
-        if steps > most * _STRETCH:
-            room = min(max(most * stage.steps // steps, _FEWEST_STRETCHES), len(starts))
+        most = _MOST_SAMPLES // (_SPAN * stage.store.identity["batch_size"])
+        most = int(np.clip(most, _FEWEST_SPANS, _MOST_SPANS))
+        starts = range(0, stage.steps, _SPAN)
+        if steps > most * _SPAN:
+            room = min(max(most * stage.steps // steps, _FEWEST_SPANS), len(starts))
             middles = (np.arange(room) + 0.5) * len(starts) / room
-            stretches = [starts[int(middle)] for middle in middles]
+            chosen = [starts[int(middle)] for middle in middles]
         else:
-            stretches = list(starts)
-        spans = [(start, min(start + _STRETCH, stage.steps)) for start in stretches]
+            chosen = list(starts)
+        spans = [(start, min(start + _SPAN, stage.steps)) for start in chosen]
         read = sum(stop - start for start, stop in spans)
         skipped = stage.store.skipped()
         counts = np.sum([_count(stage, *span, skipped) for span in spans], axis=0)
@@ -55,13 +55,13 @@ def read_usage(stages: list[StageHistory]) -> Usage:
 
 
 def _count(stage: StageHistory, start: int, stop: int, skipped: set[int]) -> np.ndarray:
-    """[sources, 2] the samples and the tokens of those steps. A skipped step trains no tokens."""
+    """Count each source's samples and tokens in those steps. A skipped step trains no tokens."""
     batches, sources = list(stage.store.batches(start, stop)), len(stage.sources)
     targets = [
         np.full(len(ids), np.nan) if records is None else records["targets"]
         for ids, records in zip(batches, stage.losses.span(start, stop), strict=True)
     ]
-    targets = [own * (step not in skipped) for step, own in enumerate(targets, start)]
+    targets = [counts * (step not in skipped) for step, counts in enumerate(targets, start)]
     which = stage.source_of(np.concatenate(batches))
-    columns = (np.bincount(which, each, sources) for each in (None, np.concatenate(targets)))
+    columns = (np.bincount(which, weights, sources) for weights in (None, np.concatenate(targets)))
     return np.column_stack(list(columns))

@@ -22,11 +22,11 @@ _FEWEST_PERIODS = 4
 
 @dataclass(frozen=True)
 class Mean:
-    """Of a figure over the periods of a stage."""
+    """The mean of a figure over the periods of a stage."""
 
     value: float
     sign: int
-    """0 where chance could explain it."""
+    """Its sign, or 0 where chance could explain it."""
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Mean | None":
@@ -39,7 +39,7 @@ class Mean:
 
 
 class WatchView:
-    """One watched stage. Of many sources, it shows those with the most samples."""
+    """What the template shows of one watched stage, for the sources with the most samples."""
 
     def __init__(self, stage: str, watched: Watched, first_step: int) -> None:
         self.stage, self.left_out = stage, max(len(watched.sources) - MOST_COLOURS, 0)
@@ -63,7 +63,7 @@ class WatchView:
 
 
 def read_watched(path: Path) -> tuple[list[WatchView], list[str]]:
-    """A view of each watched stage, and any damage."""
+    """Return a view of each watched stage, and messages about any damage."""
     views, first_step = [], 0
     if not (find_root(path) / METADATA).exists():
         return [], []

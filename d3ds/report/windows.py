@@ -1,4 +1,4 @@
-"""What a run's stores say: totals over all windows, and a closer look at evenly spaced ones."""
+"""Reading a run's stores: totals over all windows, and the arrays of evenly spaced ones."""
 
 import math
 from collections import Counter
@@ -23,39 +23,41 @@ _OTHERS = "all others"
 
 
 @dataclass(frozen=True)
-class Ordered:
+class OrderedWindow:
     """A window that has an advantage matrix."""
 
     stage: str
     index: int
     first_step: int
-    """In the whole run, from 0."""
+    """Its first step in the whole run, counted from 0."""
     advantage: np.ndarray
     order: np.ndarray
     figures: dict[str, float]
     shares: np.ndarray | None
-    """[L, sources], by the matrix's rows."""
+    """Each source's share of each batch, as [L, sources] in the order of the matrix's rows."""
     fine_shares: np.ndarray | None = None
-    """The same, of `Windows.fine_sources`."""
+    """The same shares, for the longer list `Windows.fine_sources`."""
 
 
 @dataclass
 class Windows:
+    """What the report shows of a run's windows."""
+
     identity: dict[str, Any] = field(default_factory=dict)
     count: int = 0
     with_matrix: int = 0
     trained_steps: int = 0
     seconds: Counter[str] = field(default_factory=Counter)
     fallbacks: dict[str, list[str]] = field(default_factory=dict)
-    """By reason, the windows' names."""
+    """The names of the windows that fell back to a shuffle, by reason."""
     damage: list[str] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)
-    """As many as there are colours. If the run has more, the last stands for the smaller ones."""
+    """One source for each colour. If the run has more, the last groups the smaller ones."""
     fine_sources: list[str] = field(default_factory=list)
-    """The same for the picture of influence, which has room for more."""
-    ordered: list[Ordered] = field(default_factory=list)
+    """A longer list of the same kind, for the influence grid."""
+    ordered: list[OrderedWindow] = field(default_factory=list)
     along: list[tuple[int, np.ndarray]] = field(default_factory=list)
-    """For some windows: the first step, and the sources' shares in each trained step."""
+    """The first step of some windows, with the sources' shares in each trained step."""
 
 
 def window_name(stage: str, index: int) -> str:
@@ -63,7 +65,7 @@ def window_name(stage: str, index: int) -> str:
 
 
 def read_windows(path: Path, timeline: Timeline, wanted: tuple[int, ...] = ()) -> Windows:
-    """`wanted` are windows to look at in any case, in each stage that has them."""
+    """Read the run's windows. The matrices of those in `wanted` are read in any case."""
     stores = open_stages(path) if (find_root(path) / METADATA).exists() else {}
     listed = {name: store.attributes for name, store in stores.items()} | timeline.stages
     sources = [source for stage in listed.values() for source in stage.get("sources", [])]
@@ -77,20 +79,20 @@ def read_windows(path: Path, timeline: Timeline, wanted: tuple[int, ...] = ()) -
         side = min(store.identity["window"], LARGEST_PICTURE)
         room = min(_MATRIX_BYTES // (side * (side + 2 * MOST_COLOURS)), MOST_WINDOWS)
         room = min(room, max(10**8 // store.identity["window"] ** 2, 1))  # or reading is slow
-        closer = {*_spread(matrices, math.ceil(room * share)), *set(wanted) & set(matrices)}
+        with_matrix = {*_spread(matrices, math.ceil(room * share)), *set(wanted) & set(matrices)}
         mixed = set(_spread(list(range(len(store.log))), math.ceil(MOST_WINDOWS * share)))
-        look = _Look(windows, stage, store, listed[stage])
-        for index in sorted(closer | mixed):
+        reader = _WindowReader(windows, stage, store, listed[stage])
+        for index in sorted(with_matrix | mixed):
             try:
-                look.at(store.commit(index), index in closer, index in mixed)
+                reader.read(store.commit(index), index in with_matrix, index in mixed)
             except DamageError as error:
                 windows.damage.append(str(error))
-        windows.trained_steps += look.trained
+        windows.trained_steps += reader.trained
     return windows
 
 
 def _add_totals(windows: Windows, stage: str, store: Store) -> list[int]:
-    """Returns the windows that have a matrix."""
+    """Add a stage's counts and times to `windows`, and list its windows that have a matrix."""
     matrices = []
     for index, outline in enumerate(store.log.outlines()):
         windows.count += 1
@@ -108,8 +110,8 @@ def _add_totals(windows: Windows, stage: str, store: Store) -> list[int]:
 
 
 def _spread(items: list[int], most: int) -> list[int]:
-    places = np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)
-    return [items[place] for place in places]
+    indices = np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)
+    return [items[index] for index in indices]
 
 
 def _largest(sources: list[tuple[str, int]], most: int) -> list[str]:
@@ -122,7 +124,7 @@ def _largest(sources: list[tuple[str, int]], most: int) -> list[str]:
     return [*(name for name in sizes if name in largest), _OTHERS]
 
 
-class _Look:
+class _WindowReader:
     """Reads single windows of one stage."""
 
     def __init__(self, windows: Windows, stage: str, store: Store, listed: dict[str, Any]) -> None:
@@ -136,13 +138,13 @@ class _Look:
             self.trained = store.planned_steps()
             windows.damage.append(str(error))
 
-    def at(self, commit: Commit, closely: bool, for_mix: bool) -> None:
+    def read(self, commit: Commit, with_matrix: bool, for_mix: bool) -> None:
         store, first_step = self._store, self._first_step + commit.first_step
         windows, samples = self._windows, store.read(commit, "samples") if self._names else None
         if for_mix and samples is not None and commit.first_step < self.trained:
             trained = samples[: min(self.trained, store.steps_of(commit).stop) - commit.first_step]
             windows.along.append((first_step, self._shares(trained, windows.sources)))
-        if not closely:
+        if not with_matrix:
             return
         advantage, order = store.read(commit, "advantage"), store.read(commit, "order")
         by_row = None if samples is None else samples[np.argsort(order)]
@@ -157,14 +159,16 @@ class _Look:
             for shown in (windows.sources, windows.fine_sources)
         ]
         windows.ordered.append(
-            Ordered(self._stage, commit.window, first_step, advantage, order, figures, *shares)
+            OrderedWindow(
+                self._stage, commit.window, first_step, advantage, order, figures, *shares
+            )
         )
 
     def _shares(self, samples: np.ndarray, shown: list[str]) -> np.ndarray:
-        """[batches, shown]. The last of `shown` takes the sources that are not among them."""
-        places = {name: number for number, name in enumerate(shown)}
-        place_of = np.array([places.get(name, len(shown) - 1) for name in self._names])
+        """Return shares as [batches, shown]. The last of `shown` takes all unlisted sources."""
+        columns = {name: number for number, name in enumerate(shown)}
+        column_of = np.array([columns.get(name, len(shown) - 1) for name in self._names])
         sources = np.searchsorted(self._ends, samples, side="right").clip(max=len(self._ends) - 1)
-        cells = place_of[sources] + len(shown) * np.arange(len(samples))[:, None]
+        cells = column_of[sources] + len(shown) * np.arange(len(samples))[:, None]
         counts = np.bincount(cells.ravel(), minlength=len(samples) * len(shown))
         return counts.reshape(len(samples), -1) / samples.shape[1]

@@ -86,7 +86,7 @@ def _policy(settings: ScheduleConfig) -> str:
 
 
 def _built_in(settings: ScheduleConfig) -> Schedule | None:
-    """None where it has a user's policy, whose code a report must not run."""
+    """Build the schedule, or return None if it has a user's policy, which a report must not run."""
     return Schedule(settings) if settings.without_own_policies() is settings else None
 
 
@@ -110,7 +110,7 @@ def what_it_cost(clock: tuple[float, float] | None, windows: Windows) -> list[st
 
 
 def padding_and_waiting(summary: dict[str, Any]) -> list[str]:
-    """As the run measured them. An older summary may have neither."""
+    """Describe the measured padding and waiting. An older summary records neither."""
     if "padding" not in summary:
         return []
     return [
@@ -119,20 +119,20 @@ def padding_and_waiting(summary: dict[str, Any]) -> list[str]:
     ]
 
 
-def place_of(entry: dict[str, Any]) -> str:
-    """Where an entry of `d3ds spikes` lies: its file and line, or its index in a dataset."""
+def locate_entry(entry: dict[str, Any]) -> str:
+    """Say where an entry of `d3ds spikes` is: its file and line, or its index in a dataset."""
     if "file" in entry:
         item = f", item {entry['item']}" if "item" in entry else ""
-        place = f"{entry['file']}:{entry['line']}{item}"
+        where = f"{entry['file']}:{entry['line']}{item}"
     else:
-        place = f"Index {entry['index']}"
+        where = f"Index {entry['index']}"
     source = "" if entry["source"] is None else f", of {entry['source']}"
     loss = "not finite" if entry["loss"] is None else f"{entry['loss']:.4g}"
-    return f"{place}{source}. Its sample's loss was {loss}."
+    return f"{where}{source}. Its sample's loss was {loss}."
 
 
 def whether_it_helped(config: RunConfig | None) -> list[str]:
-    """For a run that no comparison covers."""
+    """Say what can be known of a run that is part of no comparison."""
     phases = config.phases if config else []
     is_shuffled = [not (p.order.needs_scores or p.train.reweight) for p in phases]
     if phases and all(is_shuffled):

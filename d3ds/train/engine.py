@@ -32,7 +32,7 @@ _PARTITIONED_FROM = 1_000_000_000  # parameters: in fp32, 8 ranks would take 32 
 
 
 def build_engine(job: Job, resumes: bool = False) -> Any:
-    """With the run's first weights, unless it `resumes` from a checkpoint of its own."""
+    """Build the engine with the run's initial weights. If it `resumes`, the caller loads others."""
     config, on_gpu = job.config, get_accelerator().device_name() != "cpu"
     precision = choose_precision(config.train.precision)
     settings, start = job.deepspeed_settings(precision, on_gpu), None if resumes else job.start
@@ -57,7 +57,7 @@ def build_engine(job: Job, resumes: bool = False) -> Any:
 def _model_and_choices(
     job: Job, settings: dict[str, Any], dtype: torch.dtype, resumes: bool
 ) -> tuple[Any, Choices]:
-    """A run that `resumes` keeps the choices that its checkpoints record."""
+    """Build the model and choose its parameter groups. A resumed run keeps its recorded ones."""
     model, recorded = job.config.model, None
     if resumes:
         folder = job.config.output / "checkpoints"
@@ -70,8 +70,8 @@ def _model_and_choices(
     seed_all(job.config.train.seed)
     with _partitioning(settings) if _is_partitioned(job) else nullcontext():
         network = base_model(model.name, job.architecture, dtype, strict=recorded is None)
-    ends = (network.get_input_embeddings(), network.get_output_embeddings())
-    with deepspeed.zero.GatheredParameters([end.weight for end in ends if model.lora]):
+    tables = (network.get_input_embeddings(), network.get_output_embeddings())
+    with deepspeed.zero.GatheredParameters([m.weight for m in tables if model.lora]):
         rows = recorded.token_rows if recorded else on_rank_zero(lambda: _token_rows(job, network))
         network = make_trainable(network, model, rows)
     if recorded and resumes:
@@ -80,7 +80,7 @@ def _model_and_choices(
 
 
 def _token_rows(job: Job, network: Any) -> list[int]:
-    """The chat tokens that the base model never learnt, which LoRA alone could not teach it."""
+    """Find the chat tokens that the base model never learnt, which LoRA alone cannot teach."""
     parts = (part for stage in job.as_new for part in stage.corpus.parts)
     chats = next((part for part in parts if isinstance(part, ChatPart)), None)
     if job.config.model.lora is None or chats is None:

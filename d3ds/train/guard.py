@@ -1,4 +1,4 @@
-"""Steps that use up their batch and make no update: those listed, and outliers."""
+"""Skipping the update of steps in `train.skip_steps`, and of outliers. Their batch is used up."""
 
 import math
 from collections import deque
@@ -31,8 +31,8 @@ class Guard:
     calls each method.
 
     Args:
-        recent: The latest lines, since the stage began or its mix last changed.
-        replayed: The steps of the run, from 1, that the run which it replays has skipped.
+        recent: The latest lines of metrics, since the stage began or its mix last changed.
+        replayed: The steps, counted from 1, that were skipped in the run that this one replays.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class Guard:
         self._engine, self._settings, self._replayed = engine, settings, replayed
         self._recent = deque(recent, RECENT_STEPS)
         if settings.skip_steps or settings.skip_outliers or replayed:
-            assert self._backend  # it is refused now, and not at the step to skip
+            assert self._backend  # refuse an unfit engine now, and not at the step to skip
         has_muon = any(group.get("use_muon") for group in engine.optimizer.param_groups)
         if settings.skip_outliers and has_muon and engine.zero_optimization_stage() in (1, 2):
             raise D3dsError(
@@ -54,13 +54,14 @@ class Guard:
             )
 
     def passes(self) -> AbstractContextManager[None]:
-        """Around a step. One that is known to be skipped leaves as little trace as a probe."""
+        """A context for a step's passes. Those of a listed step leave no trace, as in a probe."""
         return self._backend.probing() if self._listed() else nullcontext()
 
     def step(self, tally: Tally) -> torch.Tensor | float | None:
-        """In place of the step's last `engine.step()`. It notes a skip in `tally`.
+        """Take or drop the update, in place of the last `engine.step()`, and note a skip in
+        `tally`.
 
-        Returns the gradient norm, unless the engine has it.
+        Returns the gradient norm, or None if the engine reports it.
         """
         reason, norm = self._listed(), None
         if reason or self._settings.skip_outliers:
@@ -102,7 +103,7 @@ class Guard:
         }
 
     def _is_outlier(self, name: str, value: float) -> bool:
-        """What is not finite is left to fp16's loss scaling, or else stops the run."""
+        """A value that is not finite is no outlier: fp16's loss scaler or the loop handles it."""
         lines = [line for line in self._recent if line.get("skipped") not in (_LISTED, _REPLAYED)]
         if sum("skipped" in line for line in lines) <= _MOST_OUTLIERS:
             lines = [line for line in lines if "skipped" not in line]  # or one hides the next
@@ -113,7 +114,9 @@ class Guard:
         return bool(value > recent.mean() + (self._settings.skip_outliers or 0) * recent.std())
 
     def _drop_update(self) -> None:
-        """Count the step as `engine.step()` does. The weights and the optimizer see nothing."""
+        """Advance the counters as `engine.step()` does, leaving the weights and the optimizer
+        alone.
+        """
         engine = self._engine
         self._backend.clear_gradients()
         engine.losses = None

@@ -36,10 +36,10 @@ def launch(module: str, arguments: list[str], ranks: int) -> int:
 def launch_command(
     module: str, arguments: list[str], ranks: int
 ) -> tuple[list[str], dict[str, str]]:
-    """The command and its environment.
+    """Return the command that starts `ranks` ranks of `module`, and its environment.
 
-    It starts the launcher's per-node part. The `deepspeed` command in front of that would add an
-    import of torch, drop signals, and take GPUs outside CUDA_VISIBLE_DEVICES.
+    It runs the launcher's per-node part. The `deepspeed` command in front of that would import
+    torch once more, drop signals, and take GPUs outside CUDA_VISIBLE_DEVICES.
     """
     check_gpus()
     environment = {**os.environ, **warnings_given(), PARENT_VARIABLE: str(os.getpid())}
@@ -57,6 +57,7 @@ def launch_command(
 
 
 def _supervise(command: list[str], environment: dict[str, str]) -> int:
+    """Run the launcher, turn stop signals into requests to its ranks, and return its exit code."""
     # The launcher inherits "ignore", so a signal to the whole process group spares it.
     previous = {number: signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS}
     child = subprocess.Popen(command, env=environment, stdout=sys.__stderr__)
@@ -88,7 +89,7 @@ def _ask_ranks_to_stop(processes: set[psutil.Process]) -> None:
 
 
 def free_port() -> int:
-    """One that is still free when rank 0 has done its imports and binds it."""
+    """Pick a port that is likely to be still free when rank 0 has done its imports and binds it."""
     for port in random.SystemRandom().sample(_PORTS, 100):  # not seeded, or two jobs would agree
         with suppress(OSError), socket.create_server(("", port)):
             return port
@@ -99,7 +100,7 @@ def free_port() -> int:
 
 
 def exit_unless_done(code: int, is_done: bool) -> None:
-    """The run's folder says whether it is done; the launcher's exit code says why not."""
+    """Exit as the launcher did, unless the work is done. Report a killed rank as an error."""
     if is_done:
         return
     if code in (1, STOPPED_EXIT_CODE):  # the ranks have said why

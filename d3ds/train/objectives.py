@@ -1,4 +1,4 @@
-"""What a step minimises. Methods that weight samples subclass it."""
+"""The training objective. Methods that weight samples subclass it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +12,10 @@ from d3ds.model.loss import router_loss, run_model
 
 
 class Objective:
-    """The mean over the global batch's target tokens."""
+    """The mean loss over the global batch's target tokens."""
 
     state: dict[str, Any]
-    """Plain values, which checkpoints keep."""
+    """Plain values that checkpoints save and restore."""
 
     def __init__(self) -> None:
         self.state = {}
@@ -23,10 +23,10 @@ class Objective:
     def loss(
         self, engine: Any, stage: Stage, step: int, parts: Sequence[MicroBatch], index: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """For micro-batch `index` of this rank's `parts`: the loss to minimise, and that to report.
+        """Return the loss to minimise and the loss to log, for this rank's micro-batch `index`.
 
-        The second is the plain next-token loss. Each is scaled so that its mean over all the
-        step's micro-batches is the batch's.
+        The second is the plain next-token loss. Each is scaled so that its mean over all the step's
+        micro-batches is the global batch's loss.
         """
         part = parts[index]
         output, scale = run_model(engine, part.inputs), part.share * len(parts) * world_size()

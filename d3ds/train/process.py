@@ -1,4 +1,4 @@
-"""The life of one rank's process: join the others, work, and end them all on an error."""
+"""One rank's process: it joins the others, does its work, and ends them all on an error."""
 
 import gc
 import logging
@@ -30,7 +30,7 @@ rank_options = stacked(
 
 
 def run_rank(work: Callable[[StopRequest], None]) -> NoReturn:
-    """Be one rank: select its device, join the others, do `work`, and exit."""
+    """Select this rank's device, join the others, do `work`, and exit."""
     stop = StopRequest()
     stop.listen()
     is_first = os.environ.get("RANK", "0") == "0"
@@ -43,14 +43,15 @@ def run_rank(work: Callable[[StopRequest], None]) -> NoReturn:
         _exit(STOPPED_EXIT_CODE)
     except Exception as error:
         stop.defer()
-        is_echo = not is_first or any(words in str(error) for words in _LOST_PEER_WORDS)
-        if not (is_echo and _another_rank_has_reported(stop)):
+        is_secondary = not is_first or any(words in str(error) for words in _LOST_PEER_WORDS)
+        if not (is_secondary and _another_rank_has_reported(stop)):
             _report(error)
         _exit(1)
     _exit(0)
 
 
 def join_ranks() -> None:
+    """Set up threads and logging for this rank, and join the process group."""
     if "RANK" not in os.environ:
         raise D3dsError("start this with `deepspeed --module`, or use `d3ds train`")
     gc.disable()  # collections would take a third of the imports' time, and find nothing
@@ -79,7 +80,7 @@ def join_ranks() -> None:
 
 
 def _another_rank_has_reported(stop: StopRequest) -> bool:
-    """One fault fails many ranks. Once one has said why and left, the launcher ends the rest."""
+    """Wait for the launcher's SIGTERM, which shows that another rank has reported and exited."""
     seen, deadline = stop.terminations, time.monotonic() + _LAUNCHER_REACTION_SECONDS
     while stop.terminations == seen and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -94,7 +95,7 @@ def _report(error: Exception) -> None:
 
 
 def _exit(code: int) -> NoReturn:
-    """At once: an orderly shutdown of the process group can wait for a rank that is gone."""
+    """Exit at once. An orderly shutdown of the process group can wait for a rank that is gone."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)

@@ -19,7 +19,7 @@ PARENT_VARIABLE = "D3DS_PARENT_PID"
 
 
 class StopRequest:
-    """Whether this rank was asked to stop. With nothing to save, a request ends it at once."""
+    """Tracks whether this rank was asked to stop. With nothing to save, it exits at once."""
 
     def __init__(self) -> None:
         self.requested = False
@@ -30,11 +30,11 @@ class StopRequest:
         for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
         interrupt_work_when(lambda: self.requested)
-        threading.Thread(target=self._watch, args=(_starters(),), daemon=True).start()
+        threading.Thread(target=self._watch, args=(_ancestors(),), daemon=True).start()
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Inside there is work to save, so a request waits for the loop to notice it."""
+        """Inside, there is work to save, so a request waits for the loop to notice it."""
         self._deferred = True
         yield
         self._deferred = False  # not after an error, which is still to be reported
@@ -51,15 +51,15 @@ class StopRequest:
         if not self._deferred:
             os._exit(STOPPED_EXIT_CODE)
 
-    def _watch(self, starters: list[psutil.Process]) -> None:
-        """The `deepspeed` command passes no signal on: it dies, and leaves its ranks running."""
-        while all(map(_is_alive, starters)):
+    def _watch(self, ancestors: list[psutil.Process]) -> None:
+        """Stop when an ancestor dies. The `deepspeed` command passes no signal on to its ranks."""
+        while all(map(_is_alive, ancestors)):
             time.sleep(0.1)
         self._request()
 
 
-def _starters() -> list[psutil.Process]:
-    """The launcher's processes above this one, and `d3ds` if it started them."""
+def _ancestors() -> list[psutil.Process]:
+    """Find the launcher's processes above this one, and `d3ds` if it started them."""
     found = []
     with suppress(psutil.Error):
         for parent in psutil.Process().parents()[:2]:

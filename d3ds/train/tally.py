@@ -12,25 +12,25 @@ from d3ds.loading.batches import MicroBatch
 
 
 class Tally:
-    """One step's losses on this rank. They stay on the device, so no micro-batch waits for one."""
+    """One step's losses on this rank. They stay on the device, so no micro-batch synchronises."""
 
     def __init__(self) -> None:
         self._losses: list[torch.Tensor] = []
         self._targets = 0
         self.skipped: str | None = None
-        """Why the step made no update."""
+        """The reason why the step made no update, or None if it made one."""
 
     def add(self, loss: torch.Tensor, part: MicroBatch) -> None:
         self._losses.append(loss.detach())
         self._targets += part.count
 
     def sums(self) -> tuple[float, int]:
-        """Of the losses, and of the targets."""
+        """Return the summed loss and the number of target tokens."""
         return sum(torch.stack(self._losses).tolist()), self._targets
 
 
 def unreported_norm(engine: Any) -> torch.Tensor | None:
-    """Before a step: the gradient norm in fp32 without ZeRO, the one that DeepSpeed discards."""
+    """The gradient norm in fp32 without ZeRO, which DeepSpeed discards. Call it before `step`."""
     if engine.optimizer is not engine.basic_optimizer or engine.torch_autocast_z0_gradscaler:
         return None
     gradients = [p.grad for p in engine.module.parameters() if p.grad is not None]
@@ -38,7 +38,7 @@ def unreported_norm(engine: Any) -> torch.Tensor | None:
 
 
 def source_losses(corpus: Corpus, step: RecordedStep) -> dict[str, float]:
-    """The mean over each source's tokens. A source that the step did not draw has none."""
+    """The mean token loss of each source that the step drew from."""
     if len(corpus.parts) == 1:
         return {}
     parts = corpus.parts_of(step.ids)

@@ -16,7 +16,7 @@ from d3ds.train.validation_sets import validation_ids, validation_sources
 
 
 def validate(engine: Any, job: Job, limit: int | None) -> dict[str, Any]:
-    """The next-token loss, as fields of the metrics and the summary. Every rank calls this."""
+    """Measure the next-token loss, as fields for the metrics and summary. Every rank calls this."""
     named = validation_sources(job)
     if not named:
         return {}
@@ -46,13 +46,13 @@ def validate(engine: Any, job: Job, limit: int | None) -> dict[str, Any]:
 
 
 def _totals(loader: Loader, limit: int | None) -> tuple[float, float]:
-    """This rank's summed loss, and its number of targets."""
+    """Return this rank's summed loss and its number of target tokens."""
     ids, size = validation_ids(loader.dataset, limit), loader.backend.batch_size
     model, means, counts = loader.backend.model, [], []
     for parts in loader.load_each(np.split(ids, range(size, len(ids), size)), first_step=0):
         for part in parts:
             output = run_model(model, part.inputs)
-            if part.count:  # else it is a stand-in
+            if part.count:  # else it is a dummy batch
                 means.append(output.loss - router_loss(model, output))
                 counts.append(part.count)
             del output  # its logits are large

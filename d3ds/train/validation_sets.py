@@ -7,7 +7,10 @@ from d3ds.job.job import Job
 
 
 def validation_sources(job: Job) -> dict[str, tuple[str, Part]]:
-    """By fingerprint, with the name to report. Each stage measures all, so forgetting shows."""
+    """Map each validation source's fingerprint to its reported name and its samples.
+
+    Every stage is validated on the sources of all stages, so that forgetting shows.
+    """
     named: dict[str, tuple[str, Part]] = {}
     for stage, parts in job.valid.items():
         for part in parts:
@@ -18,6 +21,6 @@ def validation_sources(job: Job) -> dict[str, tuple[str, Part]]:
 
 
 def validation_ids(part: Part, limit: int | None) -> np.ndarray:
-    """At most `limit` samples, evenly spaced."""
+    """Choose at most `limit` evenly spaced samples of `part`."""
     count = min(limit or len(part), len(part))
     return np.arange(count) * len(part) // count

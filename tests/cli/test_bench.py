@@ -58,6 +58,16 @@ def test_the_command_prints_the_figures_that_it_writes(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["out.json"]
 
 
+def test_the_cpus_kernel_is_checked_and_measured_in_each_alignment():
+    found = by_name(run_here("sketch", QUICK))
+    assert found["largest error against the reference"][0] < 1e-4
+    bandwidth = found["memory bandwidth, measured by sum(): GB per second"]
+    for case in ("aligned", "one unaligned shard", "all shards unaligned"):
+        where = f"1,100,000 elements in bf16, {case}"
+        shares = np.divide(found[f"{where}: GB read per second"], bandwidth)
+        assert found[f"{where}: share of memory bandwidth"] == pytest.approx(shares)
+
+
 def test_a_probe_for_adam_doubles_the_passes_of_a_step(ranks):
     found = ranks[2].first(in_tokens, "step", Options(quick=True, estimators=("adam", "balance")))
     assert next(iter(found.values())) == [2 * 64]  # a rank's half of 4 samples
@@ -70,9 +80,29 @@ def test_recording_is_timed_apart_from_training(ranks):
     assert list(ranks[2].first(in_tokens, "record", QUICK).values()) == [[128] * 2, [0, 0], [0, 0]]
 
 
-@pytest.mark.parametrize("name", ["select", "watch", "steer", "layout"])
-def test_show(ranks, name):
-    print(ranks[2].first(in_tokens, name, QUICK))
+def test_selection_pays_for_twice_the_batch_and_less_when_batched(ranks):
+    [plain], [single], [batched], [top_k] = ranks[2].first(in_tokens, "select", QUICK).values()
+    assert plain == 2 * 64
+    assert single > batched == top_k >= 1 + 2
+
+
+def test_watching_adds_no_pass_and_ranks_samples_as_their_gradients_do(ranks):
+    found = ranks[2].first(in_tokens, "watch", QUICK)
+    assert found["watch, 1,024 numbers: step time over plain"] == [1]
+    assert found["the same, with exact scores over the watched layers only"][0] > 0.9
+
+
+def test_steering_adds_less_than_a_step_for_each_window_of_four(ranks):
+    [ratio] = ranks[2].first(in_tokens, "steer", QUICK)["steer: step time over plain"]
+    assert 1 < ratio < 1.25
+
+
+def test_the_layout_trains_as_fixed_does_on_fewer_tokens(ranks):
+    found = ranks[2].first(in_tokens, "layout", QUICK)
+    assert max(found["2 ranks: largest relative difference from fixed's loss"]) < 1e-5
+    assert found["2 ranks: speed over fixed"][0] > 1
+    packing = "2 ranks: speed over TRL's packing"
+    assert found[packing] == found[f"{packing} with auto's attention"]
 
 
 def test_memory_names_its_shards_and_each_estimator(ranks):
@@ -123,7 +153,6 @@ def test_the_estimators_and_the_sketch_are_as_faithful_as_documented(ranks, shar
     hutchinson, secant = (
         np.mean(found[f"{name}: cosine with the exact look-ahead"]) for name in options.estimators
     )
-    print(found)
     assert secant > hutchinson >= 0.65
     assert secant >= 0.85
     assert found["the block hash: error of inner products over a dense Gaussian's"][0] < 1.1

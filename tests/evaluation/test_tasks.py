@@ -14,7 +14,7 @@ from d3ds.evaluation.evaluate import _content
 from d3ds.evaluation.harness import score_task
 from d3ds.evaluation.items import read_items
 from d3ds.evaluation.request import Scoring
-from d3ds.evaluation.sandbox import runs_through
+from d3ds.evaluation.sandbox import runs_to_the_end
 from tests.support.runs import cli, write_records
 
 
@@ -179,7 +179,7 @@ def test_a_missing_harness_is_named(tmp_path, monkeypatch):
     ],
 )
 def test_a_program_that_fails_or_outgrows_its_limits_does_not_pass(program):
-    assert not runs_through(program, seconds=1)
+    assert not runs_to_the_end(program, seconds=1)
 
 
 def test_a_program_gets_no_secrets_and_leaves_nothing(tmp_path, monkeypatch):
@@ -196,7 +196,7 @@ def test_a_program_gets_no_secrets_and_leaves_nothing(tmp_path, monkeypatch):
             child = os.getpid()
         open({str(tmp_path / "told")!r}, "w").write(json.dumps([os.getcwd(), child]))
     """
-    assert runs_through(program, seconds=30)
+    assert runs_to_the_end(program, seconds=30)
     folder, child = json.loads((tmp_path / "told").read_text())
     assert [path.name for path in tmp_path.iterdir()] == ["told"]
     assert not os.access(folder, os.F_OK)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from d3ds.policies import d3, diagnostics
 from d3ds.report.influence import source_influence
 from d3ds.report.losses import thinned
-from d3ds.report.windows import Ordered, read_windows
+from d3ds.report.windows import OrderedWindow, read_windows
 from d3ds.run.timeline import append_event, read_timeline
 from d3ds.window import Window
 from tests.support.runs import metrics_of, samples_of, train_on_rank, write_config
@@ -54,7 +54,7 @@ def windows_of(between, noise, alike=False, count=40, batches=20):
         shares = np.random.default_rng(seed).dirichlet([1] * len(between), 1 if alike else batches)
         shares = np.broadcast_to(shares, (batches, len(between)))
         matrix = shares @ between @ shares.T + noise * antisymmetric(batches, 100 + seed)
-        yield Ordered("", seed, 0, matrix, np.arange(batches), {}, None, shares)
+        yield OrderedWindow("", seed, 0, matrix, np.arange(batches), {}, None, shares)
 
 
 def test_the_influence_finds_a_planted_cycle_and_doubts_noise():

@@ -41,13 +41,20 @@ def fail(*arguments):
     raise ZeroDivisionError("a fault on one rank")
 
 
-rank, doom = os.environ["RANK"], os.environ["DOOM"]
-if (doom, rank) == ("store write", "0"):
-    on_call(log.CommitLog, "append", 2, tear_the_line)
-elif (doom, rank) == ("checkpoint", "1"):
-    on_call(torch, "save", 4, tear_the_file)
-elif (doom, rank) == ("probe", "1"):
-    on_call(torch.Tensor, "backward", 7, lambda *_: die())
-elif (doom, rank) == ("exception", "1"):
-    on_call(torch.Tensor, "backward", 3, fail)
-runpy.run_module("d3ds.train", run_name="__main__")
+def arm(doom):
+    rank = os.environ["RANK"]
+    if (doom, rank) == ("store write", "0"):
+        on_call(log.CommitLog, "append", 2, tear_the_line)
+    elif (doom, rank) == ("checkpoint", "1"):
+        on_call(torch, "save", 4, tear_the_file)
+    elif (doom, rank) == ("probe", "1"):
+        on_call(torch.Tensor, "backward", 7, lambda *_: die())
+    elif doom == "update":
+        on_call(torch.optim.AdamW, "step", 8, lambda *_: die())
+    elif (doom, rank) == ("exception", "1"):
+        on_call(torch.Tensor, "backward", 3, fail)
+
+
+if __name__ == "__main__":
+    arm(os.environ["DOOM"])
+    runpy.run_module("d3ds.train", run_name="__main__")

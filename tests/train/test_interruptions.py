@@ -1,6 +1,8 @@
 """Real processes, really killed. experiments/soak.py does the same at random moments."""
 
+import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -43,14 +45,33 @@ def wait_for(condition, process):
         time.sleep(0.01)
 
 
-def test_sigkill_in_a_store_write_a_probe_and_a_checkpoint(ranks, tmp_path):
+@pytest.fixture(scope="module")
+def run_doomed():
+    """Runs a program on two new ranks until its doom, and returns the exit code."""
+    with subprocess.Popen(
+        [sys.executable, "-m", "tests.support.forks"],
+        cwd=ROOT,
+        env=cpu_environment(),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as server:
+
+        def run(doom, *command):
+            print(json.dumps([doom, list(map(str, command))]), file=server.stdin, flush=True)
+            assert select.select([server.stdout], [], [], TIMEOUT)[0], "the ranks hang"
+            return int(server.stdout.readline())
+
+        yield run
+        os.killpg(server.pid, signal.SIGKILL)
+
+
+def test_sigkill_in_a_store_write_a_probe_and_a_checkpoint(ranks, run_doomed, tmp_path):
     config, run = write_config(tmp_path), tmp_path / "run"
     ranks[2].run(train_on_rank, config, f"output={tmp_path / 'whole'}")
-    command, environment = launch_command("tests.support.doomed", [str(config)], 2)
     for doom, steps in [("store write", 3), ("probe", 3), ("checkpoint", 6)]:
-        process = start(command, environment | {"DOOM": doom})
-        process.communicate(timeout=TIMEOUT)
-        assert process.returncode == 256 - signal.SIGKILL
+        assert run_doomed(doom, "d3ds.train", config) == -signal.SIGKILL
         assert len(metrics_of(run)) == steps
         assert "verified" in cli("store", "verify", run)
     ranks[2].run(train_on_rank, config)
@@ -109,13 +130,11 @@ def final_weights(output):
 
 
 @pytest.mark.slow
-def test_the_example_loop_survives_a_kill(ranks, tmp_path):
+def test_the_example_loop_survives_a_kill(ranks, run_doomed, tmp_path):
     ranks[2].run(run_example, "own_loop", tmp_path / "whole", "--steps", 20)
     run = tmp_path / "run"
-    process = start(deepspeed_command(2, "examples/own_loop.py", str(run), "--steps", "20"))
-    wait_for((run / "checkpoints" / "step-00000005").exists, process)
-    os.killpg(process.pid, signal.SIGKILL)
-    process.communicate()
+    assert run_doomed("update", "examples/own_loop.py", run, "--steps", 20) == -signal.SIGKILL
+    assert (run / "checkpoints" / "step-00000005").exists()
     assert len(list(ledger(run))) < 20
     ranks[2].run(run_example, "own_loop", run, "--steps", 20)
     assert list(ledger(run)) == list(ledger(tmp_path / "whole"))

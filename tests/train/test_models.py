@@ -17,7 +17,7 @@ from d3ds.experimental.dynamic_loss import DynamicLoss, dynamic_weights
 from d3ds.job.job import Job
 from d3ds.loading.batches import MicroBatch
 from d3ds.model.build import build_model, collate_for, load_architecture
-from d3ds.model.dry_run import rehearse
+from d3ds.model.dry_run import dry_run
 from d3ds.model.loss import language_loss
 from d3ds.train.objectives import Objective
 from tests.support.runs import LLAMA, cli, write_chats, write_config
@@ -133,7 +133,7 @@ def test_the_rehearsal_of_a_deep_model_runs_one_layer_of_each_kind_and_draws_not
             ran.append(module.layer_idx)
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
-        rehearse(config, architecture, Collate(0), 16, packing=False)
+        dry_run(config, architecture, Collate(0), 16, packing=False)
     assert ran == [0, 5]  # a sliding window, and full attention
     assert torch.equal(torch.get_rng_state(), before)
 
@@ -170,7 +170,7 @@ def test_the_packing_guard_finds_a_flash_attention_that_gets_no_bounds():
     config = ModelConfig(**small("llama", **FLASH))
     architecture = load_architecture(config, BYTES, 16)
     with pytest.raises(D3dsError, match="turn packing off"):
-        rehearse(config, architecture, WithoutBounds(0, flash_attention=True), 16, packing=True)
+        dry_run(config, architecture, WithoutBounds(0, flash_attention=True), 16, packing=True)
 
 
 def test_check_needs_no_flash_attention_but_says_what_training_needs(tmp_path):
