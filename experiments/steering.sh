@@ -1,4 +1,4 @@
-# The comparisons behind docs/steering.md. Run it from the checkout, with the environment active.
+# The comparisons behind docs/results.md#steering. Run it from the checkout, with the environment active.
 # Usage: sh experiments/steering.sh TARGET...    law, math-code, broad, unmatched or pythia.
 set -euf
 files=runs/steering text='../shared/data/pretrain/*.train.jsonl'

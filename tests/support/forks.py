@@ -9,6 +9,7 @@ import os
 import runpy
 import signal
 import sys
+import time
 from pathlib import Path
 
 import transformers.models.gpt2.modeling_gpt2  # noqa: F401
@@ -38,6 +39,9 @@ while line := sys.stdin.readline():
     port = free_port()
     pids = {fork(rank, port, *json.loads(line)) for rank in range(2)}
     first, status = os.wait()
-    os.kill((pids - {first}).pop(), signal.SIGTERM)
+    [other] = pids - {first}
+    os.kill(other, signal.SIGTERM)
+    time.sleep(1)  # the launcher gives it 30 s, which a rank that waits for its peer uses up
+    os.kill(other, signal.SIGKILL)
     os.wait()
     print(os.waitstatus_to_exitcode(status), flush=True)
