@@ -35,10 +35,11 @@ def prepare(
     """
     from d3ds.config.data import SourceConfig
     from d3ds.config.section import local_path
+    from d3ds.data.prefix import SUFFIXES, member
     from d3ds.data.readers.records import ReadOptions
     from d3ds.data.readers.sources import find_shards
     from d3ds.data.tokens import prepare as preparing
-    from d3ds.data.tokens.token_file import SUFFIXES, member, open_token_file, warn_of_notes
+    from d3ds.data.tokens.token_file import open_token_file, warn_of_notes
     from d3ds.data.tokens.tokenizer import load_tokenizer
     from d3ds.run.outputs import check_output
 
