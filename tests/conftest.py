@@ -18,7 +18,6 @@ _LAUNCHES = {size: Ranks(size) for size in (1, 2, 3, 4)}
 # These share the launches of 3 and 4 ranks. The last two leave idle threads behind on them.
 _ON_ONE_WORKER = (
     "tests/scheduler/",
-    "tests/cluster/test_checkpoints",
     *(f"tests/train/test_{name}" for name in ("training", "resume", "methods")),
     "tests/backends/",
     "tests/integrations/",
