@@ -22,7 +22,8 @@ from d3ds.console import table
 from d3ds.data.readers.sources import find_shards
 from d3ds.experimental.stage_order import stage_advantage
 from d3ds.job.job import Job
-from d3ds.train.engine import build_engine, language_loss
+from d3ds.model.loss import language_loss
+from d3ds.train.engine import build_engine
 from d3ds.train.loop import train
 from d3ds.train.process import run_rank
 from d3ds.train.stopping import StopRequest

@@ -14,7 +14,7 @@ from d3ds_kernels.hashing import key_of
 
 
 class Reshuffle(Policy):
-    """The same batches in a second random order."""
+    """Trains the same batches in a second random order."""
 
     def plan(self, window: Window) -> Plan:
         keys = [key_of("reshuffle", window.seed, row) for row in range(len(window))]
@@ -22,7 +22,7 @@ class Reshuffle(Policy):
 
 
 class D3Reversed(D3):
-    """D3's order, last to first."""
+    """Trains in D3's order, from last to first."""
 
     def plan(self, window: Window) -> Plan:
         plan = super().plan(window)
@@ -30,7 +30,7 @@ class D3Reversed(D3):
 
 
 class GradientNorm(Policy):
-    """The smallest gradient first, as D3 would order them if curvature were alike everywhere."""
+    """Trains the smallest gradient first, as D3 would if curvature were alike everywhere."""
 
     precondition: bool = Field(False, description="Take the norm of Adam's step instead.")
 

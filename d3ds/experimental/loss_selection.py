@@ -23,14 +23,14 @@ class _ByLoss(Policy):
 
 
 class HighLoss(_ByLoss):
-    """The highest losses."""
+    """Keeps the samples with the highest loss."""
 
     def keys(self, losses: np.ndarray, window: Window) -> np.ndarray:
         return -losses
 
 
 class ModerateLoss(_ByLoss):
-    """The band around the median loss of the step's candidates."""
+    """Keeps the samples nearest to the median loss of the step's candidates."""
 
     def keys(self, losses: np.ndarray, window: Window) -> np.ndarray:
         ranks = losses.argsort(axis=1, kind="stable").argsort(axis=1)
@@ -38,7 +38,7 @@ class ModerateLoss(_ByLoss):
 
 
 class SelfPaced(_ByLoss):
-    """The first drawn of those under a rising threshold. If they are too few, the next lowest."""
+    """Keeps the first samples drawn under a rising loss threshold, then the next lowest."""
 
     threshold: tuple[float, float] | None = Field(
         None,

@@ -26,7 +26,7 @@ class Mean:
 
     value: float
     sign: int
-    """Its sign, or 0 where chance could explain it."""
+    """The mean's sign, or 0 where chance could explain it."""
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Mean | None":

@@ -29,7 +29,7 @@ class OrderedWindow:
     stage: str
     index: int
     first_step: int
-    """Its first step in the whole run, counted from 0."""
+    """The window's first step in the whole run, counted from 0."""
     advantage: np.ndarray
     order: np.ndarray
     figures: dict[str, float]
