@@ -63,7 +63,7 @@ def select(options: Options) -> Iterator[Figure]:
         "greats, batched": {"policy": "greats", "batched": True},
         "greats, batched, top_k": {"policy": "greats", "batched": True, "top_k": True},
     }
-    seconds = defaultdict(list)
+    seconds: dict[str, list[float]] = defaultdict(list)
     with workload(options, _small_llama(options, target=demo_target())) as load:
         target = load.job.target(load.stage.name)
         for seed, steps in enumerate([1, 1] if options.quick else [1, 4, 4, 4, 4]):
