@@ -52,14 +52,6 @@ log.addFilter(_make_safe)  # also where a user's own handlers show it
 _format_warning = warnings.formatwarning
 
 
-class _Formatter(logging.Formatter):
-    """Puts the level in front of warnings and errors."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
-        return prefix + super().format(record)
-
-
 class _Handler(logging.Handler):
     """Writes to standard error, and drops warnings that this process or its parent has given."""
 
@@ -68,7 +60,8 @@ class _Handler(logging.Handler):
         self.warned = set(os.environ.get(_WARNED_VARIABLE, "").split())
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = self.format(record)
+        level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        text = level + self.format(record)
         if record.levelno == logging.WARNING:
             if (digest := f"{zlib.crc32(text.encode()):x}") in self.warned:
                 return
@@ -84,9 +77,7 @@ def show_logs(level: int = logging.INFO) -> None:
     """
     logging.setLogRecordFactory(_SafeRecord)
     warnings.formatwarning = lambda *given, **more: safe_message(_format_warning(*given, **more))
-    handler = _Handler()
-    handler.setFormatter(_Formatter())
-    log.handlers = [handler]
+    log.handlers = [_Handler()]
     log.setLevel(level)
     log.propagate = False
 

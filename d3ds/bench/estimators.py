@@ -48,8 +48,8 @@ def fidelity(options: Options, seeds: int = 5) -> list[Figure]:
                 batches = np.random.default_rng(seed).choice(len(load.stage.corpus), shape, False)
                 for name, value in _cosines(load, prober, batches, names, memory, seed).items():
                     samples[f"{name}: cosine with the exact look-ahead"].append(value)
-            for name, error in _projection_errors(prober, batches, draws).items():
-                samples[f"{name}: error of inner products over a dense Gaussian's"].append(error)
+            error = _projection_error(prober, batches, draws)
+            samples["the block hash: error of inner products over a dense Gaussian's"].append(error)
     return [figure(name, values) for name, values in samples.items()]
 
 
@@ -114,25 +114,15 @@ def _cosines(
     return {name: cosine(matrix, exact) for name, matrix in matrices.items()}
 
 
-def _projection_errors(prober: Prober, batches: np.ndarray, draws: int) -> dict[str, float]:
-    """Each projection's RMS error in the unit gradients' inner products, over a Gaussian's."""
+def _projection_error(prober: Prober, batches: np.ndarray, draws: int) -> float:
+    """The sketch's RMS error in the unit gradients' inner products, over a dense Gaussian's."""
     with prober.session(0):
         gradients = [torch.cat(prober.gradient(batch)) for batch in prober.load(batches)]
     full = torch.nn.functional.normalize(torch.stack(gradients).cpu())
-    shards, generator = prober.gradients.shards, torch.Generator().manual_seed(0)
+    shards, exact = prober.gradients.shards, full @ full.T
     pieces = [row.split([len(shard) for shard in shards]) for row in full]
-    # A Gaussian matrix looks the same in any basis, so only the gradients' own span need be drawn.
-    in_span = torch.linalg.qr(full.T).R.T
-    squares: dict[str, float] = defaultdict(float)
-    for draw in range(draws):
-        sketcher = Sketcher(shards, _DIM, draw)
-        chosen = torch.randint(full.shape[1], (_DIM,), generator=generator)
-        projections = {
-            "gaussian": in_span @ torch.randn(len(full), _DIM, generator=generator) / _DIM**0.5,
-            "the block hash": torch.stack([sketcher.sketch(row) for row in pieces]).float(),
-            "k random coordinates": full[:, chosen] * (full.shape[1] / _DIM) ** 0.5,
-        }
-        for name, rows in projections.items():
-            squares[name] += float((rows @ rows.T - full @ full.T).square().mean())
-    gaussian = squares.pop("gaussian")
-    return {name: (total / gaussian) ** 0.5 for name, total in squares.items()}
+    sketchers = (Sketcher(shards, _DIM, seed) for seed in range(draws))
+    sketches = (torch.stack([s.sketch(row) for row in pieces]).float() for s in sketchers)
+    error = np.mean([float((rows @ rows.T - exact).square().mean()) for rows in sketches])
+    # Under a Gaussian projection, the product of unit vectors a and b has variance (1 + (a.b)^2) / k.
+    return float(error / ((1 + exact.square()).mean() / _DIM)) ** 0.5

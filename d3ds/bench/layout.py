@@ -1,4 +1,4 @@
-"""What laying out a step by cost saves: timed on real ranks, and counted for many ranks.
+"""What laying out a step by cost saves against other ways to batch, and how long it takes.
 
 Every rival runs the same samples through the same loop, so only the micro-batches differ.
 """
@@ -43,7 +43,7 @@ def run(options: Options) -> Iterator[Figure]:
         # The first two must train alike. The third keeps transformers' own attention.
         fixed, auto, other = (stack.enter_context(workload(options, config)) for _ in range(3))
         yield from _timed(fixed, auto, other, options.quick)
-        yield from counted(auto.stage.corpus, steps=3 if options.quick else 200)
+        yield _planning_time(auto.stage.corpus, ranks=512, rounds=3 if options.quick else 21)
 
 
 def _write_chats(path: Path) -> str:
@@ -133,25 +133,12 @@ def _packed(load: Workload, samples: list[Sample], splits_attention: bool) -> We
     return batches
 
 
-def counted(corpus: Corpus, steps: int) -> Iterator[Figure]:
-    """Count each layout's cost at a 7B model's width, with no training.
+def _planning_time(corpus: Corpus, ranks: int, rounds: int) -> Figure:
+    layout = Layout("unpadded", _WIDTH_OF_7B)
 
-    A step can cost no less than an even share for each rank, nor than its most expensive sample.
-    """
-    layouts = {"auto": Layout("unpadded", _WIDTH_OF_7B), "fixed": Layout("fixed", _WIDTH_OF_7B)}
-    for ranks in (8, 64):
-        batches = [corpus.lengths(_draw(corpus, ranks * _PER_RANK, n)) for n in range(steps)]
-        costs = (layouts["auto"].costs(*sizes.T) for sizes in batches)
-        least = sum(max(cost.sum(), ranks * cost.max()) for cost in costs)
-        for name, layout in layouts.items():
-            work = (layout.work(s, layout.arrange(s, ranks, _PER_RANK)) for s in batches)
-            title = f"{ranks} ranks, counted: {name}'s padding and waiting over the least"
-            yield figure(title, sum(step.cost_of_slowest for step in work) / least)
+    def lay_out(ids: np.ndarray) -> None:
+        layout.arrange(corpus.lengths(ids), ranks, _PER_RANK)
 
-    def lay_out(ids: np.ndarray, ranks: int) -> None:
-        layouts["auto"].arrange(corpus.lengths(ids), ranks, _PER_RANK)
-
-    for ranks in (512, 64, 8):
-        draws = (_draw(corpus, 4096, seed) for seed in range(min(steps, 21)))
-        milliseconds = [1e3 * seconds_of(partial(lay_out, ids, ranks)) for ids in draws]
-        yield figure(f"milliseconds to lay out 4,096 samples on {ranks} ranks", milliseconds)
+    draws = (_draw(corpus, ranks * _PER_RANK, seed) for seed in range(rounds))
+    title = f"milliseconds to lay out {ranks * _PER_RANK:,} samples on {ranks} ranks"
+    return figure(title, [1e3 * seconds_of(partial(lay_out, ids)) for ids in draws])

@@ -1,8 +1,7 @@
-"""The speed of the sketch kernel on this machine's device, against other ways to project."""
+"""The speed of the sketch kernel on this machine's device, against torch's own operations."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.util import find_spec
 from itertools import product
 
 import torch
@@ -27,27 +26,23 @@ def run(options: Options) -> Iterator[Figure]:
     try:
         yield figure("largest error against the reference", _check(device))
         yield from _against_torch(torch.randn(size, device=device), rounds)
-        if find_spec("dattri") and device.type == "cpu":
-            yield from _against_dattri(torch.randn(size // 1000))
         yield from _bandwidth(torch.ones(11 * size, dtype=torch.bfloat16, device=device))
     finally:
         torch.set_num_threads(threads)
 
 
-def _sketching(
-    values: torch.Tensor, shards: int = _SHARDS, unaligned: int = 0
-) -> Callable[[], torch.Tensor]:
+def _sketching(values: torch.Tensor, unaligned: int = 0) -> Callable[[], torch.Tensor]:
     """Return a call that sketches the values and their squares.
 
     The first `unaligned` shards begin at odd indices, as when a size does not divide by the ranks.
     """
-    parts = values.split(-(-len(values) // (shards * 64)) * 64)
+    parts = values.split(-(-len(values) // (_SHARDS * 64)) * 64)
     starts = [2 * n + 1 if n < unaligned else 0 for n in range(len(parts))]
-    layout = [
+    shards = [
         ParamShard(str(n), torch.nn.Parameter(), start, start + len(part))
         for n, (start, part) in enumerate(zip(starts, parts, strict=True))
     ]
-    work = partial(Sketcher(layout, _DIM, seed=0).sketch_with_square, parts)
+    work = partial(Sketcher(shards, _DIM, seed=0).sketch_with_square, parts)
     if not torch.equal(work(), work()):
         raise D3dsError("two sketches of the same values differ, so resuming would not be exact")
     return work
@@ -90,18 +85,6 @@ def _index_add(values: torch.Tensor) -> torch.Tensor:
         buckets = ((hashes >> 32) & 0x7FFFFFFF) * _DIM >> 31
         sketch.index_add_(0, buckets, torch.where(hashes < 0, -part, part).float())
     return sketch
-
-
-def _against_dattri(values: torch.Tensor) -> Iterator[Figure]:
-    """Each of dattri's projectors gets 8 vectors at once, over which its set-up is spread."""
-    from dattri.func.projection import BasicProjector, ProjectionType
-
-    batch, ours = values.expand(8, -1).contiguous(), _sketching(values, shards=1)
-    for kind in ("normal", "rademacher"):  # its random_mask has a far larger error
-        projector = BasicProjector(len(values), _DIM, 0, ProjectionType(kind), values.device)
-        seconds = in_turns({"ours": ours, kind: partial(projector.project, batch, 0)}, 3)
-        title = f"speed over dattri's {kind} projector, on {len(values):,} elements"
-        yield figure(title, seconds[kind] / 8 / seconds["ours"])
 
 
 def _bandwidth(values: torch.Tensor) -> Iterator[Figure]:

@@ -1,4 +1,4 @@
-"""The solvers' speed and cost, RSR against plain Python, and `search` against known optima."""
+"""The solvers' speed and cost on random matrices, and `search` against known optima."""
 
 import csv
 from collections.abc import Iterator
@@ -7,24 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from d3ds.bench.figures import Figure, Options, figure, in_turns, seconds_of
+from d3ds.bench.figures import Figure, Options, figure, seconds_of
 from d3ds.data.readers.matrix import read_matrix
 from d3ds.files import read_text
-from d3ds.policies.solvers import SOLVERS, cost, solve, swaps_for
-from d3ds_kernels.hashing import below, key_of, splitmix
+from d3ds.policies.solvers import SOLVERS, cost, solve
 
 
 def run(options: Options) -> Iterator[Figure]:
     small, large = (_tournament(size) for size in ((8, 20) if options.quick else (60, 1000)))
     for name in SOLVERS:
         solve(small, name)
-    key, swaps = np.uint64(key_of("rsr", 0)), swaps_for(len(small))
-    positions = [int(below(np.uint64(splitmix(key, n)), len(small))) for n in range(2 * swaps)]
-    in_python = partial(_plain_rsr, small.tolist(), positions)
-    assert in_python() == solve(small, "rsr").tolist(), "these should be the same swaps"
-    seconds = in_turns({"rsr": partial(solve, small, "rsr"), "python": in_python}, 9)
-    share = seconds["rsr"] / seconds["python"]
-    yield figure(f"rsr at L = {len(small)}: time over plain Python's", share)
     for matrix in (small, large):
         start = cost(matrix, solve(matrix, "row_sum"))
         for name in ("rsr", "greedy_insertion", "search"):
@@ -40,20 +32,6 @@ def run(options: Options) -> Iterator[Figure]:
 def _tournament(size: int) -> np.ndarray:
     values = np.random.default_rng(0).normal(size=(size, size))
     return values - values.T
-
-
-def _plain_rsr(advantage: list[list[float]], positions: list[int]) -> list[int]:
-    """RSR's swaps in plain Python. The positions are drawn beforehand, which is in its favour."""
-    order = sorted(range(len(advantage)), key=lambda item: -sum(advantage[item]))
-    for one, other in zip(positions[::2], positions[1::2], strict=True):
-        left, right = min(one, other), max(one, other)
-        early, late = order[left], order[right]
-        change = advantage[early][late]
-        for between in order[left + 1 : right]:
-            change += advantage[early][between] - advantage[late][between]
-        if change < 0:
-            order[left], order[right] = late, early
-    return order
 
 
 def _lolib(folder: Path) -> Iterator[Figure]:

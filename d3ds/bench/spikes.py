@@ -4,22 +4,27 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from glob import escape
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from d3ds.bench.figures import Figure, Options, figure, in_turns
-from d3ds.bench.report import write_config, write_store
+from d3ds.bench.figures import Figure, Options, figure, seconds_of
 from d3ds.config.data import DataConfig
 from d3ds.data.demo_text import write_demo_text
 from d3ds.data.samples.corpus import Corpus, open_parts
 from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.incident.samples import record_sources
 from d3ds.run.timeline import TIMELINE, append_event
+from d3ds.store.log import Commit, line_of
 from d3ds.store.losses import SAMPLE, STEP, pack_slices, step_checksum
 from d3ds.store.reader import LOG, STORE_NAME
+from d3ds.store.writer import StoreWriter
+from d3ds.window import Arrays
 
 _WINDOW, _BATCH, _SEQ_LEN = 50, 32, 128
 _DISTINCT_WINDOWS = 8
@@ -27,34 +32,23 @@ _BLOCK = 10_000  # steps
 _SPIKE_EVERY = 500
 
 
-def run(options: Options) -> list[Figure]:
+def spikes(
+    options: Options, names: Sequence[str] = ("show", "spikes", "report")
+) -> Iterator[Figure]:
+    """Run each command as a user does, so that its time includes Python's start."""
     steps = 1000 if options.quick else 1_000_000
     with tempfile.TemporaryDirectory(dir=".") as scratch:
-        folder = Path(scratch).resolve()
-        worst = write_spiky_run(folder, steps)
-        commands: dict[str, list[object]] = {
-            "show": ["show", folder, "--step", steps * 2 // 3],
-            "spikes": ["spikes", folder],
-            "report": ["report", folder],
-        }
-        works = {
-            name: partial(_run, folder / name, arguments) for name, arguments in commands.items()
-        }
-        seconds = in_turns(works, 1 if options.quick else 3)
-        first = json.loads((folder / "spikes").read_text().partition("\n")[0])
-    name = f"{steps:,} steps of {_BATCH} samples, {steps // _SPIKE_EVERY:,} spikes"
-    return [
-        figure(f"{name}: seconds for show", seconds["show"]),
-        figure("seconds for spikes", seconds["spikes"]),
-        figure("seconds for report", seconds["report"]),
-        figure("the worst spike's document comes first", worst in first["steps"]),
-    ]
+        write_spiky_run(folder := Path(scratch).resolve(), steps)
+        for name in names:
+            command = [sys.executable, "-m", "d3ds", name, str(folder)]
+            command += [f"--step={steps * 2 // 3}"] if name == "show" else []
+            work = partial(subprocess.run, command, capture_output=True, check=True)
+            seconds = [seconds_of(work) for _ in range(1 if options.quick else 3)]
+            yield figure(f"{steps:,} steps of {_BATCH} samples: seconds for {name}", seconds)
 
 
-def _run(output: Path, arguments: list[object]) -> None:
-    """Run a command as a user does, so that its time includes Python's start."""
-    command = [sys.executable, "-m", "d3ds", *map(str, arguments)]
-    output.write_bytes(subprocess.run(command, capture_output=True, check=True).stdout)
+def report(options: Options) -> Iterator[Figure]:
+    return spikes(options, ["report"])
 
 
 def write_spiky_run(folder: Path, steps: int) -> int:
@@ -104,3 +98,32 @@ def _append_losses(folder: Path, numbers: np.ndarray, worst: int, sources: list[
             counts = f'"step": {step}, "tokens": {step * _BATCH * (_SEQ_LEN - 1)}'
             figures = f'"loss": {loss}, "lr": 3e-4, "grad_norm": {norm}, "train": {by_source}'
             file.write(f"{{{counts}, {figures}}}\n")
+
+
+def write_config(folder: Path, data: dict[str, Any], steps: int) -> None:
+    """Make `folder` pass for a run of `d3ds train`."""
+    config = {"model": {"architecture": "llama"}, "data": data, "output": str(folder)}
+    (folder / "config.yaml").write_text(json.dumps(config | {"train": {"steps": steps}}))
+    (folder / "run.json").write_text("{}")
+
+
+def write_store(root: Path, windows: int, distinct: list[Arrays]) -> None:
+    """Write a store that repeats the `distinct` windows in turn, by links to their chunks."""
+    length, batch_size = distinct[0]["samples"].shape
+    writer = StoreWriter(root, {"window": length, "sketch_dim": 1, "batch_size": batch_size}, None)
+    writer.reserve(windows)
+    seconds = {"probe": 50.0, "sketch": 5.0, "solve": 0.5}
+    for window, arrays in enumerate(distinct):
+        writer.append(
+            Commit(window, window * length, length, "", {}, [], None, seconds), arrays, {}
+        )
+    writer.record_trained(windows * length)
+    writer.close()
+    firsts = list(map(writer.commit, range(len(distinct))))
+    with writer.log.path.open("ab") as log:
+        for window in range(len(firsts), windows):
+            same = firsts[window % len(firsts)]
+            log.write(line_of(replace(same, window=window, first_step=window * length)))
+            for name, value in distinct[same.window].items():
+                suffix = ".0" * value.ndim
+                (root / name / f"c.{window}{suffix}").symlink_to(f"c.{same.window}{suffix}")

@@ -12,6 +12,7 @@ from d3ds.train.launcher import choose_ranks
 # Every other benchmark is the function `run` in the module of its name.
 _SHARED_MODULES = {
     **dict.fromkeys(("step", "select", "record"), "steps"),
+    **dict.fromkeys(("spikes", "report"), "spikes"),
     **dict.fromkeys(("memory", "sizing"), "memory"),
     **dict.fromkeys(("fidelity", "estimates"), "estimators"),
 }

@@ -13,11 +13,10 @@ from scipy.stats import spearmanr
 
 import d3ds
 from d3ds.backends.ranks import on_rank_zero
-from d3ds.bench.figures import Figure, Options, figure, in_turns, seconds_of
+from d3ds.bench.figures import Figure, Options, figure, in_turns
 from d3ds.bench.workload import PRETRAINED, Workload, demo_target, llama, workload
 from d3ds.measure.gradients import target_batch
 from d3ds.measure.prober import Prober
-from d3ds.watch.keeping import STEPS_PER_DIRECTION, target_samples
 from d3ds.watch.projection import Projection
 
 _SCORED = 48
@@ -54,14 +53,9 @@ def run(options: Options) -> Iterator[Figure]:
         if load.engine.device.type == "cpu":  # other load on the machine disturbs this far less
             ratios = np.divide(cpu_seconds[watched][1:], cpu_seconds[plain][1:])
             yield figure("the same in the processor time of the main thread", ratios)
-        if (target := load.job.target(load.stage.name)) is None:
-            return
-        prober.target = prober._loader.of(target)
-        samples = target_samples(load.stage.config.train.batch_size)
-        probe = seconds_of(partial(watched._watching.watcher.target_direction, samples, 0))
-        shares = probe / STEPS_PER_DIRECTION / seconds["plain"]
-        yield figure("added to that with a target set, which it probes", shares)
-        yield from _fidelity(prober, projection, Path(store))
+        if (target := load.job.target(load.stage.name)) is not None:
+            prober.target = prober._loader.of(target)
+            yield from _fidelity(prober, projection, Path(store))
 
 
 def _step(load: Workload, scheduler: d3ds.Scheduler, steps: Any, cpu_seconds: list[float]) -> None:

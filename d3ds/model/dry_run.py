@@ -3,6 +3,8 @@
 The dry run takes a forward and a backward pass through the cheap copy that `meta_model` builds.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -129,11 +131,11 @@ def dry_run(
 def _why_not_causal(network: Any, collate: Collate, ids: np.ndarray) -> str | None:
     """Say why the model is no causal language model, or return None if it is one."""
     batch, half = collate([Sample(ids, ids)]), len(ids) // 2
-    with _EmbeddingGradients(network) as embedded:
+    with _embedding_outputs(network) as embedded:
         output = run_model(network, batch)
         early = output.logits[:, :half]
         (early * torch.randn_like(early)).sum().backward()
-    if embedded.reached(len(ids))[half:].any():
+    if _reached(embedded, len(ids))[half:].any():
         advice = "; set model.settings.is_decoder" if hasattr(network.config, "is_decoder") else ""
         return f"a token's prediction depends on later tokens{advice}"
     wanted = losses_from_logits(output.logits, batch["labels"])[0].mean()
@@ -155,13 +157,13 @@ def _keeps_conversations_apart(network: Any, collate: Collate, ids: np.ndarray) 
         transformers.AttentionInterface.register(_FAKE_FLASH, _varlen_attention)
         network.config._attn_implementation = _FAKE_FLASH
     network.eval()  # no dropout
-    with _EmbeddingGradients(network) as embedded:
+    with _embedding_outputs(network) as embedded:
         try:
             logits = run_model(network, collate([Sample(ids, ids, positions)])).logits[:, start:end]
         except Exception:  # it ran without packing, so it does not take these arguments
             return False
         (logits * torch.randn_like(logits)).sum().backward()
-    reached = embedded.reached(len(ids))
+    reached = _reached(embedded, len(ids))
     if reached[:start].any() or reached[end:].any() or not reached[start:end].any():
         return False
     alone = run_model(network, collate([Sample(ids[start:end], ids[start:end])])).logits
@@ -179,31 +181,28 @@ def _varlen_attention(
     return transformers.AttentionInterface()["sdpa"](module, query, key, value, allowed, **keywords)
 
 
-class _EmbeddingGradients:
-    """A context in which the outputs of a model's embeddings collect gradients."""
+@contextmanager
+def _embedding_outputs(network: Any) -> Iterator[list[torch.Tensor]]:
+    """Collect the outputs of the model's embeddings, as leaves that take gradients."""
+    outputs: list[torch.Tensor] = []
 
-    def __init__(self, network: Any) -> None:
-        self._embeddings = [m for m in network.modules() if isinstance(m, torch.nn.Embedding)]
-        self._outputs: list[torch.Tensor] = []
-
-    def __enter__(self) -> "_EmbeddingGradients":
-        self._hooks = [module.register_forward_hook(self._watch) for module in self._embeddings]
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-    def _watch(self, module: Any, inputs: Any, output: Any) -> Any:
+    def collect(module: Any, inputs: Any, output: Any) -> Any:
         if not isinstance(output, torch.Tensor):
             return output
-        self._outputs.append(output.detach().requires_grad_())
-        return self._outputs[-1].clone()  # a model may change it in place
+        outputs.append(output.detach().requires_grad_())
+        return outputs[-1].clone()  # a model may change it in place
 
-    def reached(self, length: int) -> torch.Tensor:
-        """Return, for each token of a one-row batch, whether any gradient reached it."""
-        reached = torch.zeros(length, dtype=torch.bool)
-        for output in self._outputs:
-            if output.grad is not None and output.shape[:2] == (1, length):
-                reached |= output.grad[0].flatten(1).ne(0).any(dim=1)
-        return reached
+    with ExitStack() as hooks:
+        for module in network.modules():
+            if isinstance(module, torch.nn.Embedding):
+                hooks.enter_context(module.register_forward_hook(collect))
+        yield outputs
+
+
+def _reached(outputs: list[torch.Tensor], length: int) -> torch.Tensor:
+    """Return, for each token of a one-row batch, whether any gradient reached it."""
+    reached = torch.zeros(length, dtype=torch.bool)
+    for output in outputs:
+        if output.grad is not None and output.shape[:2] == (1, length):
+            reached |= output.grad[0].flatten(1).ne(0).any(dim=1)
+    return reached

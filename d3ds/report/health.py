@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,18 +14,7 @@ from d3ds.store.arrays import METADATA
 from d3ds.store.reader import find_root
 
 MOST_SPIKES = 50
-_MOST_DOCUMENTS = 5  # for each spike
 _MOST_STEPS = 300
-_MOST_SOURCES = 100
-
-
-@dataclass(frozen=True)
-class ShownSpike:
-    step: int
-    words: str
-    documents: list[dict[str, Any]]
-    """The documents behind it, as `d3ds spikes` prints them."""
-    more_documents: int
 
 
 @dataclass
@@ -34,13 +22,14 @@ class Health:
     """A run's spikes and use of sources. `problems` explains any part that could not be read."""
 
     steps: int = 0
-    spikes: list[ShownSpike] | None = None
+    spikes: list[Spike] | None = None
     """The highest spikes, in order of step, or None if the search failed."""
     more_spikes: int = 0
     notes: list[str] = field(default_factory=list)
     sources: list[SourceUse] = field(default_factory=list)
-    more_sources: int = 0
+    """The sources, most used first."""
     steps_read: int = 0
+    """The steps from which `sources` were counted."""
     series: np.ndarray = field(default_factory=lambda: np.empty((2, 0)))
     """Each step's loss and gradient norm from the store. A user's loop leaves no other."""
     problems: list[str] = field(default_factory=list)
@@ -64,11 +53,14 @@ def read_health(path: Path) -> Health:
     health.steps = sum(stage.steps for stage in stages)
     series = (stage.losses.series(stage.steps) for stage in stages)
     health.series = np.concatenate([health.series, *series], axis=1)
-    for part, add in [("spikes", _add_spikes), ("use of its sources", _add_sources)]:
-        try:
-            add(health, stages)
-        except D3dsError as error:
-            health.problems.append(f"The run's {part} cannot be shown: {error}")
+    try:
+        _add_spikes(health, stages)
+    except D3dsError as error:
+        health.problems.append(f"The run's spikes cannot be shown: {error}")
+    try:
+        health.sources, health.steps_read = read_usage(stages)
+    except D3dsError as error:
+        health.problems.append(f"The run's use of its sources cannot be shown: {error}")
     return health
 
 
@@ -82,18 +74,5 @@ def _add_spikes(health: Health, stages: list[StageHistory]) -> None:
             "The run's tokens are not in this machine's cache, so samples go by their index in "
             "their source. d3ds spikes reads the files again, and gives lines and text."
         )
-    health.spikes = list(map(_shown, found.highest(MOST_SPIKES)))
+    health.spikes = list(found.highest(MOST_SPIKES))
     health.more_spikes, health.notes = len(found.spikes) - len(health.spikes), found.notes
-
-
-def _shown(spike: Spike) -> ShownSpike:
-    documents = [document.as_json() for document in spike.documents[:_MOST_DOCUMENTS]]
-    return ShownSpike(
-        spike.step, spike.describe(), documents, len(spike.documents) - len(documents)
-    )
-
-
-def _add_sources(health: Health, stages: list[StageHistory]) -> None:
-    usage = read_usage(stages)
-    health.sources, health.steps_read = usage.sources[:_MOST_SOURCES], usage.steps_read
-    health.more_sources = len(usage.sources) - len(health.sources)

@@ -116,7 +116,7 @@ class RunView:
 
     @cached_property
     def _spikes(self) -> list[Mark]:
-        return [Mark(spike.step, "spike", spike.words) for spike in self.health.spikes or ()]
+        return [Mark(spike.step, "spike", spike.describe()) for spike in self.health.spikes or ()]
 
     def rate_chart(self) -> Markup | None:
         return self._chart("Learning rate", self.losses.rate, self._marks, _in_powers_of_ten)

@@ -21,15 +21,11 @@ class SourceUse:
     epochs: float
 
 
-@dataclass(frozen=True)
-class Usage:
-    sources: list[SourceUse]
-    """The sources, most used first."""
-    steps_read: int
-    """The steps counted. In a long run they are evenly spaced, and the counts are scaled up."""
+def read_usage(stages: list[StageHistory]) -> tuple[list[SourceUse], int]:
+    """Return the sources, most used first, and the number of steps that were read.
 
-
-def read_usage(stages: list[StageHistory]) -> Usage:
+    In a long run those steps are evenly spaced, and the counts are scaled up.
+    """
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
     steps, steps_read = sum(stage.steps for stage in stages), 0
     for stage in (stage for stage in stages if stage.steps and stage.sources):
@@ -51,7 +47,7 @@ def read_usage(stages: list[StageHistory]) -> Usage:
             totals[name] += samples, tokens, samples / max(size, 1)
         steps_read += read
     sources = [SourceUse(name, *figures.tolist()) for name, figures in totals.items()]
-    return Usage(sorted(sources, key=lambda source: -source.samples), steps_read)
+    return sorted(sources, key=lambda source: -source.samples), steps_read
 
 
 def _count(stage: StageHistory, start: int, stop: int, skipped: set[int]) -> np.ndarray:

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from d3ds.bench import estimators, layout
+from d3ds.bench import estimators
 from d3ds.bench.figures import Options
+from d3ds.bench.spikes import write_spiky_run
 from d3ds.bench.suite import run_here
 from d3ds.config.loading import load_config
 from d3ds.job.job import Job
+from d3ds.loading.layout import Layout
 from tests.support.runs import cli, write_config
 
 QUICK = Options(quick=True)
@@ -35,6 +37,7 @@ def in_tokens(name, options):
         return by_name(run_here(name, options))
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_figures_that_it_writes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shown = cli("bench", "solvers", "balance", "store", "report", "--quick", "--json", "out.json")
@@ -130,19 +133,28 @@ def test_the_grid_of_estimates(ranks):
     assert found["adam: worst cell"] == min(cells)
 
 
-@pytest.mark.slow
-def test_the_synthetic_run_is_a_valid_one(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert by_name(run_here("spikes", QUICK))["the worst spike's document comes first"] == [1]
+def test_the_synthetic_run_has_the_spikes_that_were_planted(tmp_path):
+    worst = write_spiky_run(tmp_path, 2000)
+    found = [json.loads(line)["steps"] for line in cli("spikes", tmp_path).splitlines()]
+    assert worst in found[0]
+    assert {step for steps in found for step in steps} >= {250, 750, 1250, 1750}
 
 
 def test_the_layout_is_near_the_least_on_real_conversations(tmp_path, shared_data):
     data = {"train": f"{shared_data}/sft/*", "valid": [], "seq_len": 2048}
     [stage] = Job(load_config(write_config(tmp_path, data=data)), ranks=1).listed
-    found = by_name(layout.counted(stage.corpus, steps=50))
-    for size in (8, 64):
-        title = f"{size} ranks, counted: {{}}'s padding and waiting over the least"
-        assert 1 <= found[title.format("auto")][0] <= 1.05 < found[title.format("fixed")][0]
+    layouts, generator = (
+        [Layout(mode, 4096) for mode in ("unpadded", "fixed")],
+        np.random.default_rng(0),
+    )
+    for ranks in (8, 64):
+        least, spent = 0, np.zeros(2)
+        for _ in range(50):
+            sizes = stage.corpus.lengths(generator.choice(len(stage.corpus), 8 * ranks, False))
+            costs = layouts[0].costs(*sizes.T)
+            least += max(costs.sum(), ranks * costs.max())  # an even share, or the dearest sample
+            spent += [it.work(sizes, it.arrange(sizes, ranks, 8)).cost_of_slowest for it in layouts]
+        assert 1 <= spent[0] / least <= 1.05 < spent[1] / least
 
 
 @pytest.mark.slow
@@ -155,4 +167,6 @@ def test_the_estimators_and_the_sketch_are_as_faithful_as_documented(ranks, shar
     )
     assert secant > hutchinson >= 0.65
     assert secant >= 0.85
-    assert found["the block hash: error of inner products over a dense Gaussian's"][0] < 1.1
+    assert found["the block hash: error of inner products over a dense Gaussian's"][
+        0
+    ] == pytest.approx(1, abs=0.1)

@@ -10,11 +10,11 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from d3ds.bench.report import write_long_run
 from d3ds.cli import d3ds, main
 from d3ds.console import log, show_logs, table
 from d3ds.errors import D3dsError
 from d3ds.safe_text import printable
+from tests.support.long_run import write_long_run
 from tests.support.runs import cli, train_on_rank, write_config, write_records, write_text
 
 HOSTILE = "a\x1b]0;title\x07\r\x9b2J\u202eb"
@@ -73,7 +73,7 @@ def test_a_program_shows_none_in_the_logs_or_warnings_of_other_libraries(monkeyp
 
 
 def test_the_report_holds_none_in_any_name(tmp_path, monkeypatch):
-    monkeypatch.setattr("d3ds.bench.report._SOURCES", [f"{HOSTILE}{n}" for n in range(8)])
+    monkeypatch.setattr("tests.support.long_run._SOURCES", [f"{HOSTILE}{n}" for n in range(8)])
     (run := tmp_path / HOSTILE).mkdir()
     write_long_run(run, windows=2)
     cli("report", run)

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import zarr
 
-from d3ds.bench.report import write_long_run
 from d3ds.errors import D3dsError
 from d3ds.report.page import write_report
 from d3ds.store.log import Commit
 from d3ds.store.writer import StoreWriter
+from tests.support.long_run import write_long_run
 from tests.support.runs import (
     cli,
     metrics_of,
