@@ -125,4 +125,4 @@ def _projection_error(prober: Prober, batches: np.ndarray, draws: int) -> float:
     sketches = (torch.stack([s.sketch(row) for row in pieces]).float() for s in sketchers)
     error = np.mean([float((rows @ rows.T - exact).square().mean()) for rows in sketches])
     # With a Gaussian matrix, the product of unit vectors a and b has variance (1 + (a.b)^2) / k.
-    return float(error / ((1 + exact.square()).mean() / _DIM)) ** 0.5
+    return float(error * _DIM / (1 + exact.square()).mean().item()) ** 0.5
