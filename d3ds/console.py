@@ -1,6 +1,5 @@
 """Messages for people. They go to standard error, which leaves standard output to data."""
 
-import io
 import logging
 import os
 import sys
@@ -114,14 +113,7 @@ def counted(number: int, noun: str) -> str:
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Format a plain-text table. The first column is left-aligned, and the others right-aligned."""
-    from rich.console import Console
-    from rich.table import Table
-
-    grid = Table(one_line(titles[0]), box=None, pad_edge=False)
-    for title in titles[1:]:
-        grid.add_column(one_line(title), justify="right")
-    for row in rows:
-        grid.add_row(*map(one_line, row))
-    text = io.StringIO()
-    Console(file=text, width=250, markup=False, emoji=False, color_system=None).print(grid)
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+    cells = [list(map(one_line, row)) for row in (titles, *rows)]
+    first, *others = (max(map(len, column)) for column in zip(*cells, strict=True))
+    lines = ("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in cells)
+    return "\n".join(line.rstrip() for line in lines)

@@ -74,6 +74,15 @@ def copy_once(path: Path, copy: Path) -> None:
             shutil.copyfile(path, partial)
 
 
+def link_once(path: Path, copy: Path) -> None:
+    """Like `copy_once` for a file that is never written to again: a hard link, where it can be."""
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        copy.hardlink_to(path)
+    except OSError:
+        copy_once(path, copy)
+
+
 def move(path: Path, to: Path) -> None:
     """Rename a file or a folder, if there is one, into a folder that may be new."""
     if path.exists():

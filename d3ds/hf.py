@@ -43,13 +43,17 @@ class ScheduleMixin:
 
     Args:
         schedule: Any key of the config's `schedule:` section, and `attach`'s `store`, `seed`,
-            `mix`, `order`, `layout`, `lengths`, `tokens_fn`, `sample_loss_fn`, `target` and
-            `data_group`. The store is by default in `output_dir`. `train_dataset` may be a dict of
+            `mix`, `order`, `exclude`, `batch_ramp`, `layout`, `lengths`, `tokens_fn`,
+            `sample_loss_fn`, `target` and `data_group`. With `amend`, a resume takes changed data
+            settings. The store is by default in `output_dir`. `train_dataset` may be a dict of
             datasets by name.
     """
 
     def __init__(self, *args: Any, schedule: Mapping[str, Any] | None = None, **kwargs: Any):
         given = dict(schedule or {})
+        amend = given.pop("amend", False)
+        if not isinstance(amend, bool):
+            raise D3dsError(f"schedule: amend should be True or False, not {amend!r}")
         keywords = {key: given.pop(key) for key in TRAINER_KEYWORDS if key in given}
         if keywords.get("store") is not None:
             local_path(keywords["store"], "schedule: store")
@@ -59,7 +63,7 @@ class ScheduleMixin:
         settings = Schedule(
             ScheduleConfig.parse(given, "schedule: ", misplaced_key_hint), "schedule: "
         )
-        self._d3ds = _Feed(settings.oversample, given | keywords)
+        self._d3ds = _Feed(settings.oversample, given | keywords, amend)
         is_positional = len(args) > _TRAIN_DATASET
         dataset: Any = args[_TRAIN_DATASET] if is_positional else kwargs.get("train_dataset")
         self._d3ds_sources = dict(dataset) if has_sources(dataset) else {}
@@ -135,8 +139,8 @@ class ScheduledTrainer(ScheduleMixin, Trainer):
 class _Feed:
     """What Trainer takes for its data loader. Each of its epochs reads on from one scheduler."""
 
-    def __init__(self, oversample: int, keywords: dict[str, Any]) -> None:
-        self._oversample, self._keywords = oversample, keywords
+    def __init__(self, oversample: int, keywords: dict[str, Any], amend: bool) -> None:
+        self._oversample, self._keywords, self._amend = oversample, keywords, amend
         self.saved: dict[str, Any] | None = None
         self.scheduler: Scheduler | None = None
         self._batches: Generator[Any, None, None] | None = None
@@ -148,12 +152,16 @@ class _Feed:
         if type(self.dataset).__name__ == "IterableDatasetShard":
             self.dataset = self.dataset.dataset
         self._order: Any = self._keywords.get("order")
-        if isinstance(self._order, Mapping):
-            # Of the dataset that still has all its columns.
-            ordering = Ordering(trainer.train_dataset, None, self._order, None, "schedule: ")
-            self._order, self._size = ordering.resolved(), ordering.size
-        else:
-            self._size = lambda: len(self.dataset)
+        self._size: int | None = None
+        if is_map_style(self.dataset) and not hasattr(self._order, "batches"):
+            # Scores come from the dataset that still has all its columns.
+            dataset = trainer.train_dataset if self._order else self.dataset
+            exclude = self._keywords.get("exclude")
+            ordering = Ordering(dataset, None, self._order, exclude, None, "schedule: ")
+            self._size = sum(source.drawable for source in ordering.sources())
+            self._order = self._order and ordering.resolved()
+        if self._keywords.get("batch_ramp") and trainer.args.max_steps <= 0:
+            raise D3dsError("schedule: batch_ramp makes epochs differ in steps; give max_steps")
         return self
 
     def close(self) -> None:
@@ -162,10 +170,10 @@ class _Feed:
         self._batches = self.scheduler = None
 
     def __len__(self) -> int:
-        """Micro-batches in an epoch, of whole steps. Without a length, `max_steps` is needed."""
+        """Count the micro-batches in an epoch of whole steps. A stream needs `max_steps`."""
         args = self._trainer.args
         per_step = self._trainer.get_total_train_batch_size(args) * self._oversample
-        steps, rest = divmod(self._size(), per_step)
+        steps, rest = divmod(self._size or len(self.dataset), per_step)
         steps += bool(rest) and is_map_style(self.dataset) and not args.dataloader_drop_last
         return int(max(steps, 1) * args.gradient_accumulation_steps)
 
@@ -174,7 +182,8 @@ class _Feed:
             self.scheduler = self._attach()
             _ = self.scheduler.loss_weights  # not needed: Trainer counts the step's targets itself
             if self.saved is not None:
-                self.scheduler.load_state_dict(self.saved)
+                self.scheduler.load_state_dict(self.saved, self._amend)
+            self.scheduler._check_sizes(keeps_passes=True)  # Trainer counts micro-batches itself
             self._batches = self.scheduler.__iter__()
         # Not the generator itself, which whoever drops this iterator might close.
         return iter(self._batches.__next__, None)
@@ -221,7 +230,7 @@ class _Feed:
 
 
 def _lengths_of(dataset: Any) -> Any:
-    """Of a Hugging Face dataset: from Arrow's offsets, without reading a token."""
+    """Read a Hugging Face dataset's lengths from Arrow's offsets, without reading a token."""
     if isinstance(dataset, Sources):
         return dict(zip(dataset.names, map(_lengths_of, dataset.datasets), strict=True))
     is_arrow = hasattr(dataset, "with_format") and is_map_style(dataset)

@@ -23,6 +23,8 @@ _PRUNABLE_IN_STORE_1 = (
 )
 _SQUARE_IN_STORE_1 = ("advantage", "loss_change")
 _SCANNED_TOKENS = 2**24
+_DIGEST_LENGTH = 32
+_FIRST_SEQ_LEN = 128  # the default, which `run.json` 2 left out
 
 
 def run_config(values: dict[str, Any]) -> dict[str, Any]:
@@ -47,7 +49,38 @@ def run_record(record: dict[str, Any]) -> dict[str, Any]:
         return record
     if record["format_version"] == 1 or record.pop("rules", None) == 1:
         record["sampled_fingerprints"] = True
+    for version in [record, *(amendment["before"] for amendment in record.get("amendments", []))]:
+        if "terms" in version:
+            version["settings"] = version.pop("terms")
+        whole = (
+            version["identity"].get("run", {}) if isinstance(version.get("identity"), dict) else {}
+        )
+        if "model" in whole:  # its fingerprint had that of `model.checkpoint` appended
+            model, start = whole["model"][:_DIGEST_LENGTH], whole["model"][_DIGEST_LENGTH:]
+            whole |= {"model": model, "model.checkpoint": start or None}
+    for settings in (each for history in record.get("settings", {}).values() for each in history):
+        ends, sizes = zip(
+            *settings.pop("ramp", []), (None, settings.pop("batch_size")), strict=True
+        )
+        settings["batch_sizes"] = list(zip([0, *ends], sizes, strict=False))
+        settings["data"] = [{"seq_len": _FIRST_SEQ_LEN} | data for data in settings["data"]]
+        data = settings["data"][0]
+        for source in settings["sources"]:  # text that was cut to length has whole samples
+            is_text = source.get("tokens") == source["samples"] * data["seq_len"]
+            source |= {
+                "seq_len": data["seq_len"],
+                "packed": data.get("packing", False) and not is_text,
+            }
     return dict(_without_secrets(record))
+
+
+def planner_state(position: dict[str, Any], order_state: dict[str, Any]) -> dict[str, Any]:
+    """The `position` of a scheduler's state before version 3, with cursors that were rebuilt."""
+    window = dict(position["window"])
+    window["cache_key"], window["left_out"] = window.pop("basis"), None
+    steering = ("mix_weights", "mix_log_weights", "mix_due", "mix_drawn", "mix_since")
+    window["memory"] = {k: value for k, value in window["memory"].items() if k not in steering}
+    return position | {"window": window, "order": order_state}
 
 
 def _without_secrets(value: Any) -> Any:
@@ -61,12 +94,12 @@ def _without_secrets(value: Any) -> Any:
 
 def sampled_fingerprint(part: Any) -> str:
     """What the first release called a source of `d3ds train`, if that reads Megatron files."""
-    is_megatron = [not s.file.manifest and not s.shard.is_flat for s in part.segments]
+    is_megatron = [not s.file.manifest and not s.shard.is_flat for s in part.extents]
     if not any(is_megatron):
         return str(part.fingerprint)
     digests = [
-        segment.file.seal(_SAMPLED_BLOCKS) if sampled else segment.domain.digest
-        for segment, sampled in zip(part.segments, is_megatron, strict=True)
+        segment.file.checksum(_SAMPLED_BLOCKS) if sampled else segment.domain.digest
+        for segment, sampled in zip(part.extents, is_megatron, strict=True)
     ]
     return str(part.fingerprint_of(digests))
 
@@ -81,9 +114,11 @@ def first_token_digests(cache: Path) -> set[str]:
 
 
 def sources_record(record: dict[str, Any]) -> dict[str, Any]:
-    """A store's `log/sources.json`. Version 1 has sampled checksums, and the readers' `rules`."""
+    """A store's `log/sources.json`. Version 1 has one `seq_len`, sampled checksums and `rules`."""
     if record["format_version"] > 1:
         return record
+    for source in record["sources"]:
+        source["seq_len"] = record["seq_len"]
     for segment in (own for source in record["sources"] for own in source["segments"]):
         segment["options"].pop("rules", None)
         segment["seal_blocks"] = _SAMPLED_BLOCKS

@@ -21,11 +21,18 @@ from d3ds.data.samples.targets import read_targets
 from d3ds.job.job import Job
 from d3ds.measure.sketcher import Sketcher
 from d3ds.model.build import build_model
+from d3ds.order.shuffle import shuffled_batches
 from d3ds.policies import balance
 from d3ds.window import Window
 
 WARM_STEPS, DIM = 30, 3500
 SETTINGS = balance.Balance()
+
+
+def drawn(stage, steps):
+    """Return the first batches of a plain shuffle of the stage's samples."""
+    train = stage.config.train
+    return shuffled_batches(len(stage.corpus), train.batch_size, steps, train.seed)
 
 
 def measure(job: Job, window: np.ndarray) -> np.ndarray:
@@ -40,7 +47,7 @@ def measure(job: Job, window: np.ndarray) -> np.ndarray:
         adam.zero_grad()
         torch.nn.functional.cross_entropy(logits, batch["labels"][:, 1:].ravel()).backward()
 
-    for ids in stage.order.batches(stage.steps, stage.steps + WARM_STEPS):
+    for ids in drawn(stage, stage.steps + WARM_STEPS)[stage.steps :]:
         backward(ids)
         adam.step()
     moments = [adam.state[p]["exp_avg_sq"].ravel() for p in named.values()]
@@ -64,7 +71,7 @@ def noise(centred: np.ndarray, batches: np.ndarray) -> float:
 
 def main(job: Job) -> None:
     stage = job.listed[0]
-    window = stage.order.batches(0, stage.steps)
+    window = drawn(stage, stage.steps)
     read = partial(read_targets, stage.corpus)
     to_plan, to_judge = measure(job, window)
     to_judge -= to_judge.mean(axis=0)

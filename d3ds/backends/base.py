@@ -10,7 +10,7 @@ import torch
 
 from d3ds.backends.optimizers import Optimizers
 from d3ds.backends.ranks import world_size
-from d3ds.backends.shards import Group, ParamShard, local, place_in
+from d3ds.backends.shards import Group, ParamShard, local, rank_and_size
 from d3ds.errors import D3dsError
 from d3ds.window import Measurement
 
@@ -51,7 +51,7 @@ class Backend(ABC):
 
     @property
     def data_ranks(self) -> int:
-        return place_in(self.data_group)[1]
+        return rank_and_size(self.data_group)[1]
 
     @property
     def copies(self) -> int:
@@ -85,6 +85,10 @@ class Backend(ABC):
     def between_steps(self) -> bool:
         """Whether no gradient is half accumulated, as far as can be told."""
         return True
+
+    def set_batch_size(self, batch_size: int, micro_batch_size: int) -> None:
+        """Change the batch between two optimizer steps."""
+        raise unsupported("a batch size that changes, on this engine")
 
     def set_passes(self, passes: int | None) -> None:  # noqa: B027
         """Tell an engine that counts micro-batches how many the next step has. None: as usual."""

@@ -38,6 +38,9 @@ class LoopBackend(Backend):
     def batch_size(self) -> int:
         return self._batch_size
 
+    def set_batch_size(self, batch_size: int, micro_batch_size: int) -> None:
+        self._batch_size, self._micro_batch_size = batch_size, micro_batch_size
+
     @property
     def optimizer(self) -> torch.optim.Optimizer | Optimizers:
         return self._optimizer

@@ -21,7 +21,14 @@ from d3ds.backends.base import (
     unsupported,
 )
 from d3ds.backends.loop import LoopBackend
-from d3ds.backends.shards import Cut, ParamShard, Replicas, Twins, place_in, whole_sizes
+from d3ds.backends.shards import (
+    Cut,
+    ModelParallelCopies,
+    ParamShard,
+    Replicas,
+    rank_and_size,
+    whole_sizes,
+)
 from d3ds.errors import D3dsError
 from d3ds.window import Measurement
 
@@ -72,14 +79,14 @@ class MegatronBackend(MegatronLoop, GradientAccess):
         self.sizes = whole_sizes(held)
         # The first tensor-parallel rank owns the parameters that all of them hold.
         self._unsplit = [shard.parameter for shard in held if shard.cut is None]
-        self._twins = Twins()
-        counted = [s for s in held if s.cut is not None or place_in(model.tp_group)[0] == 0]
+        self._copies = ModelParallelCopies()
+        counted = [s for s in held if s.cut is not None or rank_and_size(model.tp_group)[0] == 0]
         self._replicas = Replicas(counted, self.data_group)
         self.shards = self._scattered(counted) if self._is_distributed else self._replicas.shards
 
     def _scattered(self, held: list[ParamShard]) -> list[ParamShard]:
         """Return this rank's shards. A bucket is scattered in equal pieces across parameters."""
-        rank, size = place_in(self.data_group)
+        rank, size = rank_and_size(self.data_group)
         shards = []
         for whole in held:
             parameter: Any = whole.parameter
@@ -103,7 +110,7 @@ class MegatronBackend(MegatronLoop, GradientAccess):
             self.model.start_param_sync(force_sync=True)
         else:
             self._replicas.publish()
-        self._twins.update([(p.data, self.model.tp_group) for p in self._unsplit], as_before)
+        self._copies.update([(p.data, self.model.tp_group) for p in self._unsplit], as_before)
 
     @contextmanager
     def probing(self) -> Iterator[None]:
@@ -145,7 +152,7 @@ class MegatronBackend(MegatronLoop, GradientAccess):
 
 def _cut_of(parameter: Any, group: Any) -> Cut | None:
     """With a stride of 2, as in a gated MLP, a rank holds its share of each half."""
-    rank, size = place_in(group)
+    rank, size = rank_and_size(group)
     if size == 1 or not getattr(parameter, "tensor_model_parallel", False):
         return None
     rows, stride = math.prod(parameter.shape[: parameter.partition_dim]), parameter.partition_stride

@@ -82,7 +82,7 @@ def whole_sizes(held: Iterable[ParamShard]) -> dict[str, int]:
     return {s.name: len(s) if s.cut is None else s.cut.rows * s.cut.width for s in held}
 
 
-def place_in(group: Group) -> tuple[int, int]:
+def rank_and_size(group: Group) -> tuple[int, int]:
     """Return this rank's number in the group, and the group's size."""
     if group is None:
         return rank(), world_size()
@@ -93,7 +93,7 @@ class Replicas:
     """Divides replicated parameters among a group: each rank owns one contiguous range."""
 
     def __init__(self, held: list[ParamShard], group: Group) -> None:
-        group_rank, size = place_in(group)
+        group_rank, size = rank_and_size(group)
         length = max(1, -(-sum(map(len, held)) // size))
         self._group = group
         self._by_rank: list[list[ParamShard]] = [[] for _ in range(size)]
@@ -112,7 +112,7 @@ class Replicas:
                 dist.broadcast(shard.of(shard.parameter.data), group=self._group, group_src=owner)
 
 
-class Twins:
+class ModelParallelCopies:
     """Synchronises the weights that several model-parallel ranks hold. The first rank owns them.
 
     The other copies may have drifted, through dropout or rounding, so each rank restores its own.
@@ -129,6 +129,8 @@ class Twins:
             self._originals = None
             return
         if self._originals is None:
-            self._originals = [(t, t.clone()) for t, group in weights if place_in(group)[0] > 0]
+            self._originals = [
+                (t, t.clone()) for t, group in weights if rank_and_size(group)[0] > 0
+            ]
         for tensor, group in weights:
             dist.broadcast(tensor, group=group, group_src=0)

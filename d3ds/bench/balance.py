@@ -10,7 +10,7 @@ import torch
 
 import d3ds
 from d3ds.bench.figures import Figure, Options, figure, peak_bytes, seconds_of
-from d3ds.bench.rehearsal import SAMPLES_PER_RANK, SEQ_LEN, Engine, llama_7b, rank_zero_of
+from d3ds.bench.simulated_rank import SAMPLES_PER_RANK, SEQ_LEN, FakeBackend, llama_7b, rank_zero_of
 from d3ds.data.samples.targets import read_targets
 from d3ds.policies.balance import Balance
 from d3ds.window import Window
@@ -68,7 +68,7 @@ def _rehearsed(text: _Text, pool: int, quick: bool) -> list[Figure]:
     """Rank 0 through a short window and two whole ones. A step is a pause, as a GPU's would be."""
     ranks, window, pause = (8, 17, 0) if quick else (512, 480, _STEP_SECONDS)
     with rank_zero_of(ranks), tempfile.TemporaryDirectory(dir=".") as scratch:
-        engine, steps = Engine(llama_7b(1)), 16 + 2 * window
+        engine, steps = FakeBackend(llama_7b(1)), 16 + 2 * window
         store = Path(scratch, "store")
         scheduler = d3ds.attach(
             engine, text, store=store, policy="balance", pool=pool, window=window, steps=steps

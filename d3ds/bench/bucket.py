@@ -73,10 +73,10 @@ def run(options: Options) -> list[Figure]:
 def _open(load: Workload, path: str, scratch: Path) -> Corpus:
     """All ranks share a cache, as those of a job do."""
     changed = {"train": [SourceConfig(path=path)], "cache": from_all_ranks(scratch)[0] / "cache"}
-    return Corpus(load.job.open_train(load.stage.config.data.model_copy(update=changed)))
+    return Corpus(load.job.data.train(load.stage.config.data.model_copy(update=changed)))
 
 
 def _train(load: Workload, corpus: Corpus, steps: int, seed: int) -> float:
     """Time one window, which begins with nothing fetched and leaves nothing under way."""
     scheduler = load.train(steps, seed, dataset=corpus, policy="shuffle")
-    return max(from_all_ranks(scheduler._planner.stopwatch.seconds["all"]))
+    return max(from_all_ranks(scheduler._planner.runner.stopwatch.seconds["all"]))

@@ -17,7 +17,7 @@ import torch
 import d3ds
 from d3ds.backends.deepspeed import client_state
 from d3ds.bench.figures import Figure, Options, figure, peak_bytes
-from d3ds.bench.rehearsal import Corpus, Engine, llama_7b, rank_zero_of
+from d3ds.bench.simulated_rank import FakeBackend, FakeDataset, llama_7b, rank_zero_of
 from d3ds.run import manifest
 
 _FEW, _MANY = 8, 512
@@ -47,12 +47,12 @@ def _rehearse(ranks: int, policy: str, layers: int, window: int) -> dict[str, fl
     """Attach, train two windows, and prepare a checkpoint."""
     with rank_zero_of(ranks), tempfile.TemporaryDirectory(dir=".") as scratch:
         shapes = llama_7b(layers)
-        engine, folder = Engine(shapes), Path(scratch)
+        engine, folder = FakeBackend(shapes), Path(scratch)
         with peak_bytes() as rise:
             resident, started = psutil.Process().memory_info().rss, time.perf_counter()
             scheduler = d3ds.attach(
                 engine,
-                Corpus(),
+                FakeDataset(),
                 policy=policy,
                 window=window,
                 steps=2 * window,

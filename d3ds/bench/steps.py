@@ -14,7 +14,7 @@ from d3ds.bench.figures import Figure, Options, figure, seconds_of
 from d3ds.bench.workload import Workload, demo_target, llama, workload
 from d3ds.integrations.scheduler import Scheduler
 from d3ds.model.loss import language_loss
-from d3ds.train.tally import source_losses, unreported_norm
+from d3ds.train.totals import source_losses, unreported_norm
 
 _COST_PER_WINDOW = ("hutchinson", "lookahead")  # so these are timed on a whole window
 _BOOKKEEPING = ("sketch", "all_reduce", "solve", "store")
@@ -75,7 +75,7 @@ def select(options: Options) -> Iterator[Figure]:
 
 def _train(load: Workload, steps: int, seed: int, **keywords: Any) -> Any:
     """Train, and return the seconds that each part of the work took."""
-    return load.train(steps, seed, **keywords)._planner.stopwatch.seconds
+    return load.train(steps, seed, **keywords)._planner.runner.stopwatch.seconds
 
 
 def _over_plain(label: str, seconds: dict[str, list[float]]) -> Iterator[Figure]:

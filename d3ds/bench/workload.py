@@ -18,8 +18,9 @@ from d3ds.data.tokens.cache import default_folder
 from d3ds.integrations.attach import attach
 from d3ds.integrations.scheduler import Scheduler
 from d3ds.job.job import Job
+from d3ds.model.loss import language_loss
 from d3ds.plan.schedule import ScheduleWarning
-from d3ds.train.engine import build_engine, language_loss
+from d3ds.train.engine import build_engine
 
 PRETRAINED = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
@@ -62,7 +63,7 @@ class Workload:
     def train(self, steps: int, seed: int = 0, **keywords: Any) -> Scheduler:
         """As the trainer does, but without its metrics and checkpoints."""
         scheduler = self.attach(steps, seed, **keywords)
-        with scheduler._planner.stopwatch("all"):
+        with scheduler._planner.runner.stopwatch("all"):
             for batch in scheduler:
                 loss = language_loss(self.engine, batch) * scheduler.loss_weight
                 self.engine.backward(loss)

@@ -16,9 +16,9 @@ from d3ds.data.samples.sample import IGNORED, Sample, collate, count_targets
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.token_file import TokenFile
 from d3ds.errors import D3dsError
-from d3ds.evaluation.subject import Subject
+from d3ds.evaluation.scored_model import ScoredModel
 from d3ds.model.build import freeze
-from d3ds.model.checkpoint import Start
+from d3ds.model.checkpoint import SourceCheckpoint
 from d3ds.store.watched import WatchLog
 from d3ds.watch.projection import Projection
 
@@ -54,14 +54,14 @@ def query_directions(run: Path, query: str | Path, spaces: list[Space]) -> list[
     return [_unit(np.sum(sketches, axis=0)) for sketches in zip(*found, strict=True)]
 
 
-def _first_weights(last: Subject) -> dict[str, torch.Tensor]:
+def _first_weights(last: ScoredModel) -> dict[str, torch.Tensor]:
     """Load the run's first weights to the host, unless they are random and so tell nothing."""
     assert last.config is not None
     model = last.config.model
     if model.lora is not None or not (model.checkpoint or model.name):
         return {}
     try:
-        start = Start.find(model.checkpoint) if model.checkpoint else None
+        start = SourceCheckpoint.find(model.checkpoint) if model.checkpoint else None
         first = replace(last, name=str(model.checkpoint or model.name), checkpoint=start).network
         weights = {name: tensor.cpu() for name, tensor in first.state_dict().items()}
         check_shapes("the first weights", {n: t.shape for n, t in weights.items()}, last.network)
@@ -71,14 +71,14 @@ def _first_weights(last: Subject) -> dict[str, torch.Tensor]:
     return weights
 
 
-def _last_weights(run: Path) -> Subject:
-    last = Subject.find(str(run))
+def _last_weights(run: Path) -> ScoredModel:
+    last = ScoredModel.find(str(run))
     if last.config is not None and last.config.model.lora is not None:
-        return replace(Subject.find(str(run / "checkpoints")), merges_adapters=False)
+        return replace(ScoredModel.find(str(run / "checkpoints")), merges_adapters=False)
     return last
 
 
-def _read(query: str | Path, subject: Subject) -> list[Sample]:
+def _read(query: str | Path, subject: ScoredModel) -> list[Sample]:
     """Cut the query into samples of at most `seq_len`. Only a conversation's answers count."""
     assert subject.config is not None
     data = subject.config.phases[-1].data
@@ -97,7 +97,7 @@ def _read(query: str | Path, subject: Subject) -> list[Sample]:
     raise D3dsError(f"--query: {query} has no token to predict")
 
 
-def _tokens(shard: InputFiles, cache: Cache, subject: Subject) -> TokenFile:
+def _tokens(shard: InputFiles, cache: Cache, subject: ScoredModel) -> TokenFile:
     """Tokenise a query file, whose text may be in any field that the run's own data uses."""
     assert subject.config is not None
     fields = (source.text_field for phase in subject.config.phases for source in phase.data.train)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from d3ds.check.memory import ModelSizes
-from d3ds.check.windows import windows_of
 from d3ds.job.job import Job
 from d3ds.job.stages import Stage
 from d3ds.run.retention import ALWAYS_KEPT, count_saves, most_on_disk
@@ -17,10 +16,10 @@ from d3ds.watch.projection import Projection
 
 @dataclass(frozen=True)
 class Disk:
-    """Bytes."""
+    """The bytes that a job takes on the disk."""
 
     cache: int
-    """Measured, since opening a job fills the cache."""
+    """It is measured, since opening a job fills the cache."""
     store: int
     checkpoint: int
     checkpoints: int
@@ -51,7 +50,7 @@ def estimate_disk(job: Job, precision: str) -> Disk:
 
 
 def room_for(output: Path) -> int:
-    """The free bytes of its disk, and those that the run's store, checkpoints and model have."""
+    """Return the disk's free bytes, plus those of the run's store, checkpoints and model."""
     nearest = next(path for path in [output, *output.absolute().parents] if path.exists())
     own = (
         path
@@ -62,11 +61,13 @@ def room_for(output: Path) -> int:
 
 
 def store_bytes(job: Job, stage: Stage) -> int:
-    """At most: the ledger, the plans, the samples' losses, and what `watch` keeps."""
-    schedule, size = stage.schedule, stage.config.train.batch_size
-    samples = stage.drawing.sizes.drawn_before(stage.steps) // schedule.oversample
-    total = samples * SAMPLE.itemsize + stage.steps * STEP.itemsize
-    total += sum(schedule.store_bytes(*each) for each in windows_of(stage))
+    """Bound the bytes of the ledger, the plans, the samples' losses and what `watch` keeps."""
+    schedule, size, segments = stage.schedule, stage.config.train.batch_size, stage.order.segments
+    total = segments.samples(0, stage.steps) * SAMPLE.itemsize + stage.steps * STEP.itemsize
+    for steps in segments.of_one_size(0, stage.steps):
+        windows = schedule.count_windows(stage.order, steps.start, steps.stop)
+        longest = min(schedule.window, len(steps))
+        total += schedule.store_bytes(segments.at(steps.start).batch_size, windows, longest)
     if schedule.watches:
         settings, sources = stage.config.schedule, len(stage.corpus.parts)
         dim = Projection(job.skeleton, settings.watch_dim, seed=0).dim
@@ -75,11 +76,11 @@ def store_bytes(job: Job, stage: Stage) -> int:
 
 
 def _cache_bytes(job: Job) -> int:
-    """Of the files that were tokenised. Token files of the user's are read where they lie."""
-    parts = [part for stage in job.listed for part in stage.corpus.parts]
+    """Add up the files that were tokenised. A user's token files are read where they lie."""
+    parts = list({part for stage in job.listed for part in stage.corpus.parts})
     parts += [part for own in job.valid.values() for part in own]
     parts += [part for name in job.phases if (target := job.target(name)) for part in target.parts]
-    segments = [segment for part in parts for segment in part.segments if segment.shard.files]
+    segments = [segment for part in parts for segment in part.extents if segment.shard.files]
     made = {path for each in segments if isinstance(path := each.file.tokens.path, Path)}
     stems = {path.stem for path in made}
     entries = (entry for folder in {path.parent for path in made} for entry in folder.iterdir())

@@ -1,29 +1,27 @@
 """`d3ds check`: what a config would do, worked out without a GPU."""
 
 from collections.abc import Collection
-from itertools import groupby, takewhile
+from itertools import groupby
 
 import numpy as np
 
 from d3ds.check.needs import Needs
-from d3ds.check.windows import first_wait, windows_of
 from d3ds.config.deepspeed import lookup
 from d3ds.config.run import RunConfig
 from d3ds.console import counted, table
-from d3ds.data.samples.parts import Part, TextPart
+from d3ds.data.samples.parts import SourceDataset, TextDataset
 from d3ds.data.samples.sample import IGNORED, Sample
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.job.defaults import describe_recorded
-from d3ds.job.folder import RunFolder
 from d3ds.job.job import Job
 from d3ds.job.layout import predicted_layout, predicted_work
 from d3ds.job.rates import learning_rate, warmup_steps
+from d3ds.job.resume import Resume
 from d3ds.job.seq_len import document_lengths
 from d3ds.job.stages import Stage
+from d3ds.job.validation import validation_ids, validation_sources
 from d3ds.loading.layout import Layout
-from d3ds.order.steered import Steered
 from d3ds.run.retention import save_interval
-from d3ds.train.validation import validation_ids, validation_sources
 from d3ds.watch.keeping import describe_watch
 from d3ds.watch.steering import PROBE_SHARE
 
@@ -38,26 +36,26 @@ def preview(
     """`logged` collects the warnings that go to the log meanwhile, for the verdict to count."""
     job = Job(config, ranks)
     job.check()
-    folder = RunFolder(job, amend)
-    folder.check()
+    resume = Resume(job, amend)
+    resume.check()
     parameters = list(job.skeleton.parameters())
     lines = [
         f"model: {job.architecture.model_type}, {sum(p.numel() for p in parameters):,} parameters, "
         f"{sum(p.numel() for p in parameters if p.requires_grad):,} trained, ZeRO-{job.zero_stage}",
         f"tokenizer: {job.tokenizer.name}, {job.tokenizer.vocab_size:,} tokens",
-        f"output: {folder.path}" + (" (already finished)" if folder.is_finished() else ""),
+        f"output: {config.output}" + (" (already finished)" if resume.is_finished() else ""),
     ]
     if kept := describe_recorded(config):
         lines.append(kept)
-    if folder.amendment is not None:
-        lines.append(f"amendment: {folder.amendment.describe()}")
+    if resume.amendment is not None:
+        lines.append(f"amendment: {resume.amendment.describe()}")
     if config.stage_order == "influence":
         lines.append("stages: shown as listed; influence will choose their order")
     for stage in job.listed:
         lines += ["", *_describe(job, stage)]
     needs = Needs(job, gpu_gb)
     lines += ["", *needs.describe(), *(f"not checked: {what}" for what in needs.unchecked())]
-    warnings = [*folder.warnings(), *needs.warnings]
+    warnings = [*resume.warnings(), *needs.warnings]
     lines += [f"warning: {warning}" for warning in warnings]
     count = len({*warnings, *logged})
     return "\n".join([*lines, "", _verdict(count, bool(job.cuts()), bool(needs.warnings))])
@@ -76,10 +74,10 @@ def _describe(job: Job, stage: Stage) -> list[str]:
     train, schedule = stage.config.train, stage.schedule
     assert train.micro_batch_size is not None
     passes = train.batch_size // (train.micro_batch_size * job.ranks)
-    windows = sum(count for _, count, _ in windows_of(stage))
+    windows = schedule.count_windows(stage.order, 0, stage.steps)
     share, longest = schedule.measured_share(train.batch_size), min(schedule.window, stage.steps)
     cost = 1 + share * schedule.passes(train.batch_size, job.ranks, longest)
-    if isinstance(stage.order, Steered):
+    if stage.order.steering is not None:
         cost += PROBE_SHARE
     method = f", probing {share:.0%} of the windows" if share < 1 else ""
     valid = ", ".join(
@@ -100,11 +98,12 @@ def _describe(job: Job, stage: Stage) -> list[str]:
         _rates(job, stage),
         f"checkpoints: every {counted(save_interval(stage.steps, train.checkpoint_every), 'step')}",
         _sources(stage),
+        *_excluded(job, stage),
         *([_STEERED] if stage.config.mix.steer else []),
         f"validation samples: {valid or 'none'}",
         f"schedule: {schedule.describe()}{method}; "
         f"expected cost {cost:.2f} times plain training, counting model passes",
-        f"first plan: {first_wait(stage, job.ranks)}",
+        f"first plan: {_first_wait(stage, job.ranks)}",
         *([_watched(job, stage)] if schedule.watches else []),
         f"example from {first_part.name}, with the trained tokens in [[ ]]:",
         _example(stage.corpus[example], job.tokenizer),
@@ -112,9 +111,10 @@ def _describe(job: Job, stage: Stage) -> list[str]:
 
 
 def _ramp(stage: Stage) -> list[str]:
-    if not (ramp := stage.history[-1].ramp):
+    *ramp, (end, _) = stage.order.segments.batch_sizes
+    if not ramp:
         return []
-    first, (end, _) = ramp[0][1], ramp[-1]
+    first = ramp[0][1]
     return [
         f"ramp: from {counted(first, 'sequence')}, in {counted(len(ramp), 'increase')}; "
         f"the full batch from step {end + 1:,} on"
@@ -159,38 +159,69 @@ def _watched(job: Job, stage: Stage) -> str:
 
 
 def _first_drawn(stage: Stage) -> int:
-    if stage.config.order.subset is not None:
-        return int(stage.allowed()[0])
-    removed = takewhile(lambda source: not source.drawable, stage.history[-1].sources)
-    return sum(source.samples for source in removed)
+    pairs = zip(stage.order.first_ids, stage.order.sources, strict=False)
+    first_id, source = next(pair for pair in pairs if pair[1].is_listed and pair[1].drawable)
+    if source.subset is not None:
+        return int(first_id + source.drawable_samples()[0])
+    return int(first_id + np.setdiff1d(np.arange(len(source.excluded) + 1), source.excluded)[0])
+
+
+def _first_wait(stage: Stage, ranks: int) -> str:
+    """Describe what comes before the first step: passes through the model, and reading tokens."""
+    order, schedule, size = stage.order, stage.schedule, stage.order.segments.at(0).batch_size
+    steps = order.first_window(min(schedule.length_at(0), stage.steps))
+    work = []
+    if schedule.is_measured(0, size) and (passes := steps * schedule.passes(size, ranks, steps)):
+        work.append(f"probes that take as long as {passes:,.1f} plain steps")
+    if schedule.reads_tokens:
+        sources = stage.history[-1].sources
+        mean = sum(source.tokens for source in sources) / sum(source.samples for source in sources)
+        samples = steps * size * schedule.oversample * schedule.pool
+        work.append(f"planning on {samples * mean:,.0f} tokens")
+    if not work:
+        return "no wait"
+    return f"for {counted(steps, 'step')}; training waits for {' and '.join(work)}"
+
+
+def _excluded(job: Job, stage: Stage) -> list[str]:
+    if stage.config.data.exclude is None and not stage.history[-1].masks.excluded:
+        return []
+    documents = sum(map(job.data.exclusions.documents, stage.corpus.parts))
+    spans = [span for own in stage.history[-1].masks.excluded.values() for span in own]
+    blank = sum(len(source.excluded) for source in stage.order.sources)
+    return [
+        f"excluded: {counted(documents, 'document')}, with "
+        f"{counted(sum(stop - start for _, start, stop in spans), 'token')}; "
+        f"that empties {counted(blank, 'sample')}, which no batch holds"
+    ]
 
 
 def _sources(stage: Stage) -> str:
-    parts, draws = stage.corpus.parts, stage.draws()
-    if stage.config.order.subset is None:
-        used = [(part.stats.documents, part.stats.tokens) for part in parts]
-    else:
-        kept = stage.corpus.by_part(~stage.is_left_out())
-        used = [_kept_counts(part, marks) for part, marks in zip(parts, kept, strict=True)]
-    rows = [
-        [
-            part.name,
-            *(f"{count:,}" for count in (*counts, size)),
-            f"{drawn / sum(draws):.1%}",
-            f"{drawn / (size or len(part)):.2f}",
-            *(f"{n:,}" for n in (part.stats.truncated, part.stats.dropped, part.stats.skipped)),
-        ]
-        for part, counts, drawn, size in zip(parts, used, draws, stage.sizes(), strict=True)
-    ]
+    draws, rows = stage.draws().tolist(), []
+    total = sum(draws)
+    for part, source, drawn in zip(stage.corpus.parts, stage.order.sources, draws, strict=True):
+        stats, size = part.stats, source.drawable if part.extents else 0
+        counts = stats.documents, stats.tokens
+        if source.subset is not None:
+            counts = _kept_counts(part, source.subset)
+        rows.append(
+            [
+                part.name,
+                *(f"{count:,}" for count in (*counts, size)),
+                f"{drawn / total:.1%}",
+                f"{drawn / (size or len(part)):.2f}",
+                *(f"{count:,}" for count in (stats.truncated, stats.dropped, stats.skipped)),
+            ]
+        )
     return table(["source", *_COLUMNS], rows)
 
 
-def _kept_counts(part: Part, is_kept: np.ndarray) -> tuple[int, int]:
-    """The documents that have a token in the kept samples, and the tokens of those samples."""
+def _kept_counts(part: SourceDataset, is_kept: np.ndarray) -> tuple[int, int]:
+    """Count the documents that have a token in the kept samples, and those samples' tokens."""
     places = np.flatnonzero(is_kept)
-    if isinstance(part, TextPart):
+    if isinstance(part, TextDataset):
         seq_len = len(part[0].input_ids)
-        ends = np.cumsum(document_lengths(part.segments), dtype=np.int64)
+        ends = np.cumsum(document_lengths(part.extents), dtype=np.int64)
         starts = np.append(0, ends[:-1])
         before_start = np.searchsorted(places, starts // seq_len)
         up_to_end = np.searchsorted(places, (ends - 1) // seq_len, side="right")

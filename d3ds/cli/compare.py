@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from d3ds.cli.train import config_options
-from d3ds.compare.request import Request, request_options
+from d3ds.compare.request import CompareOptions, request_options
 from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.evaluation.request import Scoring, scoring_options
@@ -24,7 +24,7 @@ def compare(ranks: int | None, **options: Any) -> None:
     from d3ds.job.loading import warn_about
 
     scoring = Scoring(**{field.name: options.pop(field.name) for field in fields(Scoring)})
-    request = Request(**options)
+    request = CompareOptions(**options)
     # Before the slow imports, so that a typo fails at once.
     warn_about(*map(RunConfig.parse, request.entries().values()))
     scoring.check()
@@ -32,7 +32,7 @@ def compare(ranks: int | None, **options: Any) -> None:
     from d3ds.compare.report import describe, write_report
     from d3ds.compare.scores import score_runs
     from d3ds.compare.trials import Trials
-    from d3ds.report.page import REPORT
+    from d3ds.run.folder import REPORT
     from d3ds.train.launcher import choose_ranks, exit_unless_done, launch
 
     ranks = choose_ranks(ranks)

@@ -28,10 +28,10 @@ def evaluate(model: str, base: str | None, tokenizer: str | None, **options: Any
     scoring.check()
 
     from d3ds.evaluation import evaluate as evaluating
-    from d3ds.evaluation.subject import Subject
+    from d3ds.evaluation.scored_model import ScoredModel
     from d3ds.report.page import refresh_report
 
-    scored = Subject.find(model, base, tokenizer)
+    scored = ScoredModel.find(model, base, tokenizer)
     scores = {found.task: found.scores for found in evaluating.evaluate(scored, scoring)}
     click.echo(json.dumps(scores, indent=2))
     if scored.run is not None:

@@ -94,19 +94,19 @@ def run_training(
     # Before the slow imports, so that a typo fails at once. Rank 0 gives the warnings.
     loaded = load_to_train(config, overrides)
 
-    from d3ds.job.folder import RunFolder
     from d3ds.job.job import Job
+    from d3ds.job.resume import Resume
     from d3ds.run.rewind import finish_rewind
     from d3ds.train.launcher import choose_ranks, exit_unless_done, launch
 
     finish_rewind(loaded.output)
     job = Job(loaded, choose_ranks(ranks))
     job.check()
-    folder = RunFolder(job, amend)
-    folder.check()
-    if folder.is_finished():
-        log.info("%s", folder.finished_notice())
+    resume = Resume(job, amend)
+    resume.check()
+    if resume.is_finished():
+        log.info("%s", resume.finished_notice())
         return
     arguments = [str(config), *(f"--set={o}" for o in overrides), *(["--amend"] if amend else [])]
     code = launch("d3ds.train", arguments, job.ranks)
-    exit_unless_done(code, folder.is_finished())
+    exit_unless_done(code, resume.is_finished())

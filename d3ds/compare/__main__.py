@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from d3ds.compare.request import Request, request_options
+from d3ds.compare.request import CompareOptions, request_options
 from d3ds.console import log
 from d3ds.train.process import rank_options, run_rank
 from d3ds.train.stopping import StopRequest
@@ -21,7 +21,7 @@ def main(**options: Any) -> None:
         from d3ds.compare.report import write_report
         from d3ds.compare.trials import train_all
 
-        trials = train_all(Request(**options), stop)
+        trials = train_all(CompareOptions(**options), stop)
         on_rank_zero(lambda: write_report(trials))
         log.info("the comparison is in %s", trials.output / "compare.json")
 

@@ -25,7 +25,7 @@ _FIXED = re.compile(
 
 
 @dataclass(frozen=True)
-class Request:
+class CompareOptions:
     """The policies to compare, the config that they share, and the seeds."""
 
     config: Path

@@ -13,10 +13,10 @@ from d3ds.run.evaluations import Evaluation, read_evaluations
 def score_runs(entries: dict[str, list[Trial]], scoring: Scoring) -> None:
     """Score every run. Each keeps its scores, so none is computed twice."""
     from d3ds.evaluation.evaluate import evaluate
-    from d3ds.evaluation.subject import Subject
+    from d3ds.evaluation.scored_model import ScoredModel
 
     for run in (run for runs in entries.values() for run in runs):
-        list(evaluate(Subject.find(str(run.config.output)), scoring, reuse=True))
+        list(evaluate(ScoredModel.find(str(run.config.output)), scoring, reuse=True))
 
 
 def paired_scores(entries: dict[str, list[Trial]]) -> dict[str, dict[str, Any]]:

@@ -13,15 +13,15 @@ from statistics import fmean
 from typing import Any
 
 from d3ds.backends.ranks import on_all_ranks, on_rank_zero, world_size
-from d3ds.compare.request import Request
+from d3ds.compare.request import CompareOptions
 from d3ds.compare.tuning import MOST_RATES, SEEDS_FROM_FIRST, at_rate, next_rate
 from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.errors import D3dsError, DivergedError
 from d3ds.files import write_atomically
-from d3ds.job.folder import RunFolder
 from d3ds.job.job import Job
 from d3ds.job.naming import run_mark
+from d3ds.job.resume import Resume
 from d3ds.run.comparison import COMPARISON
 from d3ds.train.stopping import StopRequest
 
@@ -47,7 +47,7 @@ class Trial:
 class Trials:
     """All the runs. While the rate is being tuned, only those of the next rate are `unfinished`."""
 
-    def __init__(self, request: Request, ranks: int) -> None:
+    def __init__(self, request: CompareOptions, ranks: int) -> None:
         entries = request.entries()
         self.baseline, base = next(iter(entries.items()))
         job = Job(RunConfig.parse(base), ranks)
@@ -83,9 +83,9 @@ class Trials:
         for trials in [*self.entries.values(), *self.longer]:
             job = Job(trials[0].config, self._job.ranks)
             job.check()
-            RunFolder(job).check()
+            Resume(job).check()
 
-    def _tune(self, request: Request) -> list[Trial]:
+    def _tune(self, request: CompareOptions) -> list[Trial]:
         """Read the losses of the rates that have been tried. Returns the runs to try next."""
         first, seeds = self._job.config.train.lr, [self.seeds[0] + n for n in SEEDS_FROM_FIRST]
         if "train.lr=" in self.baseline:
@@ -103,7 +103,7 @@ class Trials:
             self.loss_by_rate[rate] = fmean(trial.tuning_loss() or 0 for trial in trials)
         return []
 
-    def _entries_at(self, request: Request, rate: float) -> dict[str, dict[str, Any]]:
+    def _entries_at(self, request: CompareOptions, rate: float) -> dict[str, dict[str, Any]]:
         overrides = (*request.overrides, *at_rate(self._job.config, rate))
         return replace(request, overrides=overrides).entries()
 
@@ -119,11 +119,11 @@ class Trials:
 
 
 def _lengthened(base: dict[str, Any], job: Job, share: float) -> dict[str, Any]:
-    """The same run with more steps, and its whole learning-rate schedule stretched to match."""
+    """Return the same run with more steps, and its learning-rate schedule stretched to match."""
     values = copy.deepcopy(base)
     for stage, own in zip(job.listed, values.get("stages") or [values], strict=True):
-        sizes, train = stage.drawing.sizes, stage.config.train
-        full = sizes.drawn_before(stage.steps) / stage.drawing.batch_size  # fewer under a ramp
+        train = stage.config.train
+        full = stage.order.segments.samples(0, stage.steps) / train.batch_size  # fewer under a ramp
         steps = stage.steps + max(round(full * (1 + share)) - round(full), 1)
         own["train"] = {**(own.get("train") or {}), "steps": steps, "epochs": None, "tokens": None}
         for key in ("warmup_steps", "decay_steps"):
@@ -132,7 +132,7 @@ def _lengthened(base: dict[str, Any], job: Job, share: float) -> dict[str, Any]:
     return values
 
 
-def train_all(request: Request, stop: StopRequest) -> Trials:
+def train_all(request: CompareOptions, stop: StopRequest) -> Trials:
     """Every rank calls this. All the runs share one launch."""
     while True:
         trials = on_all_ranks(lambda: Trials(request, world_size()))

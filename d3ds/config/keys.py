@@ -6,7 +6,7 @@ from d3ds.config.run import RunConfig
 from d3ds.config.section import Section, unknown_key_hint
 
 TRAINER_KEYWORDS = (
-    *("store", "seed", "mix", "order", "layout", "lengths"),
+    *("store", "seed", "mix", "order", "exclude", "batch_ramp", "layout", "lengths"),
     *("tokens_fn", "sample_loss_fn", "target", "data_group"),
 )
 """The keywords of `attach` that Trainer's `schedule` takes too."""
@@ -33,11 +33,13 @@ _SAME_JOB = {
 
 
 def misplaced_key_hint(key: str, known: list[str]) -> str:
-    """Where `key` belongs, if anywhere. Else which of the `known` keys may be meant."""
+    """Say where `key` belongs, or else which of the `known` keys may be meant."""
     homes = []
     if paths := [path for path in _config_keys() if path.rpartition(".")[2] == key]:
         homes.append(f"a config file takes it as `{'` or `'.join(paths)}`")
-    if key in TRAINER_KEYWORDS:
+    if key == "amend":
+        homes.append("load_state_dict and Trainer's schedule take it, and `d3ds train` has --amend")
+    elif key in TRAINER_KEYWORDS:
         homes.append("d3ds.attach and Trainer's schedule take it as a keyword")
     elif key in TRAINER_SETS:
         homes.append(f"d3ds.attach takes it as a keyword, and Trainer has {TRAINER_SETS[key]}")

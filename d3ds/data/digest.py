@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from d3ds.data.remote.url import DataPath, Url
@@ -25,3 +27,13 @@ def sampled_hash(path: DataPath) -> str:
             file.seek(start)
             state.update(file.read(4096))
     return state.hexdigest()
+
+
+def keys_of(fingerprints: Iterable[str]) -> list[str]:
+    """Make fingerprints unique: each gets a slash, and its number among equal ones."""
+    copies: Counter[str] = Counter()
+    keys = []
+    for fingerprint in fingerprints:
+        copies[fingerprint] += 1
+        keys.append(f"{fingerprint}/{copies[fingerprint]}")
+    return keys

@@ -12,11 +12,11 @@ from d3ds.data.tokens.cache import Cache
 from d3ds.evaluation.items import read_items
 from d3ds.evaluation.perplexity import score_perplexity
 from d3ds.evaluation.request import PERPLEXITY, Scoring
-from d3ds.evaluation.subject import Subject
+from d3ds.evaluation.scored_model import ScoredModel
 from d3ds.run.evaluations import Evaluation, read_evaluations, record_evaluation
 
 
-def evaluate(scored: Subject, scoring: Scoring, reuse: bool = False) -> Iterator[Evaluation]:
+def evaluate(scored: ScoredModel, scoring: Scoring, reuse: bool = False) -> Iterator[Evaluation]:
     """Score each task, and record it at once in the model's run, if it has one.
 
     With `reuse`, a task that the run has already recorded with the same settings and data is

@@ -8,19 +8,19 @@ import numpy as np
 import torch
 
 from d3ds.config.data import DataConfig
-from d3ds.data.samples.corpus import Part, open_parts
+from d3ds.data.samples.corpus import SourceDataset, open_parts
 from d3ds.data.samples.prefetch import read_samples
 from d3ds.data.samples.sample import collate
 from d3ds.errors import D3dsError
 from d3ds.evaluation.request import Scoring
-from d3ds.evaluation.subject import Subject
+from d3ds.evaluation.scored_model import ScoredModel
+from d3ds.job.validation import validation_ids
 from d3ds.loading.losses import token_losses
-from d3ds.train.validation_sets import validation_ids
 
 _LONGEST_DEFAULT = 1024
 
 
-def score_perplexity(scored: Subject, files: list[str], scoring: Scoring) -> dict[str, Any]:
+def score_perplexity(scored: ScoredModel, files: list[str], scoring: Scoring) -> dict[str, Any]:
     architecture = scored.network.config.get_text_config()
     positions = getattr(architecture, "max_position_embeddings", None) or math.inf
     seq_len = scoring.seq_len or scored.seq_len or int(min(positions, _LONGEST_DEFAULT))
@@ -37,7 +37,7 @@ def score_perplexity(scored: Subject, files: list[str], scoring: Scoring) -> dic
 
 
 @torch.no_grad()
-def _measure(scored: Subject, part: Part, scoring: Scoring) -> np.ndarray:
+def _measure(scored: ScoredModel, part: SourceDataset, scoring: Scoring) -> np.ndarray:
     """Return each sample's summed loss and number of targets, as [samples, 2]."""
     read, rows = read_samples(part, validation_ids(part, scoring.limit)), []
     while samples := list(islice(read, scoring.eval_batch_size)):

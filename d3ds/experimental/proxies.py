@@ -9,9 +9,9 @@ from d3ds.config.order import MixConfig, OrderConfig
 from d3ds.config.run import RunConfig
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.errors import D3dsError
-from d3ds.job.folder import MIXING
 from d3ds.job.job import Job
 from d3ds.job.naming import run_mark
+from d3ds.run.record import MIXING
 from d3ds.train.stopping import StopRequest
 
 if TYPE_CHECKING:  # it loads DeepSpeed, which the command itself does not need

@@ -40,11 +40,11 @@ def next_stage(engine: Any, job: Job, done: Sequence[str], loss_fn: LossFn) -> s
 def stage_advantage(
     engine: Any, job: Job, estimator: EstimatorName, loss_fn: LossFn, round_: int = 0
 ) -> np.ndarray:
-    """S between all the stages, as listed. Each stands in as one large batch of its own data."""
-    alone = [job.plan([name], terms={})[0] for name in job.phases]
+    """Estimate S between the stages, as listed. Each is one large batch of its own data."""
+    alone = [job.plan([name], history={})[0] for name in job.phases]
     first_ids = np.cumsum([0, *(len(stage.corpus) for stage in alone)])
     batches = [
-        first_id + stage.drawing.sizes.draws(stage.drawing, 0, _BATCHES_PER_STAGE)
+        first_id + stage.order.typical_ids(stage.order.segments.samples(0, _BATCHES_PER_STAGE))
         for first_id, stage in zip(first_ids, alone, strict=False)
     ]
     corpus = Corpus([part for stage in alone for part in stage.corpus.parts])

@@ -136,7 +136,7 @@ class _BlameRule:
             return True
         ids, tokens = stage.samples.holding(suspect.sample, suspect.piece.origin)
         seen, odd = (tokens[_among(ids, table[stage])].sum() for table in (self._seen, self._odd))
-        unseen = min(tokens.sum() - seen, _UNSEEN_SAMPLES * stage.samples.seq_len)
+        unseen = min(tokens.sum() - seen, _UNSEEN_SAMPLES * stage.samples.seq_len(suspect.sample))
         return bool(2 * odd >= seen + unseen)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from d3ds.data.samples.prefetch import fetching_ahead
 from d3ds.errors import D3dsError
 from d3ds.incident.samples import Samples
-from d3ds.run.terms import Terms, read_terms
+from d3ds.run.settings import StageSettings, read_settings
 from d3ds.run.timeline import read_timeline
 from d3ds.store.losses import LossLog
 from d3ds.store.reader import STORE_NAME, Store, open_stages
@@ -24,9 +24,8 @@ class StageHistory:
         self.first_step: int = sum(stage.steps for stage in earlier)
         self.steps: int = store.progress()["trained_steps"]
         self.losses = LossLog(store.root)
-        if self.losses.is_infinite(
-            self.steps
-        ):  # the step that ended the run, and most needs a look
+        # The step that ended the run was never counted, and most needs a look.
+        if self.losses.is_infinite(self.steps):
             self.steps += 1
 
     @cached_property
@@ -35,21 +34,21 @@ class StageHistory:
 
     @cached_property
     def sources(self) -> list[tuple[str, int]]:
-        """Each one's name and number of samples. Empty where `attach` had a single dataset."""
+        """Each source's name and number of samples. Empty where `attach` had a single dataset."""
         listed = read_timeline(self.run).stages.get(self.name) or self.store.attributes
         return list(listed.get("sources", []))
 
     def excluded(self, step: int, sample: int) -> list[slice]:
-        """The tokens of a sample that `data.exclude` kept out of that step."""
-        terms = next((t for t in reversed(self._terms) if t.first_step <= step), None)
-        return terms.excluded_in(sample) if terms else []
+        """Return the tokens of a sample that `data.exclude` kept out of that step."""
+        settings = next((t for t in reversed(self._settings) if t.first_step <= step), None)
+        return settings.excluded_in(sample) if settings else []
 
     @cached_property
-    def _terms(self) -> list[Terms]:
-        return read_terms(self.run).get(self.name, [])
+    def _settings(self) -> list[StageSettings]:
+        return read_settings(self.run).get(self.name, [])
 
     def source_of(self, ids: np.ndarray) -> np.ndarray:
-        """Indices in `sources`."""
+        """Return the index in `sources` of each sample's source."""
         return np.searchsorted(self._ends, ids, side="right")
 
     @cached_property
@@ -57,7 +56,7 @@ class StageHistory:
         return np.cumsum([size for _, size in self.sources])
 
     def identify(self, sample: int) -> dict[str, Any]:
-        """A sample's id and source. In someone else's loop, also its index in that dataset."""
+        """Return a sample's id and source, and in a user's loop its index in that dataset."""
         if self.samples is not None:  # which spares `show` the timeline of a long run
             return {"sample": sample, "source": self.samples.source(sample)}
         which = int(self.source_of(np.array(sample)))
@@ -67,7 +66,7 @@ class StageHistory:
 
 
 def read_history(path: Path) -> list[StageHistory]:
-    """Of a run or a store, in training order. It may still be training."""
+    """Read the stages of a run or a store, in training order. It may still be training."""
     run, stages = path.parent if path.name == STORE_NAME else path, list[StageHistory]()
     for name, store in open_stages(path).items():
         stages.append(StageHistory(run, name, store, stages.copy()))
@@ -75,7 +74,7 @@ def read_history(path: Path) -> list[StageHistory]:
 
 
 def samples_of_step(path: Path, step: int) -> Iterator[dict[str, Any]]:
-    """What `d3ds show` prints. `step` is from 1, in the whole run."""
+    """Yield what `d3ds show` prints. `step` is from 1, in the whole run."""
     stages = read_history(path)
     stage = next((s for s in stages if 0 < step - s.first_step <= s.steps), None)
     if stage is None:

@@ -23,42 +23,41 @@ from d3ds.data.readers.records import ReadOptions
 from d3ds.data.readers.sources import InputFiles
 from d3ds.data.remote.url import located
 from d3ds.data.samples.origins import Origin, Origins, Piece
-from d3ds.data.samples.parts import ChatPart, Concatenation, Part, Segment, TextPart
+from d3ds.data.samples.parts import ChatDataset, Concatenation, Extent, SourceDataset, TextDataset
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.flat import FlatIndex
-from d3ds.data.tokens.survey import WHOLE
-from d3ds.data.tokens.token_file import Domain, TokenFile, seals_of
+from d3ds.data.tokens.hashing import WHOLE
+from d3ds.data.tokens.token_file import Domain, TokenFile, checksums_of
 from d3ds.data.tokens.tokenizer import Tokenizer, decoder_of, load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.files import check_version, write_atomically, writing_to
-from d3ds.incident.unrecorded import ANY_VOCABULARY, recognised_parts
+from d3ds.incident.first_release import ANY_VOCABULARY, recognised_parts
 from d3ds.store.arrays import read_json
-from d3ds.store.reader import LOG, Store
+from d3ds.store.reader import LOG, SOURCES, Store
 
 FORMAT_VERSION = 2
-SOURCES = "sources.json"
 
 
 def record_sources(
-    root: Path, parts: Sequence[Part], data: DataConfig, tokenizer: Tokenizer
+    root: Path, parts: Sequence[SourceDataset], data: DataConfig, tokenizer: Tokenizer
 ) -> None:
-    """Into the stage's store. `parts` are in the order of their samples' ids."""
+    """Record in a stage's store where its samples lie. `parts` are in the order of their ids."""
     check_unedited(root, parts)
     record = _describe(parts, data, tokenizer)
     for number, earlier in enumerate(_recorded_sources(root)):
-        if number < len(parts) and not parts[number].segments:  # an amendment has removed it
+        if number < len(parts) and not parts[number].extents:  # an amendment has removed it
             record["sources"][number] = earlier | {"is_removed": True}
     with writing_to(root):
         write_atomically(root / LOG / SOURCES, json.dumps(record))
 
 
-def checksum_share(parts: Sequence[Part], rank: int, ranks: int) -> None:
+def checksum_share(parts: Sequence[SourceDataset], rank: int, ranks: int) -> None:
     """Put this rank's share of the checksums that `record_sources` needs into the cache."""
-    files = {own.file.origin: own.file for p in parts for own in p.segments if not own.shard.files}
-    seals_of(list(files.values())[rank::ranks])
+    files = {own.file.origin: own.file for p in parts for own in p.extents if not own.shard.files}
+    checksums_of(list(files.values())[rank::ranks])
 
 
-def check_unedited(root: Path, parts: Sequence[Part]) -> None:
+def check_unedited(root: Path, parts: Sequence[SourceDataset]) -> None:
     """Refuse token files that have the digests which the store records, and yet have changed."""
     sealed = defaultdict(list)
     for own in (own for source in _recorded_sources(root) for own in source["segments"]):
@@ -66,7 +65,7 @@ def check_unedited(root: Path, parts: Sequence[Part]) -> None:
             sealed[own["domain"]["digest"], scheme_of(own["origin"]) and own["origin"]].append(own)
     if sealed:
         checksum_share(parts, 0, 1)  # side by side
-    for file, domain, shard, _ in (segment for part in parts for segment in part.segments):
+    for file, domain, shard, _ in (extent for part in parts for extent in part.extents):
         origin = str(shard.origin.absolute())
         recorded = [] if shard.files else sealed[domain.digest, scheme_of(origin) and origin]
         if recorded and not any(_has_seal(file, own) for own in recorded):
@@ -76,8 +75,8 @@ def check_unedited(root: Path, parts: Sequence[Part]) -> None:
             )
 
 
-def _has_seal(file: TokenFile, segment: dict[str, Any]) -> bool:
-    return bool(file.seal(segment.get("seal_blocks", WHOLE)) == segment["seal"])
+def _has_seal(file: TokenFile, extent: dict[str, Any]) -> bool:
+    return bool(file.checksum(extent.get("seal_blocks", WHOLE)) == extent["seal"])
 
 
 def _read_record(path: Path) -> dict[str, Any]:
@@ -91,8 +90,10 @@ def _recorded_sources(root: Path) -> list[dict[str, Any]]:
     return _read_record(path)["sources"] if path.exists() else []
 
 
-def _describe(parts: Sequence[Part], data: DataConfig, tokenizer: Tokenizer) -> dict[str, Any]:
-    def segment(file: TokenFile, domain: Domain, shard: InputFiles, options: ReadOptions) -> Any:
+def _describe(
+    parts: Sequence[SourceDataset], data: DataConfig, tokenizer: Tokenizer
+) -> dict[str, Any]:
+    def extent(file: TokenFile, domain: Domain, shard: InputFiles, options: ReadOptions) -> Any:
         record: dict[str, Any] = {
             "tokens": str(file.tokens.path.with_suffix("")),
             "domain": domain.model_dump(),
@@ -102,24 +103,24 @@ def _describe(parts: Sequence[Part], data: DataConfig, tokenizer: Tokenizer) -> 
         }
         if isinstance(file.index, FlatIndex):
             record["flat"] = {"dtype": shard.dtype, "eos": file.index.eos}
-        return record if shard.files else record | {"seal": file.seal()}
+        return record if shard.files else record | {"seal": file.checksum()}
 
     return {
         "format_version": FORMAT_VERSION,
-        "seq_len": data.seq_len,
         "cache": data.cache and str(data.cache.absolute()),
         "sources": [
             {
                 "name": part.name,
                 "samples": len(part),
-                "conversations": isinstance(part, ChatPart),
+                "seq_len": part.seq_len,
+                "conversations": isinstance(part, ChatDataset),
                 "packed": part.packed,
-                "segments": [segment(*each) for each in part.segments],
+                "segments": [extent(*each) for each in part.extents],
             }
             for part in parts
         ],
         "tokenizer": tokenizer.name,
-        "spelling": tokenizer.spelling(),
+        "spelling": tokenizer.decoder_state(),
     }
 
 
@@ -129,25 +130,27 @@ def are_tokens_gone(store: Store) -> bool:
     return not all(_has_tokens(own) for source in sources for own in source["segments"])
 
 
-def _has_tokens(segment: dict[str, Any]) -> bool:
-    if scheme_of(segment["tokens"]):  # reading it will tell
+def _has_tokens(extent: dict[str, Any]) -> bool:
+    if scheme_of(extent["tokens"]):  # reading it will tell
         return True
-    return Path(segment["origin"] if "flat" in segment else segment["tokens"] + ".idx").exists()
+    return Path(extent["origin"] if "flat" in extent else extent["tokens"] + ".idx").exists()
 
 
 class Samples:
     """The text and the documents of a stage's samples, by id. Files are opened when first read."""
 
     def __init__(self, record: dict[str, Any]) -> None:
-        self._record, self.seq_len = record, int(record["seq_len"])
+        self._record = record
+        self.longest = max(int(source["seq_len"]) for source in record["sources"])
+        """The most tokens in a sample of any source."""
         self._ids = Concatenation(source["samples"] for source in record["sources"])
         self._tokenizer = cache(partial(load_tokenizer, record["tokenizer"]))
-        self._opened: dict[int, tuple[Part, Origins]] = {}
+        self._opened: dict[int, tuple[SourceDataset, Origins]] = {}
         self._lost: set[int] = set()
 
     @classmethod
     def of_stage(cls, run: Path, stage: str, store: Store) -> "Samples | None":
-        """None for the store of someone else's loop, whose dataset d3ds cannot open."""
+        """Return None for the store of a user's loop, whose dataset d3ds cannot open."""
         if (path := store.root / LOG / SOURCES).exists():
             return cls(_read_record(path))
         if (run / "run.json").is_file() and (run / "config.yaml").is_file():
@@ -160,6 +163,9 @@ class Samples:
 
     def source(self, sample: int) -> str:
         return str(self._record["sources"][self._ids.locate(sample)[0]]["name"])
+
+    def seq_len(self, sample: int) -> int:
+        return int(self._record["sources"][self._ids.locate(sample)[0]]["seq_len"])
 
     def is_lost(self, sample: int) -> bool:
         """Whether an amendment has removed its source, and that can no longer be read."""
@@ -190,7 +196,7 @@ class Samples:
         return self._open(which)[1].in_sample(place)
 
     def holding(self, sample: int, origin: Origin) -> tuple[np.ndarray, np.ndarray]:
-        """Of a document of that sample: all samples of its source that hold it, and its tokens."""
+        """Return all samples that hold a document of `sample`, and its tokens in each."""
         which, place = self._ids.locate(sample)
         pieces = self._open(which)[1].of_document(origin) or []
         ids = np.array([piece.sample for piece in pieces], np.int64) + sample - place
@@ -200,7 +206,7 @@ class Samples:
     def decode(self) -> Callable[[np.ndarray], str]:
         return decoder_of(self._record["spelling"])
 
-    def _open(self, which: int) -> tuple[Part, Origins]:
+    def _open(self, which: int) -> tuple[SourceDataset, Origins]:
         if which not in self._opened:
             source, folder = self._record["sources"][which], self._record["cache"]
             if not source["segments"]:
@@ -209,14 +215,14 @@ class Samples:
                     "on, or an earlier d3ds gave it other tokens. Its samples cannot be read"
                 )
             cache = Cache(folder and Path(folder))
-            segments = [
-                _LazyFile(own, cache, self._tokenizer).segment for own in source["segments"]
-            ]
-            part: Part
+            extents = [_LazyFile(own, cache, self._tokenizer).extent for own in source["segments"]]
+            part: SourceDataset
             if source["conversations"]:
-                part = ChatPart(source["name"], segments, self.seq_len, source["packed"], cache)
+                part = ChatDataset(
+                    source["name"], extents, source["seq_len"], source["packed"], cache
+                )
             else:
-                part = TextPart(source["name"], segments, self.seq_len, ANY_VOCABULARY)
+                part = TextDataset(source["name"], extents, source["seq_len"], ANY_VOCABULARY)
             if len(part) != source["samples"]:
                 raise D3dsError(f"an earlier d3ds cut the source '{part.name}' into other samples")
             self._opened[which] = part, Origins(part)
@@ -234,14 +240,14 @@ class _LazyFile:
         shard = InputFiles("", located(recorded["origin"]), files, bool(flat), flat.get("dtype"))
         self._eos, self._recorded = flat.get("eos", 0), recorded
         domain, options = Domain(**recorded["domain"]), ReadOptions(**recorded["options"])
-        self.segment = Segment(cast(TokenFile, self), domain, shard, options)
+        self.extent = Extent(cast(TokenFile, self), domain, shard, options)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file, name)
 
     @cached_property
     def _file(self) -> TokenFile:
-        _, domain, shard, options = self.segment
+        _, domain, shard, options = self.extent
         file: TokenFile | None
         if not shard.files:
             file = self._cache.with_index_on_disk(self._cache.in_place(shard, self._eos))

@@ -108,7 +108,7 @@ class Examiner:
         samples = self._stage.samples
         if samples is None or self._tokens_left[is_high] <= 0:
             return {}
-        self._tokens_left[is_high] -= len(compared.ids) * max(samples.seq_len, 1024)
+        self._tokens_left[is_high] -= len(compared.ids) * max(samples.longest, 1024)
         trained = np.flatnonzero(compared.records["targets"]).tolist()
         trained = [row for row in trained if not samples.is_lost(compared.ids[row])]
         rows = fetching_ahead(samples, trained, lambda row: [compared.ids[row]])
@@ -159,7 +159,8 @@ def suspects_in(step: ExaminedStep, row: int) -> list[Suspect]:
     )
     if samples is None or samples.is_lost(sample):
         return [Suspect(step, sample, None, loss, outlier_score)]
-    losses = unpack_slices(record["slices"])[np.arange(samples.seq_len) * SLICES // samples.seq_len]
+    seq_len = samples.seq_len(sample)
+    losses = unpack_slices(record["slices"])[np.arange(seq_len) * SLICES // seq_len]
     if (repeats := step.repeats.get(row)) is not None:
         by_token = repeats & ~np.isnan(losses[: len(repeats)])  # masked tokens did no harm
     else:

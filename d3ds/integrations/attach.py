@@ -2,50 +2,27 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
-
-import torch
 
 from d3ds.backends.base import Backend, LossFn
 from d3ds.backends.choose import backend_for
-from d3ds.backends.ranks import from_all_ranks, on_all_ranks, on_rank_zero, rank, world_size
+from d3ds.backends.ranks import on_rank_zero, rank
 from d3ds.config.keys import misplaced_key_hint
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.config.section import local_path
 from d3ds.config.train import LayoutName
-from d3ds.data.samples.corpus import Corpus
 from d3ds.errors import D3dsError
+from d3ds.integrations.assembly import Assembler
 from d3ds.integrations.default_policy import left_out_keys, names_an_order
+from d3ds.integrations.inputs import DataKeywords
 from d3ds.integrations.laying_out import choose_layout, count_labels, pad_collate
-from d3ds.integrations.ordering import Ordering
-from d3ds.integrations.recording import Recorder
 from d3ds.integrations.scheduler import Scheduler
-from d3ds.integrations.watching import Watching
-from d3ds.loading.batches import Loader
-from d3ds.loading.checksums import checksum
-from d3ds.loading.datasets import (
-    SharedDataset,
-    Sources,
-    fingerprint,
-    has_sources,
-    is_map_style,
-    sizes_of,
-)
+from d3ds.loading.datasets import Sources, has_sources, is_map_style
 from d3ds.loading.losses import default_loss, default_sample_loss
-from d3ds.loading.workers import Collator, Workers
-from d3ds.measure.prober import Prober
-from d3ds.order.base import Order
-from d3ds.order.iterable import IterableSource
-from d3ds.order.steered import Steered
-from d3ds.plan.lanes import LanePlans, Share
-from d3ds.plan.planner import Planner
-from d3ds.plan.position import digest
 from d3ds.plan.schedule import Schedule, ScheduleWarning
-from d3ds.plan.tokens import TokenReader
 from d3ds.safe_text import safe_message
-from d3ds.stopwatch import Stopwatch
-from d3ds.window import Arrays, Measurement, RunInfo, Window
+from d3ds.window import RunInfo
 
 
 def attach(
@@ -56,7 +33,9 @@ def attach(
     steps: int | None = None,
     seed: int = 0,
     mix: Mapping[str, Any] | None = None,
-    order: Mapping[str, Any] | Order | None = None,
+    order: Any = None,
+    exclude: Collection[int] | str | os.PathLike[str] | None = None,
+    batch_ramp: Mapping[str, Any] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     loss_fn: LossFn | None = None,
     count_fn: Callable[[Any], int] | None = None,
@@ -91,6 +70,8 @@ def attach(
         order: The config's `order:` section: `{"method": "fold", "score": scores}`. Or an object
             whose `batches(start, stop)` gives the sample ids of those steps, and whose `epoch` is
             the number of samples in which none repeats, or None.
+        exclude: Samples that are never drawn: their ids, or the file that `d3ds spikes` wrote.
+        batch_ramp: The config's `train.batch_ramp`, as in `{"start": 32, "steps": 1000}`.
         collate_fn: Makes a micro-batch of a list of samples. Default: torch's.
         loss_fn: `loss_fn(engine, batch)` is a micro-batch's mean loss, as in training.
             Default: `engine(**batch).loss`.
@@ -138,103 +119,43 @@ def attach(
     defaults = on_rank_zero(lambda: left_out_keys(settings, root, dataset, tokens_fn, is_ordered))
     plans = Schedule(settings.with_defaults(defaults), where="attach: ")
     _check_schedule(plans, backend, steps, dataset, target)
+    _check_data(plans, backend, dataset, order, batch_ramp, num_workers)
     laid_out = choose_layout(backend, layout, micro_batch_tokens, sample_loss_fn is not None)
     if laid_out is not None and layout != "fixed":
         collate_fn, count_fn = collate_fn or pad_collate, count_fn or count_labels
-
-    per_step = backend.batch_size * plans.oversample
-    identity = {
-        "samples": None,
-        "data": "a stream",
-        "model": digest(sorted(backend.sizes.items())),
-        "batch_size": backend.batch_size,
-        "seed": seed,
-        **plans.identity(),
-    }
-    drawn: Order
-    iterable = workers = epoch = None
-    sources, unused = [], [f"{key} has no effect: {why}" for key, _, why in plans.uses() if why]
-    if is_map_style(dataset):
-        own_order: Any = order if hasattr(order, "batches") else None
-        if own_order and mix:
-            raise D3dsError("attach: an order of your own does its own mixing; leave out mix")
-        ordering = Ordering(dataset, mix, None if own_order else order, tokens_fn, "attach: ")
-        drawing = ordering.drawing(per_step, seed)
-        drawn, epoch = own_order or ordering.ordered(drawing, steps), ordering.size()
-        if num_workers:
-            collator = Collator(dataset, collate_fn, laid_out)
-            workers = Workers(collator, num_workers, prefetch_factor, pin_memory)
-        identity |= {"samples": len(dataset), "data": fingerprint(dataset)}
-        if (whole := checksum(dataset)) is not None:
-            identity["the content of the data"] = whole
-        identity |= on_rank_zero(lambda: ordering.identity(drawing, steps))
-        sources, unused = ordering.sources(), unused + ordering.unused()
-    else:
-        _check_iterable(dataset, num_workers, is_ordered=(mix, order) != (None, None))
-        drawn = dataset = iterable = IterableSource(dataset, per_step, seed)
-    if len(set(from_all_ranks(digest(identity)))) > 1:
-        raise D3dsError("attach needs the same whole dataset and settings on every rank")
-
-    stopwatch, shared = Stopwatch(), SharedDataset(dataset)
-    sizes = shared.locked(sizes_of(dataset, lengths, tokens_fn)) if laid_out else None
-    loader = Loader(backend, shared, collate_fn, count_fn, workers, seed, laid_out, sizes)
-    prober = Prober(
-        loader,
-        loss_fn or default_loss,
-        plans.settings.sketch_dim,
-        seed,
-        sample_loss_fn or default_sample_loss,
-        None if target is None else loader.of(target),
-        stopwatch,
+    data = DataKeywords(
+        dataset=dataset,
+        mix=mix,
+        order=order,
+        exclude=exclude,
+        batch_ramp=batch_ramp,
+        tokens_fn=tokens_fn,
+        lengths=lengths,
+        batch_size=backend.batch_size,
+        oversample=plans.oversample,
+        steps=steps,
+        seed=seed,
     )
-    if any(measurement.needs_gradients for measurement in plans.measurements):
-        assert prober.gradients  # its shards are checked now, and not hours into the run
-    tokens = TokenReader(shared, tokens_fn) if plans.reads_tokens else None
-    if tokens is not None and iterable is None:
-        tokens.check(on_rank_zero)
-
-    def measure(measurements: Iterable[Measurement], window: Window) -> Arrays:
-        if not backend.between_steps:
-            raise D3dsError(
-                "a window began in the middle of a gradient accumulation. "
-                "Call engine.step() once for each micro-batch, before taking the next."
-            )
-        return prober.measure(list(measurements), window)
-
-    watching, steers = None, isinstance(drawn, Steered) and plans.follows is None
-    if steers and not (is_map_style(target) and len(target)):
-        raise D3dsError(
-            "attach: mix.steer needs a target: a dataset of what the model should learn"
-        )
-    if plans.watches or steers:
-        watched = dataset.sources if isinstance(dataset, Corpus) else sources
-        watching = Watching(engine, prober, plans, watched, root, seed, grad_scaler, steers)
-    planner = Planner(
-        drawn,
-        plans,
-        identity,
+    assembler = Assembler(
+        engine=engine,
+        backend=backend,
+        data=data,
+        schedule=plans,
         store=root,
-        sources=sources,
-        sizes=[len(part) for part in dataset.parts] if isinstance(dataset, Corpus) else (),
-        tokens=tokens,
-        measure=measure,
-        scores=watching.scorer.scores if watching and watching.scorer else None,
-        on_leader=on_rank_zero,
-        is_leader=rank() == 0,
-        share=Share(lambda turn, _: turn % world_size() == rank(), _from_all_lanes),
-        stopwatch=stopwatch,
+        layout=laid_out,
+        collate_fn=collate_fn,
+        count_fn=count_fn,
+        loss_fn=loss_fn or default_loss,
+        sample_loss_fn=sample_loss_fn or default_sample_loss,
+        target=target if target is not None and (not is_map_style(target) or len(target)) else None,
+        grad_scaler=grad_scaler,
+        workers=(num_workers, prefetch_factor, pin_memory),
     )
-    planner.follow(steps)
-    planner.open()
-    for warning in unused if rank() == 0 else ():
+    scheduler = Scheduler(assembler)
+    unused = [f"{key} has no effect: {why}" for key, _, why in plans.uses() if why]
+    for warning in [*unused, *data.unused()] if rank() == 0 else ():
         warnings.warn(f"d3ds: {safe_message(warning)}", ScheduleWarning, stacklevel=2)
-    seq_len = dataset.parts[0].seq_len if isinstance(dataset, Corpus) else None
-    recorder = Recorder(backend, root, seq_len)
-    return Scheduler(planner, loader, prober, steps, epoch, iterable, recorder, watching)
-
-
-def _from_all_lanes(work: Callable[[], LanePlans]) -> LanePlans:
-    return {lane: plan for own in from_all_ranks(on_all_ranks(work)) for lane, plan in own.items()}
+    return scheduler
 
 
 def _check_whole(name: str, value: Any, least: int | None = None) -> None:
@@ -246,10 +167,10 @@ def _check_whole(name: str, value: Any, least: int | None = None) -> None:
 def _check_schedule(
     plans: Schedule, backend: Backend, steps: int | None, dataset: Any, target: Any
 ) -> None:
-    for step in plans.steps:
-        for measurement in step.measurements:
+    for named in plans.policies:
+        for measurement in named.measurements:
             if reason := backend.why_not_measured(measurement):
-                raise D3dsError(f"attach: the policy '{step.name}' cannot work here: {reason}")
+                raise D3dsError(f"attach: the policy '{named.name}' cannot work here: {reason}")
     longest = steps or (len(dataset) // backend.batch_size + 1 if is_map_style(dataset) else None)
     run = RunInfo(
         batch_size=backend.batch_size,
@@ -267,17 +188,20 @@ def _check_schedule(
     on_rank_zero(lambda: plans.check(run))
 
 
-def _check_iterable(dataset: Any, workers: int, is_ordered: bool) -> None:
-    if not isinstance(dataset, Iterable):
-        raise D3dsError(
-            f"attach needs a map-style or an iterable dataset, not a {type(dataset).__name__}"
-        )
-    if isinstance(dataset, torch.utils.data.DataLoader) and dataset.batch_sampler is not None:
-        raise D3dsError("attach needs samples, and this DataLoader gives batches; pass its dataset")
-    if workers:
+def _check_data(
+    plans: Schedule, backend: Backend, dataset: Any, order: Any, batch_ramp: Any, workers: int
+) -> None:
+    if workers and not is_map_style(dataset):
         raise D3dsError(
             "attach: num_workers needs a map-style dataset. To read an iterable one in workers, "
             f"pass DataLoader(dataset, batch_size=None, num_workers={workers}) as the dataset."
         )
-    if is_ordered:
-        raise D3dsError("attach: mix and order need map-style datasets")
+    if plans.pool > 1 and (hasattr(order, "batches") or not is_map_style(dataset)):
+        raise D3dsError(
+            "attach: pool chooses among the samples of map-style datasets. Leave it out with an "
+            "iterable dataset, or with an order of your own"
+        )
+    if batch_ramp is not None and backend.needs_whole_steps:
+        raise D3dsError(
+            "attach: a pipeline's schedule is built for one batch; leave out batch_ramp"
+        )

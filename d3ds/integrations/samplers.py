@@ -3,8 +3,9 @@
 They need no model and no process group. Each rank plans only the lanes that it trains on.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Collection, Generator, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,15 @@ from d3ds.data.samples.targets import TokensFn
 from d3ds.errors import D3dsError
 from d3ds.integrations.ordering import Ordering
 from d3ds.loading.datasets import SharedDataset, Sources, has_sources
-from d3ds.order.base import From, Order
-from d3ds.order.pool import pooled_sources
-from d3ds.order.scored import StaticOrder
-from d3ds.order.shuffle import Shuffle
-from d3ds.plan.lanes import Share
+from d3ds.order.base import FixedOrder, Order
+from d3ds.order.segments import Segments
+from d3ds.order.state import OrderState
 from d3ds.plan.planner import Planner
 from d3ds.plan.position import PlannedWindow, Position
+from d3ds.plan.runner import PolicyRunner
 from d3ds.plan.schedule import Schedule
-from d3ds.plan.tokens import TokenReader
+from d3ds.plan.team import Team
+from d3ds.plan.tokens import TRIAL_SAMPLES, TokenReader
 
 _IDS_PER_READ = 1 << 16
 _KEYWORDS = ("window", "decay", "lane_tokens", "pool")
@@ -48,6 +49,7 @@ class BalancedBatchSampler(torch.utils.data.Sampler[list[int]]):
         tokens_fn: `tokens_fn(sample)` gives the token ids of a sample of any other kind.
         mix: As for `attach`. An epoch is as many steps as the samples would fill.
         order: As for `attach`. A static order spans each epoch, and a curriculum the first.
+        exclude: As for `attach`.
         **schedule: `window`, `decay` or `lane_tokens`, as in the config's `schedule:` section.
             Also `pool`: each rank then plans every lane, and a resume plans again from step 0.
     """
@@ -65,6 +67,7 @@ class BalancedBatchSampler(torch.utils.data.Sampler[list[int]]):
         tokens_fn: TokensFn | None = None,
         mix: Mapping[str, Any] | None = None,
         order: Mapping[str, Any] | None = None,
+        exclude: Collection[int] | str | os.PathLike[str] | None = None,
         **schedule: Any,
     ) -> None:
         where = "BalancedBatchSampler"
@@ -77,22 +80,22 @@ class BalancedBatchSampler(torch.utils.data.Sampler[list[int]]):
         micro = _micro_batch_size(where, batch_size, micro_batch_size, rank, world_size)
         self.dataset = Sources(dataset) if has_sources(dataset) else dataset
         """What the yielded ids index."""
-        ordering = Ordering(self.dataset, mix, order, tokens_fn, f"{where}: ")
+        ordering = Ordering(self.dataset, mix, order, exclude, tokens_fn, f"{where}: ")
         if ordering.mix.steer:
             raise D3dsError(
                 f"{where}: mix.steer needs the model; use attach, or Trainer's schedule"
             )
-        size = ordering.size()
+        sources = ordering.sources()
+        ordering.check_exclusions(sources)
+        size = sum(source.drawable for source in sources)
         if size < batch_size:
             raise D3dsError(f"{where}: {size} samples are too few for a batch of {batch_size}")
         self._is_own = np.arange(batch_size) * world_size // batch_size == rank
         self._balancer = _Balancer(self.dataset, self._is_own, seed, tokens_fn, schedule, where)
-        if self._balancer.schedule.pool > 1:
-            pooled_sources(ordering.ordered(ordering.drawing(batch_size, seed), 1), ())
-        self._sizes = [size for _, size in ordering.sources()]
         self._steps = size // batch_size if drop_last else -(-size // batch_size)
-        self._drawing = ordering.drawing(batch_size, seed)
-        self._ordered = ordering.ordered(self._drawing, self._steps)
+        self._order = ordering.mixture(sources, [(0, batch_size)], self._steps, seed)
+        self._reached = 0, self._order.begin(OrderState())
+        """The latest epoch whose first state is known, and that state."""
         self._passes, self._micro = batch_size // (micro * world_size), micro
         self.set_epoch(0)
 
@@ -108,22 +111,31 @@ class BalancedBatchSampler(torch.utils.data.Sampler[list[int]]):
         return (self._steps - self._first_step) * self._passes
 
     def __iter__(self) -> Iterator[list[int]]:
-        balancer, order, before = self._balancer, self._epoch_order(), 0
-        if balancer.schedule.pool > 1:  # what is passed over carries on into the next epoch
-            order, before = self._drawing, self._epoch * self._steps
-        start, stop = before + self._first_step, before + self._steps
-        for batches in balancer.windows(order, start, stop, self._sizes):
+        for batches in self._windows(self._epoch, self._first_step):
             yield from batches[:, self._is_own].reshape(-1, self._micro).tolist()
 
-    def _epoch_order(self) -> Order:
-        drawing, first_step = self._drawing, self._epoch * self._steps
-        drawn: Order = From(drawing, first_step)
-        if isinstance(drawing, Shuffle):  # its last batch is filled from the epoch's own start
-            before, size = self._epoch * drawing.size, drawing.size
-            drawn = _Sequence(lambda places: drawing.at(before + places % size), drawing.batch_size)
-        if isinstance(self._ordered, StaticOrder):
-            return replace(self._ordered, base=drawn)
-        return drawn if self._ordered is drawing else From(self._ordered, first_step)
+    def _windows(self, epoch: int, step: int) -> Iterator[np.ndarray]:
+        """Yield the epoch's batches from `step` on."""
+        order, balancer, steps = self._order, self._balancer, self._steps
+        if order.epoch is not None and balancer.schedule.pool == 1:
+            # Each epoch is a shuffle by itself, and its last batch is filled from its own start.
+            state, rest = order.at_epoch(epoch), order.size % len(self._is_own)
+            whole = min(steps, order.size // len(self._is_own))
+            yield from balancer.windows(order, state, range(whole), step)
+            if max(whole, step) < steps:
+                last = order.draw(order.skip(state, 0, whole), whole, steps).samples
+                last[0, rest:] = order.draw(state, 0, 1).samples[0, : last.size - rest]
+                yield last
+            return
+        # Otherwise an epoch goes on where the one before has ended.
+        if self._reached[0] > epoch:
+            self._reached = 0, order.begin(OrderState())
+        for number in range(self._reached[0], epoch + 1):
+            span = range(number * steps, (number + 1) * steps)
+            own = order if order.order.is_curriculum else replace(order, steps=span.stop)
+            first = span.start + step if number == epoch else span.stop
+            state = yield from balancer.windows(own, self._reached[1], span, first)
+            self._reached = number + 1, state
 
 
 class MegatronBatchSampler(torch.utils.data.Sampler[list[int]]):
@@ -181,7 +193,7 @@ class MegatronBatchSampler(torch.utils.data.Sampler[list[int]]):
             self._balancer = _Balancer(dataset, is_own, seed, tokens_fn, schedule, where)
 
     def __len__(self) -> int:
-        """As in Megatron: samples, not micro-batches."""
+        """Count samples and not micro-batches, as Megatron does."""
         return self.total_samples
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -192,30 +204,21 @@ class MegatronBatchSampler(torch.utils.data.Sampler[list[int]]):
             yield from whole.reshape(-1, *self._split)[:, self._rank].tolist()
 
     def _sequence(self) -> Iterator[np.ndarray]:
-        """The ids from `consumed_samples` on, in pieces."""
+        """Yield the ids from `consumed_samples` on, in pieces."""
         consumed, total, size = self.consumed_samples, self.total_samples, self._batch_size
         if self._order is not None:
             for start in range(consumed, total, _IDS_PER_READ):
                 yield self._order[start : start + _IDS_PER_READ]
             return
         steps, (first, skipped) = total // size, divmod(consumed, size)
-        for batches in self._balancer.windows(_Sequence(lambda ids: ids, size), first, steps):
+        order = FixedOrder(
+            lambda start, stop: np.arange(start * size, stop * size).reshape(-1, size),
+            Segments([(0, size)]),
+        )
+        for batches in self._balancer.windows(order, OrderState(), range(steps), first):
             yield batches.ravel()[skipped:]
             skipped = 0
         yield np.arange(max(steps * size, consumed), total)
-
-
-@dataclass(frozen=True)
-class _Sequence:
-    """An order that is given as the id at each place."""
-
-    ids_at: Callable[[np.ndarray], np.ndarray]
-    batch_size: int
-    epoch = None
-
-    def batches(self, start: int, stop: int) -> np.ndarray:
-        places = np.arange(start * self.batch_size, stop * self.batch_size)
-        return self.ids_at(places).reshape(-1, self.batch_size)
 
 
 class _Balancer:
@@ -238,33 +241,31 @@ class _Balancer:
             raise D3dsError(f"{where}: {key}: unknown keyword for a sampler; {hint}")
         settings = ScheduleConfig.parse(keywords | {"policy": "balance"}, f"{where}: ")
         self.schedule, self._is_own = Schedule(settings, f"{where}: "), is_own
-        self._identity = {"batch_size": len(is_own), "seed": seed}
-        self._tokens = TokenReader(SharedDataset(dataset), tokens_fn)
-        self._tokens.check()
+        self._seed, self._tokens = seed, TokenReader(SharedDataset(dataset), tokens_fn)
+        self._tokens.check(np.linspace(0, len(dataset) - 1, TRIAL_SAMPLES).astype(int), Team())
 
     def windows(
-        self, order: Order, start: int, stop: int, sizes: Sequence[int] = ()
-    ) -> Iterator[np.ndarray]:
-        schedule, index, first = self.schedule, 0, 0
+        self, order: Order, state: OrderState, steps: range, start: int
+    ) -> Generator[np.ndarray, None, OrderState]:
+        """Yield the batches of `steps` from `start` on. Take and return the state at their ends."""
+        schedule, index, first = self.schedule, steps.start, steps.start
+        team = Team()
         # A pool follows from all that was trained before, in every lane.
-        while schedule.pool == 1 and first + schedule.length_at(first) <= start:
-            index, first = index + 1, first + schedule.length_at(first)
-        share = Share(self._takes) if schedule.pool == 1 else None
+        if schedule.pool == 1:
+            while first < steps.stop and first + schedule.length_at(first) <= start:
+                index, first = index + 1, first + schedule.length_at(first)
+            first = steps.stop if start >= steps.stop else first
+            state, team = order.skip(state, steps.start, first), Team(plans_lane=self._is_own_lane)
         planner = Planner(
-            order,
-            schedule,
-            self._identity,
-            sizes=sizes,
-            tokens=self._tokens,
-            share=share,
-            shortest=1,
+            order, PolicyRunner(schedule, self._tokens, team=team, shortest=1), self._seed
         )
-        planner.open(Position(first, "", PlannedWindow(index - 1, first)))
-        for batches in planner.windows(stop):
+        planner.start(state, Position(first, "", PlannedWindow(index - 1, first)))
+        for batches in planner.windows(steps.stop):
             yield batches[max(start - first, 0) :]
             first += len(batches)
+        return planner.order_state()
 
-    def _takes(self, turn: int, lane: range) -> bool:
+    def _is_own_lane(self, number: int, lane: range) -> bool:
         return bool(self._is_own[lane.start : lane.stop].any())
 
 

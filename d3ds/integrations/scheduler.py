@@ -1,9 +1,9 @@
 """The iterator that a training loop reads: the planner's batches, as this rank's micro-batches."""
 
-import sys
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,22 @@ import torch
 
 from d3ds import randomness
 from d3ds.backends.ownership import weights_checksum
-from d3ds.backends.ranks import from_all_ranks, rank, world_size
+from d3ds.backends.ranks import from_all_ranks, on_rank_zero, rank, world_size
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
-from d3ds.integrations.recording import RecordedStep, Recorder
-from d3ds.integrations.watching import Watching
-from d3ds.loading.batches import Loader, MicroBatch
+from d3ds.integrations.assembly import Assembler, Assembly
+from d3ds.integrations.batch_sizes import BatchSizer
+from d3ds.integrations.recording import RecordedStep
+from d3ds.integrations.resuming import (
+    assembly_for,
+    check_store,
+    is_amendment,
+    migrated,
+)
+from d3ds.loading.batches import MicroBatch
 from d3ds.loading.layout import Work
-from d3ds.measure.prober import Prober
-from d3ds.order.iterable import IterableSource
-from d3ds.plan.planner import Planner
-from d3ds.plan.position import Position, digest
+from d3ds.order.segments import ENDLESS
+from d3ds.plan.position import PlannedWindow, digest
 from d3ds.plan.schedule import ScheduleWarning
 
 STATE_VERSION = 3
@@ -37,25 +42,17 @@ class Scheduler:
     The planner decides the batches. This class keeps it in step with the loop and its engine.
     """
 
-    def __init__(
-        self,
-        planner: Planner,
-        loader: Loader,
-        prober: Prober,
-        steps: int | None,
-        epoch: int | None,
-        iterable: IterableSource | None,
-        recorder: Recorder,
-        watching: Watching | None = None,
-    ) -> None:
-        self._recorder, self._watching = recorder, watching
-        self._planner, self._loader, self._prober = planner, loader, prober
-        self._backend = loader.backend
-        self._steps, self._epoch, self._iterable = steps, epoch, iterable
-        self._forget_loaded()
-        layout = loader.layout
+    def __init__(self, assembler: Assembler) -> None:
+        self._assembler, self._backend = assembler, assembler.backend
+        self._use(assembler.assemble())
+        self._epoch_end: tuple[int, int] | None = None
+        """A step, and the samples that its epoch had left by then."""
+        self._has_begun = False
+        """Whether a state was loaded or a loop has started."""
+        layout = assembler.layout
         self._passes_vary = layout is not None and layout.micro_batch_tokens is not None
         self._are_weights_unread = layout is not None and layout.mode != "fixed"
+        on_rank_zero(lambda: check_store(self._assembly, may_be_amended=True))
 
     @property
     def step(self) -> int:
@@ -64,7 +61,7 @@ class Scheduler:
 
     @property
     def micro_batches(self) -> list[MicroBatch]:
-        """This rank's of the current step. Each has its `inputs`, and its samples' `ids`."""
+        """This rank's micro-batches of the current step, each with its `inputs` and `ids`."""
         self._are_weights_unread = False
         return list(self._micro_batches)
 
@@ -75,7 +72,7 @@ class Scheduler:
 
     @property
     def loss_weights(self) -> list[float]:
-        """The same for each micro-batch of the current step."""
+        """The `loss_weight` of each micro-batch of the current step."""
         self._are_weights_unread = False
         passes = len(self._micro_batches) * self._backend.data_ranks
         return [part.share * passes for part in self._micro_batches]
@@ -91,17 +88,19 @@ class Scheduler:
     @property
     def figures(self) -> dict[str, float]:
         """For loggers: `seconds` waited for plans so far, and figures of the latest window."""
-        return {"seconds": self._planner.stopwatch.seconds["schedule"], **self._planner.figures}
+        return {
+            "seconds": self._planner.runner.stopwatch.seconds["schedule"],
+            **self._planner.figures,
+        }
 
     def __len__(self) -> int:
         """How many micro-batches the next `for` loop yields."""
-        if self._iterable is not None and self._steps is None:
+        if self._stream is not None and self._planner.order.steps is None:
             raise TypeError("a scheduler of an iterable dataset has no length without `steps`")
         if self._passes_vary:
             raise TypeError("with micro_batch_tokens, the number of micro-batches is not known")
-        backend = self._backend
-        per_step = backend.batch_size // (backend.micro_batch_size * backend.data_ranks)
-        return max(self._stop() - self.step, 0) * per_step - self._handed_out % per_step
+        handed_out = self._handed_out if self._is_mid_step else 0
+        return self._sizer.micro_batches(self.step, max(self._stop(), self.step)) - handed_out
 
     def __iter__(self) -> Generator[Any, None, None]:
         if self._backend.needs_whole_steps:
@@ -114,14 +113,16 @@ class Scheduler:
                 "with micro_batch_tokens, steps differ in their number of micro-batches. "
                 "Write: for batches in scheduler.by_step()"
             )
-        with closing(self._each_step()) as steps:
+        self._check_sizes(keeps_passes=not self._backend.counts_skipped_steps)
+        with closing(self._each_step(keeps_passes=True)) as steps:
             for _ in steps:
                 while self._is_mid_step:
                     yield self._hand_out(1)[0]
 
     def by_step(self) -> Generator[list[Any], None, None]:
         """Like the `for` loop, but yields all of a step's micro-batches as one list."""
-        with closing(self._each_step()) as steps:
+        self._check_sizes(keeps_passes=False)
+        with closing(self._each_step(keeps_passes=False)) as steps:
             for _ in steps:
                 yield self._hand_out(len(self._micro_batches))
 
@@ -150,7 +151,7 @@ class Scheduler:
         return recorded
 
     def state_dict(self) -> dict[str, Any]:
-        """The position and every rank's random state. Call it on all ranks, between steps."""
+        """Return the position and all ranks' random state. Call it on all ranks, between steps."""
         self._count_step(assume_taken=not self._backend.counts_skipped_steps)
         if self._is_mid_step or self._steps_taken_before is not None:
             raise D3dsError("call state_dict() after an optimizer step, not in the middle of one")
@@ -159,27 +160,68 @@ class Scheduler:
         self._recorder.sync()
         return {
             "format_version": STATE_VERSION,
-            "identity": dict(self._planner.identity),
-            "position": self._planner.position.to_plain(),
-            "pool": self._planner.pool_state(),
+            "identity": dict(self._assembly.identity),
+            "sources": list(map(list, self._assembly.inputs.numbered)),
+            "position": self._planner.state(),
             "random": from_all_ranks(randomness.capture()),
             **(self._watching.state() if self._watching else {}),
-        } | ({} if self._iterable is None else {"stream": self._iterable.state()})
+        } | ({} if self._stream is None else {"stream": self._stream.state()})
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a `state_dict()`, of any world size. Call it on all ranks, before the loop."""
+    def load_state_dict(self, state: dict[str, Any], amend: bool = False) -> None:
+        """Go on from a `state_dict()`, of any world size. Call it on all ranks, before the loop.
+
+        Steps that the store holds beyond the state's are kept in `rewound/N`, beside the store.
+
+        Args:
+            amend: Take changed datasets, `mix`, `order`, `exclude`, batch size or `batch_ramp`
+                from this step on, with each source where it was. Without it they are refused.
+        """
         check_version("the state given to load_state_dict", state, STATE_VERSION)
-        self._planner.adopt(state["identity"])
-        if self._iterable is not None:
-            self._iterable.restore(state["stream"])
-        self._planner.open(Position.from_plain(state["position"]))
-        self._planner.restore_pool(state.get("pool"))
-        self._planner.record_progress()
-        self._forget_loaded()
+        self._use(assembly_for(self._assembler, self._assembly, state))
+        is_amended = is_amendment(self._assembly, state["identity"], amend)
+        self._assembler.data.check(self._assembly.inputs)
+        self.restore(migrated(self._assembly, state), is_amended, True)
+
+    def restore(self, state: dict[str, Any], is_amended: bool, keeps_later_steps: bool) -> None:
+        """Go on from a state of today's version, for a caller that has compared the settings."""
+        if self._stream is not None:
+            self._stream.restore(state["stream"], state["position"]["step"])
+        self._go_on_from(state["position"], is_amended, keeps_later_steps)
         if self._watching:
             self._watching.restore(state)
         if len(state["random"]) == world_size():
             randomness.restore(state["random"][rank()])
+
+    def start_from(self, order_state: dict[str, Any]) -> None:
+        """Begin at step 0, with the cursors of an earlier stage or run."""
+        window = PlannedWindow().to_json(with_samples=True)
+        saved = {"step": 0, "history": "", "window": window, "order": order_state}
+        self._go_on_from(saved, is_amended=True, keeps_later_steps=False)
+
+    def _go_on_from(self, saved: dict[str, Any], is_amended: bool, keeps_later_steps: bool) -> None:
+        planner = self._planner
+        planner.restore(saved, is_amended, keeps_later_steps)
+        self._has_begun = True
+        self._forget_loaded()
+        if planner.order.steps is None:
+            left = on_rank_zero(lambda: planner.order.left_in_epoch(planner.order_state()))
+            self._epoch_end = None if left is None else (planner.position.step, left)
+
+    def _use(self, assembly: Assembly) -> None:
+        if assembly is getattr(self, "_assembly", None):
+            return
+        self._assembly, self._stream = assembly, assembly.inputs.stream
+        self._planner, self._loader, self._prober = (
+            assembly.planner,
+            assembly.loader,
+            assembly.prober,
+        )
+        self._recorder, self._watching = assembly.recorder, assembly.watching
+        self._sizer = BatchSizer(self._backend, assembly.planner.order.segments)
+        self._forget_loaded()
+
+    def _check_sizes(self, keeps_passes: bool) -> None:
+        self._sizer.check(self.step, self._planner.order.steps or ENDLESS, keeps_passes)
 
     def _forget_loaded(self) -> None:
         self._micro_batches: list[MicroBatch] = []
@@ -187,24 +229,33 @@ class Scheduler:
         self._later_steps: Iterator[list[MicroBatch]] = iter(())
         self._steps_taken_before: int | None = None  # set once a step's last part is handed out
 
-    def _each_step(self) -> Generator[None, None, None]:
-        """Pauses with a step loaded. A loop that was left midway goes on with the rest of it."""
+    def _each_step(self, keeps_passes: bool) -> Generator[None, None, None]:
+        """Pause with each step loaded. A loop that was left midway goes on with the rest of it."""
         self._count_step(assume_taken=True)
         stop, planner = self._stop(), self._planner
         self._prober.restore_weights()
-        planner.open()
+        if not self._has_begun:
+            self._assembler.data.check(self._assembly.inputs)
+            on_rank_zero(lambda: check_store(self._assembly, may_be_amended=False))
+            self._has_begun = True
+        on_rank_zero(planner.open)
         try:
             if self._watching:
                 self._finish_watching()
                 self._watching.open(planner.position)
             planner.plan_ahead(stop)
-            planner.record_progress()
-            while planner.position.step < stop and (self._is_mid_step or self._load_step(stop)):
+            while planner.position.step < stop:
+                if not self._is_mid_step:
+                    self._sizer.resize(planner.position.step, keeps_passes)
+                    if not self._load_step(stop):
+                        break
                 yield
                 self._count_step(assume_taken=True)
                 self._finish_watching()
         finally:
             self._count_step()
+            if not self._is_mid_step and self._steps_taken_before is None:
+                self._sizer.restore()
             with closing(planner):
                 if self._watching:
                     self._watching.close()
@@ -247,16 +298,17 @@ class Scheduler:
                 warnings.warn(_UNWEIGHTED, ScheduleWarning, stacklevel=2)
 
     def _stop(self) -> int:
-        """`steps`, or else the step that completes the current epoch."""
-        if self._steps is not None or self._epoch is None:
-            return self._steps or sys.maxsize
-        drawn = self._planner.drawn_per_step
-        return -(-(self.step * drawn // self._epoch + 1) * self._epoch // drawn)
+        """Return `steps`, or else the step that completes the current epoch."""
+        order, size = self._planner.order, self._assembly.inputs.size
+        if order.steps is not None or size is None:
+            return order.steps or ENDLESS
+        first, left = self._epoch_end or (0, size)
+        drawn = order.segments.samples(first, self.step) * order.oversample
+        left += ((drawn - left) // size + 1) * size if drawn >= left else 0
+        return order.segments.step_after(first, Fraction(left, order.oversample))
 
     def _load_step(self, stop: int) -> bool:
-        """False where an iterable dataset has ended."""
-        if self._backend.batch_size != self._planner.identity["batch_size"]:
-            raise D3dsError("the engine's batch size has changed since attach; attach again")
+        """Load the next step's micro-batches. Return False where an iterable dataset has ended."""
         loaded = next(self._later_steps, None)
         if loaded is None:
             batches = self._upcoming(stop)
@@ -274,19 +326,22 @@ class Scheduler:
         return True
 
     def _upcoming(self, stop: int) -> np.ndarray:
-        """The rest of the window. At its end, the next is planned."""
+        """Return the rest of the window. At its end, plan the next."""
         planner, position = self._planner, self._planner.position
         if position.step < position.window.end:
             return planner.upcoming(stop)
         position.history = position.history or digest(weights_checksum(self._backend))
-        if self._iterable is not None:
-            window = planner.schedule.length_at(position.step)
+        if self._stream is not None:
+            window = planner.runner.schedule.length_at(position.step)
             length = min(window, stop - position.step)
-            if not self._iterable.buffer(position.step, length, repeat=self._steps is not None):
+            if not self._stream.buffer(
+                position.step, length, repeat=planner.order.steps is not None
+            ):
                 return np.empty(0)
-            stop = self._steps or position.step + window
-        with planner.stopwatch("schedule"):
+            stop = planner.order.steps or position.step + window
+        with planner.runner.stopwatch("schedule"):
             batches = planner.upcoming(stop, self._step_size(), self._content())
+            planner.plan_ahead(stop)
         self._backend.monitor({f"Schedule/{name}": value for name, value in self.figures.items()})
         return batches
 
@@ -294,8 +349,8 @@ class Scheduler:
         optimizer = self._backend.optimizer
         rates = [g.get(key) or 0 for g in optimizer.param_groups for key in ("lr", "initial_lr")]
         peak = max([getattr(optimizer, "defaults", {}).get("lr") or 0, *rates])
-        return self._planner.schedule.settings.step_size or float(peak)
+        return self._planner.runner.schedule.settings.step_size or float(peak)
 
     def _content(self) -> list[str]:
-        """What an iterable dataset's ids do not tell about the window's samples."""
-        return [] if self._iterable is None else [self._iterable.digest]
+        """Return a hash of a stream's buffered samples, which their ids do not tell apart."""
+        return [] if self._stream is None else [self._stream.digest]

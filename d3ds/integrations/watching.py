@@ -9,11 +9,12 @@ from d3ds.backends.base import Backend
 from d3ds.errors import D3dsError
 from d3ds.loading.datasets import fingerprint
 from d3ds.measure.prober import Prober
+from d3ds.order.steering import Steering
 from d3ds.plan.position import PlannedWindow, Position
 from d3ds.plan.schedule import Schedule
-from d3ds.watch.keeping import Keeper
+from d3ds.watch.keeping import SketchWriter
 from d3ds.watch.projection import Projection, why_compiled, why_not_watched_on
-from d3ds.watch.recent import Recent
+from d3ds.watch.recent import RecentSketches
 from d3ds.watch.steering import Scorer
 from d3ds.watch.watcher import Watcher
 
@@ -30,35 +31,40 @@ class Watching:
         store: Path | None,
         seed: int,
         grad_scaler: Any,
-        steers: bool,
+        steering: Steering | None,
     ) -> None:
-        backend, settings = prober.backend, schedule.settings
+        backend, settings, steers = prober.backend, schedule.settings, steering is not None
         reason = why_not_watched_on(backend) or why_compiled(engine)
         if reason := reason or (backend.why_no_gradients if steers else ""):
             raise D3dsError(f"{'mix.steer' if steers else 'watch'} cannot work here: {reason}")
         projection = Projection(backend.module, settings.watch_dim, seed)
         sizes = [size for _, size in sources] or [0]
         self.watcher = Watcher(prober, projection, sizes, _loss_scale(backend, grad_scaler))
-        self._keeper = self._recent = None
+        self._writer = self._recent = None
         self.scorer = None
-        if steers:
-            assert prober.target is not None
+        if steering is not None:
+            if prober.target is None:
+                raise D3dsError(
+                    "attach: mix.steer needs a target: a dataset of what the model should learn"
+                )
             target = fingerprint(prober.target.dataset)
-            self.scorer = Scorer(self.watcher, len(sizes), target, backend.batch_size, seed)
+            self.scorer = Scorer(self.watcher, steering, target, backend.batch_size, seed)
             self.watcher.listeners.append(self.scorer)
         if store is not None and schedule.watches:
             budget = settings.watch_gb * 1e9
-            self._keeper = Keeper(self.watcher, store, len(sizes), backend.batch_size, budget, seed)
-            self.watcher.listeners.append(self._keeper)
+            self._writer = SketchWriter(
+                self.watcher, store, len(sizes), backend.batch_size, budget, seed
+            )
+            self.watcher.listeners.append(self._writer)
         if schedule.reads_watched:
-            self._recent = prober.watched = Recent(len(sizes), projection.dim, store)
+            self._recent = prober.watched = RecentSketches(len(sizes), projection.dim, store)
             self.watcher.listeners.append(self._recent)
 
     def open(self, position: Position) -> None:
-        """As a loop starts, with the store locked."""
+        """Prepare for a loop, once the store is locked."""
         self.follow(position.window)
-        if self._keeper:
-            self._keeper.open(position.step)
+        if self._writer:
+            self._writer.open(position.step)
 
     def follow(self, window: PlannedWindow) -> None:
         if self._recent:
@@ -67,15 +73,15 @@ class Watching:
             self.scorer.follow(window.first_step)
 
     def close(self) -> None:
-        """As a loop ends, perhaps on this rank alone."""
+        """End a loop. It needs no other rank."""
         self.watcher.pause()
-        if self._keeper:
-            self._keeper.save()
+        if self._writer:
+            self._writer.save()
 
     def state(self) -> dict[str, Any]:
-        """For a checkpoint, whose steps are then safe on the disk."""
-        if self._keeper:
-            self._keeper.sync()
+        """Flush the sketches to the disk, and return the state for a checkpoint."""
+        if self._writer:
+            self._writer.sync()
         listeners = {"watched": self._recent, "steering": self.scorer}
         return {name: listener.state() for name, listener in listeners.items() if listener}
 

@@ -1,7 +1,7 @@
 """A run with its files opened and checked: all that can be known before a rank starts."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import cached_property
@@ -10,23 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from d3ds.config.data import DataConfig
 from d3ds.config.deepspeed import lookup
-from d3ds.config.order import STEERING_KEYS, MixConfig
+from d3ds.config.loading import read_values
 from d3ds.config.run import RunConfig
 from d3ds.config.schedule import ScheduleConfig
-from d3ds.data.digest import digest_of
-from d3ds.data.samples.corpus import Corpus, Part, open_parts
-from d3ds.data.samples.exclusions import Exclusions
+from d3ds.data.samples.corpus import Corpus
 from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.job import deepspeed_json
 from d3ds.job.defaults import with_defaults
-from d3ds.job.ramp import ramp_warning
-from d3ds.job.repeats import repeat_warnings
+from d3ds.job.identity import Changes, Identity, stage_identity
+from d3ds.job.opened import OpenedData
 from d3ds.job.replaying import check_replay
 from d3ds.job.seq_len import describe_cuts, has_seq_len, with_bounded_passes, with_seq_len
-from d3ds.job.stages import Stage, plan_stage
+from d3ds.job.stages import EarlierStages, Stage, plan_stage, with_later_cuts
 from d3ds.model.build import (
     build_model,
     collate_for,
@@ -34,21 +31,15 @@ from d3ds.model.build import (
     model_fingerprint,
     position_limit,
 )
-from d3ds.model.checkpoint import Start, refuse_as_name
+from d3ds.model.checkpoint import SourceCheckpoint, refuse_as_name
 from d3ds.model.dry_run import check_layout, check_model
-from d3ds.order.pool import pooled_sources
-from d3ds.order.weights import weights_by_step
-from d3ds.plan.position import digest
 from d3ds.plan.schedule import Schedule
-from d3ds.run.manifest import checkpoints_in
-from d3ds.run.record import named_as_recorded
-from d3ds.run.terms import Terms, read_terms
+from d3ds.run.folder import LOGS, RunFolder
+from d3ds.run.record import RECORD, read_record
+from d3ds.run.settings import StageSettings, read_settings
 from d3ds.store.reader import find_root, open_stages
 from d3ds.watch.projection import why_not_watched
 from d3ds.window import RunInfo
-
-LOGS = "logs"
-_MANY_EPOCHS = 4
 
 
 class Job:
@@ -70,81 +61,55 @@ class Job:
         """With its defaults filled in, as the run records it."""
         self.phases = {p.name: p for p in config.phases}
         self.collate = collate_for(self.architecture, self.tokenizer)
-        self.start = Start.find(config.model.checkpoint) if config.model.checkpoint else None
-        self._vocab_size = self.architecture.get_text_config().vocab_size
-        self._opened: dict[str, list[Part]] = {}
-        self.valid = {name: self._parts(p.data, "valid") for name, p in self.phases.items()}
-        lists = dict.fromkeys(p.data.exclude for p in config.phases if p.data.exclude)
-        self._exclusions = Exclusions(lists, self.tokenizer, config.data.cache)
-        self._terms: Mapping[str, list[Terms]] = {}
+        checkpoint = config.model.checkpoint
+        self.start = (
+            SourceCheckpoint.find(checkpoint)
+            if checkpoint and not _has_left_start(config)
+            else None
+        )
+        """`model.checkpoint`, until the run has a checkpoint of its own."""
+        self.data = OpenedData(
+            config, self.tokenizer, self.architecture.get_text_config().vocab_size
+        )
+        self.valid = {name: self.data.parts(p.data, "valid") for name, p in self.phases.items()}
+        self._history: Mapping[str, list[StageSettings]] = {}
+        self._plans: dict[tuple[str, ...], list[Stage]] = {}
         self.listed = self.as_new = self.plan(list(self.phases))
         """The stages in the config's order. `as_new` has them without the run's amendments."""
-        self._exclusions.check(_recorded_files(config.output) if lists else set())
+        self.data.exclusions.check(lambda: _recorded_files(config.output))
         if config.stage_order == "influence":  # any stage may come to replay any other
             self.plan(list(self.phases)[::-1])
 
-    def adopt(self, terms: Mapping[str, list[Terms]]) -> None:
+    def adopt(self, history: Mapping[str, list[StageSettings]]) -> None:
         """From now on, plan with the amendments of the run in `output`, which match this config."""
-        if terms != self._terms:
-            self._terms = terms
+        if history != self._history:
+            self._history, self._plans = history, {}
             self.listed = self.plan(list(self.phases))
 
     def plan(
-        self, order: Sequence[str], terms: Mapping[str, list[Terms]] | None = None
+        self, order: Sequence[str], history: Mapping[str, list[StageSettings]] | None = None
     ) -> list[Stage]:
-        """`terms` are by stage, in training order. Default: those that it has adopted."""
-        terms = self._terms if terms is None else terms
-        stages: list[Stage] = []
-        for count, name in enumerate(order, 1):
-            history = terms[name] if list(terms)[:count] == list(order[:count]) else []
-            stages.append(
-                plan_stage(
-                    self.phases[name],
-                    stages,
-                    self.open_train,
-                    self.tokenizer,
-                    self._exclusions,
-                    history if len(history) > 1 else (),
-                )
-            )
-        return stages
-
-    def open_train(self, data: DataConfig) -> list[Part]:
-        return self._parts(data, "train")
+        """Plan these stages, in this order. `history` defaults to the one that it has adopted."""
+        if history is not None:
+            return self._plan(order, history)
+        # A stage keeps samples for those that follow it, so the others are planned as well.
+        names = (*order, *(name for name in self.phases if name not in order))
+        if names not in self._plans:
+            self._plans[names] = with_later_cuts(self._plan(names, self._history))
+        return self._plans[names][: len(order)]
 
     def target(self, stage: str) -> Corpus | None:
-        parts = self._parts(self.phases[stage].data, "target")
+        parts = self.data.parts(self.phases[stage].data, "target")
         return Corpus(parts) if parts else None
 
     def cuts(self) -> list[str]:
-        """What `seq_len` takes from conversations, a line for each source."""
-        lines = []
+        """Describe what `seq_len` takes from conversations, a line for each source."""
+        trained = dict.fromkeys(part for stage in self.listed for part in stage.corpus.parts)
+        lines = describe_cuts(trained, "data.train")
         for stage in self.listed:
-            lines += describe_cuts(stage.corpus.parts, "data.train")
             for key in ("valid", "target"):
-                lines += describe_cuts(self._parts(stage.config.data, key), f"data.{key}")
+                lines += describe_cuts(self.data.parts(stage.config.data, key), f"data.{key}")
         return list(dict.fromkeys(lines))
-
-    def warnings(self) -> list[str]:
-        overdrawn = [
-            f"the source '{part.name}' will be drawn {drawn / size:.1f} times over"
-            + (f" in stage '{stage.name}'" if stage.name else "")
-            for stage in self.listed
-            for part, drawn, size in zip(
-                stage.corpus.parts, stage.draws(), stage.sizes(), strict=True
-            )
-            if size and drawn > _MANY_EPOCHS * size
-        ]
-        found = [*self.cuts(), *overdrawn]
-        found += filter(None, map(ramp_warning, self.listed))
-        if self.config.train.optimizer == "muon" and self.config.train.clip and self.zero_stage:
-            found.append(
-                "train.clip: ZeRO clips Muon's orthogonalised update and not the gradient, "
-                "which can shrink every step many times over. Set it to 0."
-            )
-        if self.start is not None and not checkpoints_in(self.config.output / "checkpoints"):
-            found += repeat_warnings(self.start, self.listed)
-        return found
 
     @cached_property
     def skeleton(self) -> Any:
@@ -172,7 +137,7 @@ class Job:
         )
 
     def schedule(self, stage: Stage) -> ScheduleConfig:
-        """The stage's section, with what only the trainer knows filled in."""
+        """Return the stage's `schedule` section, with what only the trainer knows filled in."""
         settings, follows = stage.config.schedule, stage.schedule.follows
         resolved: dict[str, Any] = {"step_size": settings.step_size or stage.config.train.lr}
         if follows is not None:
@@ -181,7 +146,7 @@ class Job:
         return settings.model_copy(update=resolved)
 
     def fixed_order(self) -> list[str] | None:
-        """The order of the stages, unless it is still to be measured. A replay measures nothing."""
+        """Return the order of the stages, unless it is still to be measured."""
         if self.config.stage_order == "listed":
             return list(self.phases)
         if (follows := Schedule(self.config.schedule).follows) is None:
@@ -190,12 +155,14 @@ class Job:
         return order + [name for name in self.phases if name not in order]
 
     @cached_property
-    def identity(self) -> dict[str, dict[str, Any]]:
-        """What a resumed run must share with its start, by config key: for all, and by stage."""
-        train = self.config.train
+    def identity(self) -> Identity:
+        """What a resumed run must share with its start."""
+        train, start = self.config.train, self.start and self.start.fingerprint()
+        if self.config.model.checkpoint and not start:
+            start = read_record(self.config.output)["identity"]["run"].get("model.checkpoint")
         whole = {
-            "model": model_fingerprint(self.config.model)
-            + (self.start.fingerprint() if self.start else ""),
+            "model": model_fingerprint(self.config.model),
+            "model.checkpoint": start,
             "data.tokenizer": self.tokenizer.fingerprint,
             "the optimizer": self.optimizer.lower(),
             "the ZeRO stage": self.zero_stage,
@@ -203,12 +170,19 @@ class Job:
             **{f"train.{key}": getattr(train, key) for key in ("seed", "weight_decay", "clip")},
             "train.betas": list(train.betas),
         }
-        return {"run": whole} | {f"stage {s.name}": self._identity(s) for s in self.as_new}
+        return {"run": whole} | {
+            f"stage {s.name}": stage_identity(s, self.data) for s in self.as_new
+        }
+
+    def changes(self, record: dict[str, Any], begun: Iterable[str]) -> Changes:
+        """Compare the config with a `run.json`, for the run and the stages that have `begun`."""
+        where = f"cannot go on with the run in {self.config.output}"
+        return Changes(record["identity"], self.identity, begun, where)
 
     def check(self) -> None:
-        """The checks that opening has not made already."""
+        """Make the checks that opening has not made already."""
         check_model(self.config, self.architecture, self.skeleton, self.collate)
-        if self.start is not None and not checkpoints_in(self.config.output / "checkpoints"):
+        if self.start is not None and not RunFolder(self.config.output).latest_step():
             self.start.check(self.skeleton)
         if self.config.model.partitioned and self.zero_stage != 3:
             raise D3dsError("model.partitioned: only ZeRO-3 partitions the weights")
@@ -216,6 +190,27 @@ class Job:
             self._check_deepspeed_settings()
         for stage in self.plan(self.fixed_order() or list(self.phases)):
             self._check_stage(stage)
+
+    def check_batch_sizes(self, stage: Stage, trained: int) -> None:
+        """Refuse a batch of a later step that the ranks cannot share."""
+        for steps in stage.order.segments.of_one_size(trained, stage.steps):
+            if (size := stage.order.segments.at(steps.start).batch_size) % self.ranks:
+                raise D3dsError(
+                    f"{stage.where}the batch of step {steps.start + 1} has {size} sequences, which "
+                    f"do not divide by {self.ranks} ranks. Use other ranks, or make the start and "
+                    "the increment of train.batch_ramp multiples of them."
+                )
+
+    def _plan(
+        self, order: Sequence[str], history: Mapping[str, list[StageSettings]]
+    ) -> list[Stage]:
+        stages, earlier, begun = [], EarlierStages(), list(history)
+        for count, name in enumerate(order, 1):
+            recorded = history[name] if begun[:count] == list(order[:count]) else []
+            amended = recorded if len(recorded) > 1 else ()
+            stages.append(plan_stage(self.phases[name], earlier, self.data, amended))
+            earlier.add(stages[-1], self.data)
+        return stages
 
     def _check_stage(self, stage: Stage) -> None:
         schedule, batch_size = Schedule(self.schedule(stage)), stage.config.train.batch_size
@@ -226,10 +221,8 @@ class Job:
             has_target=self.target(stage.name) is not None,
             optimizer=self.optimizer,
         )
-        for size in {batch_size, *(size for _, size in stage.history[-1].ramp)}:
+        for _, size in stage.order.segments.batch_sizes:
             stage.schedule.check(replace(run, batch_size=size))
-        if schedule.pool > 1:
-            pooled_sources(stage.order, ())
         steers = stage.config.mix.steer
         if steers and not run.has_target:
             raise D3dsError("mix.steer needs data.target: examples of what the model should learn")
@@ -237,10 +230,14 @@ class Job:
             key = "mix.steer" if steers else "schedule.watch"
             raise D3dsError(f"{key} cannot work here: {reason}")
         check_layout(stage.config, self.skeleton, self.architecture)
-        if stage.scores and (missing := np.isnan(stage.scores()[stage.allowed()]).sum()):
-            raise D3dsError(f"order.score: {missing:,} of the samples to train on have no score")
+        if stage.config.order.needs_scores and (scores := stage.order.scores):
+            missing = np.isnan(scores()[stage.order.subset_ids()]).sum()
+            if missing:
+                raise D3dsError(
+                    f"order.score: {missing:,} of the samples to train on have no score"
+                )
         if schedule.follows is not None:
-            check_replay(self, stage, schedule.follows)
+            self.check_batch_sizes(check_replay(stage, schedule.follows, self.data), 0)
 
     def _check_deepspeed_settings(self) -> None:
         with redirect_stdout(sys.stderr):  # DeepSpeed's log takes the stream that it finds
@@ -253,58 +250,18 @@ class Job:
             problem = " ".join(str(error).split("For further information")[0].split())
             raise D3dsError(f"{self.config.deepspeed}: {problem}") from error
 
-    def _identity(self, stage: Stage) -> dict[str, Any]:
-        phase = stage.config
-        parts, order = self.open_train(phase.data), phase.order
-        excluded, skipped = stage.history[-1].masks.excluded, phase.train.skip_steps
-        own = sum(map(len, parts))
-        sizes = stage.sizes()[: len(parts)]
-        blocks = weights_by_step(phase.mix, [part.name for part in parts], sizes)
-        mix = None if phase.mix == MixConfig() else digest_of(blocks)
-        if phase.mix.steer:
-            target = [part.fingerprint for part in self._parts(phase.data, "target")]
-            mix = digest_of(mix, phase.mix.model_dump(include=set(STEERING_KEYS)), target)
-        by_scores = stage.scores and [
-            order.model_dump(exclude={"score", "subset"}, exclude_defaults=True),
-            digest(stage.scores()[:own]),
-        ]
-        return {
-            "data.seq_len": phase.data.seq_len,
-            "data.packing": phase.data.packing,
-            "data.separate_documents": phase.data.separate_documents or None,
-            "data.unmixed_batches": phase.data.unmixed_batches,
-            "data.train": digest_of([part.fingerprint for part in parts]),
-            "the weights of data.train": digest_of([part.weight for part in parts]),
-            "train.batch_size": phase.train.batch_size,
-            "train.batch_ramp": digest_of(ramp) if (ramp := stage.history[-1].ramp) else None,
-            **{f"schedule.{key}": value for key, value in stage.schedule.identity().items()},
-            "mix": mix,
-            "order or its scores": by_scores and digest_of(by_scores),
-            "the length, which that order depends on,": by_scores
-            and (phase.train.steps or phase.train.epochs or phase.train.tokens),
-            "order.subset": order.subset and digest(stage.allowed()[: sum(sizes)]),
-            "replay": phase.replay,
-            "blend_steps": phase.blend_steps,
-            "data.exclude": digest_of(sorted(excluded.items())) if excluded else None,
-            "data.mask_repeats": phase.data.mask_repeats,
-            "train.skip_steps": digest_of(skipped) if skipped else None,
-        }
 
-    def _parts(self, data: DataConfig, key: str) -> list[Part]:
-        """The sources under `key`: train, valid or target. Each is opened only once."""
-        others = {"train", "valid", "target", "exclude", "mask_repeats"} - {key}
-        name = data.model_dump_json(exclude=others)
-        if name not in self._opened:
-            kinds = ("valid", "target") if key == "train" else ()
-            held = [p for s in self.phases.values() for k in kinds for p in self._parts(s.data, k)]
-            parts = open_parts(
-                getattr(data, key), data, self.tokenizer, vocab_size=self._vocab_size, held_out=held
-            )
-            self._opened[name] = named_as_recorded(parts, self.config)
-        return self._opened[name]
+def _has_left_start(config: RunConfig) -> bool:
+    """Tell whether the run began from this `model.checkpoint`, and no longer needs it."""
+    folder = RunFolder(config.output)
+    if not (folder.latest_step() and folder.config.is_file() and (folder.path / RECORD).is_file()):
+        return False
+    return bool(
+        lookup(read_values(folder.config, []), "model.checkpoint") == str(config.model.checkpoint)
+    )
 
 
 def _recorded_files(run: Path) -> set[str]:
-    """The digests of all files that the run has had, also those that amendments have removed."""
-    latest = (history[-1] for history in read_terms(run).values())
-    return {digest for terms in latest for source in terms.sources for digest in source.files}
+    """Return the digests of all files that the run has had, also of those that were removed."""
+    latest = (history[-1] for history in read_settings(run).values())
+    return {digest for settings in latest for source in settings.sources for digest in source.files}

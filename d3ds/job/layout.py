@@ -9,7 +9,7 @@ import numpy as np
 
 from d3ds.backends.base import Backend
 from d3ds.config.train import LayoutName, TrainConfig
-from d3ds.data.samples.parts import TextPart
+from d3ds.data.samples.parts import TextDataset
 from d3ds.data.samples.sample import count_targets
 from d3ds.integrations.laying_out import choose_layout, width_of, with_router_loss
 from d3ds.job.job import Job
@@ -23,15 +23,15 @@ _PREDICTED_STEPS = 200
 
 
 def layout_name(job: Job, train: TrainConfig) -> LayoutName:
-    """`train.layout`, with `auto` made `fixed` where no other would be both equal and faster."""
+    """Return `train.layout`. `auto` becomes `fixed` where no other is both equal and faster."""
     name = with_router_loss(train.layout or "auto", job.architecture, train.micro_batch_tokens)
     parts = (part for stage in job.as_new for part in stage.corpus.parts)
-    is_even = all(isinstance(part, TextPart) and not part.packed for part in parts)
+    is_even = all(isinstance(part, TextDataset) and not part.packed for part in parts)
     return "fixed" if name == "auto" and is_even and train.micro_batch_tokens is None else name
 
 
 def loader_for(backend: Backend, job: Job, dataset: Any) -> Loader:
-    """For passes beside training, over samples of any stage. Every rank calls this."""
+    """Make a loader for passes beside training, over any stage's samples. For all ranks."""
     phases = job.phases.values()
     train = min((phase.train for phase in phases), key=lambda t: t.micro_batch_tokens or np.inf)
     longest = max(phase.data.seq_len for phase in phases)
@@ -41,7 +41,7 @@ def loader_for(backend: Backend, job: Job, dataset: Any) -> Loader:
 
 
 def predicted_layout(job: Job, stage: Stage) -> tuple[Layout, str | None]:
-    """And why its samples are padded, if the model's classes say that they must be."""
+    """Return the stage's layout, and why its samples are padded, if the model needs that."""
     train, reason = stage.config.train, None
     name = layout_name(job, train)
     if name in ("auto", "unpadded"):
@@ -61,18 +61,18 @@ class Pass(NamedTuple):
 
     rows: int
     length: int
-    """Of each row. Without padding there is one row, of all the samples."""
+    """The length of each row. Without padding there is one row, of all the samples."""
     is_repeated: bool
     """Whether a step has more passes than one, so that gradients wait through the next."""
 
 
 def largest_pass(job: Job, stage: Stage) -> Pass:
-    """The one with the most token positions."""
+    """Return the pass with the most token positions."""
     layout, _ = predicted_layout(job, stage)
     shapes, most_passes = [], 1
     for sizes, passes in _predicted_steps(job, stage, layout):
         most_passes = max(most_passes, len(passes))
-        is_joined = layout.mode == "unpadded" and not layout.is_in_turn(sizes)
+        is_joined = layout.mode == "unpadded" and not layout.is_sequential(sizes)
         for tokens in (sizes[part, 0] for parts in passes for part in parts if len(part)):
             shapes.append((1, tokens.sum()) if is_joined else (len(tokens), tokens.max()))
     rows, length = max(shapes, key=math.prod)
@@ -80,11 +80,15 @@ def largest_pass(job: Job, stage: Stage) -> Pass:
 
 
 def _predicted_steps(job: Job, stage: Stage, layout: Layout) -> Iterator[tuple[np.ndarray, Passes]]:
-    """The sizes and passes of the stage's first steps after any amendment or ramp, as drawn."""
+    """Yield the sizes and passes of typical steps of the stage, at its full batch size."""
     train = stage.config.train
     assert train.micro_batch_size is not None
-    steps = min(stage.steps, _PREDICTED_STEPS, _PREDICTED_SAMPLES // train.batch_size + 1)
-    first = max([stage.history[-1].drawn_from, *(end for end, _ in stage.drawing.ramp)])
-    for drawn in stage.drawing.batches(first, first + steps):
-        sizes = stage.corpus.lengths(drawn[: train.batch_size])
+    if all(isinstance(part, TextDataset) and not part.packed for part in stage.corpus.parts):
+        length = stage.config.data.seq_len
+        by_step = [np.tile([length, length**2], (train.batch_size, 1))]
+    else:
+        steps = min(stage.steps, _PREDICTED_STEPS, _PREDICTED_SAMPLES // train.batch_size + 1)
+        ids = stage.order.typical_ids(steps * train.batch_size, stage.steps - 1)
+        by_step = np.split(stage.corpus.lengths(ids), steps)
+    for sizes in by_step:
         yield sizes, layout.arrange(sizes, job.ranks, train.micro_batch_size)

@@ -14,12 +14,12 @@ _HARMLESS = {"checkpoint_every", "keep_checkpoints", "log_every", "eval_every"}
 
 
 def run_mark(config: RunConfig, job: Job, *, with_seed: bool) -> str:
-    """A short hash of all that decides the result. `job` has the same model and data."""
+    """Hash all that decides the result. `job` has the same model and data."""
     ignored = _HARMLESS if with_seed else _HARMLESS | {"seed"}
     settings = config.model_dump(
         mode="json", exclude_defaults=True, exclude={"output": True, "train": ignored}
     )
-    keys = ("model", "data.tokenizer", "data.train")
+    keys = ("model", "model.checkpoint", "data.tokenizer", "data.train")
     inputs = [part[key] for part in job.identity.values() for key in keys if key in part]
     inputs += [part.fingerprint for parts in job.valid.values() for part in parts]
     # The default rates of trained weights are not the schema's, which `settings` leaves out.

@@ -1,88 +1,70 @@
-"""`policy: replay` of a run that was amended: its sources, batch sizes and masks, step by step."""
+"""`policy: replay` in `d3ds train`: following another run's amendments and skipped steps."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from msgspec.structs import replace as replace_terms
+from msgspec import structs
 
-from d3ds.config.run import RUN_RECORD
 from d3ds.data.samples.masking import masked
 from d3ds.errors import D3dsError
 from d3ds.incident.samples import check_unedited
-from d3ds.job.ramp import by_batch_size, listed_sizes
-from d3ds.job.stages import Stage
-from d3ds.plan.replay import StoredOrder
-from d3ds.plan.schedule import Schedule
-from d3ds.run.terms import Terms, open_sources, read_terms, require_files
+from d3ds.job.opened import OpenedData
+from d3ds.job.stages import Stage, in_recorded_order
+from d3ds.plan.replay import ReplayedOrder
+from d3ds.run.record import RECORD
+from d3ds.run.settings import (
+    StageSettings,
+    batch_sizes_of,
+    by_key,
+    open_sources,
+    read_settings,
+    require_files,
+)
 from d3ds.store.reader import Store, find_root
 
-if TYPE_CHECKING:
-    from d3ds.job.job import Job
 
-
-def followed(job: "Job", stage: Stage) -> tuple[list[Terms], set[int]]:
-    """The terms of the stage that this one replays, if any, and the steps it skipped, from 0."""
-    store = Schedule(job.schedule(stage)).follows
+def followed(store: Path | None) -> tuple[list[StageSettings], set[int]]:
+    """Return the history of the stage whose store is replayed, and its skipped steps, from 0."""
     if store is None:
         return [], set()
     root = find_root(store).resolve()
     run, name = root.parent, ""
-    if not (run / RUN_RECORD).exists():
+    if not (run / RECORD).exists():
         run, name = run.parent, root.name
-    return read_terms(run).get(name, []), Store(root).skipped()
+    return read_settings(run).get(name, []), Store(root).skipped()
 
 
-def stretches(
-    job: "Job", stage: Stage, history: list[Terms], trained: int = 0
+def under_each_amendment(
+    stage: Stage, history: list[StageSettings], data: OpenedData
 ) -> list[tuple[Stage, int]]:
-    """The rest of the stage, cut where the batch size or the followed run's terms change.
-
-    Each stretch comes with the step at which it ends. A finished stage has one with no step left,
-    whose scheduler restores the saved random state.
-    """
-    found, by_terms = [], _by_terms(job, stage, history)
-    for under_terms, stop in by_terms:
-        found += by_batch_size(under_terms, trained, stop, job.ranks)
-        trained = max(trained, stop)
-    return found or by_terms[-1:]
-
-
-def check_replay(job: "Job", stage: Stage, store: Path) -> None:
-    """Refuse an order in `store` that is of other data or batch sizes, too short, or damaged."""
-    last, _ = _by_terms(job, stage, followed(job, stage)[0])[-1]
-    own, theirs = listed_sizes(last.history), Store(find_root(store))
-    identity = last.history[-1].store_identity() | {"batch_size": own[0][1]}
-    StoredOrder(store, identity, None).verify(stage.steps)
-    check_unedited(theirs.root, last.corpus.parts)
-    for step in sorted(step for step, _ in [*own, *theirs.batch_sizes()] if step < stage.steps):
-        size = next(size for first, size in reversed(own) if first <= step)
-        if size != theirs.batch_size_at(step):
-            raise D3dsError(
-                f"cannot replay {store}: its step {step + 1} had {theirs.batch_size_at(step)} "
-                f"sequences, not {size}. Give that run's train.batch_size and train.batch_ramp."
-            )
-    if last is not stage:
-        stretches(job, stage, followed(job, stage)[0])  # each of its sizes must suit the ranks
-
-
-def _by_terms(job: "Job", stage: Stage, history: list[Terms]) -> list[tuple[Stage, int]]:
-    """The stage under each of the followed run's terms, with the step at which those end."""
+    """Return the stage under each of the followed run's settings, with the step where they end."""
     if len(history) < 2:
         return [(stage, stage.steps)]
     refusal, own = f"cannot replay {stage.schedule.follows}, which was amended", stage.history[-1]
-    sources, train = history[-1].sources, stage.config.train
-    if not {source.key for source in own.sources} <= {source.key for source in sources}:
+    records = history[-1].sources
+    if not {source.key for source in own.sources} <= {source.key for source in records}:
         raise D3dsError(f"{refusal}: the data has changed")
-    if not any((own.masks, own.batch_size) == (t.masks, t.batch_size) for t in history):
+    if not any((own.masks, own.batch_sizes) == (t.masks, t.batch_sizes) for t in history):
         raise D3dsError(f"{refusal}: give a batch size and data.exclude that it had together")
-    if history[-1].drawn_from and not train.steps:
+    if history[-1].drawn_from and not stage.config.train.steps:
         raise D3dsError(f"{refusal}: give the length as train.steps")
-    parts = open_sources(history, job.open_train, stage.corpus.parts)
+    parts = open_sources(history, data.train, stage.corpus.parts)
     require_files(parts, refusal)
-    history = [replace_terms(t, sources=sources) for t in history if t.first_step < stage.steps]
-    stops, found = [*(terms.first_step for terms in history[1:]), stage.steps], []
-    for number, (terms, stop) in enumerate(zip(history, stops, strict=True), 1):
-        corpus = masked(parts, terms.masks, job.tokenizer.eos_id)
-        found.append((replace(stage, corpus=corpus, history=history[:number]), stop))
-    return found
+    history = [structs.replace(t, sources=records) for t in history if t.first_step < stage.steps]
+    listed = dict(zip(by_key(stage.corpus.parts), stage.order.sources, strict=True))
+    sources, sizes = in_recorded_order(records, listed), batch_sizes_of(history)
+    order = replace(stage.order, sources=sources, batch_sizes=sizes)
+    stops, stretches = [*(settings.first_step for settings in history[1:]), stage.steps], []
+    for number, (settings, stop) in enumerate(zip(history, stops, strict=True)):
+        corpus = masked(parts, settings.masks, data.tokenizer.eos_id)
+        so_far = [*history[:number], structs.replace(settings, steps=stage.steps)]
+        stretches.append((replace(stage, corpus=corpus, order=order, history=so_far), stop))
+    return stretches
+
+
+def check_replay(stage: Stage, store: Path, data: OpenedData) -> Stage:
+    """Refuse an order that does not fit the stage, or is damaged. Return the stage as it ends."""
+    last, _ = under_each_amendment(stage, followed(store)[0], data)[-1]
+    ReplayedOrder(store, last.history[-1].store_identity(), last.order).check(reads_all=True)
+    check_unedited(find_root(store), last.corpus.parts)
+    return last

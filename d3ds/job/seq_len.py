@@ -8,8 +8,8 @@ import numpy as np
 from d3ds.config.data import DataConfig
 from d3ds.config.deepspeed import lookup
 from d3ds.config.run import RunConfig, StageConfig
-from d3ds.data.samples.corpus import open_segments
-from d3ds.data.samples.parts import ChatPart, Part, Segment
+from d3ds.data.samples.corpus import open_extents
+from d3ds.data.samples.parts import ChatDataset, Extent, SourceDataset
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 from d3ds.job.deepspeed_json import fixed_by
@@ -25,16 +25,16 @@ def has_seq_len(phase: StageConfig) -> bool:
 def with_seq_len(config: RunConfig, tokenizer: Tokenizer, positions: int | None) -> RunConfig:
     """Give each stage without one the longest conversation, up to the model's `positions`.
 
-    Stages with conversations share one length, since a source keeps its place from stage to stage
-    only while it is cut the same way. A stage of plain text gets the schema's default.
+    Stages with conversations share one length, since samples of another length overlap the trained
+    ones. A stage of plain text gets the schema's default.
     """
     for_text, needed = DataConfig.model_fields["seq_len"].default, {}
     for phase in (phase for phase in config.phases if not has_seq_len(phase)):
-        segments = _segments_read_by(phase, config, tokenizer)
-        if chats := [segment for segment in segments if segment.file.mask is not None]:
+        extents = _extents_read_by(phase, config, tokenizer)
+        if chats := [extent for extent in extents if extent.file.mask is not None]:
             lengths = document_lengths(chats)
             _refuse_many_cuts(lengths, positions, config, phase.name)
-            has_text = len(chats) < len(segments)
+            has_text = len(chats) < len(extents)
             needed[phase.name] = max(int(lengths.max()), for_text if has_text else 2)
     phases = []
     for phase in config.phases:
@@ -63,13 +63,13 @@ def with_bounded_passes(config: RunConfig, written: RunConfig, in_json: Any) -> 
     return config.with_phases(phases)
 
 
-def describe_cuts(parts: Iterable[Part], key: str) -> list[str]:
+def describe_cuts(parts: Iterable[SourceDataset], key: str) -> list[str]:
     """A line for each source under the config's `key` that `seq_len` takes tokens from."""
     lines = []
     for part in parts:
-        if not isinstance(part, ChatPart) or not (part.stats.truncated or part.stats.dropped):
+        if not isinstance(part, ChatDataset) or not (part.stats.truncated or part.stats.dropped):
             continue
-        lengths, cut = document_lengths(part.segments), part.stats.truncated
+        lengths, cut = document_lengths(part.extents), part.stats.truncated
         if too_long := int((lengths > part.seq_len).sum()):  # one with no answer is dropped too
             lines.append(
                 f"data.seq_len = {part.seq_len} is too short for '{part.name}' in {key}: of its "
@@ -79,28 +79,28 @@ def describe_cuts(parts: Iterable[Part], key: str) -> list[str]:
     return lines
 
 
-def _segments_read_by(phase: StageConfig, config: RunConfig, tokenizer: Tokenizer) -> list[Segment]:
+def _extents_read_by(phase: StageConfig, config: RunConfig, tokenizer: Tokenizer) -> list[Extent]:
     """Of its own sources, and of those that it may replay."""
 
-    def segments(stage: StageConfig, key: str, held_out: Iterable[Segment] = ()) -> list[Segment]:
-        entries = open_segments(getattr(stage.data, key), stage.data, tokenizer, held_out)
-        return [segment for entry in entries for _, segment in entry]
+    def extents(stage: StageConfig, key: str, held_out: Iterable[Extent] = ()) -> list[Extent]:
+        entries = open_extents(getattr(stage.data, key), stage.data, tokenizer, held_out)
+        return [extent for entry in entries for _, extent in entry]
 
     stages = [phase]
     if phase.replay or phase.blend_steps:
         place = [stage.name for stage in config.stages].index(phase.name)
         stages = config.stages if config.stage_order == "influence" else config.stages[: place + 1]
-    held = {s.name: segments(s, "valid") + segments(s, "target") for s in config.phases}
-    of_all = [segment for own in held.values() for segment in own]
-    return held[phase.name] + [s for stage in stages for s in segments(stage, "train", of_all)]
+    held = {s.name: extents(s, "valid") + extents(s, "target") for s in config.phases}
+    of_all = [extent for own in held.values() for extent in own]
+    return held[phase.name] + [s for stage in stages for s in extents(stage, "train", of_all)]
 
 
-def document_lengths(segments: list[Segment]) -> np.ndarray:
+def document_lengths(extents: list[Extent]) -> np.ndarray:
     """The tokens of each document, uncut."""
     return np.concatenate(
         [
             file.index.lengths[domain.first_document : domain.first_document + domain.documents]
-            for file, domain, *_ in segments
+            for file, domain, *_ in extents
         ]
     )
 

@@ -1,336 +1,298 @@
-"""What each stage trains on, given the stages before it."""
+"""Planning a stage: its sources, its length and the settings of its order."""
 
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 from msgspec import structs
 
-from d3ds.config.data import DataConfig
-from d3ds.config.order import MixConfig
 from d3ds.config.run import StageConfig
-from d3ds.data.samples.corpus import Corpus, Part
-from d3ds.data.samples.exclusions import Exclusions
+from d3ds.data.digest import keys_of
+from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.masking import Masks, masked
-from d3ds.data.samples.parts import TextPart
+from d3ds.data.samples.parts import Cut, SourceDataset
 from d3ds.data.samples.scores import read_per_sample, scores_for
 from d3ds.data.tokens.cache import VERSION as TOKENS_VERSION
 from d3ds.data.tokens.cache import Cache
-from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
-from d3ds.job.ramp import ramp_of
-from d3ds.order import build
-from d3ds.order.base import Order
-from d3ds.order.continued import Continued, continued
+from d3ds.job.opened import OpenedData
 from d3ds.order.mixture import Mixture
-from d3ds.order.ramp import Ramp
-from d3ds.order.shuffle import Shuffle, UnmixedShuffle
+from d3ds.order.segments import ENDLESS, ramped_sizes, replay_shares
+from d3ds.order.source import Source
 from d3ds.plan.schedule import Schedule
-from d3ds.run.terms import Place, Terms, open_sources
-
-OpenTrain = Callable[[DataConfig], list[Part]]
-"""The training sources of a `data:` section."""
+from d3ds.run.settings import SourceRecord, StageSettings, by_key, open_sources
 
 
 @dataclass(frozen=True)
 class Stage:
-    """One phase of a run, with its data opened and its order fixed."""
+    """One phase of a run, with its data opened and its order set up."""
 
     config: StageConfig
     schedule: Schedule
     corpus: Corpus
-    """The stage's own parts, then those that it replays, then those that amendments added."""
-    drawing: build.Drawing
-    """How samples are drawn from the parts."""
-    steps: int
-    order: Order
-    """That, in the order that `order.method` asks for."""
-    history: list[Terms]
-    """Its first terms, and those of each amendment. The other fields follow the last."""
-    scores: Callable[[], np.ndarray] | None = None
+    """The stage's own sources, then those that it replays, then those that amendments added."""
+    order: Mixture
+    history: list[StageSettings]
+    """Its first settings, and those of each amendment. The other fields follow the last."""
 
     @property
     def name(self) -> str:
         return self.config.name
 
-    def sizes(self) -> list[int]:
-        """How many samples of each part may be drawn."""
-        parts = self.drawing.components if isinstance(self.drawing, Mixture) else None
-        return [each.size for each in parts] if parts else list(map(len, self.corpus.parts))
+    @property
+    def where(self) -> str:
+        """What messages about the stage begin with."""
+        return _where(self.config)
 
-    def draws(self) -> list[float]:
-        """How many samples the stage takes from each part; for a shuffle, on average."""
-        if isinstance(self.drawing, Mixture):
-            counts = zip(self.history[-1].sources, self.counts(), strict=False)
-            return [float(source.used + count) for source, count in counts]
-        share = self.drawing.sizes.drawn_before(self.steps) / len(self.corpus)
-        return [share * len(part) for part in self.corpus.parts]
+    @property
+    def steps(self) -> int:
+        return self.history[-1].steps
+
+    def draws(self) -> np.ndarray:
+        """Return how many samples the stage draws from each source: so far, and then on average."""
+        settings = self.history[-1]
+        later = self.order.expected_draws(settings.drawn_from, self.steps)
+        return np.asarray([source.used for source in settings.sources] + later)
 
     def tokens(self) -> int:
-        """In the samples that it trains on."""
-        steps = max(self.steps, self.history[-1].drawn_from)
+        """Count the tokens of the samples that it trains on."""
         return round(
-            _tokens_drawn(self.drawing, self.history[-1], steps) / self.schedule.oversample
+            _tokens_drawn(self.order, self.history[-1], self.steps) / self.order.oversample
         )
 
-    def counts(self) -> list[int]:
-        """Of a mixture: its draws from each component, since any amendment changed them."""
-        assert isinstance(self.drawing, Mixture)
-        return self.drawing.counts(max(self.steps, self.history[-1].drawn_from))
 
-    def allowed(self) -> np.ndarray:
-        """The ids that `order.subset` leaves."""
-        if isinstance(self.drawing, Mixture):
-            return self.drawing.allowed()
-        return np.arange(len(self.corpus))
+@dataclass
+class EarlierStages:
+    """What a stage needs to know of those before it. Sources go by their cursors' keys."""
 
-    def is_left_out(self) -> np.ndarray:
-        return ~np.isin(np.arange(len(self.corpus)), self.allowed())
+    parts: dict[str, tuple[StageConfig, SourceDataset]] = field(default_factory=dict)
+    """The sources that those stages list, each with the first stage that does."""
+    draws: Counter[str] = field(default_factory=Counter)
+    former_keys: dict[str, str] = field(default_factory=dict)
+
+    def add(self, stage: Stage, data: OpenedData) -> None:
+        for key, part in _by_content(data.train(stage.config.data)).items():
+            self.parts.setdefault(key, (stage.config, part))
+        records = stage.history[-1].sources
+        cursor_keys = {record.key: record.cursor_key for record in records}
+        for record, drawn in zip(records, stage.draws().tolist(), strict=True):
+            self.draws[cursor_keys[record.corrected_by or record.key]] += drawn
+        self.former_keys |= _former_keys(records)
 
 
 def plan_stage(
     config: StageConfig,
-    earlier: Sequence[Stage],
-    open_train: OpenTrain,
-    tokenizer: Tokenizer,
-    exclusions: Exclusions,
-    recorded: Sequence[Terms] = (),
+    earlier: EarlierStages,
+    data: OpenedData,
+    recorded: Sequence[StageSettings] = (),
 ) -> Stage:
-    """`recorded` are the terms of a stage that has been amended. `config` must be the last's."""
-    own, train, order = open_train(config.data), config.train, config.order
-    schedule = Schedule(
-        config.schedule, f"stage '{config.name}': schedule." if config.name else "schedule."
-    )
-    per_step = train.batch_size * schedule.oversample
-    ramp = ramp_of(train, Fraction(sum(map(_tokens_in, own)), sum(map(len, own)) or 1))
-    drawn_ramp = [(end, size * schedule.oversample) for end, size in ramp]
-    is_plain = not config.name and own[0].weight is None and config.mix == MixConfig()
-    is_redrawn = bool(recorded and recorded[-1].drawn_from)
-    drawing: build.Drawing
-    if is_plain and order.subset is None and not is_redrawn:
-        parts, drawing, size = own, _shuffle(config, own, per_step, drawn_ramp), sum(map(len, own))
-    elif config.data.unmixed_batches:
-        raise D3dsError("data.unmixed_batches: this does not go with weights, a subset or stages")
-    else:
-        parts, drawing = _mix(config, earlier, open_train, per_step)
-        drawing = replace(drawing, ramp=drawn_ramp)
-        size = sum(each.size for each in drawing.components[: len(own)])
-    if size < per_step:
-        where = f"stage '{config.name}': " if config.name else ""
-        raise D3dsError(
-            f"{where}data.train has {size} samples of up to {config.data.seq_len} tokens, "
-            f"too few for one batch of {per_step}"
-        )
-    masks = Masks(exclusions.spans(parts), config.data.mask_repeats)
-    terms = _first_terms(config, earlier, parts, len(own), drawing, masks)
-    terms = structs.replace(terms, ramp=ramp)
+    """Plan a stage. If it was amended, `recorded` is its history, which `config` must end."""
+    schedule = Schedule(config.schedule, f"{_where(config)}schedule.")
+    parts, sources = _listed_sources(config, earlier, data)
+    own = [part for part, source in zip(parts, sources, strict=True) if source.is_listed]
+    _check_size(config, sources, config.train.batch_size * schedule.oversample)
+    mean_tokens = Fraction(sum(part.sample_tokens for part in own), sum(map(len, own)))
+    train = config.train
+    sizes = ramped_sizes(train.batch_ramp, train.batch_size, mean_tokens, "train.batch_ramp")
+    settings = _settings_of_new_run(config, earlier, parts, sources, data, sizes)
     if recorded:
-        terms = _renamed(recorded[-1], terms)
-    if is_redrawn:
-        assert isinstance(drawing, Mixture)
-        parts = open_sources([terms], None, parts)
-        drawing = continued(drawing, terms, _places_after(earlier))
-    if train.tokens:
-        steps = _steps_for_tokens(train.tokens * schedule.oversample, drawing, terms)
-    elif train.epochs:
-        steps = _steps_for(math.ceil(Fraction(str(train.epochs)) * size), drawing, terms)
-    else:
-        steps = train.steps or 0
-    corpus = masked(parts, masks, tokenizer.eos_id)
-    history = [*recorded[:-1], structs.replace(terms, steps=steps)]
-    stage = Stage(config, schedule, corpus, drawing, steps, drawing, history)
-    if config.mix.steer:
-        if _replayed(config, earlier):
-            raise D3dsError(f"stage '{config.name}': mix.steer does not go with replay or blending")
-        names = [part.name for part in parts]
-        steered = build.steered(drawing, names, config.mix, order, steps, terms.drawn_from)
-        return replace(stage, order=steered)
-    if not order.needs_scores:
-        return stage
+        settings = _renamed(recorded[-1], settings)
+        listed = dict(zip(by_key(parts), sources, strict=True))
+        parts = open_sources([settings], None, parts)
+        sources = in_recorded_order(settings.sources, listed)
+    corpus = masked(parts, settings.masks, data.tokenizer.eos_id)
     # Scores are read when the order is first needed, and so on rank 0 alone.
-    scores = cache(partial(scores_for, corpus.parts, order, tokenizer, Cache(config.data.cache)))
-    return replace(stage, order=build.by_scores(drawing, scores, order, steps), scores=scores)
-
-
-def _steps_for(samples: int, drawing: build.Drawing, terms: Terms) -> int:
-    """How many steps draw this many of the stage's own samples."""
-    if not isinstance(drawing, Mixture):
-        return drawing.sizes.step_of(samples - 1) + 1
-    if terms.is_closed:
-        return terms.drawn_from
-    rest = samples - terms.progress
-    return bisect_left(range(2**48), rest, lo=terms.drawn_from, key=drawing.own_samples)
-
-
-def _steps_for_tokens(tokens: int, drawing: build.Drawing, terms: Terms) -> int:
-    """How many steps draw this many tokens, with those of replayed samples."""
-    if terms.is_closed:
-        return terms.drawn_from
-    drawn = partial(_tokens_drawn, drawing, terms)
-    return bisect_left(range(2**60), Fraction(tokens), lo=terms.drawn_from, key=drawn)
-
-
-def _tokens_drawn(drawing: build.Drawing, terms: Terms, steps: int) -> Fraction:
-    """By the first `steps` steps. A conversation counts as the mean length of its source's."""
-    sources = terms.sources
-    if not isinstance(drawing, Mixture):
-        mean = Fraction(sum(s.tokens for s in sources), sum(s.samples for s in sources))
-        return drawing.sizes.drawn_before(steps) * mean
-    counts = zip(sources, drawing.counts(steps), strict=True)
-    return sum(
-        (Fraction((s.used + count) * s.tokens, s.samples or 1) for s, count in counts), Fraction(0)
+    scores = cache(partial(_scores, config, corpus.parts, data))
+    replay = replay_shares(config.replay, config.blend_steps)
+    order = Mixture(
+        sources=sources,
+        batch_sizes=sizes,
+        steps=1,
+        seed=train.seed,
+        oversample=schedule.oversample,
+        mix=config.mix,
+        order=config.order,
+        scores=scores,
+        replay=replay,
+        unmixed=config.data.unmixed_batches,
     )
+    steps = _length(config, order, settings)
+    settings = structs.replace(settings, steps=steps, by_size=order.epoch is not None)
+    return Stage(config, schedule, corpus, replace(order, steps=steps), [*recorded[:-1], settings])
 
 
-def _tokens_in(part: Part) -> int:
-    """Text has a rest that fills no sample."""
-    return len(part) * part.seq_len if isinstance(part, TextPart) else part.stats.tokens
+def with_later_cuts(stages: list[Stage]) -> list[Stage]:
+    """Tell each stage's sources how many samples later stages will draw at coarser cuts."""
+    needs: dict[str, dict[Cut, tuple[int, int]]] = {}
+    told = []
+    for stage in reversed(stages):
+        sources = []
+        for source, drawn in zip(stage.order.sources, stage.draws().tolist(), strict=True):
+            by_cut = needs.setdefault(source.key, {})
+            later = {cut: need for cut, need in by_cut.items() if cut > source.cut}
+            sources.append(replace(source, later_cuts=later) if later else source)
+            if source.is_drawn:
+                _, needed = by_cut.get(source.cut, (0, 0))
+                by_cut[source.cut] = source.size, needed + math.ceil(drawn - 1e-6)
+        is_told = any(source.later_cuts for source in sources)
+        told.append(
+            replace(stage, order=replace(stage.order, sources=sources)) if is_told else stage
+        )
+    return told[::-1]
 
 
-def _first_terms(
+def _where(config: StageConfig) -> str:
+    return f"stage '{config.name}': " if config.name else ""
+
+
+def _by_content(parts: list[SourceDataset]) -> dict[str, SourceDataset]:
+    return dict(zip(keys_of(part.content for part in parts), parts, strict=True))
+
+
+def _listed_sources(
+    config: StageConfig, earlier: EarlierStages, data: OpenedData
+) -> tuple[list[SourceDataset], list[Source]]:
+    """List the stage's own sources and then those that it replays, with their datasets."""
+    own = _by_content(data.train(config.data))
+    parts, replays = own.copy(), bool(config.replay or config.blend_steps)
+    for key, (owner, part) in earlier.parts.items() if replays else ():
+        if key not in parts:
+            parts[key] = data.recut(part, config.data)
+            if not len(parts[key]):
+                raise D3dsError(
+                    f"stage '{config.name}' cannot replay '{owner.name}': its source '{part.name}' "
+                    f"gives no sample of data.seq_len = {config.data.seq_len} tokens"
+                )
+    listed = list(parts.values())
+    subsets: Sequence[np.ndarray | None] = [None] * len(listed)
+    if config.order.subset is not None:
+        subsets = Corpus(listed).by_part(read_per_sample(config.order.subset, "selection", listed))
+    return listed, [
+        Source(
+            name=part.name,
+            key=key,
+            size=len(part),
+            weight=part.weight if key in own else None,
+            is_listed=key in own,
+            replay_weight=earlier.draws[key] if replays and key in earlier.parts else 0,
+            drawn_before=earlier.draws[key],
+            subset=subset,
+            excluded=data.exclusions.blank_samples(part),
+            cut=part.cut,
+            overlaps=part.overlaps,
+            former_key=earlier.former_keys.get(key, record_key),
+        )
+        for (key, part), record_key, subset in zip(
+            parts.items(), by_key(listed), subsets, strict=True
+        )
+    ]
+
+
+def in_recorded_order(records: list[SourceRecord], listed: dict[str, Source]) -> list[Source]:
+    """Order the listed sources by their ids, with one that is never drawn for each removed one."""
+    former_keys, sources = _former_keys(records), []
+    for record in records:
+        source = listed.get(record.key) or Source(
+            record.name, record.key, record.samples, None, False
+        )
+        sources.append(replace(source, former_key=former_keys.get(source.key, source.former_key)))
+    return sources
+
+
+def _former_keys(records: list[SourceRecord]) -> dict[str, str]:
+    """Map each corrected source to the equally large one whose cursor it takes over."""
+    by_record = {record.key: record for record in records}
+    pairs = ((old, by_record[old.corrected_by]) for old in records if old.corrected_by)
+    return {new.cursor_key: old.cursor_key for old, new in pairs if old.samples == new.samples}
+
+
+def _check_size(config: StageConfig, sources: list[Source], per_step: int) -> None:
+    own = [source for source in sources if source.is_listed]
+    if (size := sum(source.drawable for source in own)) < per_step:
+        raise D3dsError(
+            f"{_where(config)}data.train has {size} samples of up to {config.data.seq_len} "
+            f"tokens, too few for one batch of {per_step}"
+        )
+    for source in own if config.data.unmixed_batches else ():
+        if 0 < source.drawable < per_step:
+            raise D3dsError(
+                f"data.unmixed_batches: source '{source.name}' is too small for one batch"
+            )
+
+
+def _settings_of_new_run(
     config: StageConfig,
-    earlier: Sequence[Stage],
-    parts: list[Part],
-    own: int,
-    drawing: build.Drawing,
-    masks: Masks,
-) -> Terms:
-    """Those that a new run would have. The first `own` of `parts` are the stage's own."""
-    sources = []
-    for number, (key, part) in enumerate(by_key(parts).items()):
-        size, waiting = len(part), list[int]()
-        if isinstance(drawing, Mixture):
-            component = drawing.components[number]
-            size, waiting = component.size, list(component.waiting)
-        sources.append(structs.replace(place_of(key, part, size, number < own), waiting=waiting))
-    sections = [config.data, *(_cut_as(s.config, config) for s in _replayed(config, earlier))]
-    return Terms(
+    earlier: EarlierStages,
+    parts: list[SourceDataset],
+    sources: list[Source],
+    data: OpenedData,
+    batch_sizes: list[tuple[int, int]],
+) -> StageSettings:
+    records = [
+        SourceRecord.of(key, part, source.drawable, source.is_listed, source.key)
+        for (key, part), source in zip(by_key(parts).items(), sources, strict=True)
+    ]
+    owners = (earlier.parts[source.key][0] for source in sources if not source.is_listed)
+    cut = {"seq_len": config.data.seq_len, "packing": config.data.packing}
+    replayed = [data.section(owner.data) | cut for owner in {o.name: o for o in owners}.values()]
+    return StageSettings(
         first_step=0,
         steps=0,
-        batch_size=config.train.batch_size,
-        sources=sources,
-        data=list(map(data_section, sections)),
-        masks=masks,
+        batch_sizes=batch_sizes,
+        sources=records,
+        data=[data.section(config.data), *replayed],
+        masks=Masks(data.exclusions.spans(parts), config.data.mask_repeats),
         skip_steps=config.train.skip_steps,
-        by_size=drawing.epoch is not None and not config.mix.steer,
-        is_shuffle=isinstance(drawing, Shuffle),
+        by_size=False,
         tokens_version=TOKENS_VERSION,
     )
 
 
-def place_of(key: str, part: Part, drawable: int, is_own: bool) -> Place:
-    """Of a source that has not been read yet."""
-    files = [segment.domain.digest for segment in part.segments]
-    place = Place(part.name, key, len(part), files, drawable, is_own)
-    return structs.replace(place, left=drawable, tokens=_tokens_in(part))
-
-
-def data_section(data: DataConfig) -> dict[str, Any]:
-    """What it takes to open the training sources again."""
-    unread = {"valid", "target", "exclude", "mask_repeats"}
-    section = data.model_dump(mode="json", exclude=unread, exclude_defaults=True)
-    return section | {"seq_len": data.seq_len}
-
-
-def _renamed(recorded: Terms, listed: Terms) -> Terms:
-    """With today's names and paths, which may change without an amendment."""
-    names = {source.key: source.name for source in listed.sources}
-    sources = [structs.replace(s, name=names.get(s.key, s.name)) for s in recorded.sources]
+def _renamed(recorded: StageSettings, listed: StageSettings) -> StageSettings:
+    """Give recorded settings today's names and paths, which may change without an amendment."""
+    now = {source.key: source for source in listed.sources}
+    sources = [
+        structs.replace(old, name=new.name, content=new.content)
+        if (new := now.get(old.key))
+        else old
+        for old in recorded.sources
+    ]
     return structs.replace(
         recorded, sources=sources, data=listed.data, tokens_version=TOKENS_VERSION
     )
 
 
-def _shuffle(
-    config: StageConfig, parts: list[Part], per_step: int, ramp: Ramp
-) -> Shuffle | UnmixedShuffle:
-    sizes = [len(part) for part in parts]
-    if not config.data.unmixed_batches:
-        return Shuffle(sum(sizes), per_step, config.train.seed, ramp)
-    if ramp:
-        raise D3dsError("data.unmixed_batches: this does not go with train.batch_ramp")
-    if min(sizes) < per_step:
-        name = min(parts, key=len).name
-        raise D3dsError(f"data.unmixed_batches: source '{name}' is too small for one batch")
-    return UnmixedShuffle(sizes, per_step, config.train.seed)
+def _scores(config: StageConfig, parts: list[SourceDataset], data: OpenedData) -> np.ndarray:
+    """Read the score of each sample id. Those of a removed source are NaN."""
+    listed = data.train(config.data)
+    listed += [part for part in parts if part.extents and part not in listed]
+    scores = scores_for(listed, config.order, data.tokenizer, Cache(config.data.cache))
+    by_part = dict(zip(listed, Corpus(listed).by_part(scores), strict=True))
+    return np.concatenate([by_part.get(part, np.full(len(part), np.nan)) for part in parts])
 
 
-def _mix(
-    config: StageConfig, earlier: Sequence[Stage], open_train: OpenTrain, per_step: int
-) -> tuple[list[Part], Mixture]:
-    parts = by_key(open_train(config.data))
-    own = list(parts.values())
-    earlier_weights: Counter[str] = Counter()
-    for stage in _replayed(config, earlier):
-        try:
-            replayed = by_key(open_train(_cut_as(stage.config, config)))
-        except D3dsError as error:
-            raise D3dsError(
-                f"stage '{config.name}' cannot replay '{stage.name}': {error}"
-            ) from None
-        # An earlier stage's parts are replayed in proportion to how much it trained on them.
-        draws = Counter[str]()
-        for source, drawn in zip(stage.history[-1].sources, stage.draws(), strict=False):
-            draws[source.corrected_by or source.key] += int(drawn)
-        assert isinstance(stage.drawing, Mixture)
-        mixture = stage.drawing.listed if isinstance(stage.drawing, Continued) else stage.drawing
-        for (key, part), component in zip(replayed.items(), mixture.components, strict=False):
-            parts.setdefault(key, part)
-            earlier_weights[key] += draws[component.key]
-    for stage in (s for s in earlier if parts.keys() & by_key(s.corpus.parts).keys()):
-        if max(stage.schedule.pool, Schedule(config.schedule).pool) > 1:
-            raise D3dsError(
-                f"stage '{config.name}' cannot draw from the sources of '{stage.name}' while "
-                "either has a schedule.pool: samples would repeat. "
-                "Give it other sources, and no replay"
-            )
-        if stage.config.mix.steer:
-            raise D3dsError(
-                f"stage '{config.name}' cannot draw from the sources of '{stage.name}', since "
-                "mix.steer decides how far they are read. Give it other sources, and no replay"
-            )
-    places, subset, listed = _places_after(earlier), config.order.subset, list(parts.values())
-    sources = [
-        build.Source(
-            part.name,
-            key,
-            len(part),
-            part.weight,
-            part not in own,
-            earlier_weights[key],
-            *places.get(key, (0, ())),
-        )
-        for key, part in parts.items()
-    ]
-    kept = None if subset is None else read_per_sample(subset, "selection", listed)
-    blend = (config.replay, config.blend_steps)
-    return listed, build.mixture(sources, config.mix, kept, per_step, config.train.seed, *blend)
+def _length(config: StageConfig, order: Mixture, settings: StageSettings) -> int:
+    """Return the stage's steps, from whichever key gives its length."""
+    train, start = config.train, settings.drawn_from
+    if train.steps:
+        return train.steps
+    if settings.is_closed:
+        return start
+    if train.epochs:
+        rest = math.ceil(Fraction(str(train.epochs)) * order.size) - settings.progress
+        return order.segments.step_after(start, Fraction(rest, order.oversample), own_only=True)
+    wanted = (train.tokens or 0) * order.oversample * (1 - 1e-14)  # less the sum's rounding
+    return bisect_left(
+        range(ENDLESS), wanted, lo=start, key=partial(_tokens_drawn, order, settings)
+    )
 
 
-def _replayed(config: StageConfig, earlier: Sequence[Stage]) -> Sequence[Stage]:
-    return earlier if config.replay or config.blend_steps else ()
-
-
-def _cut_as(owner: StageConfig, other: StageConfig) -> DataConfig:
-    """The first stage's data, cut into samples as the second stage cuts its own."""
-    return owner.data.model_copy(update=other.data.model_dump(include={"seq_len", "packing"}))
-
-
-def by_key(parts: list[Part]) -> dict[str, Part]:
-    return dict(zip(build.keys_of(part.fingerprint for part in parts), parts, strict=True))
-
-
-def _places_after(stages: Sequence[Stage]) -> dict[str, tuple[int, Sequence[int]]]:
-    """By a source's key: how far these stages have read it, and the samples that still wait."""
-    places = {}
-    for stage in stages:
-        assert isinstance(stage.drawing, Mixture)
-        for each, count in zip(stage.drawing.components, stage.counts(), strict=True):
-            places[each.key] = (each.drawn + count, each.waiting[count:])
-    return places
+def _tokens_drawn(order: Mixture, settings: StageSettings, steps: int) -> float:
+    """Count the tokens that the first `steps` draw. A conversation has its source's mean length."""
+    used, mean = np.array([(s.used, s.tokens / (s.samples or 1)) for s in settings.sources]).T
+    return float((used + order.expected_draws(settings.drawn_from, steps)) @ mean)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from d3ds.backends.base import Backend
 from d3ds.backends.ranks import sum_over_ranks
-from d3ds.backends.shards import place_in
+from d3ds.backends.shards import rank_and_size
 from d3ds.data.samples.prefetch import fetching_ahead
 from d3ds.data.samples.sample import Collate
 from d3ds.loading.datasets import Sizes, sizes_of
@@ -147,11 +147,11 @@ class Loader:
 
         A rank with no sample reads a dummy, since ZeRO needs every rank in every pass.
         """
-        rank, _ = place_in(self.backend.data_group)
+        rank, _ = rank_and_size(self.backend.data_group)
         sizes, unpad = None, False
         if self.layout is not None and self.layout.mode != "fixed":
             sizes = self._sizes_of(ids)
-            unpad = self.layout.mode == "unpadded" and not self.layout.is_in_turn(sizes)
+            unpad = self.layout.mode == "unpadded" and not self.layout.is_sequential(sizes)
         passes = self._passes(ids, sizes)
         dummy = np.arange(len(passes[0][0]) if self.backend.needs_even_parts else 1)
         dummy = dummy if sizes is None else sizes[:, 0].argmin(axis=0, keepdims=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -23,12 +23,12 @@ _SHARES = 64
 _ROWS = 1000
 
 
-def checksum(dataset: Any) -> str | None:
-    """Of Hugging Face datasets, lists and tensors; None for any other. Every rank calls this."""
-    own = on_all_ranks(lambda: [_share(dataset, n) for n in range(rank(), _SHARES, world_size())])
-    by_rank = from_all_ranks(own)
-    shares = [by_rank[n % world_size()][n // world_size()] for n in range(_SHARES)]
-    return digest_of(shares) if any(shares) else None
+def checksums(datasets: Sequence[Any]) -> list[str | None]:
+    """Hash each Hugging Face dataset, list or tensor; any other gets None. For all ranks."""
+    own = range(rank(), _SHARES, world_size())
+    by_rank = from_all_ranks(on_all_ranks(lambda: [[_share(d, n) for d in datasets] for n in own]))
+    by_share = [by_rank[n % world_size()][n // world_size()] for n in range(_SHARES)]
+    return [digest_of(shares) if any(shares) else None for shares in zip(*by_share, strict=True)]
 
 
 def _share(dataset: Any, share: int) -> str | None:

@@ -68,7 +68,7 @@ class Layout:
             raise D3dsError(
                 f"micro_batch_tokens is {bound}, and a sample has {tokens.max()} tokens; raise it"
             )
-        if self.is_in_turn(sizes):
+        if self.is_sequential(sizes):
             return sequential_passes(len(sizes), ranks, micro_batch_size)
         is_unpadded = self.mode == "unpadded"
         costs = self.costs(tokens, sizes[:, 1] if is_unpadded else tokens**2)
@@ -90,7 +90,7 @@ class Layout:
         parts = [indices[start:end] for start, end in zip([0, *ends], ends, strict=False)]
         return [parts[first : first + ranks] for first in range(0, len(parts), ranks)]
 
-    def is_in_turn(self, sizes: np.ndarray) -> bool:
+    def is_sequential(self, sizes: np.ndarray) -> bool:
         """Samples that are all alike, as in pre-training, need no layout."""
         is_even = (sizes == (sizes[0, 0], sizes[0, 0] ** 2)).all()
         return self.mode == "fixed" or bool(is_even and self.micro_batch_tokens is None)

@@ -9,7 +9,7 @@ from d3ds.backends.optimizers import is_adam, is_muon
 from d3ds.errors import D3dsError
 from d3ds.loading.batches import Batch
 from d3ds.measure.prober import Prober, Tensors, Vector, stack
-from d3ds.order.shuffle import Shuffle
+from d3ds.order.shuffle import shuffled_batches
 from d3ds.window import SKETCH, SKETCHES, ArraySpec, Measurement, RunInfo, Window, WindowShape
 
 
@@ -122,7 +122,7 @@ def target_batch(prober: Prober, samples: int, seed: int) -> Batch:
     """Load a random batch of the target set, or the whole set if that is smaller."""
     assert prober.target is not None
     size = len(prober.target.dataset)
-    [batch] = prober.target.load_all(list(Shuffle(size, min(samples, size), seed).batches(0, 1)))
+    [batch] = prober.target.load_all(list(shuffled_batches(size, min(samples, size), 1, seed)))
     return batch
 
 

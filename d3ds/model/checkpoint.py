@@ -28,7 +28,7 @@ def refuse_as_name(name: str) -> None:
 
 
 @dataclass(frozen=True)
-class Start:
+class SourceCheckpoint:
     """A checkpoint to take weights from. Its pickles are opened only once all checksums match."""
 
     checkpoint: Path
@@ -36,7 +36,7 @@ class Start:
     """The config key or argument that named it, for messages."""
 
     @classmethod
-    def find(cls, path: Path, key: str = "model.checkpoint") -> "Start":
+    def find(cls, path: Path, key: str = "model.checkpoint") -> "SourceCheckpoint":
         """Find the latest checkpoint in `path`: a checkpoint, a folder of them, or a run."""
         path = manifest.locate(path, key)
         folder = path / "checkpoints" if (path / "checkpoints").is_dir() else path
@@ -79,11 +79,16 @@ class Start:
             raise D3dsError(f"{self.key}: cannot read {self.checkpoint}: {error}") from None
 
     @property
-    def _is_own(self) -> bool:
-        """Whether d3ds wrote it. One inside a run counts even if its manifest is lost."""
+    def run(self) -> Path | None:
+        """The run that it lies in, if any."""
         run = self.checkpoint.resolve().parent.parent
         is_in_run = (run / "run.json").is_file() and self.checkpoint.name.startswith("step-")
-        return is_in_run or (self.checkpoint / manifest.MANIFEST).exists()
+        return run if is_in_run else None
+
+    @property
+    def _is_own(self) -> bool:
+        """Whether d3ds wrote it. One inside a run counts even if its manifest is lost."""
+        return self.run is not None or (self.checkpoint / manifest.MANIFEST).exists()
 
     @cached_property
     def _verified(self) -> dict[str, Any]:

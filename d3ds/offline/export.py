@@ -4,36 +4,35 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from d3ds.config.loading import load_config
+from d3ds.data.prefix import SUFFIXES, member
 from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.masking import MaskedCorpus, masked
 from d3ds.data.samples.prefetch import read_samples
 from d3ds.data.samples.sample import IGNORED, Sample
-from d3ds.data.tokens.token_file import SUFFIXES, member
 from d3ds.data.tokens.token_writer import Encoded, TokenWriter, writing_tokens
 from d3ds.errors import D3dsError
 from d3ds.files import partial_name, publish, sync, writing_to
 from d3ds.incident.samples import check_unedited
-from d3ds.run.terms import open_sources, read_terms, require_files
+from d3ds.run.settings import open_sources, read_settings, require_files
+from d3ds.store.identity import check_identity
 from d3ds.store.reader import open_stages
-from d3ds.store.writer import check_identity
 
 if TYPE_CHECKING:
     from d3ds.job.job import Job
-    from d3ds.job.stages import Stage
 
 _STEPS_PER_WRITE = 64
 
 
 @dataclass(frozen=True)
-class _Order:
-    """Of one stage, or of its steps from one amendment or batch size to the next."""
+class _Stretch:
+    """The steps of a stage from one amendment or batch size to the next."""
 
     steps: int
     batch_size: int
@@ -80,40 +79,40 @@ def _open_job(source: Path, overrides: tuple[str, ...]) -> "Job":
         )
     loaded = load_config(config, overrides)
     if source.is_file():
-        if any(len(history) > 1 for history in read_terms(loaded.output).values()):
+        if any(len(history) > 1 for history in read_settings(loaded.output).values()):
             raise D3dsError(f"{loaded.output} has been amended; export that run, not its config")
         return Job(loaded, ranks=1)
     return Job(loaded.for_reading().model_copy(update={"output": source}), ranks=1)
 
 
-def _trained(path: Path, job: "Job | None") -> dict[str, list[_Order]]:
-    stores, terms, refusal = (
-        open_stages(path),
-        read_terms(path),
-        f"cannot export the tokens of {path}",
-    )
+def _trained(path: Path, job: "Job | None") -> dict[str, list[_Stretch]]:
+    stores, histories = open_stages(path), read_settings(path)
+    refusal = f"cannot export the tokens of {path}"
     corpora = {stage.name: stage.corpus for stage in job.plan(list(stores))} if job else {}
-    orders = {}
+    stretches = {}
     for name, store in stores.items():
-        sizes, trained = store.batch_sizes(), store.progress()["trained_steps"]
-        by_terms = [corpora.get(name)] * len(sizes)
-        if job and name in terms:
-            parts = open_sources(terms[name], job.open_train, corpora[name].parts)
+        trained, since = store.progress()["trained_steps"], {0: corpora.get(name)}
+        if job and name in histories:
+            parts = open_sources(histories[name], job.data.train, corpora[name].parts)
             require_files(parts, refusal)
-            since = {
-                t.first_step: masked(parts, t.masks, job.tokenizer.eos_id) for t in terms[name]
-            }
-            by_terms = [since[max(s for s in since if s <= start)] for start, _ in sizes]
-        if (corpus := by_terms[-1]) is not None:
+            eos = job.tokenizer.eos_id
+            since = {each.first_step: masked(parts, each.masks, eos) for each in histories[name]}
+        if (corpus := since[max(since)]) is not None:
             current = {"samples": len(corpus), "data": corpus.fingerprint}
             check_identity(refusal, store.identity, current)
             check_unedited(store.root, corpus.parts)
-        stops, skipped = [*(step for step, _ in sizes[1:]), trained], store.skipped()
-        orders[name] = [
-            _without(skipped, range(start, min(stop, trained)), size, store.batches, corpus)
-            for (start, size), stop, corpus in zip(sizes, stops, by_terms, strict=False)
+        starts = sorted(step for step in {*since, *dict(store.batch_sizes())} if step < trained)
+        stretches[name] = [
+            _without(
+                store.skipped(),
+                range(start, stop),
+                int(store.batch_size_at(start)),
+                store.batches,
+                since[max(step for step in since if step <= start)],
+            )
+            for start, stop in pairwise([*starts, trained])
         ]
-    return orders
+    return stretches
 
 
 def _without(
@@ -122,75 +121,53 @@ def _without(
     batch_size: int,
     batches: Callable[[int, int], Iterator[np.ndarray]],
     corpus: Corpus | None,
-) -> _Order:
-    """Those of these steps that make an update."""
+) -> _Stretch:
+    """Return those of these steps that make an update."""
 
     def kept() -> Iterator[np.ndarray]:
         rows = enumerate(batches(steps.start, steps.stop), steps.start)
         return (ids for step, ids in rows if step not in skipped)
 
-    return _Order(len(steps) - sum(step in steps for step in skipped), batch_size, kept, corpus)
+    return _Stretch(len(steps) - sum(step in steps for step in skipped), batch_size, kept, corpus)
 
 
-def _planned(job: "Job") -> dict[str, list[_Order]]:
-    from d3ds.job.ramp import by_batch_size
+def _planned(job: "Job") -> dict[str, list[_Stretch]]:
+    from d3ds.job.offline_planner import OfflinePlanner
 
     names = job.fixed_order()
     if names is None:
         raise D3dsError("stage_order: 'influence' needs the model. Train, and export the run.")
     job.check()
-    orders: dict[str, list[_Order]] = {}
-    before = 0
-    for stage in job.plan(names):
-        if stage.schedule.measurements or stage.schedule.follows:
+    stages = job.plan(names)
+    planner, before, stretches = OfflinePlanner(job, stages), 0, {}
+    for stage in stages:
+        if stage.schedule.measurements or stage.schedule.follows or stage.order.steering:
+            what = (
+                "mix.steer"
+                if stage.order.steering
+                else f"schedule.policy: {stage.schedule.describe()}"
+            )
             raise D3dsError(
-                f"schedule.policy: {stage.schedule.describe()} cannot be planned without a run. "
-                "Train, and export that; or choose a policy that needs no model."
+                f"{what} cannot be planned without a run. Train, and export that; or choose a "
+                "policy that needs no model."
             )
-        train, steps, planners = stage.config.train, range(stage.steps), list[Any]()
-        skipped = {
-            n
-            for a, b in train.skip_steps
-            for n in steps[max(a - before - 1, 0) : max(b - before, 0)]
-        }
-        orders[stage.name], start = [], 0
-        for stretch, stop in by_batch_size(stage, 0, stage.steps, ranks=1):
-            size, plan = stretch.config.train.batch_size, partial(_plan, stretch, planners)
-            orders[stage.name].append(
-                _without(skipped, steps[start:stop], size, plan, stage.corpus)
-            )
-            start = stop
+        steps, segments = range(stage.steps), stage.order.segments
+        ranges = stage.config.train.skip_steps
+        skipped = {n for a, b in ranges for n in steps[max(a - before - 1, 0) : max(b - before, 0)]}
+        plan = partial(planner.batches, stage.name)
+        stretches[stage.name] = [
+            _without(skipped, own, segments.at(own.start).batch_size, plan, stage.corpus)
+            for own in segments.of_one_size(0, stage.steps)
+        ]
         before += stage.steps
-    return orders
-
-
-def _plan(stage: "Stage", earlier: list[Any], start: int, stop: int) -> Iterator[np.ndarray]:
-    """By the planner of training, so that the order is the one that `d3ds train` would take.
-
-    `earlier` hands the planner on from one batch size of the stage to the next.
-    """
-    from d3ds.plan.planner import Planner
-    from d3ds.plan.tokens import TokenReader
-
-    train, schedule = stage.config.train, stage.schedule
-    identity = {"batch_size": train.batch_size, "seed": train.seed}
-    tokens = TokenReader(stage.corpus, None)
-    tokens.check()
-    planner = Planner(stage.order, schedule, identity, sources=stage.corpus.sources, tokens=tokens)
-    if earlier:
-        planner.open(earlier[-1].position)
-        planner.restore_pool(earlier.pop().pool_state())
-    earlier.append(planner)
-    assert start == planner.position.step, "a plan follows from the windows before it"
-    for batches in planner.windows(stop, schedule.settings.step_size or train.lr):
-        yield from batches
+    return stretches
 
 
 def _write(
-    orders: list[_Order], job: "Job | None", index: Path | None, tokens: Path | None
+    orders: list[_Stretch], job: "Job | None", index: Path | None, tokens: Path | None
 ) -> None:
     parts = [part for order in orders if order.corpus for part in order.corpus.parts]
-    is_masked = any(segment.file.mask is not None for part in parts for segment in part.segments)
+    is_masked = any(segment.file.mask is not None for part in parts for segment in part.extents)
     is_masked |= any(isinstance(order.corpus, MaskedCorpus) for order in orders)
     with (
         _writing_index(index, orders) if index else nullcontext() as add_ids,
@@ -220,7 +197,7 @@ def _add_samples(writer: TokenWriter, samples: list[Sample], is_masked: bool) ->
 
 
 @contextmanager
-def _writing_index(path: Path, orders: list[_Order]) -> Iterator[Callable[[np.ndarray], object]]:
+def _writing_index(path: Path, orders: list[_Stretch]) -> Iterator[Callable[[np.ndarray], object]]:
     """A `.npy` has a row for each step, or is flat where the batch size changes."""
     sizes, samples = (
         {o.batch_size for o in orders if o.steps},

@@ -8,13 +8,13 @@ from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.scores import write_per_sample
 from d3ds.errors import D3dsError
 from d3ds.job.job import Job
-from d3ds.order.shuffle import Shuffle
+from d3ds.order.shuffle import shuffled_batches
 
 
 def pool_of(job: Job) -> Corpus:
-    orders = [list(job.phases), list(job.phases)[::-1]][
-        : 1 + (job.config.stage_order == "influence")
-    ]
+    orders = [list(job.phases)]
+    if job.config.stage_order == "influence":  # any stage may come to replay any other
+        orders.append(orders[0][::-1])
     parts = (part for order in orders for stage in job.plan(order) for part in stage.corpus.parts)
     return Corpus(list({part.fingerprint: part for part in parts}.values()))
 
@@ -22,7 +22,7 @@ def pool_of(job: Job) -> Corpus:
 def chosen_ids(pool: Corpus, limit: int | None, seed: int) -> np.ndarray:
     if limit is None or limit >= len(pool):
         return np.arange(len(pool))
-    return np.sort(Shuffle(len(pool), 1, seed).at(np.arange(limit)))
+    return np.sort(shuffled_batches(len(pool), limit, 1, seed)[0])
 
 
 def write_scores(path: Path, pool: Corpus, ids: np.ndarray, found: np.ndarray) -> None:

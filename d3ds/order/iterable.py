@@ -17,23 +17,25 @@ from d3ds.backends.ranks import from_all_ranks
 from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.loading.datasets import fingerprint
+from d3ds.order.segments import Segments
 from d3ds_kernels.hashing import key_of
 
 
 class IterableSource:
     """Every rank reads all of it. A sample's id is the number of samples drawn before it."""
 
-    epoch = None  # a pass ends where the iterable does, and `buffer` ends the window there
-
-    def __init__(self, iterable: Iterable[Any], per_step: int, seed: int) -> None:
-        self._iterable, self.per_step, self._seed = iterable, per_step, seed
+    def __init__(
+        self, iterable: Iterable[Any], segments: Segments, oversample: int, seed: int
+    ) -> None:
+        self._iterable, self.segments, self._oversample = iterable, segments, oversample
+        self._seed, self._per_step = seed, segments.at(0).batch_size * oversample
         self._samples: list[Any] = []
         self._first_id = 0
         self._iterator: Iterator[Any] | None
         self._random: dict[str, Any]
         self._begin_pass(0)
         self.digest = ""
-        """Of the buffered samples."""
+        """A hash of the buffered samples."""
 
     def __len__(self) -> int:
         return self._first_id + len(self._samples)
@@ -42,27 +44,32 @@ class IterableSource:
         return self._samples[index - self._first_id]
 
     def batches(self, start: int, stop: int) -> np.ndarray:
-        ids = np.arange(start * self.per_step, min(stop * self.per_step, len(self)))
-        return ids.reshape(-1, self.per_step)
+        ids = np.arange(self._drawn_before(start), min(self._drawn_before(stop), len(self)))
+        return ids.reshape(-1, self._per_step)
 
     def buffer(self, start: int, steps: int, repeat: bool) -> bool:
         """Hold `steps` steps from `start`, or fewer at the end of a pass. False if there are none.
 
         With `repeat`, another pass then begins.
         """
-        is_held = len(self) > start * self.per_step  # a probe was cut short
+        self._per_step = self.segments.at(start).batch_size * self._oversample
+        steps = len(self.segments.of_one_size(start, start + steps)[0])
+        is_held = len(self) > self._drawn_before(start)  # a probe was cut short
         return is_held or self._advance(steps) or (repeat and self._advance(steps))
 
+    def _drawn_before(self, step: int) -> int:
+        return self.segments.samples(0, step) * self._oversample
+
     def _advance(self, steps: int) -> bool:
-        """False at the end of a pass; the next call begins another."""
+        """Buffer the next steps. Return False at the end of a pass; the next call starts anew."""
         self._first_id, self._samples = len(self), []
         self._position = self._saved_position()
-        self._fill(steps * self.per_step)
+        self._fill(steps * self._per_step)
         if self._samples:
             return True
         if self._first_id == self._pass_start:
             again = " when read again; a generator can be read only once" if self._pass else ""
-            raise D3dsError(f"the iterable dataset did not fill a batch of {self.per_step}{again}")
+            raise D3dsError(f"the iterable dataset did not fill a batch of {self._per_step}{again}")
         self._begin_pass(self._pass + 1)
         return False
 
@@ -76,8 +83,9 @@ class IterableSource:
             "position": self._position,
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
-        """From the iterable's own state; without one, by reading the pass again from its start."""
+    def restore(self, state: dict[str, Any], step: int) -> None:
+        """Go on after `step` steps: by the iterable's own state, or by reading its pass again."""
+        self._per_step = self.segments.at(max(step - 1, 0)).batch_size * self._oversample
         if state.get("position") and _has_state(self._iterable):
             if self._jump_to(state):
                 return
@@ -98,7 +106,7 @@ class IterableSource:
             )
 
     def _jump_to(self, state: dict[str, Any]) -> bool:
-        """If that fails, the iterable is put back as it was."""
+        """Load the iterable's own state. If that gives other samples, put it back as it was."""
         if (position := _unpacked(state["position"])) is None:
             return False
         iterable: Any = self._iterable
@@ -123,7 +131,7 @@ class IterableSource:
         return not state["buffered"] or found == (state["digest"], state["buffered"])
 
     def _saved_position(self) -> str:
-        """As one string, which any checkpoint format can hold. Empty at the start of a pass."""
+        """Return the iterable's state as one string, which is empty at the start of a pass."""
         iterable: Any = self._iterable
         if self._iterator is None or not _has_state(iterable):
             return ""
@@ -139,7 +147,7 @@ class IterableSource:
         self._iterator = None
         self._position = ""
         """The iterable's own state before the buffered samples, if it has one."""
-        # Generators of its own, so that it reads alike on all ranks and wherever windows end.
+        # It gets generators of its own, to read alike on all ranks and wherever windows end.
         with randomness.seeded(key_of("stream", self._seed, number)):
             self._random = randomness.capture()
 
@@ -156,7 +164,7 @@ class IterableSource:
     def _fill(self, count: int) -> None:
         with randomness.using(self._random):
             samples = list(islice(self._items(), count))
-        self._samples = samples[: len(samples) - len(samples) % self.per_step]
+        self._samples = samples[: len(samples) - len(samples) % self._per_step]
         self.digest = fingerprint(self._samples) if self._samples else ""
         if len(set(from_all_ranks((self.digest, len(self._samples))))) > 1:
             raise D3dsError(
@@ -170,7 +178,7 @@ def _has_state(iterable: Any) -> bool:
 
 
 def _unpacked(position: str) -> dict[str, Any] | None:
-    """None if it holds objects whose loading could run code."""
+    """Read a saved position, unless it holds objects whose loading could run code."""
     rebuilders = [value.__reduce__()[0] for value in (np.empty(0), np.int64(0))]
     dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"}
     allowed: list[Any] = [np.ndarray, np.dtype, *rebuilders, *dtypes]

@@ -1,147 +1,368 @@
-"""Sources mixed by weight, in exact arithmetic, so that any step can be found at once."""
+"""The order of map-style sources. `d3ds train`, `attach`, Trainer and the samplers draw here."""
 
-from bisect import bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property
-from math import floor
+from functools import cache, cached_property, partial
 
 import numpy as np
 
-from d3ds.order.ramp import BatchSizes, Ramp
-from d3ds.order.shuffle import ShuffleRest, draw
+from d3ds.config.order import MixConfig, OrderConfig
+from d3ds.errors import D3dsError
+from d3ds.order.base import Draw, Order
+from d3ds.order.by_score import Curriculum, Group, StaticOrder
+from d3ds.order.cursor import Cursor
+from d3ds.order.segments import ENDLESS, ByStep, Segments
+from d3ds.order.slots import ShuffledSlots, WeightedSlots
+from d3ds.order.source import Source
+from d3ds.order.state import JointEpoch, OrderState, Tilts
+from d3ds.order.steering import Steering
+from d3ds.order.weights import weights_by_step
+from d3ds.store.reader import MIX_WEIGHTS
 from d3ds_kernels.hashing import key_of
 
 
-@dataclass(frozen=True)
-class MixtureComponent:
-    """One source of a mixture, read as an endless run of shuffles."""
+@dataclass(eq=False)
+class Mixture(Order):
+    """Draws from sources whose sample ids follow one another.
 
-    key: str
-    """Seeds its shuffles. The same data has the same key in every stage."""
-    first_id: int
-    size: int
-    weight: float
-    """Its share of the stage's own samples."""
-    earlier_weight: float = 0
-    """Its share of the samples that replay earlier stages."""
-    drawn: int = 0
-    """How far earlier stages have read it."""
-    kept: np.ndarray | None = None
-    """The `size` places of the source that a selection leaves."""
-    waiting: Sequence[int] = ()
-    """Samples, numbered within the source, that an amendment put back. They take its next draws."""
-    rest: ShuffleRest | None = None
-    """What it has left of an epoch that began as a shuffle of all sources."""
+    A draw has two halves. `slots` finds the source of each slot of a batch. That source's cursor
+    then gives a due sample for it, or several with a pool, unless scores choose among them.
+    """
 
-    def ids(self, places: np.ndarray) -> np.ndarray:
-        return self.first_id + (places if self.kept is None else self.kept[places])
+    sources: Sequence[Source]
+    batch_sizes: ByStep[int]
+    steps: int | None = None
+    seed: int = 0
+    oversample: int = 1
+    mix: MixConfig = field(default_factory=MixConfig)
+    order: OrderConfig = field(default_factory=OrderConfig)
+    scores: Callable[[], np.ndarray] | None = None
+    """Reads each sample's score. Only the process that draws calls it."""
+    replay: ByStep[Fraction] = ((0, Fraction(0)),)
+    unmixed: bool = False
+    """Whether each batch holds samples of one source."""
 
-    def draws(self, start: int, stop: int, seed: int) -> np.ndarray:
-        """The ids of these of its draws, counted from `drawn`."""
-        waiting = self.first_id + np.array(self.waiting[start:stop], np.int64)
-        draws = self.drawn + np.arange(start + len(waiting), stop)
-        key = key_of("stream", seed, self.key)
-        places = draw(draws, max(self.size, 1), key)
-        if self.rest is not None:
-            within = draws < self.rest.end
-            places[within] = self.rest.at(draws[within])
-        return np.concatenate([waiting, self.ids(places)])
+    def __post_init__(self) -> None:
+        self.first_ids = np.cumsum([0, *(source.size for source in self.sources)])
+        self.size = sum(source.drawable for source in self.sources if source.is_listed)
+        """The number of samples that the stage's own sources can give."""
+        if not any(source.replay_weight and source.drawable for source in self.sources):
+            self.replay = ((0, Fraction(0)),)
+        self.segments = Segments(self.batch_sizes, self._weights_by_step(), self.replay)
+        has_weights = self.mix != MixConfig() or any(share for _, share in self.replay)
+        has_weights |= any(s.weight is not None for s in self.sources if s.is_listed)
+        self._has_weights = has_weights or self.unmixed
+        self.epoch = None if self._has_weights or self.order.is_curriculum else self.size
+        self._shuffled = ShuffledSlots(self.sources, self.seed)
+        self._weighted = WeightedSlots(self.sources, self.segments, self.oversample, self.unmixed)
+        if self.mix.steer:
+            unsteered, _ = self._weighted.expected(0, self._last_step)
+            self.steering = Steering(self.mix, self.sources, unsteered)
 
+    def begin(self, state: OrderState, step: int = 0) -> OrderState:
+        cursors = {s.key: self._cursor_for(s, state, step) for s in self.sources if s.is_drawn}
+        listed = [source for source in self.sources if source.is_listed]
+        known = state.joint.epochs if state.joint else {}
+        is_out_of_step = state.is_out_of_step and self.epoch is not None
+        if not step:
+            are_fresh = not any(source.key in state.cursors for source in listed)
+            have_epoch = known.keys() >= {source.key for source in listed}
+            is_out_of_step = self.epoch is not None and len(listed) > 1
+            is_out_of_step &= not (are_fresh or have_epoch)
+        joint = None
+        if self.epoch is not None and not is_out_of_step:
+            going_on = [source for source in listed if source.key in known]
+            has_ended = all(cursors[s.key].first_open_epoch(s) > known[s.key] for s in going_on)
+            joint = JointEpoch({s.key: known[s.key] + has_ended for s in going_on})
+        phases, tilts = (state.phases, state.tilts) if step else ([], None)
+        if self.mix.steer:
+            tilts = tilts or Tilts({}, step, step)
+        state = OrderState(state.cursors | cursors, joint, is_out_of_step, phases, tilts)
+        return self._reserving(state, step)
 
-@dataclass(frozen=True)
-class Mixture:
-    """Sources mixed by weight. Any run of steps has each one's share to within a few samples."""
+    def draw(self, state: OrderState, start: int, stop: int, pool: int = 1) -> Draw:
+        first_state, arrays, cache_key = state, {}, None
+        if state.joint is not None:
+            candidates, state = self._draw_shuffled(state, start, stop, pool)
+        else:
+            steered, end = None, self._window_end(start, stop, None)
+            if self.steering is not None:
+                assert state.tilts is not None
+                end = min(end, self.steering.window_end(start, state.tilts.first_step))
+                steered, state = self._steer(state, start)
+                arrays[MIX_WEIGHTS] = steered
+                # On another number of ranks, rounding must not undo a stored window.
+                cache_key = repr((self.mix, self.steering.target, self.steps, end))
+            candidates, state = self._draw_weighted(state, range(start, end), pool, steered)
+        by_slot = candidates.reshape(-1, self._width(start), pool)
+        # Only `after` marks samples, since a policy may yet choose among them.
+        searched = {
+            key: replace(first_state.cursors[key], scan=cursor.scan, horizon=cursor.horizon)
+            for key, cursor in state.cursors.items()
+            if cursor is not first_state.cursors[key]
+        }
+        samples = by_slot.transpose(0, 2, 1).reshape(len(by_slot), -1)
+        return Draw(samples, state.with_cursors(searched), arrays, cache_key)
 
-    components: Sequence[MixtureComponent]
-    batch_size: int
-    seed: int
-    replay: float = 0
-    blend_steps: int = 0
-    changes: Sequence[tuple[int, Sequence[float]]] = ()
-    """Later blocks of steps: each one's first step, and the components' weights from there on."""
-    ramp: Ramp = ()
+    def after(self, state: OrderState, ids: np.ndarray) -> OrderState:
+        ids = np.sort(ids, axis=None)
+        by_source = np.split(ids, np.searchsorted(ids, self.first_ids[1:-1]))
+        repeats = self.order.is_curriculum
+        return state.with_cursors(
+            {
+                source.key: state.cursors[source.key].after(source, own - first_id, repeats)
+                for source, first_id, own in zip(
+                    self.sources, self.first_ids, by_source, strict=False
+                )
+                if len(own) and source.is_drawn
+            }
+        )
 
-    @cached_property
-    def sizes(self) -> BatchSizes:
-        return BatchSizes(self.batch_size, self.ramp)
+    def skip(self, state: OrderState, start: int, stop: int, estimate: bool = False) -> OrderState:
+        """Draw no sample, unless scores choose them. An `estimate` takes bounded time."""
+        while self.order.needs_scores and not estimate and start < stop:
+            drawn = self.draw(state, start, min(stop, start + 1024))
+            state, start = self.after(drawn.state, drawn.samples), start + len(drawn.samples)
+        if start == stop:
+            return state
+        counts, state = self._count(state, start, stop, estimate)
+        return state.with_cursors(
+            {
+                source.key: state.cursors[source.key].skip(source, int(count), estimate)
+                for source, count in zip(self.sources, counts, strict=True)
+                if count
+            }
+        )
+
+    def at_epoch(self, epoch: int) -> OrderState:
+        """Return the state of a new run, had it trained each sample `epoch` times."""
+        state = self.begin(OrderState())
+        return state.with_cursors({key: own.at_epoch(epoch) for key, own in state.cursors.items()})
+
+    def left_in_epoch(self, state: OrderState) -> int | None:
+        if state.joint is None:
+            return None
+        return sum(self._shuffled.due(state, state.joint.epochs)[1])
+
+    def count_windows(self, start: int, stop: int, length: int) -> int:
+        windows, first_step = 0, start
+        while self.steering is not None and start < stop:
+            if (end := self.steering.window_end(start, first_step)) - start >= length:
+                break
+            windows, start = windows + 1, self._window_end(start, min(end, stop), None)
+        return windows + super().count_windows(start, stop, length)
+
+    def expected_draws(self, start: int, stop: int) -> np.ndarray:
+        """Return how many samples these steps draw from each source on average, unsteered."""
+        return np.add(*self._weighted.expected(start, stop))
+
+    def typical_ids(self, count: int, step: int = 0) -> np.ndarray:
+        """Return random ids with the shares of `step`, for estimates. It reads no cursor."""
+        generator, draws = np.random.default_rng(self.seed), self.expected_draws(step, step + 1)
+        ids = np.empty(count, np.int64)
+        for number, slots in _by_source(generator.choice(len(draws), count, p=draws / draws.sum())):
+            source = self.sources[number]
+            among = source.size if source.subset is None else source.drawable_samples()
+            ids[slots] = self.first_ids[number] + generator.choice(among, len(slots))
+        return ids
+
+    def spaced_ids(self, count: int) -> np.ndarray:
+        """Return evenly spaced ids of the sources that are drawn from."""
+        sizes = np.array([source.size * source.is_drawn for source in self.sources])
+        places, ends = np.linspace(0, sizes.sum() - 1, count).astype(np.int64), np.cumsum(sizes)
+        numbers = np.searchsorted(ends, places, side="right")
+        return places - (ends - sizes)[numbers] + self.first_ids[numbers]
+
+    def subset_ids(self) -> np.ndarray:
+        """Return the ids that `order.subset` keeps, of the sources that are drawn from."""
+        kept = (
+            first_id + np.flatnonzero(source.is_in_subset(np.arange(source.size)))
+            for first_id, source in zip(self.first_ids, self.sources, strict=False)
+            if source.is_drawn
+        )
+        return np.concatenate(list(kept))
 
     @property
-    def epoch(self) -> int | None:
-        by_size = all(s.weight == s.size and not s.earlier_weight for s in self.components)
-        return (
-            sum(component.size for component in self.components)
-            if by_size and not self.changes
-            else None
+    def _last_step(self) -> int:
+        return self.steps or ENDLESS
+
+    def _weights_by_step(self) -> list[tuple[int, np.ndarray]]:
+        numbers = [number for number, source in enumerate(self.sources) if source.is_listed]
+        listed = [self.sources[number] for number in numbers]
+        sizes = np.array([source.drawable for source in listed])
+        if self.unmixed:  # what does not fill a batch waits for the source's next one
+            sizes = np.maximum(sizes // (self.batch_sizes[-1][1] * self.oversample), sizes > 0)
+        default = [n if s.weight is None else s.weight for s, n in zip(listed, sizes, strict=True)]
+        by_step = []
+        for step, given in weights_by_step(self.mix, [source.name for source in listed], default):
+            weights = np.zeros(len(self.sources))
+            weights[numbers] = np.where(sizes > 0, given, 0)
+            if not weights.any():
+                raise D3dsError(
+                    "order.subset and exclude leave no sample of the sources that have weight"
+                )
+            by_step.append((step, weights))
+        return by_step
+
+    def _cursor_for(self, source: Source, state: OrderState, step: int) -> Cursor:
+        # The key keeps the shuffles of equally large sources apart, so a lone source needs none.
+        names = [source.key] if len(self.sources) > 1 else []
+        fresh = Cursor(self.seed, key_of("shuffle", self.seed, *names), source.size, source.cut)
+        if (cursor := state.cursors.get(source.key)) is None:
+            former = state.cursors.get(source.former_key or "")
+            cursor = fresh if former is None else replace(former, cut=source.cut)
+        earlier = cursor.trained_earlier if step else cursor.trained
+        return replace(cursor.switched_to(fresh), scan=0, horizon=0, trained_earlier=earlier)
+
+    def _reserving(self, state: OrderState, step: int) -> OrderState:
+        if not any(source.later_cuts for source in self.sources):
+            return state
+        counts, _ = self._count(state, step, self._last_step, estimate=True)
+        return state.with_cursors(
+            {
+                source.key: state.cursors[source.key].reserving(source, int(count))
+                for source, count in zip(self.sources, counts, strict=True)
+                if count
+            }
         )
 
-    def allowed(self) -> np.ndarray:
-        """The ids that a selection leaves."""
-        return np.concatenate([each.ids(np.arange(each.size)) for each in self.components])
-
-    def own_samples(self, steps: int) -> int:
-        """How many samples of the first `steps` steps do not replay earlier stages."""
-        total = self.sizes.drawn_before(steps)
-        if not any(component.earlier_weight for component in self.components):
-            return total
-        earlier = sum(
-            (self._earlier_steps(own.stop) - self._earlier_steps(own.start))
-            * self.sizes.at(own.start)
-            for own in self.sizes.stretches(0, steps)
+    def _count(
+        self, state: OrderState, start: int, stop: int, estimate: bool
+    ) -> tuple[np.ndarray, OrderState]:
+        """Count each source's draws in these steps. The state it returns has the same cursors."""
+        if state.joint is None:
+            counts, phases = self._weighted.counts(state, range(start, stop), each_step=False)
+            return counts.sum(axis=0), replace(state, phases=phases)
+        wanted = self.segments.samples(start, stop) * self.oversample
+        joint = self._shuffled.joint_epoch(state, start, estimate)
+        assert joint.quotas is not None
+        count = min(wanted, sum(joint.quotas) - joint.drawn)
+        if not estimate:
+            assert count == wanted, "exact counts end with the epoch"
+            moved = replace(joint, drawn=joint.drawn + count)
+            return self._shuffled.counts(joint, count), replace(state, joint=moved)
+        sizes = np.array([source.drawable * source.is_listed for source in self.sources])
+        shares = count * np.array(joint.quotas, float) / sum(joint.quotas)
+        passes = -(-(wanted - count) // self.size)
+        moved = JointEpoch({key: epoch + passes for key, epoch in joint.epochs.items()})
+        return np.round(shares + float(wanted - count) * sizes / self.size), replace(
+            state, joint=moved
         )
-        return total - floor(earlier)
 
-    def counts(self, steps: int) -> list[int]:
-        """How many samples the first `steps` steps draw from each component."""
-        earlier = self.sizes.drawn_before(steps) - self.own_samples(steps)
-        block = bisect_right(self._blocks, steps, key=lambda entry: entry[0]) - 1
-        own_counts = self._own_counts(*self._blocks[block], steps)
-        earlier_counts = apportion(earlier, [s.earlier_weight for s in self.components])
-        return [a + b for a, b in zip(own_counts, earlier_counts, strict=True)]
+    def _steer(self, state: OrderState, step: int) -> tuple[np.ndarray, OrderState]:
+        assert self.steering is not None and state.tilts is not None
+        trained = [state.cursors[s.key].trained if s.is_drawn else 0 for s in self.sources]
+        own, replayed = self._weighted.expected(step, max(self._last_step, step + 1))
+        tilts, unsteered = self.steering.moved(state.tilts, step), self.segments.at(step).weights
+        weights, tilts = self.steering.weights(tilts, unsteered, trained + replayed, own.sum())
+        return weights, replace(state, tilts=tilts)
 
-    def batches(self, start: int, stop: int) -> np.ndarray:
-        return self.by_counts(np.array([self.counts(step) for step in range(start, stop + 1)]))
+    def _draw_shuffled(
+        self, state: OrderState, start: int, stop: int, pool: int
+    ) -> tuple[np.ndarray, OrderState]:
+        blocks: list[np.ndarray] = []
+        wanted = None
+        while wanted != 0:
+            if blocks:  # the batch spans two epochs
+                state = self.after(state, blocks[-1][:, 0])
+            joint = self._shuffled.joint_epoch(state, start)
+            left = sum(joint.quotas or ()) - joint.drawn
+            if wanted is None:
+                wanted = (self._window_end(start, stop, left) - start) * self._width(start)
+            count = min(wanted, left)
+            if self.order.needs_scores:
+                rest = self.segments.samples(start, self._last_step) * self.oversample
+                rest = min(max(rest - sum(map(len, blocks)), count), left)
+                block, state = self._take_jointly(state, joint, count, pool, rest)
+            else:
+                block, state = self._take(state, self._shuffled.sources_of(joint, count), pool)
+            blocks.append(block)
+            state, wanted = (
+                replace(state, joint=replace(joint, drawn=joint.drawn + count)),
+                wanted - count,
+            )
+        return np.concatenate(blocks), state
 
-    def by_counts(self, counts: np.ndarray) -> np.ndarray:
-        """The batches between these rows, each of which has the components' draws so far."""
-        ids, steps = [], []
-        for component, count in zip(self.components, counts.T, strict=True):
-            ids.append(component.draws(count[0], count[-1], self.seed))
-            steps.append(np.repeat(np.arange(len(counts) - 1), np.diff(count)))
-        by_step = np.argsort(np.concatenate(steps), kind="stable")
-        size = counts[1].sum() - counts[0].sum() if len(counts) > 1 else self.batch_size
-        return np.concatenate(ids)[by_step].reshape(-1, size)
+    def _draw_weighted(
+        self, state: OrderState, steps: range, pool: int, steered: np.ndarray | None
+    ) -> tuple[np.ndarray, OrderState]:
+        counts, phases = self._weighted.counts(state, steps, steered)
+        if self.order.is_curriculum:
+            return self._take_by_curriculum(steps, counts, pool), replace(state, phases=phases)
+        slots = np.repeat(np.tile(np.arange(len(self.sources)), len(steps)), counts.ravel())
+        rest = range(steps.start, max(self._last_step, steps.stop))
+        needs = cache(partial(self._weighted.counts, state, rest, steered, each_step=False))
+        candidates, state = self._take(state, slots, pool, lambda: needs()[0].sum(axis=0))
+        return candidates, replace(state, phases=phases)
+
+    def _take(
+        self,
+        state: OrderState,
+        slots: np.ndarray,
+        pool: int,
+        needs: Callable[[], np.ndarray] | None = None,
+    ) -> tuple[np.ndarray, OrderState]:
+        """Offer `pool` ids for each slot, from the source that `slots` names for it."""
+        candidates, cursors = np.empty((len(slots), pool), np.int64), {}
+        for number, own in _by_source(slots):
+            source = self.sources[number]
+            cursor = state.cursors[source.key]
+            if self.order.needs_scores:
+                assert needs is not None
+                own_needs = partial(lambda n: needs()[[n]], number)
+                candidates[own], [cursors[source.key]] = self._static.take(
+                    self._group([number]), [cursor], len(own), pool, own_needs, None
+                )
+            else:
+                samples, cursors[source.key] = cursor.take(source, len(own), pool)
+                candidates[own] = np.where(samples < 0, samples, samples + self.first_ids[number])
+        return candidates, state.with_cursors(cursors)
+
+    def _take_jointly(
+        self, state: OrderState, joint: JointEpoch, count: int, pool: int, rest: int
+    ) -> tuple[np.ndarray, OrderState]:
+        """Let a static order choose among the `rest` samples that the stage draws in this epoch."""
+        numbers = [number for number, source in enumerate(self.sources) if source.is_listed]
+        keys = [self.sources[number].key for number in numbers]
+        candidates, cursors = self._static.take(
+            self._group(numbers),
+            [state.cursors[key] for key in keys],
+            count,
+            pool,
+            lambda: self._shuffled.counts(joint, rest)[numbers],
+            [joint.epochs[key] for key in keys],
+        )
+        return candidates, state.with_cursors(dict(zip(keys, cursors, strict=True)))
+
+    def _take_by_curriculum(self, steps: range, counts: np.ndarray, pool: int) -> np.ndarray:
+        groups = [self._group([number]) for number in range(len(self.sources))]
+        if not self._has_weights:
+            listed = [number for number, source in enumerate(self.sources) if source.is_listed]
+            groups, counts = [self._group(listed)], counts.sum(axis=1, keepdims=True)
+        return np.concatenate(
+            [
+                self._curriculum.take(groups[number], steps[row], counts[row, number], pool)
+                for row, number in np.argwhere(counts)
+            ]
+        )
+
+    def _group(self, numbers: list[int]) -> Group:
+        return Group([self.sources[number] for number in numbers], self.first_ids[numbers])
 
     @cached_property
-    def _blocks(self) -> list[tuple[int, Sequence[float], list[int]]]:
-        """Each block's first step and weights, and the components' own counts before it."""
-        blocks: list[tuple[int, Sequence[float], list[int]]]
-        blocks = [
-            (0, [component.weight for component in self.components], [0] * len(self.components))
-        ]
-        for step, weights in self.changes:
-            blocks.append((step, weights, self._own_counts(*blocks[-1], step)))
-        return blocks
+    def _static(self) -> StaticOrder:
+        assert self.scores is not None
+        return StaticOrder(self.scores, self.order, self.seed)
 
-    def _own_counts(
-        self, first: int, weights: Sequence[float], before: list[int], steps: int
-    ) -> list[int]:
-        since = apportion(self.own_samples(steps) - self.own_samples(first), weights)
-        return [a + b for a, b in zip(before, since, strict=True)]
-
-    def _earlier_steps(self, steps: int) -> Fraction:
-        """The integral of the earlier stages' share, which falls linearly from 1 to `replay`."""
-        replay, blended = Fraction(str(self.replay)), min(steps, self.blend_steps)
-        blend = blended - Fraction(blended**2, 2 * self.blend_steps) if blended else 0
-        return replay * steps + (1 - replay) * blend
+    @cached_property
+    def _curriculum(self) -> Curriculum:
+        assert self.scores is not None
+        return Curriculum(self.scores, self.order, self.seed, self._last_step)
 
 
-def apportion(total: int, weights: Sequence[float]) -> list[int]:
-    """Split `total` by weight, in exact arithmetic, so that no count ever falls as it grows."""
-    if len(weights) == 1 or total == 0:
-        return [total] + [0] * (len(weights) - 1)
-    half = len(weights) // 2
-    left, right = Fraction(sum(weights[:half])), Fraction(sum(weights[half:]))
-    to_left = floor(total * left / (left + right) + Fraction(1, 2))
-    return apportion(to_left, weights[:half]) + apportion(total - to_left, weights[half:])
+def _by_source(slots: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield each source that `slots` names, with the indices of its slots."""
+    order = np.argsort(slots, kind="stable")
+    for own in np.split(order, np.flatnonzero(np.diff(slots[order])) + 1):
+        yield int(slots[own[0]]), own

@@ -16,18 +16,17 @@ from d3ds.config.order import MixConfig, Weights
 from d3ds.config.section import unknown_key_hint
 from d3ds.errors import D3dsError
 from d3ds.files import check_version, write_atomically, writing_to
+from d3ds.order.segments import linear_blocks
 
 FORMAT_VERSION = 1
-_BLOCKS_PER_CHANGE = 50
 
 
 def weights_by_step(
     mix: MixConfig, names: Sequence[str], default: Sequence[float]
 ) -> list[tuple[int, list[float]]]:
-    """Blocks of steps, each as its first step, counted from 0, and its weights.
+    """Return the weights of the named sources by step, counted from 0.
 
-    The change between two entries of `mix.at` is cut into blocks, each with the weights of its
-    middle, so that a sampler can treat the weights as constant inside a block.
+    The change between two entries of `mix.at` is cut into blocks with constant weights.
     """
     given = {0: mix.weights, **dict(sorted(mix.at.items()))}
     if mix == MixConfig():
@@ -39,10 +38,8 @@ def weights_by_step(
         knots.append((step, values / values.sum()))
     blocks = []
     for (start, before), (stop, after) in pairwise(knots):
-        edges = np.unique(np.linspace(start, stop, _BLOCKS_PER_CHANGE + 1).astype(int)).tolist()
-        for first, end in pairwise(edges):
-            way = ((first + end) / 2 - start) / (stop - start)
-            blocks.append((first, ((1 - way) * before + way * after).tolist()))
+        for step, way in linear_blocks(start, stop):
+            blocks.append((step, ((1 - float(way)) * before + float(way) * after).tolist()))
     return [*blocks, (knots[-1][0], knots[-1][1].tolist())]
 
 

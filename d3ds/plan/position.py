@@ -1,8 +1,8 @@
-"""Where a run stands in its data. Every rank holds the same position, and checkpoints keep it."""
+"""Where a run stands in its data. Checkpoints keep it."""
 
 import hashlib
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,18 +17,50 @@ class PlannedWindow:
     first_step: int = 0
     samples: np.ndarray = field(default_factory=lambda: np.empty((0, 0), np.int64))
     """[steps, batch size], in training order."""
-    basis: str = ""
-    """A hash of all that the plan was made from."""
+    cache_key: str = ""
+    """A hash of all that the plan was made from. A stored plan is reused if it has the same."""
     memory: Arrays = field(default_factory=dict)
+    left_out: np.ndarray | None = None
+    """By step, the samples that a selector drew and left out. They have had their turn too."""
 
     @property
     def end(self) -> int:
         return self.first_step + len(self.samples)
 
+    def used(self, start: int, stop: int) -> np.ndarray:
+        """Return the ids of the samples that these steps of the run use up."""
+        rows = slice(start - self.first_step, stop - self.first_step)
+        arrays = [self.samples] if self.left_out is None else [self.samples, self.left_out]
+        return np.concatenate([array[rows].ravel() for array in arrays])
+
+    def ending_at(self, step: int) -> Self:
+        """Drop the later steps. Their samples were never marked, so they are drawn again."""
+        return replace(self, samples=self.samples[: step - self.first_step])
+
+    def to_json(self, with_samples: bool) -> dict[str, Any]:
+        has_left_out = with_samples and self.left_out is not None
+        return {
+            "index": self.index,
+            "first_step": self.first_step,
+            "samples": self.samples.tolist() if with_samples else None,
+            "cache_key": self.cache_key,
+            "memory": {name: value.tolist() for name, value in self.memory.items()},
+            "left_out": np.asarray(self.left_out).tolist() if has_left_out else None,
+        }
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        parsed: dict[str, Any] = {
+            "samples": np.array(values["samples"] or np.empty((0, 0)), np.int64),
+            "memory": {name: np.array(value) for name, value in values["memory"].items()},
+            "left_out": values["left_out"] and np.array(values["left_out"], np.int64),
+        }
+        return cls(**values | parsed)
+
 
 @dataclass
 class Position:
-    """All that a resumed planner needs."""
+    """The part of a planner's state that every rank holds."""
 
     step: int = 0
     """Optimizer steps that have been trained."""
@@ -37,30 +69,9 @@ class Position:
     window: PlannedWindow = field(default_factory=PlannedWindow)
     """The latest window that was planned."""
 
-    def to_plain(self) -> dict[str, Any]:
-        window = self.window
-        return {
-            "step": self.step,
-            "history": self.history,
-            "window": {
-                "index": window.index,
-                "first_step": window.first_step,
-                "samples": window.samples.tolist(),
-                "basis": window.basis,
-                "memory": {name: value.tolist() for name, value in window.memory.items()},
-            },
-        }
-
-    @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> "Position":
-        window = dict(plain["window"])
-        window["samples"] = np.array(window["samples"], dtype=np.int64)
-        window["memory"] = {name: np.array(value) for name, value in window["memory"].items()}
-        return cls(plain["step"], plain["history"], PlannedWindow(**window))
-
 
 def digest(*parts: Any) -> str:
-    """A short hash of arrays and plain values."""
+    """Hash arrays and plain values to a short text."""
     state = hashlib.blake2b(digest_size=16)
     for part in parts:
         state.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())

@@ -12,7 +12,7 @@ from d3ds.config.keys import misplaced_key_hint
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.config.section import describe_error
 from d3ds.errors import D3dsError
-from d3ds.order.base import count_windows, window_end
+from d3ds.order.base import Order
 from d3ds.policies import choosing
 from d3ds.policies.base import Policy, settings_of
 from d3ds.policies.registry import code_digest
@@ -29,7 +29,7 @@ class ScheduleWarning(UserWarning):
 
 
 @dataclass(frozen=True)
-class Step:
+class NamedPolicy:
     """One policy of a schedule, with what it needs."""
 
     name: str
@@ -42,7 +42,7 @@ class Step:
 
     @cached_property
     def measurements(self) -> list[Measurement]:
-        """Those that take the model. Of two that give the same arrays, one is enough."""
+        """The needs that take passes through the model, with duplicates left out."""
         wanted = [need for need in self.needs if need != "tokens"]
         if not wanted:
             return []
@@ -50,9 +50,15 @@ class Step:
 
         return resolve(wanted, self.name)
 
+    @property
+    def lane_tokens(self) -> int | None:
+        """The tokens in a lane, or None if the policy plans whole windows."""
+        has_lanes = self.policy.kind == "group" and all(need == "tokens" for need in self.needs)
+        return self.policy.lane_tokens if has_lanes else None
+
 
 class Schedule:
-    """`where` is the prefix of the keys in messages."""
+    """The policies of a `schedule:` section, loaded. `where` goes before its keys in errors."""
 
     def __init__(self, settings: ScheduleConfig, where: str = "schedule.") -> None:
         self.settings, self._where = settings, where
@@ -65,11 +71,11 @@ class Schedule:
         except ValueError as error:
             raise D3dsError(f"{where.rstrip('.: ')}: {error}") from error
         names = map(choosing.name_of, settings.policies)
-        self.steps = [Step(*pair) for pair in zip(names, policies, strict=True)]
+        self.policies = [NamedPolicy(*pair) for pair in zip(names, policies, strict=True)]
         self.window = settings.window or choosing.default_window(policies)
         self.oversample = settings.oversample if policies[0].kind == "select" else 1
         """Samples that are drawn for each that is trained on."""
-        self._has_lanes = policies[0]._lane_tokens is not None
+        self._has_lanes = self.policies[0].lane_tokens is not None
         self.pool = settings.pool if self._has_lanes else 1
         """Samples that the first policy chooses from for each that is trained on."""
         if self.pool > 1 and settings.shadow:
@@ -77,36 +83,36 @@ class Schedule:
         self.follows = policies[0].follows
         self.keeps_order = all(policy.keeps_order for policy in policies)
         self.signature = self._signature()
-        """All in it that can change a plan, the code of a user's policies included."""
+        """Everything that can change a plan, including the code of a user's policies."""
 
     def with_window(self, window: int) -> "Schedule":
         defaults = {"policy": self.settings.policy, "window": window}
         return Schedule(self.settings.with_defaults(defaults), self._where)
 
     def identity(self) -> dict[str, int | None]:
-        """What a run must keep of it. None stands for a setting that is off."""
+        """Return the settings that a run cannot change. None stands for one that is off."""
         factors = {"oversample": self.oversample, "pool": self.pool}
         sizes = {"window": self.window, "sketch_dim": self.settings.sketch_dim}
         return sizes | {key: value if value > 1 else None for key, value in factors.items()}
 
     def length_at(self, start: int) -> int:
-        """The most steps in the window that begins at this step."""
+        """Return the most steps in the window that begins at this step."""
         return min(self.window, _FIRST_WINDOW) if self._has_lanes and not start else self.window
 
-    def count_windows(
-        self, start: int, stop: int, drawn: int, epoch: int | None, offset: int = 0
-    ) -> int:
-        """The last three arguments are those of `window_end`."""
-        second = window_end(start, self.length_at(start), drawn, epoch, offset)
-        return (start < stop) + count_windows(second, stop, self.window, drawn, epoch, offset)
+    def count_windows(self, order: Order, start: int, stop: int) -> int:
+        """Count the windows that these steps of `order` are planned in."""
+        first = min(start + self.length_at(start), stop) if self._has_lanes and not start else start
+        return order.count_windows(start, first, self.window) + order.count_windows(
+            first, stop, self.window
+        )
 
     @property
     def measurements(self) -> list[Measurement]:
-        return [measurement for step in self.steps for measurement in step.measurements]
+        return [measurement for named in self.policies for measurement in named.measurements]
 
     @property
     def reads_tokens(self) -> bool:
-        return any("tokens" in step.needs for step in self.steps)
+        return any("tokens" in named.needs for named in self.policies)
 
     @property
     def reads_watched(self) -> bool:
@@ -123,22 +129,22 @@ class Schedule:
         )
 
     def code(self) -> str | None:
-        """A hash of the code of a user's policies and measurements. None without any."""
-        own = [step for step in self.steps if not choosing.is_built_in(step.name)]
-        objects = [each for step in own for each in (step.policy, *step.needs)]
+        """Hash the code of a user's policies and measurements, if there are any."""
+        own = [named for named in self.policies if not choosing.is_built_in(named.name)]
+        objects = [each for named in own for each in (named.policy, *named.needs)]
         return code_digest(objects) if own else None
 
     def describe(self) -> str:
         pool = f", from a pool of {self.pool}" if self.pool > 1 else ""
         names = (
-            step.name + (f" ({', '.join(details)})" if (details := step.policy.details()) else "")
-            for step in self.steps
+            named.name + (f" ({', '.join(details)})" if (details := named.policy.details()) else "")
+            for named in self.policies
         )
         return " then ".join(names) + pool
 
     def check(self, run: RunInfo) -> None:
-        for step in self.steps:
-            parts: list[Policy | Measurement] = [step.policy, *step.measurements]
+        for named in self.policies:
+            parts: list[Policy | Measurement] = [named.policy, *named.measurements]
             for part in parts:
                 try:
                     part.check(run)
@@ -146,7 +152,7 @@ class Schedule:
                     raise D3dsError(f"{self._where.rstrip('.: ')}: {error}") from error
 
     def uses(self) -> list[tuple[str, Any, str | None]]:
-        """Each key that is no default, its value, and why it has no effect; None if it has one."""
+        """List each key that is no default, with its value and any reason why it is unused."""
         used = {"policy", "window", "watch", *(_OF_WATCH if self.watches else ())}
         if not self.keeps_order:
             used |= {"shadow"}
@@ -158,24 +164,24 @@ class Schedule:
             used |= {"max_overhead", "step_size"}
         if any(spec.prunable for m in self.measurements for spec in m.arrays.values()):
             used |= {"sketch_dim", "keep_sketches"}
-        for entry, step in zip(self.settings.policies, self.steps, strict=True):
+        for entry, named in zip(self.settings.policies, self.policies, strict=True):
             if not choosing.is_built_in(entry):
                 used |= {"step_size", "sketch_dim", "keep_sketches"}  # it may read them itself
-            if entry is not step.policy:  # else it came with its settings
-                keys = settings_of(type(step.policy)).model_fields.keys()
-                used |= keys - step.policy.unused_settings()
+            if entry is not named.policy:  # else it came with its settings
+                keys = settings_of(type(named.policy)).model_fields.keys()
+                used |= keys - named.policy.unused_settings()
         reason = f"the policy {self.describe()} does not read it"
         reasons = dict.fromkeys(_OF_WATCH, "watch is off")
         changed = self._changed().items()
         return [(k, value, None if k in used else reasons.get(k, reason)) for k, value in changed]
 
     def passes(self, batch_size: int, ranks: int = 1, steps: int | None = None) -> float:
-        """What measuring adds to a step, in forward and backward passes over a batch."""
+        """Return what measuring adds to a step, in forward and backward passes over a batch."""
         shapes = self._shapes(batch_size, ranks, steps or self.window)
         return sum(measurement.passes(shape) for measurement, shape in shapes)
 
     def measured_share(self, batch_size: int) -> float:
-        """The share of the windows that `max_overhead` pays for.
+        """Return the share of the windows that `max_overhead` pays for.
 
         It is counted for one rank, so that no change of world size changes the choice.
         """
@@ -189,15 +195,15 @@ class Schedule:
         return math.floor((window + 1) * share) > math.floor(window * share)
 
     def store_bytes(self, batch_size: int, windows: int, steps: int) -> int:
-        """For `windows` of up to `steps` steps. Compression does little for floats."""
+        """Estimate the store's size for `windows` of up to `steps` steps, uncompressed."""
         drawn = batch_size * self.oversample
         shape = WindowShape(steps, batch_size, drawn, self.settings.sketch_dim)
         kept, pruned = LINE_BYTES + 8 * steps * (batch_size + 1), 0
         if self.pool > 1:
             kept += 8 * steps * batch_size * (2 * self.pool - 1)
-        for step in self.steps:
-            kept += 8 * steps * {"select": 2 * drawn, "group": batch_size}.get(step.policy.kind, 0)
-            kept += sum(spec.bytes(shape) for spec in step.policy.arrays.values())
+        for named in self.policies:
+            kept += 8 * steps * {"select": 2 * drawn, "group": batch_size}.get(named.policy.kind, 0)
+            kept += sum(spec.bytes(shape) for spec in named.policy.arrays.values())
         for measurement, own in self._shapes(batch_size, 1, steps):
             kept += sum(s.bytes(own) for s in measurement.arrays.values() if not s.prunable)
             pruned += measurement.stored_bytes(own)
@@ -207,32 +213,32 @@ class Schedule:
         self, batch_size: int, ranks: int, steps: int
     ) -> list[tuple[Measurement, WindowShape]]:
         shapes = []
-        for step in self.steps:
-            drawn = batch_size * (self.oversample if step.policy.kind == "select" else 1)
+        for named in self.policies:
+            drawn = batch_size * (self.oversample if named.policy.kind == "select" else 1)
             shape = WindowShape(steps, batch_size, drawn, self.settings.sketch_dim, ranks)
-            shapes += [(measurement, shape) for measurement in step.measurements]
+            shapes += [(measurement, shape) for measurement in named.measurements]
         return shapes
 
     def _changed(self) -> dict[str, Any]:
-        """The policy, the window, and the other settings that differ from their defaults."""
+        """Return the policy, the window, and the other settings that differ from their defaults."""
         own, fields = dict(self.settings), ScheduleConfig.model_fields.items()
         changed = {key: own[key] for key, field in fields if own[key] != field.default}
         return {"policy": own["policy"]} | changed | {"window": self.window} | self._given
 
     def _signature(self) -> str:
         left_out = _NOT_HASHED + (() if self.reads_watched else _OF_WATCH)
-        # With the policies' defaults, so that one which is written out later changes nothing.
+        # Defaults are included, so that writing one out later changes nothing.
         settings = choosing.defaults(self.settings.policies, self._given) | self._changed()
         values = {key: value for key, value in settings.items() if key not in left_out}
         if (code := self.code()) is not None:
             values["policy"] = [code] + [
-                [type(step.policy).__name__, vars(step.policy)] for step in self.steps
+                [type(named.policy).__name__, vars(named.policy)] for named in self.policies
             ]
         return to_json(dict(sorted(values.items())), fallback=_plain).decode()
 
 
 def _plain(value: Any) -> Any:
-    """Any value as JSON. One that is known only by its address matches no stored plan."""
+    """Make any value JSON. One whose repr holds its address will match no stored plan."""
     if hasattr(value, "tolist"):
         return value.tolist()
     return [type(value).__name__, vars(value)] if isinstance(value, Measurement) else repr(value)

@@ -8,9 +8,10 @@ import numpy as np
 
 from d3ds import randomness
 from d3ds.data.samples.targets import TokensFn, read_targets
+from d3ds.plan.team import Team
 
 T = TypeVar("T")
-_TRIAL_SAMPLES = 32
+TRIAL_SAMPLES = 32
 
 
 class TokenReader:
@@ -24,23 +25,22 @@ class TokenReader:
     def __call__(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return read_targets(self._dataset, np.ravel(ids), self._tokens_fn)
 
-    def check(self, on_leader: Callable[[Callable[[], Any]], Any] = lambda work: work()) -> None:
-        """Read a few samples: to fail early, and to learn whether a second thread may read."""
-        self.may_run_ahead, self._sample_tokens = on_leader(self._try)
+    def check(self, ids: np.ndarray, team: Team) -> None:
+        """Read some samples: to fail early, and to learn whether a second thread may read."""
+        self.may_run_ahead, self._sample_tokens = team.on_rank_zero(lambda: self._try(ids))
 
     def sample_tokens(self, ids: np.ndarray) -> float:
-        """The length of a typical sample: from `check`, or else from the first of these."""
+        """Return a typical sample's length: from `check`, or else from the first of `ids`."""
         if self._sample_tokens is not None:
             return self._sample_tokens
         with randomness.seeded(0):
-            return self._mean_length(np.ravel(ids)[:_TRIAL_SAMPLES])
+            return self._mean_length(np.ravel(ids)[:TRIAL_SAMPLES])
 
-    def _try(self) -> tuple[bool, float]:
+    def _try(self, ids: np.ndarray) -> tuple[bool, float]:
         with randomness.seeded(0):
             before = randomness.capture()
-            ids = np.linspace(0, len(self._dataset) - 1, _TRIAL_SAMPLES).astype(int)
             length = self._mean_length(ids)
-            # A dataset that draws random numbers would take training's.
+            # In a second thread, a dataset that draws random numbers would take training's.
             return randomness.capture() == before, length
 
     def _mean_length(self, ids: np.ndarray) -> float:

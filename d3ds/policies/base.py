@@ -80,11 +80,6 @@ class Policy(PolicySettings):
         """The run whose stored order replaces the shuffle, if there is one."""
         return None
 
-    @property
-    def _lane_tokens(self) -> int | None:
-        has_lanes = self.kind == "group" and self.needs in ("tokens", ["tokens"], ("tokens",))
-        return self.lane_tokens if has_lanes else None
-
     def unused_settings(self) -> set[str]:
         """Return the names of the settings that have no effect, given the others."""
         return set()

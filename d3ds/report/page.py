@@ -16,13 +16,13 @@ from d3ds.report import words
 from d3ds.report.comparison import ComparisonView
 from d3ds.report.run import RunView
 from d3ds.run.comparison import COMPARISON, VERDICTS
+from d3ds.run.folder import REPORT
 from d3ds.run.outputs import check_output
 from d3ds.run.timeline import TIMELINE
 from d3ds.safe_text import printable
 from d3ds.store.arrays import METADATA
 from d3ds.store.reader import STORE_NAME, find_root
 
-REPORT = "report.html"
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
     autoescape=True,

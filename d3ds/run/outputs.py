@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from d3ds.config.run import RUN_RECORD, RunConfig
+from d3ds.data.prefix import SUFFIXES, member
 from d3ds.data.readers.sources import find_shards
-from d3ds.data.tokens.token_file import SUFFIXES, member
 from d3ds.errors import D3dsError
 from d3ds.run.comparison import COMPARISON, VERDICTS
 from d3ds.store.arrays import METADATA

@@ -177,7 +177,8 @@ class Run:
                 )
         if np.isnan(weights).all():
             raise D3dsError(f"{store.root} has trained no step with mix.steer")
-        return dict(zip(names, weights.T, strict=True))
+        # A source that an amendment cut anew is listed once for each cut.
+        return {name: weights[:, np.array(names) == name].sum(axis=1) for name in names}
 
     def watched(self, stage: str | None = None) -> Watched:
         """What `schedule.watch` saw in the stage: sketches, and what they tell of the sources."""

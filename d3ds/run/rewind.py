@@ -6,79 +6,76 @@ lies between can be done twice, so after a kill the next rewind or start finishe
 
 import os
 import re
-import time
+import shutil
+from contextlib import closing
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from d3ds.config.run import RUN_RECORD
 from d3ds.errors import D3dsError
-from d3ds.files import (
-    PARTIAL,
-    Lock,
-    copy_once,
-    lock,
-    move,
-    publish,
-    sync,
-    write_atomically,
-    writing_to,
-)
-from d3ds.incident.samples import SOURCES
-from d3ds.job.ramp import listed_sizes
-from d3ds.report.page import REPORT
+from d3ds.files import PARTIAL, copy_once, move, publish, sync, write_atomically, writing_to
 from d3ds.run import manifest
 from d3ds.run.evaluations import EVALUATIONS, forget_evaluations, read_evaluations
-from d3ds.run.record import read_record, write_record
-from d3ds.run.terms import Terms, read_terms
+from d3ds.run.folder import REPORT, RunFolder
+from d3ds.run.record import RECORD, read_record, write_record
+from d3ds.run.settings import StageSettings, batch_sizes_of, read_settings
 from d3ds.run.timeline import TIMELINE, append_event
 from d3ds.store.arrays import METADATA, read_json
 from d3ds.store.log import DamageError
 from d3ds.store.losses import LossLog
-from d3ds.store.reader import LOG, STORE_NAME, open_stages
+from d3ds.store.reader import LOG, SOURCES, STORE_NAME, open_stages
 from d3ds.store.watched import WatchLog
-from d3ds.store.watched_changes import resize_sums, set_aside_watched
-from d3ds.store.writer import StoreWriter, list_stages, restate
+from d3ds.store.watched_changes import copy_watched, resize_sums
+from d3ds.store.writer import StoreWriter, list_stages
 
-LOCK = ".lock"
 REWOUND = "rewound"
-_LOCK_PATIENCE_SECONDS = 2  # ranks that were just killed may not be gone yet
 _UNFINISHED = re.compile(rf"(\d+)\.step-(\d+){PARTIAL}")
 
 
-def lock_run(run: Path) -> Lock:
-    deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
-    with writing_to(run):
-        while (holder := lock(run / LOCK, wait=False)) is None:
-            if time.monotonic() > deadline:
-                raise D3dsError(f"{run} is locked: another run is writing to it")
-            time.sleep(0.1)
-    return holder
-
-
 def rewind(run: Path, step: int) -> tuple[int, Path | None]:
-    """To the newest checkpoint not after `step`. Returns its step, and where the rest went."""
-    if not (run / RUN_RECORD).is_file():
-        raise D3dsError(f"{run} is not a run of `d3ds train`: it has no {RUN_RECORD}")
-    read_record(run)
+    """Go to the newest checkpoint not after `step`. Return its step, and where the rest went."""
+    _check_is_run(run)
     finish_rewind(run)
-    with lock_run(run):
-        saved = manifest.checkpoints_in(run / "checkpoints")
-        checkpoint = next((c for c in saved if manifest.checkpoint_step(c) <= step), None)
-        if checkpoint is None:
-            oldest = f"the oldest is of step {manifest.checkpoint_step(saved[-1])}" if saved else ""
-            raise D3dsError(
-                f"{run} has no checkpoint up to step {step}; {oldest or 'it has none'}. "
-                "To keep more of them in future, set a high train.keep_checkpoints."
-            )
-        try:
-            listed = manifest.read_manifest(checkpoint)
-            for name in listed["files"]:
-                manifest.verify_file(checkpoint, listed, name)
-        except DamageError as damage:
-            raise D3dsError(f"cannot rewind to {checkpoint}: {damage}. Go back further.") from None
+    with RunFolder(run).lock():
+        checkpoint = find_checkpoint(run, step)
+        verify(checkpoint, f"cannot rewind to {checkpoint}")
         step = manifest.checkpoint_step(checkpoint)
         return step, set_aside_after(run, step)
+
+
+def find_checkpoint(run: Path, step: int) -> Path:
+    """Return the run's newest checkpoint not after `step`."""
+    _check_is_run(run)
+    saved = manifest.checkpoints_in(run / "checkpoints")
+    checkpoint = next((c for c in saved if manifest.checkpoint_step(c) <= step), None)
+    if checkpoint is None:
+        oldest = f"the oldest is of step {manifest.checkpoint_step(saved[-1])}" if saved else ""
+        raise D3dsError(
+            f"{run} has no checkpoint up to step {step}; {oldest or 'it has none'}. "
+            "To keep more of them in future, set a high train.keep_checkpoints."
+        )
+    return checkpoint
+
+
+def verify(checkpoint: Path, refusal: str) -> None:
+    try:
+        listed = manifest.read_manifest(checkpoint)
+        for name in listed["files"]:
+            manifest.verify_file(checkpoint, listed, name)
+    except DamageError as damage:
+        raise D3dsError(f"{refusal}: {damage}. Go back further.") from None
+
+
+def keep_later_steps(store: StoreWriter, step: int) -> Path:
+    """Copy what the store of a user's loop holds beyond `step` to `rewound/N`, beside it."""
+    folder = store.root.parent / REWOUND
+    aside = next(path for n in count(1) if not (path := folder / str(n)).exists())
+    partial = aside.with_name(f"{aside.name}.{store.root.name}{PARTIAL}")
+    with writing_to(folder):
+        shutil.rmtree(partial, ignore_errors=True)
+        _copy_later_steps(store, step, partial / STORE_NAME)
+        publish(partial, aside)
+    return aside
 
 
 def unfinished_rewinds(run: Path) -> list[Path]:
@@ -86,15 +83,15 @@ def unfinished_rewinds(run: Path) -> list[Path]:
 
 
 def finish_rewind(run: Path) -> None:
-    """Complete one that was killed halfway, if there is one."""
+    """Complete a rewind that was killed halfway, if there is one."""
     if unfinished_rewinds(run):
-        with lock_run(run):
+        with RunFolder(run).lock():
             for aside in unfinished_rewinds(run):
                 _set_aside(run, aside)
 
 
-def set_aside_after(run: Path, step: int) -> Path | None:
-    """For a caller that holds the lock. Returns the folder; None if nothing came after `step`."""
+def set_aside_after(run: Path, step: int, is_logged: bool = True) -> Path | None:
+    """Rewind, for a caller that holds the lock. Return the folder, if anything went there."""
     steps_by_stage(run, step)  # refuses a missing store, before anything moves
     number = next(n for n in count(1) if not (run / REWOUND / str(n)).exists())
     aside = run / REWOUND / f"{number}.step-{step}{PARTIAL}"
@@ -102,11 +99,11 @@ def set_aside_after(run: Path, step: int) -> Path | None:
         aside.mkdir(parents=True)
         sync(aside.parent)
         sync(run)
-    return _set_aside(run, aside)
+    return _set_aside(run, aside, is_logged)
 
 
 def steps_by_stage(run: Path, step: int) -> dict[str, int]:
-    """How many of the run's first `step` steps lie in each stage that has begun."""
+    """Count how many of the run's first `step` steps lie in each stage that has begun."""
     stores, steps = open_stages(run / STORE_NAME), {}
     for name, store in stores.items():
         is_last = name == list(stores)[-1]
@@ -116,29 +113,36 @@ def steps_by_stage(run: Path, step: int) -> dict[str, int]:
 
 
 def without_amendments(record: dict[str, Any], first: int) -> tuple[dict[str, Any], str | None]:
-    """The record without those made at step `first` or later, and the config before them."""
+    """Undo the amendments from step `first` on. Return the record, and the config before them."""
     amendments = record.get("amendments", [])
     kept = [amendment for amendment in amendments if amendment["step"] < first]
     if len(kept) == len(amendments):
         return record, None
     before = amendments[len(kept)]["before"]
-    terms = {name: record["terms"][name][:count] for name, count in before["terms"].items()}
-    earlier = {"identity": before["identity"], "terms": terms, "amendments": kept}
+    settings = {name: record["settings"][name][:n] for name, n in before["settings"].items()}
+    earlier = {"identity": before["identity"], "settings": settings, "amendments": kept}
     return record | earlier, before["config"]
 
 
-def restate_store(root: Path, history: list[Terms], batch_size: int | None = None) -> None:
-    """If the stage has a store yet. `batch_size` is that of the next steps, within a ramp."""
+def restate_store(root: Path, history: list[StageSettings]) -> None:
+    """Make a stage's store, if it has one yet, list the sources and batch sizes of `history`."""
     if not (root / METADATA).exists():
         return
     sources = [(source.name, source.samples) for source in history[-1].sources]
-    identity = history[-1].store_identity() | ({"batch_size": batch_size} if batch_size else {})
-    restate(root, identity, sources, listed_sizes(history))
+    with closing(StoreWriter(root, {}, None)) as store:
+        if len(history) > 1 or store.attributes.get("sources"):
+            store.restate(history[-1].store_identity(), sources, batch_sizes_of(history))
     if watched := WatchLog.find(root):  # less the sources of an amendment that was undone
         resize_sums(root, min(watched.sources, len(sources)))
 
 
-def _set_aside(run: Path, aside: Path) -> Path | None:
+def _check_is_run(run: Path) -> None:
+    if not (run / RECORD).is_file():
+        raise D3dsError(f"{run} is not a run of `d3ds train`: it has no {RECORD}")
+    read_record(run)
+
+
+def _set_aside(run: Path, aside: Path, is_logged: bool = True) -> Path | None:
     number, step = map(int, _UNFINISHED.findall(aside.name)[0])
     with writing_to(run):
         summary = run / "summary.json"
@@ -159,7 +163,8 @@ def _set_aside(run: Path, aside: Path) -> Path | None:
             return None
         move(run / REPORT, aside / REPORT)
         copy_once(run / TIMELINE, aside / TIMELINE)
-        append_event(run, "rewind", step=step, folder=f"{REWOUND}/{number}")
+        if is_logged:
+            append_event(run, "rewind", step=step, folder=f"{REWOUND}/{number}")
         publish(aside, aside.with_name(str(number)))
     return aside.with_name(str(number))
 
@@ -189,23 +194,25 @@ def _cut_stores(run: Path, step: int, aside: Path) -> None:
         if trained:
             break
         move(own, moved)
-    store = StoreWriter(own, {}, None)
-    try:
-        store.cut_back(trained, moved)
-    finally:
-        store.close()
-    if moved.exists():  # with these, `d3ds show` reads the steps that were set aside
-        LossLog(own).copy_from(trained, moved)
-        copy_once(own / LOG / SOURCES, moved / LOG / SOURCES)
-        set_aside_watched(own, trained, moved)
+    with closing(StoreWriter(own, {}, None)) as store:
+        _copy_later_steps(store, trained, moved)
+        store.cut_back(trained)
+
+
+def _copy_later_steps(store: StoreWriter, step: int, aside: Path) -> None:
+    store.copy_later_steps(step, aside)
+    if aside.exists():  # with these, `d3ds show` reads the steps that were set aside
+        LossLog(store.root).copy_from(step, aside)
+        copy_once(store.root / LOG / SOURCES, aside / LOG / SOURCES)
+        copy_watched(store.root, step, aside)
 
 
 def _undo_amendments(run: Path, step: int, aside: Path) -> None:
     record, config = without_amendments(read_record(run), step)
     if config is not None:
-        for name in (RUN_RECORD, "config.yaml"):
+        for name in (RECORD, "config.yaml"):
             copy_once(run / name, aside / name)
         write_atomically(run / "config.yaml", config)
         write_record(run, record)
-    for name, history in read_terms(run).items():
+    for name, history in read_settings(run).items():
         restate_store(run / STORE_NAME / name, history)

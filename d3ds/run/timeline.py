@@ -14,13 +14,14 @@ import msgspec
 from d3ds.files import check_version, writing_to
 
 FORMAT_VERSION = 2
-"""Version 1 had no `cuts` event."""
+"""Version 1 had no `cuts` or `branch` event."""
 TIMELINE = "timeline.jsonl"
+_GOING_BACK = ("start", "rewind", "branch")
 
 
 def append_event(run: Path, event: str, **fields: Any) -> None:
-    """A start or a rewind begins a new line, in case a kill tore the last one."""
-    lead = "\n" if event in ("start", "rewind") and (run / TIMELINE).exists() else ""
+    """Append a line. An event after a stop begins a new one, in case a kill tore the last."""
+    lead = "\n" if event in _GOING_BACK and (run / TIMELINE).exists() else ""
     if event == "start":
         fields = {"format_version": FORMAT_VERSION} | fields
     with writing_to(run), (run / TIMELINE).open("a") as file:
@@ -40,17 +41,17 @@ class Timeline:
 
 
 def read_timeline(run: Path) -> Timeline:
-    """What was trained twice counts once, as in the metrics. Without the file, it is empty."""
+    """Read the timeline, if there is one. What was trained twice counts once."""
     timeline = Timeline()
     stages: list[tuple[int, dict[str, Any]]] = []  # each entry after the step that it holds from
     for line in _whole_lines(run / TIMELINE):
         if line["event"] == "start":
             check_version(run / TIMELINE, line, FORMAT_VERSION)
             timeline.starts.append(line)
-        if line["event"] in ("start", "rewind"):
+        if line["event"] in _GOING_BACK:
             while timeline.clock and timeline.clock[-1][0] > line["step"]:
                 timeline.clock.pop()
-        if line["event"] == "rewind":
+        if line["event"] in ("rewind", "branch"):
             stages = [(since, stage) for since, stage in stages if since < line["step"]]
         elif line["event"] == "stage":
             resumed = timeline.starts[-1]["step"] if timeline.starts else 0

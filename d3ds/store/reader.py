@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,13 @@ MIX_WEIGHTS = "mix_weights"  # the array of a steered window's weights
 LOG = "log"
 LEFT_OUT = "left_out.npy"
 PROGRESS = "progress.json"
+SOURCES = "sources.json"
 SKIPPED = "skipped.json"
 _STEPS_PER_PIECE = 1024
 
 
 def find_root(path: Path) -> Path:
-    """The store that `path` means: a run folder, or the store itself."""
+    """Return the store that `path` means: a run folder, or the store itself."""
     return path / STORE_NAME if (path / STORE_NAME).exists() else path
 
 
@@ -40,7 +42,7 @@ def read_attributes(root: Path) -> dict[str, Any]:
 
 
 def stored_identity(root: Path) -> dict[str, Any] | None:
-    """Of the run that the store belongs to. None if there is no store yet."""
+    """Return the identity of the run that the store belongs to, or None without a store."""
     return read_attributes(root).get("identity") if (root / METADATA).is_file() else None
 
 
@@ -49,8 +51,8 @@ def read_skips(root: Path) -> set[int]:
     return set(read_json(path)) if path.exists() else set()
 
 
-def seal(counters: dict[str, int]) -> bytes:
-    """The counters with their checksum, at a fixed length that one disk sector holds."""
+def encode_progress(counters: dict[str, int]) -> bytes:
+    """Encode the counters with their checksum, at a fixed length that one disk sector holds."""
     sealed = {**counters, "crc32c": checksum(json.dumps(counters).encode())}
     return json.dumps(sealed).encode().ljust(255) + b"\n"
 
@@ -68,12 +70,12 @@ class Store:
         self._arrays: dict[str, WindowArray] = {}
 
     def progress(self) -> dict[str, int]:
-        """`trained_steps`, and `pruned_windows`: the first windows, whose sketches are gone."""
+        """Return `trained_steps`, and `pruned_windows`: how many have lost their sketches."""
         path = self.root / LOG / PROGRESS
         sealed = read_json(path)
         fields = sealed.items() if isinstance(sealed, dict) else ()
         counters = {key: value for key, value in fields if key != "crc32c"}
-        if json.loads(seal(counters)) != sealed:
+        if json.loads(encode_progress(counters)) != sealed:
             raise DamageError(f"{path} is damaged")
         return counters
 
@@ -88,7 +90,7 @@ class Store:
         return self.log.read(window)
 
     def read(self, commit: Commit, name: str) -> np.ndarray:
-        """One array of one window, without its padding."""
+        """Read one array of one window, without its padding."""
         if name not in commit.chunks:
             reason = commit.fallback or "its policy did not measure that"
             raise D3dsError(f"{self.root}: window {commit.window} has no {name}: {reason}")
@@ -124,32 +126,33 @@ class Store:
         return last.first_step + last.steps
 
     def batch_sizes(self) -> list[tuple[int, int]]:
-        """Each batch size after the step, from 0, at which a ramp or an amendment sets it."""
+        """List each step, from 0, at which a ramp or an amendment sets a size, with that size."""
         sizes = self.attributes.get("batch_sizes", [(0, self.identity["batch_size"])])
         return [(step, size) for step, size in sizes]
 
     def batch_size_at(self, steps: Any) -> np.ndarray:
-        """Of a step, or of each of an array of steps."""
+        """Return the batch size of a step, or of each of an array of steps."""
         firsts, sizes = np.transpose(self.batch_sizes())
         return np.asarray(sizes[np.searchsorted(firsts, steps, side="right") - 1])
 
     def skipped(self) -> set[int]:
-        """The steps, from 0, that used up their batch and made no update."""
+        """Return the steps, from 0, that used up their batch and made no update."""
         return read_skips(self.root)
 
     def windows_before(self, step: int) -> int:
-        """How many windows begin before this step."""
+        """Count the windows that begin before this step."""
         return bisect_left(range(len(self.log)), step, key=lambda w: self.log.read(w).first_step)
 
     def steps_of(self, commit: Commit) -> range:
-        """The steps that follow its plan. An amendment begins the next window early."""
+        """Return the steps that follow this plan. An amendment begins the next window early."""
         end = commit.first_step + commit.steps
-        if "batch_sizes" in self.attributes and commit.window + 1 < len(self.log):
-            end = min(end, self.log.read(commit.window + 1).first_step)
+        if commit.window + 1 < len(self.log):
+            with suppress(DamageError):  # reading that window will report it
+                end = min(end, self.log.read(commit.window + 1).first_step)
         return range(commit.first_step, end)
 
     def batches(self, start: int, stop: int, name: str = "samples") -> Iterator[np.ndarray]:
-        """The sample ids of these steps, in training order; or their rows of another array."""
+        """Yield the sample ids of each of these steps, or its row of another array."""
         window = self.windows_before(start + 1) - 1
         while start < stop:
             commit = self.commit(max(window, 0))
@@ -159,18 +162,18 @@ class Store:
 
     @property
     def drawn_arrays(self) -> list[str]:
-        """Those whose samples count as drawn: what a selector leaves out does not come again."""
+        """The arrays whose samples have had their turn, which includes those a selector drops."""
         return ["samples", "left_out"] if self.identity.get("oversample") else ["samples"]
 
     def ids(self, start: int, stop: int, names: Sequence[str]) -> Iterator[np.ndarray]:
-        """All that these arrays hold for these steps, in flat pieces of bounded size."""
+        """Yield all that these arrays hold for these steps, in flat pieces of bounded size."""
         for batches in (self.batches(start, stop, name) for name in names):
             while rows := list(islice(batches, _STEPS_PER_PIECE)):
                 yield np.concatenate(rows)
 
 
 def open_stages(path: Path) -> dict[str, Store]:
-    """The stores of a run by stage, in training order. A run without stages has one, named ''."""
+    """Open a run's stores by stage, in training order. Without stages, the one is named ''."""
     root = find_root(path)
     stages = read_attributes(root).get("stages")
     if stages is None:

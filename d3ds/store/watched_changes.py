@@ -33,7 +33,7 @@ def resize_sums(root: Path, sources: int) -> None:
         move(partial.path, new.sums.path)
 
 
-def set_aside_watched(root: Path, step: int, aside: Path) -> None:
+def copy_watched(root: Path, step: int, aside: Path) -> None:
     """Save to the store `aside` what the next start will drop: everything from `step` on."""
     for path in (root / WATCH).glob("*.*"):
         copy_once(path, aside / path.relative_to(root))

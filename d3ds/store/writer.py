@@ -4,14 +4,14 @@ import io
 import json
 import os
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from d3ds import migrations
 from d3ds.errors import D3dsError
-from d3ds.files import PARTIAL, copy_once, lock, move, sync, write_atomically, writing_to
+from d3ds.files import PARTIAL, copy_once, link_once, lock, sync, write_atomically, writing_to
 from d3ds.store.arrays import METADATA, WindowArray, write_group
 from d3ds.store.log import OVERFLOW, Commit, DamageError
 from d3ds.store.reader import (
@@ -21,26 +21,11 @@ from d3ds.store.reader import (
     PROGRESS,
     SKIPPED,
     Store,
+    encode_progress,
     read_attributes,
     read_skips,
-    seal,
 )
 from d3ds.window import Arrays, ArraySpec
-
-_IDENTITY_NAMES = {"samples": "the number of samples", "data": "the data", "model": "the model"}
-
-
-def check_identity(refusal: str, stored: dict[str, Any], current: dict[str, Any]) -> None:
-    """Refuse to go on with `current` where `stored` was recorded."""
-    for key, value in current.items():
-        if stored.get(key) != value and not migrations.is_unrecorded(key, stored):
-            raise D3dsError(f"{refusal}: {describe_change(key, stored.get(key), value)}")
-
-
-def describe_change(key: str, before: Any, now: Any) -> str:
-    is_hash = isinstance(before, str) or isinstance(now, str)
-    change = "" if is_hash else f" (from {before} to {now})"
-    return f"{_IDENTITY_NAMES.get(key, key)} has changed{change}"
 
 
 def list_stages(root: Path, stages: list[str]) -> None:
@@ -50,7 +35,7 @@ def list_stages(root: Path, stages: list[str]) -> None:
 
 
 def record_left_out(root: Path, is_left_out: np.ndarray) -> None:
-    """One bit for each sample."""
+    """Record which samples `order.subset` leaves out, as one bit for each."""
     content = io.BytesIO()
     np.save(content, np.packbits(is_left_out))
     with writing_to(root):
@@ -63,7 +48,7 @@ def record_skip(root: Path, step: int) -> None:
 
 
 def forget_skips(root: Path, trained: int) -> None:
-    """Those of the steps that will be trained again."""
+    """Forget the skips among the steps that will be trained again."""
     skips = read_skips(root)
     if any(step >= trained for step in skips):
         with writing_to(root):
@@ -72,29 +57,11 @@ def forget_skips(root: Path, trained: int) -> None:
             )
 
 
-def restate(
-    root: Path,
-    identity: dict[str, Any],
-    sources: Sequence[tuple[str, int]],
-    batch_sizes: Sequence[tuple[int, int]],
-) -> None:
-    """Make the store say what its sample ids and batches are, after an amendment or its undoing."""
-    attributes = read_attributes(root)
-    if len(batch_sizes) == 1 and "batch_sizes" not in attributes:
-        return
-    restated = attributes | {
-        "format_version": FORMAT_VERSION,
-        "identity": attributes["identity"] | identity,
-        "sources": list(map(list, sources)),
-        "batch_sizes": list(map(list, batch_sizes)),
-    }
-    if restated != attributes:
-        with writing_to(root):
-            write_group(root, restated)
-
-
 class StoreWriter(Store):
-    """The one writer of a store. Opening an existing store changes nothing in it."""
+    """The one writer of a store. Opening an existing store changes nothing in it.
+
+    `identity` and `sources` are for a store that it creates.
+    """
 
     def __init__(
         self,
@@ -118,7 +85,6 @@ class StoreWriter(Store):
                 _create(root, identity, sources)
         try:
             super().__init__(root)
-            check_identity(f"{root} belongs to another run", self.identity, identity)
         except D3dsError:
             self.close()
             raise
@@ -132,6 +98,30 @@ class StoreWriter(Store):
     def close(self) -> None:
         self._lock.close()
 
+    @property
+    def trained_steps(self) -> int:
+        return self._progress["trained_steps"]
+
+    def restate(
+        self,
+        identity: dict[str, Any],
+        sources: Sequence[tuple[str, int]],
+        batch_sizes: Sequence[tuple[int, int]],
+    ) -> None:
+        """Record what the sample ids and batch sizes are, which an amendment may have changed."""
+        sizes = [[next(same)[0], size] for size, same in groupby(batch_sizes, lambda e: e[1])]
+        restated: dict[str, Any] = self.attributes | {
+            "identity": self.identity | identity,
+            "sources": list(map(list, sources)),
+        }
+        if len(sizes) > 1 or "batch_sizes" in restated or sizes[0][1] != identity["batch_size"]:
+            restated["batch_sizes"] = sizes
+        if restated != self.attributes:
+            self.attributes = restated | {"format_version": FORMAT_VERSION}
+            self.identity = restated["identity"]
+            with writing_to(self.root):
+                write_group(self.root, self.attributes)
+
     def reserve(self, windows: int) -> None:
         """Size the arrays for this many windows, as they are next written."""
         self._capacity = windows
@@ -142,7 +132,7 @@ class StoreWriter(Store):
             if self.attributes["format_version"] < FORMAT_VERSION:  # its lines stay as they are
                 self.attributes["format_version"] = FORMAT_VERSION
                 write_group(self.root, self.attributes)
-            self._discard_from(commit.window)
+            self.discard_from(commit.window)
             for name, value in arrays.items():
                 array = self._array_for(name, value, specs.get(name), commit.steps)
                 array.grow(max(self._capacity, commit.window + 1), value.shape)
@@ -156,34 +146,38 @@ class StoreWriter(Store):
             with writing_to(self.root):
                 self._update_progress(trained_steps=steps)
 
-    def cut_back(self, steps: int, aside: Path) -> None:
-        """End the ledger after `steps` steps, and move the later windows to the folder `aside`.
-
-        After a kill, the same call finishes the work.
-        """
+    def copy_later_steps(self, steps: int, aside: Path) -> None:
+        """Copy what the store holds beyond `steps` steps to a store `aside`, if there is any."""
         kept = self.windows_before(steps)
-        if kept < len(self.log) or steps < self._progress["trained_steps"]:
-            for path in [self.root / METADATA, *self.root.glob(f"*/{METADATA}")]:
-                copy_once(path, aside / path.relative_to(self.root))
-            for path in self.root.glob(f"samples/c.{kept - 1}.*"):  # its window may go on
-                copy_once(path, aside / path.relative_to(self.root))
-            for name in (self.log.path.name, OVERFLOW, PROGRESS, SKIPPED):
-                copy_once(self.root / LOG / name, aside / LOG / name)
+        if kept >= len(self.log) and steps >= self.trained_steps:
+            return
+        for chunk in self.root.glob("*/c.*"):  # the last kept window's ledger may go on
+            if int(chunk.name.split(".")[1]) >= kept - (chunk.parent.name == "samples"):
+                link_once(chunk, aside / chunk.relative_to(self.root))
+        logs = (
+            self.root / LOG / name for name in (self.log.path.name, OVERFLOW, PROGRESS, SKIPPED)
+        )
+        for path in [self.root / METADATA, *self.root.glob(f"*/{METADATA}"), *logs]:
+            copy_once(path, aside / path.relative_to(self.root))
+
+    def cut_back(self, steps: int) -> None:
+        """End the ledger after `steps` steps. After a kill, the same call finishes the work."""
+        kept = self.windows_before(steps)
         pruned = min(self._progress["pruned_windows"], kept)
         self._update_progress(trained_steps=steps, pruned_windows=pruned)
         sync(self.root / LOG / PROGRESS)
         self.log.truncate(kept)
         for chunk in list(self.root.glob("*/c.*")):
             if int(chunk.name.split(".")[1]) >= kept:
-                move(chunk, aside / chunk.relative_to(self.root))
+                chunk.unlink()
         forget_skips(self.root, steps)
 
     def _update_progress(self, **counters: int) -> None:
-        """In place and unflushed: this runs at every step, and must work on a full disk."""
+        """Write in place and do not flush: this runs at every step, also on a full disk."""
         self._progress |= counters
         descriptor = os.open(self.root / LOG / PROGRESS, os.O_WRONLY | os.O_CREAT, 0o666)
         try:
-            os.write(descriptor, seal(self._progress))
+            os.write(descriptor, encode_progress(self._progress))
         finally:
             os.close(descriptor)
 
@@ -213,7 +207,7 @@ class StoreWriter(Store):
         names = [path.parent.name for path in self.root.glob(f"*/{METADATA}")]
         return {name: self.array(name) for name in names if name != LOG}
 
-    def _discard_from(self, window: int) -> None:
+    def discard_from(self, window: int) -> None:
         """Take back the commits first, then their chunks, and those of a torn commit."""
         committed = len(self.log)
         self.log.truncate(window)
@@ -236,7 +230,7 @@ class StoreWriter(Store):
 
 
 def _check_vacant(root: Path) -> None:
-    """Only what a killed `_create` leaves may be there."""
+    """Refuse a folder that holds more than a killed `_create` leaves."""
     if root.is_file():
         raise D3dsError(f"{root} is a file, and a sketch store is a folder")
     commits = root / LOG / "commits.jsonl"
@@ -252,6 +246,8 @@ def _create(root: Path, identity: dict[str, Any], sources: Sequence[tuple[str, i
     # The log's folder is an empty group, so that Zarr lists the store without complaint.
     write_group(root / LOG)
     write_atomically(root / LOG / "commits.jsonl", b"")
-    write_atomically(root / LOG / PROGRESS, seal({"trained_steps": 0, "pruned_windows": 0}))
+    write_atomically(
+        root / LOG / PROGRESS, encode_progress({"trained_steps": 0, "pruned_windows": 0})
+    )
     attributes = {"format_version": FORMAT_VERSION, "identity": identity, "sources": list(sources)}
     write_group(root, attributes)

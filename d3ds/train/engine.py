@@ -14,19 +14,16 @@ from d3ds.backends.deepspeed.checkpoints import start_from
 from d3ds.backends.deepspeed.state import load_whole_state_dict
 from d3ds.backends.ranks import on_rank_zero, rank
 from d3ds.console import log
-from d3ds.data.samples.parts import ChatPart
+from d3ds.data.samples.parts import ChatDataset
 from d3ds.devices import has_native_bf16
 from d3ds.errors import D3dsError
 from d3ds.job.job import Job
 from d3ds.model.build import DTYPES, base_model, load_architecture, make_trainable
 from d3ds.model.lora import chat_tokens, untrained_rows
-from d3ds.model.loss import language_loss
 from d3ds.model.parameters import Choices
 from d3ds.randomness import seed_all
 from d3ds.run.manifest import checkpoints_in, read_manifest
 from d3ds_kernels.hashing import key_of
-
-__all__ = ["build_engine", "language_loss"]
 
 _PARTITIONED_FROM = 1_000_000_000  # parameters: in fp32, 8 ranks would take 32 GB of their host
 
@@ -82,7 +79,7 @@ def _model_and_choices(
 def _token_rows(job: Job, network: Any) -> list[int]:
     """Find the chat tokens that the base model never learnt, which LoRA alone cannot teach."""
     parts = (part for stage in job.as_new for part in stage.corpus.parts)
-    chats = next((part for part in parts if isinstance(part, ChatPart)), None)
+    chats = next((part for part in parts if isinstance(part, ChatDataset)), None)
     if job.config.model.lora is None or chats is None:
         return []
     tokens = chat_tokens(job.tokenizer, chats[0].input_ids.tolist())

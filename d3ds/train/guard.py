@@ -15,7 +15,7 @@ from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import sum_over_ranks, world_size
 from d3ds.config.train import TrainConfig
 from d3ds.errors import D3dsError
-from d3ds.train.tally import Tally, unreported_norm
+from d3ds.train.totals import StepTotals, unreported_norm
 
 RECENT_STEPS = 128
 _FEWEST_STEPS = 16
@@ -57,19 +57,19 @@ class Guard:
         """A context for a step's passes. Those of a listed step leave no trace, as in a probe."""
         return self._backend.probing() if self._listed() else nullcontext()
 
-    def step(self, tally: Tally) -> torch.Tensor | float | None:
+    def step(self, totals: StepTotals) -> torch.Tensor | float | None:
         """Take or drop the update, in place of the last `engine.step()`, and note a skip in
-        `tally`.
+        `totals`.
 
         Returns the gradient norm, or None if the engine reports it.
         """
         reason, norm = self._listed(), None
         if reason or self._settings.skip_outliers:
-            measured = self._measure(tally)
+            measured = self._measure(totals)
             outliers = (name for name, value in measured.items() if self._is_outlier(name, value))
             reason, norm = reason or next(outliers, None), measured["grad_norm"]
         if reason:
-            tally.skipped = reason
+            totals.skipped = reason
             self._drop_update()
             return norm
         unreported = unreported_norm(self._engine) if norm is None else norm
@@ -92,11 +92,11 @@ class Guard:
             return _LISTED
         return _REPLAYED if step in self._replayed else None
 
-    def _measure(self, tally: Tally) -> dict[str, float]:
+    def _measure(self, totals: StepTotals) -> dict[str, float]:
         engine, gradients = self._engine, self._backend.gradients()
         norms = [torch.linalg.vector_norm(piece, dtype=torch.float32) for piece in gradients]
         squares = torch.stack(norms).square().sum().item() if norms else 0.0
-        loss, squares = sum_over_ranks([tally.sums()[0], squares], engine.device).tolist()
+        loss, squares = sum_over_ranks([totals.sums()[0], squares], engine.device).tolist()
         return {
             "loss": loss / (world_size() * engine.gradient_accumulation_steps()),
             "grad_norm": math.sqrt(squares) / float(getattr(engine.optimizer, "loss_scale", 1)),

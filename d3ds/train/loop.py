@@ -6,39 +6,43 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
+import numpy as np
 import torch
 
 import d3ds
+from d3ds.backends.choose import backend_for
 from d3ds.backends.deepspeed.loggers import close_loggers
-from d3ds.backends.deepspeed.state import set_batch_size
 from d3ds.backends.ranks import on_all_ranks, on_rank_zero, rank, sum_over_ranks, world_size
 from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.data.samples.sample import count_targets
 from d3ds.incident.samples import checksum_share, record_sources
 from d3ds.integrations.recording import RecordedStep
+from d3ds.job.cursors import inherited_state
 from d3ds.job.defaults import describe_recorded
-from d3ds.job.folder import RunFolder
 from d3ds.job.job import Job
 from d3ds.job.layout import layout_name
 from d3ds.job.rates import learning_rate
-from d3ds.job.replaying import followed, stretches
+from d3ds.job.replaying import followed, under_each_amendment
+from d3ds.job.resume import Resume
 from d3ds.job.stages import Stage
 from d3ds.loading.layout import Work
-from d3ds.model.export import export_model
 from d3ds.model.loss import language_loss
-from d3ds.report.page import REPORT, refresh_report
+from d3ds.plan.schedule import Schedule
+from d3ds.report.page import refresh_report
+from d3ds.run.folder import REPORT
 from d3ds.run.retention import save_interval
 from d3ds.run.timeline import append_event
-from d3ds.store.writer import list_stages, record_left_out
+from d3ds.store.writer import forget_skips, list_stages, record_left_out, record_skip
 from d3ds.train.engine import build_engine
+from d3ds.train.export import export_model
 from d3ds.train.guard import RECENT_STEPS, Guard
 from d3ds.train.metrics import Metrics
 from d3ds.train.objectives import Objective
 from d3ds.train.progress import stage_progress
-from d3ds.train.state import Checkpoints, amended_state
+from d3ds.train.state import Checkpoints
 from d3ds.train.stopping import Stopped, StopRequest
-from d3ds.train.tally import Tally
+from d3ds.train.totals import StepTotals
 
 _PROBE_PASSES_PER_STOP_CHECK = 16
 
@@ -48,19 +52,19 @@ def train(
 ) -> None:
     """Start the run, or go on with it, taking changed data settings if `amend`. For every rank."""
     job = on_all_ranks(lambda: Job(config, world_size()))
-    with closing(RunFolder(job, amend)) as folder:
+    with closing(Resume(job, amend)) as resume:
         on_rank_zero(job.check)
         parts = [part for stage in job.listed for part in stage.corpus.parts]
         on_all_ranks(lambda: checksum_share(parts, rank(), world_size()))
-        job.adopt(on_rank_zero(folder.claim))
-        if on_rank_zero(folder.is_finished):
-            log.info("%s", folder.finished_notice())
+        job.adopt(on_rank_zero(resume.claim))
+        if on_rank_zero(resume.is_finished):
+            log.info("%s", resume.finished_notice())
             return
         if kept := on_rank_zero(lambda: describe_recorded(config)):
             log.info("%s", kept)
-        for warning in on_rank_zero(folder.warnings):
+        for warning in on_rank_zero(resume.warnings):
             log.warning("%s", warning)
-        with closing(_Run(job, folder, stop, objective)) as run, stop.deferred():
+        with closing(_Run(job, resume, stop, objective)) as run, stop.deferred():
             run.train()
             run.finish()
 
@@ -73,10 +77,11 @@ class _Run:
     """Takes one engine through a job's stages, from the last checkpoint on."""
 
     def __init__(
-        self, job: Job, folder: RunFolder, stop: StopRequest, objective: Objective | None
+        self, job: Job, resume: Resume, stop: StopRequest, objective: Objective | None
     ) -> None:
-        self._job, self._folder, self._stop, self._objective = job, folder, stop, objective
-        self._engine = build_engine(job, on_rank_zero(folder.has_checkpoints))
+        self._job, self._resume, self._stop, self._objective = job, resume, stop, objective
+        self._folder = folder = resume.folder
+        self._engine = build_engine(job, resumes=on_rank_zero(folder.latest_step) > 0)
         self._checkpoints = Checkpoints(self._engine, job, folder)
         self._state = self._checkpoints.load()
         self._metrics = Metrics(self._engine, job, folder, self._state)
@@ -85,14 +90,15 @@ class _Run:
     def train(self) -> None:
         job, state = self._job, self._state
         step = self._engine.global_steps
-        job.adopt(on_rank_zero(lambda: self._folder.begin(state.metrics_bytes, step)))
+        job.adopt(on_rank_zero(lambda: self._resume.begin(state.metrics_bytes, step)))
+        self._checkpoints.migrate(state)
         if cuts := job.cuts():
             on_rank_zero(lambda: append_event(self._folder.path, "cuts", lines=cuts))
         if state.stages:
             self._train_stage(job.plan(list(state.stages))[-1])
         while len(state.stages) < len(job.phases):
             name = self._next_stage()
-            state.stages[name], state.scheduler = 0, None
+            state.stages[name] = 0
             self._train_stage(job.plan(list(state.stages))[-1])
 
     def finish(self) -> None:
@@ -117,16 +123,18 @@ class _Run:
         return str(by_influence(self._engine, self._job, done, self._probe_loss))
 
     def _train_stage(self, stage: Stage) -> None:
-        """In one stretch, unless its batch size ramps up or it replays a run that was amended."""
-        history, skipped = on_rank_zero(lambda: followed(self._job, stage))
-        trained = self._state.stages[stage.name]
-        for stretch, stop in on_all_ranks(lambda: stretches(self._job, stage, history, trained)):
+        """Train a stage: in one stretch, unless it replays a run that was amended."""
+        job, trained = self._job, self._state.stages[stage.name]
+        history, skipped = on_rank_zero(lambda: followed(Schedule(job.schedule(stage)).follows))
+        stretches = on_all_ranks(lambda: under_each_amendment(stage, history, job.data))
+        # A finished stage is attached once too, which restores the saved random state.
+        for stretch, stop in [each for each in stretches if each[1] > trained] or stretches[-1:]:
             self._train_until(stop, stretch, skipped)
 
     def _train_until(self, stop: int, stage: Stage, replayed_skips: set[int]) -> None:
         engine, state, metrics, folder = self._engine, self._state, self._metrics, self._folder
         first_step = engine.global_steps - state.stages[stage.name]
-        settings, scheduler = stage.config.train, self._attach(stage, stop, first_step)
+        settings, scheduler = stage.config.train, self._attach(stage, first_step)
         since = first_step + stage.history[-1].drawn_from
         interval, recent = save_interval(stage.steps, settings.checkpoint_every), []
         if settings.skip_outliers:
@@ -143,13 +151,13 @@ class _Run:
                     step = scheduler.step + 1
                     rate = self._set_rate(stage, step)
                     with guard.passes():
-                        tally, recorded = self._take_step(stage, step, scheduler, objective, guard)
-                    if tally.skipped:
-                        on_rank_zero(partial(folder.log_skip, stage, step - 1))
+                        totals, recorded = self._take_step(stage, step, scheduler, objective, guard)
+                    if totals.skipped:
+                        on_rank_zero(partial(record_skip, folder.store / stage.name, step - 1))
                     state.work = tuple(scheduler.work.plus(Work(*state.work)))
                     waited = scheduler.figures["seconds"]
                     line, stops = metrics.record(
-                        stage, tally, recorded, rate, waited, self._stop.requested
+                        stage, totals, recorded, rate, waited, self._stop.requested
                     )
                     guard.remember(line)
                     show(step, line)
@@ -157,6 +165,8 @@ class _Run:
                         self._checkpoints.save(state, scheduler)
                     if stops:
                         raise Stopped
+                    if step == stop:
+                        break
                     metrics.start_clock(waited)
             except Stopped:
                 self._checkpoints.save(state, scheduler)
@@ -166,38 +176,37 @@ class _Run:
 
     def _take_step(
         self, stage: Stage, step: int, scheduler: d3ds.Scheduler, objective: Objective, guard: Guard
-    ) -> tuple[Tally, RecordedStep]:
-        engine, parts, tally = self._engine, scheduler.micro_batches, Tally()
+    ) -> tuple[StepTotals, RecordedStep]:
+        engine, parts, totals = self._engine, scheduler.micro_batches, StepTotals()
         for index, (part, weight) in enumerate(zip(parts, scheduler.loss_weights, strict=True)):
             weighted, loss = objective.loss(engine, stage, step, parts, index)
-            scheduler.record_loss(loss / (weight or 1))  # a stand-in has no weight
+            scheduler.record_loss(loss / (weight or 1))  # a filler micro-batch has no weight
             engine.backward(weighted)
-            tally.add(loss, part)
+            totals.add(loss, part)
             if index < len(parts) - 1:
                 engine.step()
         self._state.objective = objective.state
-        norm = guard.step(tally)
+        norm = guard.step(totals)
         self._is_watching = True  # its short probe is never cut: a resume would not repeat it
-        recorded = scheduler.record_step(norm, skipped=bool(tally.skipped))
+        recorded = scheduler.record_step(norm, skipped=bool(totals.skipped))
         self._is_watching = False
         assert recorded is not None
-        return tally, recorded
+        return totals, recorded
 
-    def _attach(self, stage: Stage, stop: int, first_step: int) -> d3ds.Scheduler:
-        settings, store = stage.config.train, self._folder.store
+    def _attach(self, stage: Stage, first_step: int) -> d3ds.Scheduler:
+        settings, root = stage.config.train, self._folder.store / stage.name
         assert settings.micro_batch_size is not None
-        set_batch_size(self._engine, settings.batch_size, settings.micro_batch_size)
+        backend_for(self._engine).set_batch_size(settings.batch_size, settings.micro_batch_size)
         if stage.name:
-            on_rank_zero(lambda: list_stages(store, list(self._state.stages)))
-        on_rank_zero(lambda: self._folder.record_terms(stage, self._state.stages[stage.name]))
-        with warnings.catch_warnings(
-            action="ignore", category=d3ds.ScheduleWarning
-        ):  # said already
+            on_rank_zero(lambda: list_stages(self._folder.store, list(self._state.stages)))
+        on_rank_zero(lambda: self._resume.record_stage(stage))
+        # The job has given its warnings already.
+        with warnings.catch_warnings(action="ignore", category=d3ds.ScheduleWarning):
             scheduler = d3ds.attach(
                 self._engine,
                 stage.corpus,
-                store=store / stage.name,
-                steps=stop,
+                store=root,
+                steps=stage.steps,
                 seed=settings.seed,
                 order=stage.order,
                 layout=layout_name(self._job, settings),
@@ -208,14 +217,27 @@ class _Run:
                 target=self._job.target(stage.name),
                 **dict(self._job.schedule(stage)),
             )
-        if stage.config.order.subset is not None:
-            on_rank_zero(lambda: record_left_out(store / stage.name, stage.is_left_out()))
-        sources = stage.corpus.parts, stage.config.data, self._job.tokenizer
-        on_rank_zero(lambda: record_sources(store / stage.name, *sources))
-        on_rank_zero(lambda: self._folder.log_stage(stage, first_step))
-        if self._state.scheduler is not None:
-            scheduler.load_state_dict(amended_state(self._state.scheduler, stage))
+        on_rank_zero(lambda: self._describe(stage, first_step))
+        saved, trained = self._state.scheduler, self._state.stages[stage.name]
+        if trained:
+            assert saved is not None
+            is_amended = stage.history[-1].drawn_from == trained and not stage.schedule.follows
+            scheduler.restore(saved, is_amended, keeps_later_steps=False)
+        elif saved is not None:
+            scheduler.start_from(saved["position"]["order"])
+        else:
+            scheduler.start_from(on_rank_zero(lambda: inherited_state(self._job).to_json()))
         return scheduler
+
+    def _describe(self, stage: Stage, first_step: int) -> None:
+        """Write down what the stage's sample ids stand for, for the commands that read a run."""
+        root = self._folder.store / stage.name
+        forget_skips(root, self._state.stages[stage.name])
+        if stage.config.order.subset is not None:
+            record_left_out(root, ~np.isin(np.arange(len(stage.corpus)), stage.order.subset_ids()))
+        record_sources(root, stage.corpus.parts, stage.config.data, self._job.tokenizer)
+        fields = {"first_step": first_step, "steps": stage.steps, "sources": stage.corpus.sources}
+        append_event(self._folder.path, "stage", name=stage.name, **fields)
 
     def _probe_loss(self, engine: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         """A probe can outlast the grace time of a pre-emption, so it can be cut short."""

@@ -11,13 +11,14 @@ from d3ds.backends.ranks import rank, sum_over_ranks, world_size
 from d3ds.data.samples.masking import MaskedCorpus
 from d3ds.errors import DivergedError
 from d3ds.integrations.recording import RecordedStep
-from d3ds.job.folder import RunFolder
 from d3ds.job.job import Job
 from d3ds.job.stages import Stage
 from d3ds.loading.layout import Work
+from d3ds.run.folder import RunFolder
+from d3ds.run.timeline import append_event
 from d3ds.train.progress import log_validation, monitored
 from d3ds.train.state import State
-from d3ds.train.tally import Tally, source_losses
+from d3ds.train.totals import StepTotals, source_losses
 from d3ds.train.validation import validate
 
 _STEPS_PER_READING = 10  # of the clock
@@ -33,7 +34,7 @@ class Metrics:
         self._started = self._waited = 0.0
 
     def start_clock(self, seconds_waited: float) -> None:
-        """Before a step is planned and loaded. `seconds_waited` is the scheduler's total so far."""
+        """Call it before a step is loaded. `seconds_waited` is the scheduler's total so far."""
         self._started, self._waited = time.perf_counter(), seconds_waited
 
     def validate_at_start(self, stage: Stage) -> None:
@@ -44,19 +45,19 @@ class Metrics:
     def record(
         self,
         stage: Stage,
-        tally: Tally,
+        totals: StepTotals,
         recorded: RecordedStep,
         rate: float,
         seconds_waited: float,
         wants_stop: bool,
     ) -> tuple[dict[str, Any], bool]:
-        """The step's metrics, and whether any rank wants to stop: both share one collective."""
+        """Return the step's metrics, and whether any rank wants to stop, in one collective."""
         engine, state = self._engine, self._state
-        loss, tokens, stops = sum_over_ranks([*tally.sums(), wants_stop], engine.device)
+        loss, tokens, stops = sum_over_ranks([*totals.sums(), wants_stop], engine.device)
         # Only now has a GPU finished the step.
         seconds, waited = time.perf_counter() - self._started, seconds_waited - self._waited
         loss /= world_size() * engine.gradient_accumulation_steps()
-        if not tally.skipped:
+        if not totals.skipped:
             self._require_finite("loss", loss)
             state.tokens += int(tokens)
         state.stages[stage.name] += 1
@@ -66,11 +67,11 @@ class Metrics:
         line = {"step": engine.global_steps, "loss": loss, "lr": rate, "tokens": state.tokens}
         if not math.isnan(recorded.grad_norm):
             line["grad_norm"] = recorded.grad_norm
-        if tally.skipped:
-            line["skipped"] = tally.skipped
+        if totals.skipped:
+            line["skipped"] = totals.skipped
         line |= self._masked_repeats(stage, recorded)
-        if stage.history[-1].ramp:
-            line["batch_size"] = stage.config.train.batch_size
+        if len(stage.order.segments.batch_sizes) > 1:
+            line["batch_size"] = len(recorded.ids)
         if stage.name:
             line["stage"] = stage.name
         if by_source := source_losses(stage.corpus, recorded):
@@ -84,7 +85,7 @@ class Metrics:
         if rank() == 0:
             self._folder.log_metrics(line)
             if is_last or self._valid or line["step"] % _STEPS_PER_READING == 0:
-                self._folder.log_clock(line["step"], state.train_seconds, state.schedule_seconds)
+                append_event(self._folder.path, "clock", step=line["step"], **self._clock())
             write_figures(engine, monitored(line, tokens / (seconds - waited)))
         return line, bool(stops)
 
@@ -94,8 +95,7 @@ class Metrics:
         return {
             "steps": self._engine.global_steps,
             "tokens": state.tokens,
-            "train_seconds": round(state.train_seconds, 3),
-            "schedule_seconds": round(state.schedule_seconds, 3),
+            **self._clock(),
             **(Work(*state.work).ratios() if state.work else {}),
             "valid_loss": None,
             **(self._valid or self._validate(last.train.eval_samples)),
@@ -103,8 +103,14 @@ class Metrics:
             **({"objective": state.objective} if state.objective else {}),
         }
 
+    def _clock(self) -> dict[str, float]:
+        return {
+            "train_seconds": round(self._state.train_seconds, 3),
+            "schedule_seconds": round(self._state.schedule_seconds, 3),
+        }
+
     def _masked_repeats(self, stage: Stage, step: RecordedStep) -> dict[str, Any]:
-        """The samples that `data.mask_repeats` has taken targets from, and how many in all."""
+        """Return the samples that `data.mask_repeats` took targets from, and how many in all."""
         corpus = stage.corpus
         if not (isinstance(corpus, MaskedCorpus) and stage.history[-1].masks.repeats):
             return {}

@@ -1,6 +1,7 @@
 """How far a run has come, and the checkpoints that keep it."""
 
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from d3ds.backends.deepspeed.checkpoints import load_checkpoint, save_checkpoint
@@ -9,9 +10,9 @@ from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
 from d3ds.integrations.scheduler import Scheduler
-from d3ds.job.folder import RunFolder
 from d3ds.job.job import Job
-from d3ds.job.stages import Stage
+from d3ds.job.migrations import scheduler_state
+from d3ds.run.folder import RunFolder
 
 STATE_VERSION = 2
 
@@ -24,29 +25,15 @@ class State:
     stages: dict[str, int] = field(default_factory=dict)
     """The steps trained in each stage that has begun, in training order."""
     scheduler: dict[str, Any] | None = None
-    """Of the last of those stages."""
+    """The scheduler's state in the last of those stages."""
     tokens: int = 0
     train_seconds: float = 0
     schedule_seconds: float = 0
-    """The part of those in which training waited for a plan."""
+    """The part of `train_seconds` in which training waited for a plan."""
     work: tuple[Any, ...] = ()
     """The fields of a `Work`, summed over the steps."""
     metrics_bytes: int = 0
     objective: dict[str, Any] = field(default_factory=dict)
-
-
-def amended_state(saved: dict[str, Any], stage: Stage) -> dict[str, Any]:
-    """A scheduler's state under the terms and the batch size that hold now, which may be new."""
-    history, size = stage.history, {"batch_size": stage.config.train.batch_size}
-    terms, position = history[-1], saved["position"]
-    if len(history) == 1 or terms.first_step != position["step"]:
-        return saved | {"identity": saved["identity"] | size}
-    if terms.drawn_from == position["step"]:  # the rest of the window waits in `terms`
-        window = position["window"]
-        trained = window["samples"][: position["step"] - window["first_step"]]
-        position = position | {"window": window | {"samples": trained}}
-    identity = saved["identity"] | terms.store_identity() | size
-    return saved | {"identity": identity, "position": position}
 
 
 class Checkpoints:
@@ -57,7 +44,7 @@ class Checkpoints:
         self._saved_step = 0
 
     def load(self) -> State:
-        """The newest whole checkpoint's state, or that of a new run."""
+        """Load the newest whole checkpoint and return its state, or that of a new run."""
         saved = load_checkpoint(self._engine, self._folder.checkpoints)
         if saved is None:
             return State()
@@ -67,6 +54,13 @@ class Checkpoints:
         self._saved_step = self._engine.global_steps
         log.info("resuming %s after step %d", self._folder.path, self._saved_step)
         return state
+
+    def migrate(self, state: State) -> None:
+        """Give an earlier release's state its cursors, once the job knows the run's history."""
+        if state.scheduler is not None and "order" not in state.scheduler["position"]:
+            run, stages = self._folder.path, self._job.plan(list(state.stages))
+            migrated = partial(scheduler_state, run, self._saved_step, stages, state.scheduler)
+            state.scheduler = on_rank_zero(migrated)
 
     def save(self, state: State, scheduler: Scheduler) -> None:
         if self._engine.global_steps == self._saved_step:

@@ -10,9 +10,9 @@ from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import sum_over_ranks
 from d3ds.job.job import Job
 from d3ds.job.layout import loader_for
+from d3ds.job.validation import validation_ids, validation_sources
 from d3ds.loading.batches import Loader
 from d3ds.model.loss import router_loss, run_model
-from d3ds.train.validation_sets import validation_ids, validation_sources
 
 
 def validate(engine: Any, job: Job, limit: int | None) -> dict[str, Any]:

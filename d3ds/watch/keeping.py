@@ -24,7 +24,7 @@ def target_samples(batch_size: int) -> int:
     return min(max(batch_size // 4, 1), _MOST_TARGET_SAMPLES)
 
 
-class Keeper:
+class SketchWriter:
     """A listener that writes each rank's samples and, on rank 0, the sums. All ranks call it.
 
     With a target set, every 16th step is followed by a probe of a quarter batch of it, or less.

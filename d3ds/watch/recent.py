@@ -12,7 +12,7 @@ from d3ds.store.sample_sketches import read_samples
 from d3ds.watch.watcher import WatchedStep
 
 
-class Recent:
+class RecentSketches:
     """A listener that adds up a window by source. Single samples are read back from the store."""
 
     def __init__(self, sources: int, dim: int, root: Path | None) -> None:

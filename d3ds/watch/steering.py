@@ -1,4 +1,4 @@
-"""For `mix.steer`: how much each source's trained samples help the target."""
+"""Scoring how much each source's trained samples help the target, for `mix.steer`."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch.nn.functional import cosine_similarity
 
 from d3ds.backends.ranks import sum_over_ranks
 from d3ds.data.digest import digest_of
-from d3ds.order.steered import Scores
+from d3ds.order.steering import Steering
 from d3ds.watch.watcher import WatchedStep, Watcher
 from d3ds_kernels.hashing import key_of
 
@@ -29,18 +29,17 @@ class Scorer:
     """
 
     def __init__(
-        self, watcher: Watcher, sources: int, target: str, batch_size: int, seed: int
+        self, watcher: Watcher, steering: Steering, target: str, batch_size: int, seed: int
     ) -> None:
         self._watcher, self._batch_size, self._seed = watcher, batch_size, seed
         self._direction = torch.zeros(watcher.projection.dim)
         self._first_step = self._next_probe = 0
-        basis = digest_of(target, watcher.projection.dim)
-        self.scores = Scores(basis, np.zeros(sources), np.zeros(sources, np.int64))
+        self._steering, steering.target = steering, digest_of(target, watcher.projection.dim)
 
     def follow(self, first_step: int) -> None:
-        """The window that is being trained. A new one starts new sums."""
+        """Note which window is being trained. A new one starts new sums."""
         if first_step != self._first_step:
-            self.scores.sums[:], self.scores.counts[:] = 0, 0
+            self._steering.sums[:], self._steering.counts[:] = 0, 0
         self._first_step = first_step
 
     def __call__(self, watched: WatchedStep) -> None:
@@ -59,8 +58,8 @@ class Scorer:
             totals[-1] / counts.sum(),
         )
         if square - mean**2 > 1e-4 * square:  # else they differ by rounding alone
-            self.scores.sums[:] += (sums - mean * counts) / np.sqrt(square - mean**2)
-            self.scores.counts[:] += counts
+            self._steering.sums[:] += (sums - mean * counts) / np.sqrt(square - mean**2)
+            self._steering.counts[:] += counts
 
     def _probe(self, step: int) -> None:
         gap = int(np.clip(step * _GAP_SHARE, _LEAST_GAP, round(1 / PROBE_SHARE)))
@@ -75,8 +74,8 @@ class Scorer:
             "first_step": self._first_step,
             "next_probe": self._next_probe,
             "direction": self._direction.tolist(),
-            "sums": self.scores.sums.tolist(),
-            "counts": self.scores.counts.tolist(),
+            "sums": self._steering.sums.tolist(),
+            "counts": self._steering.counts.tolist(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -87,5 +86,6 @@ class Scorer:
                 torch.tensor(state["direction"]),
                 state["next_probe"],
             )
-        if len(state["sums"]) == len(self.scores.sums):
-            self.scores.sums[:], self.scores.counts[:] = state["sums"], state["counts"]
+        for name in ("sums", "counts"):
+            values = getattr(self._steering, name)
+            values[:] = np.pad(state[name], (0, len(values) - len(state[name])))

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from d3ds.order.scored import Curriculum
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,7 +17,6 @@ from d3ds.config.yaml_file import dump_yaml, parse_yaml
 from d3ds.errors import D3dsError
 from d3ds.job.deepspeed_json import read_settings
 from d3ds.job.unused import unused_keys
-from d3ds.order.scored import Curriculum
 from d3ds.order.static import arrange
 from d3ds.order.weights import weights_by_step, write_weights
 from tests.support.engines import logged_messages

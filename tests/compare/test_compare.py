@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy.stats import ttest_rel
 
-from d3ds.compare.request import Request
+from d3ds.compare.request import CompareOptions
 from d3ds.errors import D3dsError
 from tests.support.engines import error_of
 from tests.support.runs import (
@@ -30,7 +30,7 @@ def compare_on_rank(config, policies, seeds, longer="0.5"):
     from d3ds.train.stopping import StopRequest
 
     return error_of(
-        train_all, Request(config, (), policies, seeds, None, longer, None), StopRequest()
+        train_all, CompareOptions(config, (), policies, seeds, None, longer, None), StopRequest()
     )
 
 
@@ -97,7 +97,9 @@ def tune_on_rank(config):
     from d3ds.compare.trials import train_all
     from d3ds.train.stopping import StopRequest
 
-    train_all(Request(config, (), "shuffle,balance", 2, None, "none", None, True), StopRequest())
+    train_all(
+        CompareOptions(config, (), "shuffle,balance", 2, None, "none", None, True), StopRequest()
+    )
 
 
 def test_the_baselines_rate_is_tuned_first_on_other_seeds(ranks, tmp_path):
@@ -120,7 +122,7 @@ def diverge_on_rank(config):
     from d3ds.compare.trials import Trials, _train
     from d3ds.train.stopping import StopRequest
 
-    request = Request(config, (), "shuffle,balance", 2, None, "none", None, True)
+    request = CompareOptions(config, (), "shuffle,balance", 2, None, "none", None, True)
     for trial in Trials(request, 1).unfinished():
         _train(trial, StopRequest(), may_diverge=True)
     trials = Trials(request, 1)
@@ -137,7 +139,9 @@ def test_changed_settings_never_reuse_a_result(compared):
 
     def to_train(*overrides):
         return len(
-            Trials(Request(compared[0], overrides, POLICIES, 3, 0, "0.5", None), 1).unfinished()
+            Trials(
+                CompareOptions(compared[0], overrides, POLICIES, 3, 0, "0.5", None), 1
+            ).unfinished()
         )
 
     assert to_train() == to_train("train.log_every=1") == 0

@@ -63,7 +63,7 @@ def texts(parts):
 
     def texts(*sources, **settings):
         found = []
-        for file, domain, *_ in (s for p in parts(*sources, **settings) for s in p.segments):
+        for file, domain, *_ in (s for p in parts(*sources, **settings) for s in p.extents):
             ids = file.tokens[domain.first_token : domain.first_token + domain.tokens]
             found += load_tokenizer("bytes").decode(ids).split("<|endoftext|>")[:-1]
         return found

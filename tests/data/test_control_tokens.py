@@ -128,7 +128,7 @@ def test_a_unigram_model_does_not_pick_the_token_as_a_piece(tmp_path):
 )
 def test_plain_text_keeps_tokens_only_where_they_are_meant(write, parts, qwen, text, tokens):
     [part] = parts(write("a.jsonl", [{"text": text}]), tokenizer=qwen)
-    ids = part.segments[0].file.tokens[:]
+    ids = part.extents[0].file.tokens[:]
     assert added_in(qwen, ids.tolist()) == [*tokens, "<|im_end|>"]
     assert qwen.decode(ids) == text.removesuffix("<|im_end|>") + "<|im_end|>"
 
@@ -139,7 +139,7 @@ def test_a_long_rendered_text_file_keeps_its_tokens_in_every_piece(write, parts,
     text = "<|im_start|>user\nSome words\nand more\nof them<|im_end|> \n.\n" * 9
     [part] = parts(write("a.txt", text), tokenizer=qwen)
     assert part.stats.documents > 3
-    assert added_in(qwen, part.segments[0].file.tokens[:].tolist()).count("<|im_start|>") == 9
+    assert added_in(qwen, part.extents[0].file.tokens[:].tolist()).count("<|im_start|>") == 9
 
 
 @pytest.mark.parametrize("closing", ["\n\n", "\n---\n", "<|unknown|>\n"])

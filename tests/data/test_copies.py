@@ -48,7 +48,7 @@ def documents(parts):
     ids = [
         file.tokens[domain.first_token : domain.first_token + domain.tokens]
         for part in parts
-        for file, domain, *_ in part.segments
+        for file, domain, *_ in part.extents
     ]
     return BYTES.decode(np.concatenate(ids)).split("<|endoftext|>")[:-1]
 

@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 import d3ds
 from d3ds.config.data import DataConfig
 from d3ds.data.samples import scores
-from d3ds.data.tokens import cache, survey
+from d3ds.data.tokens import cache, hashing
 from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.incident.samples import checksum_share, record_sources
@@ -34,7 +34,7 @@ def edit(path, at):
 
 
 def test_one_token_of_a_file_of_many_blocks(parts, tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "_BLOCK_BYTES", 2**10)
+    monkeypatch.setattr(hashing, "_BLOCK_BYTES", 2**10)
     path, store = write_ids(tmp_path / "ids.bin", 10_000), tmp_path / "store"
     (store / "log").mkdir(parents=True)
     opened = parts(path, seq_len=512)
@@ -56,8 +56,8 @@ def test_one_token_of_a_file_of_many_blocks(parts, tmp_path, monkeypatch):
 
 def test_each_file_is_read_whole_by_one_rank_and_only_once(parts, tmp_path, monkeypatch):
     def counting(files, dtype, blocks):
-        read.extend(files if blocks == survey.WHOLE else ())
-        return survey.hash_files(files, dtype, blocks)
+        read.extend(files if blocks == hashing.WHOLE else ())
+        return hashing.hash_files(files, dtype, blocks)
 
     monkeypatch.setattr(cache, "SETTLED_SECONDS", 0)
     monkeypatch.setattr(cache, "hash_files", counting)

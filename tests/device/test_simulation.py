@@ -79,11 +79,15 @@ def refusals_of_collectives():
             dist.all_gather_object([None, None], 0)
 
     def reduce_on_another_stream(waits):
-        from d3ds.backends.shards import Twins
+        from d3ds.backends.shards import ModelParallelCopies
 
-        weights, twins, stream = torch.ones(1, device="cuda"), Twins(), torch.cuda.Stream()
-        twins._originals = [(weights, weights.clone())]
-        twins.update([], as_before=True)  # d3ds writes
+        weights, copies, stream = (
+            torch.ones(1, device="cuda"),
+            ModelParallelCopies(),
+            torch.cuda.Stream(),
+        )
+        copies._originals = [(weights, weights.clone())]
+        copies.update([], as_before=True)  # d3ds writes
         if waits:
             stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):

@@ -5,13 +5,13 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from d3ds.order.pool import ABSENT, Pool
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import ttest_ind
 
 import d3ds
 from d3ds.order.mixture import Mixture, MixtureComponent
-from d3ds.order.pool import ABSENT, Pool
 from d3ds.store.contents import ledger
 from tests.policies.test_balance import noise, texts
 from tests.support.loops import Loop, numbered

@@ -5,14 +5,13 @@ import json
 
 import numpy as np
 import pytest
+from d3ds.order.scored import Curriculum, StaticOrder
 from hypothesis import given
 from hypothesis import strategies as st
 
 from d3ds.config.order import MixConfig, OrderConfig, StaticMethod
 from d3ds.errors import D3dsError
 from d3ds.order.mixture import Mixture, MixtureComponent
-from d3ds.order.scored import Curriculum, StaticOrder
-from d3ds.order.shuffle import Shuffle
 from d3ds.order.static import arrange
 from d3ds.order.weights import weights_by_step
 from tests.support.runs import cli

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from d3ds.order.steered import MIX_WEIGHTS, Scores, Steered, bounded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import minimize
@@ -9,7 +10,6 @@ from scipy.optimize import minimize
 from d3ds.config.order import MixConfig
 from d3ds.errors import D3dsError
 from d3ds.order import build
-from d3ds.order.steered import MIX_WEIGHTS, Scores, Steered, bounded
 
 NAMES = ["a", "b", "c"]
 

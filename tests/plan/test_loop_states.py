@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
-from d3ds.order.shuffle import Shuffle
+from d3ds.order.shuffle import shuffled_batches
 from d3ds.store.contents import ledger
 from tests.support.loops import Loop, numbered
 from tests.support.runs import snapshot
@@ -22,7 +22,7 @@ class Training(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.folder = tempfile.TemporaryDirectory()
-        self.store, self.policy = Path(self.folder.name), "shuffle"
+        self.store, self.policy = Path(self.folder.name, "store"), "shuffle"
         self.loop = self.attach()
         self.trained, self.pending, self.saved = [], [], None
         self.futures = {}
@@ -50,7 +50,7 @@ class Training(RuleBasedStateMachine):
         assert self.loop.scheduler.step == len(self.trained)
         assert snapshot(self.store) == before  # reading `step` writes nothing
         ids = [number for batch in self.trained for number in batch]
-        drawn = Shuffle(SIZE, 4, seed=0).batches(0, STEPS).ravel().tolist()
+        drawn = shuffled_batches(SIZE, 4, STEPS, seed=0).ravel().tolist()
         for start in range(0, len(ids), SIZE):
             epoch = ids[start : start + SIZE]
             assert len(set(epoch)) == len(epoch)
@@ -58,7 +58,7 @@ class Training(RuleBasedStateMachine):
         if len(self.trained) == position.window.end:
             assert sorted(ids) == sorted(drawn[: len(ids)])
         if self.saved and self.saved[2] == self.policy:
-            key = (self.saved[0][2], self.policy, str(self.trained[:-1]))
+            key = (self.saved[0][2], str(self.policy), str(self.trained[:-1]))
             assert self.futures.setdefault(key, self.trained[-1]) == self.trained[-1]
 
     @precondition(lambda self: not self.pending)

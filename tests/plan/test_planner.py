@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from d3ds import D3dsError, Plan, Policy
 from d3ds.config.schedule import ScheduleConfig
-from d3ds.order.shuffle import Shuffle
+from d3ds.order.shuffle import shuffled_batches
 from d3ds.plan.planner import Planner
 from d3ds.plan.position import Position
 from d3ds.plan.schedule import Schedule
@@ -109,7 +109,7 @@ def test_every_list_of_policies_conserves_samples(
     planner.close()
     assert batches == [entry["samples"] for entry in ledger(root)]
     assert not list(damage(store))
-    drawn = Shuffle(size, planner.drawn_per_step, seed=0).batches(0, 9)
+    drawn = shuffled_batches(size, planner.drawn_per_step, 9, seed=0)
     for commit in map(store.commit, range(len(store.log))):
         rows = drawn[commit.first_step :][: commit.steps]
         found = [store.read(commit, n) for n in ("samples", "left_out") if n in commit.chunks]
@@ -127,7 +127,7 @@ def test_each_policy_of_a_list_works_on_the_result_of_the_one_before():
             seen.append(window.samples.tolist())
             return Plan(order=np.roll(np.arange(len(window)), 1))
 
-    kept = Shuffle(24, 8, seed=0).batches(0, 3)[:, 4:]
+    kept = shuffled_batches(24, 8, 3, seed=0)[:, 4:]
     expected = kept.reshape(4, 3).T[::-1]
     found = trained(planner_of(policy=[LastDrawn, Transposed, Backwards, Watch]), 3)
     assert seen == [expected.tolist()]
@@ -143,7 +143,7 @@ def test_an_order_before_d3_is_what_d3_measures_and_orders(tmp_path):
 
     found = trained(planner_of(store=tmp_path, measure=measure, policy=[Backwards, "d3"]), 3)
     store = Store(tmp_path)
-    assert measured[0].tolist() == Shuffle(24, 4, seed=0).batches(0, 3)[::-1].tolist()
+    assert measured[0].tolist() == shuffled_batches(24, 4, 3, seed=0)[::-1].tolist()
     assert found == measured[0][store.read(store.commit(0), "order")].tolist()
 
 

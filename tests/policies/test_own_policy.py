@@ -11,17 +11,17 @@ import pytest
 import torch
 
 import d3ds
-from d3ds.compare.request import Request
+from d3ds.compare.request import CompareOptions
 from d3ds.compare.trials import Trials
 from d3ds.config.policies import SETTINGS, default_window, schema_of
-from d3ds.order.shuffle import Shuffle
+from d3ds.order.shuffle import shuffled_batches
 from d3ds.policies.base import settings_of
 from d3ds.policies.registry import BUILT_IN, policy_class
 from tests.support.loops import Loop, mean_loss, numbered, sample_losses
 from tests.support.runs import assert_identical, cli, samples_of, train_on_rank, write_config
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_policy.py"
-DRAWN = Shuffle(40, 4, seed=0).batches(0, 10)
+DRAWN = shuffled_batches(40, 4, 10, seed=0)
 
 
 def batch_of(ids):
@@ -231,7 +231,7 @@ def test_the_trainer_resumes_it_and_reading_the_run_never_imports_it(ranks, conf
 def test_compare_trains_again_when_its_code_has_changed(config, tmp_path):
     def folders():
         entries = f"shuffle,{tmp_path}/mine.py:Picky+d3:sign=1"
-        trials = Trials(Request(config, (), entries, 2, None, "none", None), ranks=1)
+        trials = Trials(CompareOptions(config, (), entries, 2, None, "none", None), ranks=1)
         return [own[0].config.output for own in trials.entries.values()]
 
     found = [folders(), folders()]

@@ -12,7 +12,7 @@ import pytest
 
 import d3ds
 from d3ds.errors import D3dsError
-from d3ds.run.terms import read_terms
+from d3ds.run.settings import read_settings
 from tests.released import cases
 from tests.released.cases import FIRST, RELEASES, SECOND, unpack
 from tests.released.test_stored_runs import last_checkpoint, shown
@@ -26,7 +26,7 @@ def _in_own_folder(tmp_path, monkeypatch):
 
 def draws_by_source(run):
     """In training order, each numbered within its source. The corrected follow the uncorrected."""
-    draws, terms = {}, read_terms(run)
+    draws, terms = {}, read_settings(run)
     for entry in cases.ledger(run):
         sources = terms[entry.get("stage", "")][-1].sources
         starts = np.cumsum([0, *(source.samples for source in sources)])
@@ -56,7 +56,7 @@ def test_a_run_stops_and_goes_on_with_the_corrected_tokens(release, has_cache, r
     assert cases.ledger(run)[:step] == expected[:step]
     draws, sizes = (
         draws_by_source(run),
-        {s.name: s.samples for s in read_terms(run)[""][-1].sources},
+        {s.name: s.samples for s in read_settings(run)[""][-1].sources},
     )
     for name in ("prose", "flagged", "twice"):
         # With another number of samples, the corrected source is read from its start.

@@ -169,8 +169,8 @@ def test_scores_and_selections_fit_their_data(release, name, config, overrides, 
         with np.load(path) as archive:
             return np.concatenate([archive[key] for key in archive if archive[key].ndim])
 
-    np.testing.assert_array_equal(stage.scores(), stored("scores.npz"))
-    np.testing.assert_array_equal(stage.allowed(), np.flatnonzero(stored("kept.npz")))
+    np.testing.assert_array_equal(stage.order.scores(), stored("scores.npz"))
+    np.testing.assert_array_equal(stage.order.subset_ids(), np.flatnonzero(stored("kept.npz")))
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -10,7 +10,6 @@ import pytest
 
 from d3ds import open_run
 from d3ds.errors import D3dsError
-from d3ds.order import shuffle
 from d3ds.run.manifest import checkpoint_step, checkpoints_in
 from d3ds.run.rewind import rewind
 from tests.support.paper_runs import train_on_paper
@@ -164,13 +163,3 @@ def test_a_rewind_undoes_the_amendments_after_it(config, tmp_path):
     assert open_run(tmp_path / "run").sources == ["a", "b"]
     train_on_paper(config("ab"), until=14)
     assert trained(tmp_path) == whole
-
-
-def test_the_rest_of_a_shuffle_is_what_it_has_not_drawn(monkeypatch):
-    monkeypatch.setattr(shuffle, "_SCANNED_AT_ONCE", 64)
-    whole, ids = shuffle.Shuffle(1000, 10, seed=3), range(200, 900)
-    drawn = [index - 200 for index in whole.at(np.arange(1000, 1430)).tolist() if index in ids]
-    rest = shuffle.ShuffleRest(whole, 1430, ids, first=700 + len(drawn))
-    draws = np.arange(700 + len(drawn), rest.end)
-    later = [*rest.at(draws[300:]), *rest.at(draws[:300])]
-    assert sorted(drawn + later) == list(range(700))

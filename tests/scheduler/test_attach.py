@@ -14,7 +14,7 @@ import zarr
 import d3ds
 from d3ds.backends.choose import backend_for
 from d3ds.backends.ownership import check_one_owner
-from d3ds.order.shuffle import Shuffle
+from d3ds.order.shuffle import shuffled_batches
 from d3ds.store.contents import ledger
 from tests.support.engines import (
     Awkward,
@@ -125,7 +125,7 @@ def test_a_non_finite_probe_on_one_rank_keeps_the_shuffled_order(ranks, tmp_path
     (losses, messages), _ = ranks[2].run(run_with_a_poisoned_probe, tmp_path, estimator)
     assert messages == ["window 0 keeps its shuffled order: the probe's gradient is not finite"]
     assert np.isfinite(losses).all()
-    shuffled = Shuffle(60, 6, seed=0).batches(0, 3).tolist()
+    shuffled = shuffled_batches(60, 6, 3, seed=0).tolist()
     assert [entry["samples"] for entry in ledger(tmp_path)][:3] == shuffled
     assert np.isfinite(zarr.open_group(tmp_path, mode="r")["advantage"][1]).all()
 

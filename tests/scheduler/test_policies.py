@@ -5,13 +5,13 @@ import pytest
 import torch
 import zarr
 
-from d3ds.order.shuffle import Shuffle
+from d3ds.order.shuffle import shuffled_batches
 from d3ds.store.contents import ledger
 from d3ds.store.reader import Store
 from tests.support.engines import Awkward, Setup, scheduled_run, token_dataset
 
 SETTINGS = {"steps": 8, "window": 4, "sketch_dim": 3000, "dropout": False}
-SHUFFLED = Shuffle(60, 6, seed=0).batches(0, 8).reshape(2, 4, 6)
+SHUFFLED = shuffled_batches(60, 6, 8, seed=0).reshape(2, 4, 6)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import torch
 import zarr
 
 import d3ds
-from d3ds.order.shuffle import Shuffle
+from d3ds.order.shuffle import shuffled_batches
 from d3ds.policies.solvers import cost
 from tests.support.engines import Setup, train
 
@@ -25,7 +25,7 @@ class Quadratic(torch.nn.Module):
 def run_quadratic(h, c, store, optimizer, steps, **settings):
     """Two ranks, ZeRO-3, and batches of two copies of one loss."""
     dataset = [None] * 2 * len(h)
-    for row, samples in enumerate(Shuffle(len(dataset), 2, seed=0).batches(0, len(h))):
+    for row, samples in enumerate(shuffled_batches(len(dataset), 2, len(h), seed=0)):
         for sample in samples:
             dataset[sample] = {"h": torch.tensor(h[row]).float(), "c": torch.tensor(c[row]).float()}
     engine = Setup(3, batch=2).engine(

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from d3ds.order.ramp import BatchSizes
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,8 +14,7 @@ from d3ds import open_run
 from d3ds.config.loading import load_config
 from d3ds.errors import D3dsError
 from d3ds.job.job import Job
-from d3ds.order.ramp import BatchSizes
-from d3ds.order.shuffle import Shuffle
+from d3ds.order.shuffle import shuffled_batches
 from tests.support.paper_runs import train_on_paper
 from tests.support.runs import (
     LLAMA,
@@ -152,7 +152,7 @@ def test_it_trains_as_plain_pytorch_would(ramped):
 
 def test_each_window_holds_the_next_samples_of_the_shuffle(ramped):
     run = ramped[1]
-    steps, shuffled = samples_of(run), Shuffle(34, 1, seed=0).batches(0, 68).ravel().tolist()
+    steps, shuffled = samples_of(run), shuffled_batches(34, 1, 68, seed=0).ravel().tolist()
     assert list(map(len, steps)) == [line["batch_size"] for line in metrics_of(run)] == SIZES
     trained = [index for ids in steps for index in ids]
     ends = [sum(SIZES[: window.stop]) for window in open_run(run).windows()]

@@ -12,7 +12,7 @@ from d3ds.job.defaults import with_defaults
 from d3ds.job.job import Job
 from d3ds.job.naming import run_mark
 from d3ds.job.unused import unused_keys
-from d3ds.model.checkpoint import Start
+from d3ds.model.checkpoint import SourceCheckpoint
 from d3ds.run import manifest
 from d3ds.run.timeline import append_event
 from tests.support.runs import GPT2, cli, metrics_of, train_on_rank, write_records, write_text
@@ -295,8 +295,10 @@ def test_a_real_run_keeps_its_length_through_an_amendment(ranks, tmp_path):
     assert len(kept) == 6 and kept[:2] == [40, 35] and kept[-1] == 5
 
     for short in ("checkpoints/step-35", "step-35"):
-        assert Start.find(run / short).checkpoint == run / "checkpoints" / "step-00000035"
+        assert (
+            SourceCheckpoint.find(run / short).checkpoint == run / "checkpoints" / "step-00000035"
+        )
     with pytest.raises(D3dsError, match=r"no checkpoint of step 36, only of 5, .*35, 40"):
-        Start.find(run / "checkpoints" / "step-36")
+        SourceCheckpoint.find(run / "checkpoints" / "step-36")
     with pytest.raises(D3dsError, match=r"is a checkpoint.*model\.checkpoint"):
         job_of(tmp_path, model={"name": str(run / "checkpoints" / "step-35")})

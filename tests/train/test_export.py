@@ -250,7 +250,7 @@ def test_batches_are_read_ahead_and_no_micro_batch_waits_for_the_host(ranks, tmp
     )
     few, _ = ranks[1].first(train_and_count, config, f"output={tmp_path / 'few'}")
     many, threads = ranks[1].first(train_and_count, config, "train.micro_batch_size=1")
-    assert "d3ds.train.tally" in few
+    assert "d3ds.train.totals" in few
     assert many == few
     assert sum(name.startswith("d3ds-read-ahead") for name in threads) >= 8 * 4
     changes = ["train.micro_batch_size=1", f"output={tmp_path / 'plain'}"]

@@ -13,7 +13,7 @@ from d3ds.errors import D3dsError
 from d3ds.experimental.dynamic_loss import dynamic_weights
 from d3ds.job.job import Job
 from d3ds.model.build import build_model
-from d3ds.order.shuffle import Shuffle
+from d3ds.order.shuffle import shuffled_batches
 from d3ds.store.contents import ledger
 from tests.support.runs import (
     LLAMA,
@@ -79,7 +79,7 @@ def test_the_ledger_has_what_selection_kept_and_left_out(ranks, tmp_path):
     config = write_config(tmp_path, model=LLAMA, train={"steps": 4}, schedule=schedule)
     ranks[2].run(train_on_rank, config)
     entries, (job, model) = list(ledger(tmp_path / "run")), fresh(config)
-    drawn = Shuffle(34, 8, seed=0).batches(0, 4)
+    drawn = shuffled_batches(34, 8, 4, seed=0)
     assert sorted(i for e in entries for i in e["samples"] + e["left_out"]) == sorted(drawn.ravel())
     for candidates, entry in zip(drawn[:2], entries, strict=False):
         by_loss = sorted(candidates, key=lambda i: loss_of(model, job.listed[0].corpus, [i]).item())

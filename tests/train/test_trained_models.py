@@ -14,7 +14,7 @@ from d3ds.config.loading import load_config
 from d3ds.config.train import ModelConfig
 from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
-from d3ds.evaluation.subject import Subject
+from d3ds.evaluation.scored_model import ScoredModel
 from d3ds.job.job import Job
 from d3ds.model.build import build_model, load_architecture
 from d3ds.model.lora import untrained_rows
@@ -88,7 +88,7 @@ def test_weights_that_do_not_load_are_refused_everywhere(tmp_path, kind, change,
     for use in (
         job.check,
         lambda: build_model(job.config.model, job.architecture),
-        lambda: Subject.find(str(tmp_path / "base")).network,
+        lambda: ScoredModel.find(str(tmp_path / "base")).network,
     ):
         with pytest.raises(D3dsError, match=words):
             use()
@@ -203,7 +203,7 @@ def test_lora_teaches_a_base_model_to_stop(ranks, tmp_path, kind, model):
     assert exported.config.tie_word_embeddings == base.config.tie_word_embeddings
     peft = pytest.importorskip("peft")
     adapted = peft.PeftModel.from_pretrained(base, run / "model" / "adapter")
-    for other in (adapted, Subject.find(str(run / "checkpoints")).network):
+    for other in (adapted, ScoredModel.find(str(run / "checkpoints")).network):
         torch.testing.assert_close(other(ids).logits, exported(ids).logits, atol=1e-4, rtol=1e-4)
 
 

@@ -1,8 +1,8 @@
 """Storing a scheduler's state once in a checkpoint, however many ranks pass it.
 
 ZeRO-3 writes `client_state` on every rank, and a scheduler's state holds every rank's random
-generators, so the bytes would grow with the square of the ranks. Its large parts go into a JSON
-file that is named by its content. All else in `client_state` stays each rank's own.
+generators and the cursors, so the bytes would grow with the square of the ranks. The state goes
+into a JSON file that is named by its content. All else in `client_state` stays each rank's own.
 """
 
 import hashlib
@@ -12,27 +12,27 @@ from typing import Any
 
 from torch.utils._pytree import tree_map
 
-_LARGE_PARTS = ("position", "random")
+_STATE_KEYS = {"format_version", "identity", "position", "random"}
 _REFERENCE = "d3ds_file"
 
 
 def split(client_state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """`client_state` with a file's name in each scheduler's state, and those files by name."""
+    """Replace each scheduler's state by a file's name. Also return those files by name."""
     files: dict[str, bytes] = {}
 
     def refer(value: Any) -> Any:
         if not _is_scheduler_state(value):
             return value
-        content = json.dumps({key: value[key] for key in _LARGE_PARTS}).encode()
+        content = json.dumps(value).encode()
         name = f"scheduler-{hashlib.sha256(content).hexdigest()[:16]}.json"
         files[name] = content
-        return {key: value[key] for key in value if key not in _LARGE_PARTS} | {_REFERENCE: name}
+        return {_REFERENCE: name}
 
     return tree_map(refer, client_state, is_leaf=_is_scheduler_state), files
 
 
 def join(stored: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
-    """The inverse of `split`."""
+    """Undo `split`."""
 
     def follow(value: Any) -> Any:
         if not _is_reference(value):
@@ -44,7 +44,7 @@ def join(stored: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
 
 
 def _is_scheduler_state(value: Any) -> bool:
-    return isinstance(value, dict) and value.keys() >= {"format_version", "identity", *_LARGE_PARTS}
+    return isinstance(value, dict) and value.keys() >= _STATE_KEYS
 
 
 def _is_reference(value: Any) -> bool:

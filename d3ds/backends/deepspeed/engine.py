@@ -12,7 +12,7 @@ from d3ds.backends.base import LARGEST_PROBE_SCALE, Backend, GradientAccess, Los
 from d3ds.backends.deepspeed.loggers import write_figures
 from d3ds.backends.deepspeed.split import locate
 from d3ds.backends.ranks import from_all_ranks
-from d3ds.backends.shards import ParamShard, Twins, place_in, whole_sizes
+from d3ds.backends.shards import ModelParallelCopies, ParamShard, rank_and_size, whole_sizes
 
 _USUAL_PASSES = "_d3ds_usual_passes"  # on the engine, which several backends may share
 
@@ -39,13 +39,22 @@ class EngineLoop(Backend):
         passes = vars(self.engine).get(_USUAL_PASSES) or self.engine.gradient_accumulation_steps()
         return int(self.micro_batch_size * passes * self.data_ranks)
 
+    def set_batch_size(self, batch_size: int, micro_batch_size: int) -> None:
+        copies = self.engine.train_batch_size() // self.batch_size
+        self.engine.set_train_micro_batch_size(micro_batch_size)
+        self.engine._config.train_batch_size = batch_size * copies
+        self._set_accumulation(batch_size // (micro_batch_size * self.data_ranks))
+
     def set_passes(self, passes: int | None) -> None:
         engine = self.engine
         usual = vars(engine).pop(_USUAL_PASSES, engine.gradient_accumulation_steps())
         if passes is not None:
             vars(engine)[_USUAL_PASSES] = usual
-        engine._config.gradient_accumulation_steps = passes or usual
-        engine.micro_steps = 0  # the engine finds a step's end by dividing this count
+        self._set_accumulation(passes or usual)
+
+    def _set_accumulation(self, passes: int) -> None:
+        self.engine._config.gradient_accumulation_steps = passes
+        self.engine.micro_steps = 0  # the engine finds a step's end by dividing this count
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -89,11 +98,11 @@ class EngineBackend(EngineLoop, GradientAccess):
             if id(parameter) in chosen
         ]
         self._shared = [(held.parameter, group) for held, group in located if group is not None]
-        self._twins = Twins()
+        self._copies = ModelParallelCopies()
         self._held = {
             id(held.parameter): held
-            for held, twins in located
-            if twins is None or place_in(twins)[0] == 0
+            for held, copies in located
+            if copies is None or rank_and_size(copies)[0] == 0
         }
         """The parameters that this rank's data-parallel group owns."""
         self.sizes = whole_sizes(self._held.values())
@@ -112,7 +121,7 @@ class EngineBackend(EngineLoop, GradientAccess):
 
     def publish_weights(self, as_before: bool = False) -> None:
         self._gather_weights()
-        self._twins.update([(p.data, group) for p, group in self._shared], as_before)
+        self._copies.update([(p.data, group) for p, group in self._shared], as_before)
 
     def _gather_weights(self) -> None:
         """Within the data-parallel groups."""

@@ -10,7 +10,7 @@ from deepspeed.moe.utils import is_moe_param
 from deepspeed.utils import groups
 
 from d3ds.backends.base import unsupported
-from d3ds.backends.shards import Cut, Group, ParamShard, place_in
+from d3ds.backends.shards import Cut, Group, ParamShard, rank_and_size
 
 _EXPERT_NUMBER = re.compile(r"(?<=\bdeepspeed_experts\.)\d+")
 
@@ -26,7 +26,7 @@ def locate(engine: Any, held: ParamShard) -> tuple[ParamShard, Group | None]:
         return _in_stage(engine, held)
     if engine.autotp_size() > 1:
         group = groups.get_tensor_model_parallel_group()
-        cut = _tensor_cut(held, place_in(group)[0])
+        cut = _tensor_cut(held, rank_and_size(group)[0])
         return replace(held, cut=cut), None if cut else group
     return held, None
 
@@ -43,7 +43,7 @@ def _expert(engine: Any, held: ParamShard) -> ParamShard:
     if found is None:
         raise unsupported(f"experts outside deepspeed.moe.layer.MoE, such as {held.name}")
     per_rank = len(engine.module.get_submodule(held.name[: found.start() - 1]))
-    rank, _ = place_in(engine.expert_parallel_group[vars(held.parameter)["group_name"]])
+    rank, _ = rank_and_size(engine.expert_parallel_group[vars(held.parameter)["group_name"]])
     number = str(rank * per_rank + int(found.group()))
     return replace(held, name=_EXPERT_NUMBER.sub(number, held.name, count=1))
 

@@ -75,13 +75,6 @@ def as_a_new_run(engine: Any) -> Iterator[None]:
     engine.global_steps = engine.global_samples = engine.skipped_steps = 0
 
 
-def set_batch_size(engine: Any, batch_size: int, micro_batch_size: int) -> None:
-    """Change the batch between two optimizer steps."""
-    engine.set_train_micro_batch_size(micro_batch_size)
-    engine.set_train_batch_size(batch_size)
-    engine.micro_steps = 0  # the engine finds a step's end by dividing this count
-
-
 def layout_of(engine: Any) -> dict[str, Any]:
     """What decides how a checkpoint's files are laid out."""
     stage = int(engine.zero_optimization_stage())

@@ -19,7 +19,7 @@ from d3ds.backends.deepspeed.engine import EngineBackend, EngineLoop, full_size
 from d3ds.backends.deepspeed.pipeline import PipelineGradients, PipelinePasses
 from d3ds.backends.deepspeed.split import data_group_of
 from d3ds.backends.deepspeed.support import check_engine, check_private_names
-from d3ds.backends.shards import Group, ParamShard, Replicas, place_in
+from d3ds.backends.shards import Group, ParamShard, Replicas, rank_and_size
 
 _ZERO12_OFFLOAD_SETS = (
     "_offload_accumulated_param_ids",
@@ -107,7 +107,7 @@ class _Partitioned(EngineBackend):
         """
         self.shards, self._offsets = [], []
         for index, (flat, group) in enumerate(zip(flat_groups, groups, strict=True)):
-            rank, ranks = place_in(self.wrapper.real_dp_process_group[index])
+            rank, ranks = rank_and_size(self.wrapper.real_dp_process_group[index])
             length = flat.numel() // ranks
             for held in (self._held[id(p)] for p in group if id(p) in self._held):
                 at = int(held.parameter.storage_offset() - flat.storage_offset()) - rank * length
@@ -209,7 +209,7 @@ class _Zero3(EngineBackend):
         self._coordinator = self.wrapper.parameter_offload.get_param_coordinator()
         check_private_names(self.wrapper, "_offload_grad_written_ids")
         check_private_names(self._coordinator, _ZERO3_RELEASE)
-        rank, _ = place_in(self.data_group)
+        rank, _ = rank_and_size(self.data_group)
         self.shards = []
         for held in self._held.values():
             length = _piece(held.parameter).ds_numel
@@ -221,7 +221,7 @@ class _Zero3(EngineBackend):
         return [_piece(shard.parameter).data[: len(shard)] for shard in self.shards]
 
     def publish_weights(self, as_before: bool = False) -> None:
-        self._twins.update([(_piece(p).data, group) for p, group in self._shared], as_before)
+        self._copies.update([(_piece(p).data, group) for p, group in self._shared], as_before)
         # Drop every gathered copy, and hpZ's too. Then gather again those that are meant to stay.
         self.wrapper.checkpoint_event_prologue()
         self.wrapper.checkpoint_event_epilogue()

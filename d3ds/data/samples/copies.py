@@ -13,27 +13,29 @@ from d3ds.data.readers.ignored_files import some_of
 from d3ds.data.readers.records import EmptyShard
 from d3ds.data.readers.sources import InputFiles
 from d3ds.data.remote.url import DataPath, real_name
-from d3ds.data.samples.parts import Segment
-from d3ds.data.tokens.cache_workers import Request
+from d3ds.data.samples.parts import Extent
+from d3ds.data.tokens.cache_workers import ShardRequest
 from d3ds.data.tokens.token_file import TokenFile
 from d3ds.data.tokens.unique import input_digests, overlap_error
 from d3ds.errors import D3dsError
 
-Opened = Mapping[Request, TokenFile | EmptyShard]
+Opened = Mapping[ShardRequest, TokenFile | EmptyShard]
 
 
 class HeldOut:
     """The files of `data.valid` and `data.target` in any stage, which training must not read."""
 
-    def __init__(self, segments: Iterable[Segment]) -> None:
+    def __init__(self, extents: Iterable[Extent]) -> None:
         self._found: dict[str, dict[str, DataPath]] = defaultdict(dict)
         """This maps a file's real name or digest to the entries that hold it out, and its path."""
-        for shard, file in {(s.shard.entry, s.shard): (s.shard, s.file) for s in segments}.values():
+        for shard, file in {(s.shard.entry, s.shard): (s.shard, s.file) for s in extents}.values():
             for path, digests in _digests_by_file(shard, file):
                 for key in (real_name(path), *digests):
                     self._found[key][shard.entry] = path
 
-    def removed_from(self, entry: list[Request], opened: Opened | None = None) -> list[Request]:
+    def removed_from(
+        self, entry: list[ShardRequest], opened: Opened | None = None
+    ) -> list[ShardRequest]:
         """Drop the held-out files. They match by path or, once `opened`, by their documents."""
         unwanted = {}
         for shard, options in entry if self._found else ():
@@ -55,7 +57,7 @@ class HeldOut:
         return _without(entry, unwanted, "are held out, in data.valid or data.target, as")
 
 
-def without_copies(entries: list[list[Request]], opened: Opened) -> list[list[Request]]:
+def without_copies(entries: list[list[ShardRequest]], opened: Opened) -> list[list[ShardRequest]]:
     """Keep one copy of each file, and also every file that the user listed by its own name.
 
     The kept copy is the one in the smallest entry, so that a subfolder can have its own weight.
@@ -96,7 +98,9 @@ def _digests_by_file(
             yield path, set(filter(None, group))
 
 
-def _without(entry: list[Request], unwanted: dict[DataPath, DataPath], why: str) -> list[Request]:
+def _without(
+    entry: list[ShardRequest], unwanted: dict[DataPath, DataPath], why: str
+) -> list[ShardRequest]:
     """Drop the keys of `unwanted` from the entry. Its values are the files that they duplicate."""
     if not unwanted:
         return entry

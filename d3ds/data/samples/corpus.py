@@ -12,22 +12,29 @@ from d3ds.data.digest import digest_of
 from d3ds.data.readers.records import EmptyShard, ReadOptions
 from d3ds.data.readers.sources import find_shards
 from d3ds.data.samples.copies import HeldOut, without_copies
-from d3ds.data.samples.parts import ChatPart, Concatenation, Part, Segment, Stats, TextPart
+from d3ds.data.samples.parts import (
+    ChatDataset,
+    Concatenation,
+    Extent,
+    SourceDataset,
+    Stats,
+    TextDataset,
+)
 from d3ds.data.samples.sample import Sample, across
 from d3ds.data.tokens.cache import Cache
-from d3ds.data.tokens.cache_workers import Request, open_shards
+from d3ds.data.tokens.cache_workers import ShardRequest, open_shards
 from d3ds.data.tokens.prepare import mixed_kinds
 from d3ds.data.tokens.token_file import TokenFile, warn_of_notes
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 
-__all__ = ["Corpus", "Part", "Stats", "open_parts"]
+__all__ = ["Corpus", "SourceDataset", "Stats", "open_parts"]
 
 
 class Corpus:
     """The samples of several parts, numbered one part after another."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[SourceDataset]) -> None:
         self.parts = list(parts)
         self.fingerprint = digest_of([part.fingerprint for part in parts])
         self._samples = Concatenation(map(len, parts))
@@ -45,11 +52,16 @@ class Corpus:
         part.fetch_ahead(place)
 
     @property
+    def seq_len(self) -> int:
+        """The length that its samples are cut at. Removed sources may have had another."""
+        return next(part.seq_len for part in self.parts if part.extents)
+
+    @property
     def sources(self) -> list[tuple[str, int]]:
-        """Each one's name and number of samples."""
+        """Each source's name and number of samples."""
         return [(part.name, len(part)) for part in self.parts]
 
-    def locate(self, index: int) -> tuple[Part, int]:
+    def locate(self, index: int) -> tuple[SourceDataset, int]:
         which, place = self._samples.locate(index)
         return self.parts[which], place
 
@@ -72,28 +84,28 @@ def open_parts(
     tokenizer: Tokenizer,
     *,
     vocab_size: int,
-    held_out: Iterable[Part] = (),
-) -> list[Part]:
-    """One part for each name, in the order of first mention. `vocab_size` is the model's."""
+    held_out: Iterable[SourceDataset] = (),
+) -> list[SourceDataset]:
+    """Open one part for each name, in the order of first mention. `vocab_size` is the model's."""
     cache = Cache(settings.cache)
-    held = [segment for part in held_out for segment in part.segments]
-    entries = open_segments(sources, settings, tokenizer, held)
-    by_name: dict[str, list[Segment]] = defaultdict(list)
-    for name, segment in (item for entry in entries for item in entry):
-        segment.file.check_ids(0, segment.domain.highest_id, vocab_size)
-        by_name[name].append(segment)
+    held = [extent for part in held_out for extent in part.extents]
+    entries = open_extents(sources, settings, tokenizer, held)
+    by_name: dict[str, list[Extent]] = defaultdict(list)
+    for name, extent in (item for entry in entries for item in entry):
+        extent.file.check_ids(0, extent.domain.highest_id, vocab_size)
+        by_name[name].append(extent)
     parts = {name: _part(name, by_name[name], settings, vocab_size, cache) for name in by_name}
     _share_weights(sources, entries, parts, by_name)
     return list(parts.values())
 
 
-def open_segments(
+def open_extents(
     sources: list[SourceConfig],
     settings: DataConfig,
     tokenizer: Tokenizer,
-    held_out: Iterable[Segment] = (),
-) -> list[list[tuple[str, Segment]]]:
-    """For each entry, its segments with their sources' names. Tokenises what is not cached yet.
+    held_out: Iterable[Extent] = (),
+) -> list[list[tuple[str, Extent]]]:
+    """Open each entry's files, with their sources' names, and tokenise what is not cached yet.
 
     Copies, and the files of `held_out`, are left out. Any number of processes may call this at
     once, and share the work.
@@ -105,7 +117,7 @@ def open_segments(
         options = ReadOptions(source.text_field, source.domain_field, settings.skip_broken, scores)
         shards = find_shards(source, "train" if sources is settings.train else None)
         requests.append(held.removed_from([(shard, options) for shard in shards]))
-    files: dict[Request, TokenFile | EmptyShard] = {}
+    files: dict[ShardRequest, TokenFile | EmptyShard] = {}
 
     def open_new() -> None:
         """A folder of text that has lost a file is a new shard."""
@@ -121,7 +133,7 @@ def open_segments(
         if isinstance(file, TokenFile) and (settings.separate_documents or file.mask is not None):
             files[request] = cache.with_index_on_disk(file)
     entries = [
-        list(_named_segments(source, own, files))
+        list(_named_extents(source, own, files))
         for source, own in zip(sources, requests, strict=True)
     ]
     for source, own, entry in zip(sources, requests, entries, strict=True):
@@ -134,9 +146,11 @@ def open_segments(
     return entries
 
 
-def _named_segments(
-    source: SourceConfig, requests: list[Request], files: dict[Request, TokenFile | EmptyShard]
-) -> Iterator[tuple[str, Segment]]:
+def _named_extents(
+    source: SourceConfig,
+    requests: list[ShardRequest],
+    files: dict[ShardRequest, TokenFile | EmptyShard],
+) -> Iterator[tuple[str, Extent]]:
     for shard, options in requests:
         file = files[shard, options]
         if isinstance(file, EmptyShard):
@@ -150,25 +164,25 @@ def _named_segments(
             name = source.name or domain.name or shard.name
             if source.name and source.domain_field:
                 name = f"{source.name}/{domain.name}"
-            yield name, Segment(file, domain, shard, options)
+            yield name, Extent(file, domain, shard, options)
 
 
 def _part(
-    name: str, segments: list[Segment], settings: DataConfig, vocab_size: int, cache: Cache
-) -> Part:
-    origins = {segment.file.mask is not None: segment.file.origin for segment in segments}
+    name: str, extents: list[Extent], settings: DataConfig, vocab_size: int, cache: Cache
+) -> SourceDataset:
+    origins = {extent.file.mask is not None: extent.file.origin for extent in extents}
     if len(origins) > 1:
         raise mixed_kinds(text=origins[False], conversations=origins[True])
-    part: Part
+    part: SourceDataset
     if True in origins:
-        part = ChatPart(name, segments, settings.seq_len, settings.packing, cache)
+        part = ChatDataset(name, extents, settings.seq_len, settings.packing, cache)
         problem = f"none of its {part.stats.dropped:,} conversations has an answer within"
     else:
-        part = TextPart(name, segments, settings.seq_len, vocab_size, settings.separate_documents)
+        part = TextDataset(name, extents, settings.seq_len, vocab_size, settings.separate_documents)
         problem = f"its {part.stats.tokens:,} tokens are too few for one sample of"
     if len(part) == 0:
         raise D3dsError(
-            f"{segments[0].file.origin} (source '{name}'): {problem} "
+            f"{extents[0].file.origin} (source '{name}'): {problem} "
             f"data.seq_len = {settings.seq_len} tokens"
         )
     return part
@@ -176,13 +190,13 @@ def _part(
 
 def _share_weights(
     sources: list[SourceConfig],
-    entries: list[list[tuple[str, Segment]]],
-    parts: dict[str, Part],
-    by_name: dict[str, list[Segment]],
+    entries: list[list[tuple[str, Extent]]],
+    parts: dict[str, SourceDataset],
+    by_name: dict[str, list[Extent]],
 ) -> None:
     """Divide each entry's weight by samples. Where entries share a part, tokens apportion it."""
     samples_per_token = {
-        name: len(part) / sum(segment.domain.tokens for segment in by_name[name])
+        name: len(part) / sum(extent.domain.tokens for extent in by_name[name])
         for name, part in parts.items()
     }
     for source, entry in zip(sources, entries, strict=True):

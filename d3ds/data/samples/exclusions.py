@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -20,10 +20,10 @@ from d3ds.data.readers.sources import InputFiles, find_shards
 from d3ds.data.readers.streams import naming_faults, open_text
 from d3ds.data.remote.url import real_name
 from d3ds.data.samples.origins import Origin, Origins
-from d3ds.data.samples.parts import Part, Segment
+from d3ds.data.samples.parts import Extent, SourceDataset
 from d3ds.data.tokens.cache import Cache
-from d3ds.data.tokens.documents import PLACE
-from d3ds.data.tokens.token_file import PLACES, TokenFile
+from d3ds.data.tokens.documents import LOCATION
+from d3ds.data.tokens.token_file import LOCATIONS, TokenFile
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.data.tokens.unique import input_digests
 from d3ds.errors import D3dsError
@@ -44,14 +44,19 @@ class Exclusions:
         self._by_file: dict[str, list[Origin]] = defaultdict(list)
         for origin in self._where:
             self._by_file[origin.file].append(origin)
-        self._spans: dict[Part, set[tuple[int, int, int]]] = {}
+        self._spans: dict[SourceDataset, set[tuple[int, int, int]]] = {}
         self._found: set[Origin] = set()
+        self._found_in: dict[SourceDataset, set[Origin]] = defaultdict(set)
         self._read: set[str] = set()
         self._digests: dict[str, set[str]] = defaultdict(set)
-        self._opened = cache(self._open)
+        self._by_name: dict[str, list[str]] = defaultdict(list)
+        for file in self._by_file:
+            self._by_name[real_name(file)].append(file)
+        self._copies = cache(self._open_all)
+        self.blank_samples = cache(self._blank_samples)
 
-    def spans(self, parts: Sequence[Part]) -> dict[str, list[tuple[int, int, int]]]:
-        """As `Masks.excluded` holds them."""
+    def spans(self, parts: Sequence[SourceDataset]) -> dict[str, list[tuple[int, int, int]]]:
+        """Return the excluded tokens of these sources, as `Masks.excluded` holds them."""
         found: dict[str, set[tuple[int, int, int]]] = {}
         for part in parts if self._where else ():
             if part not in self._spans:
@@ -59,14 +64,15 @@ class Exclusions:
             found.setdefault(part.fingerprint, set()).update(self._spans[part])
         return {fingerprint: sorted(spans) for fingerprint, spans in found.items() if spans}
 
-    def check(self, recorded: Set[str] = frozenset()) -> None:
-        """Once all sources were shown: refuse an entry that names no document.
+    def check(self, recorded: Callable[[], Set[str]] = frozenset) -> None:
+        """Refuse an entry that names no document, once all sources have been shown.
 
-        `recorded` are the digests of the files that the run has had. Entries for one that an
+        `recorded` gives the digests of the files that the run has had. Entries for one that an
         amendment has removed may stay in the list.
         """
+        files = recorded() if self._where else frozenset()
         for origin, where in self._where.items():
-            is_removed = origin.file not in self._read and self._digests[origin.file] & recorded
+            is_removed = origin.file not in self._read and self._digests[origin.file] & files
             if origin in self._found or is_removed:
                 continue
             if origin.file in self._read:
@@ -81,29 +87,49 @@ class Exclusions:
                 "excludes nothing; mend or drop the entry"
             )
 
-    def _look_up(self, part: Part) -> Iterator[tuple[int, int, int]]:
-        origins, holders = Origins(part), defaultdict(list)
-        for segment in part.segments:
-            for number, key in enumerate(_keys(segment.shard, segment.file)):
-                holders[key].append((segment, number))
-        all_options = {segment.options for segment in part.segments}
-        for file, listed in self._by_file.items():
-            same = [(origin, origin) for origin in listed] if origins.reads(file) else []
-            for options in all_options:
-                key, own = self._opened(file, options)
-                self._digests[file].update(domain.digest for domain in (own.domains if own else ()))
-                for segment, number in holders.get(key, ()):
-                    if own and real_name(segment.shard.contents[number]) != real_name(file):
-                        same += _in_copy(listed, own, segment, number)
-            if same:
-                self._read.add(file)
-            for origin, there in same:
-                if (pieces := origins.of_document(there)) is not None:
-                    self._found.add(origin)
-                    yield from ((int(p.sample), int(p.start), int(p.stop)) for p in pieces)
+    def documents(self, part: SourceDataset) -> int:
+        """Count the listed documents that the source holds."""
+        return len(self._found_in.get(part, ()))
+
+    def _blank_samples(self, part: SourceDataset) -> np.ndarray:
+        """Return the samples of a source that have no token left to train on."""
+        spans = np.array(self.spans([part]).get(part.fingerprint, []), np.int64).reshape(-1, 3)
+        samples, rows = np.unique(spans[:, 0], return_inverse=True)
+        # A sample's first token is no target.
+        covered = np.bincount(rows, spans[:, 2] - np.maximum(spans[:, 1], 1))
+        return samples[covered >= part.lengths(samples)[:, 0] - 1] if len(samples) else samples
+
+    def _look_up(self, part: SourceDataset) -> Iterator[tuple[int, int, int]]:
+        origins = Origins(part)
+        same: list[tuple[Origin, Origin]] = []  # each listed document, and where the source has it
+        for file in (file for name in origins.files for file in self._by_name.get(name, ())):
+            same += [(origin, origin) for origin in self._by_file[file]]
+            self._read.add(file)
+        for extent in part.extents:
+            copies = self._copies(extent.options)
+            for number, key in enumerate(_keys(extent.shard, extent.file)):
+                for file, tokens in copies.get(key, ()):
+                    if real_name(extent.shard.contents[number]) != real_name(file):
+                        same += _in_copy(self._by_file[file], tokens, extent, number)
+        for origin, there in same:
+            self._read.add(origin.file)
+            if (pieces := origins.of_document(there)) is not None:
+                self._found_in[part].add(there)
+                self._found.add(origin)
+                yield from ((int(p.sample), int(p.start), int(p.stop)) for p in pieces)
+
+    def _open_all(self, options: ReadOptions) -> dict[str, list[tuple[str, TokenFile]]]:
+        """Return the listed files with their tokens, under the key that their copies share."""
+        by_key = defaultdict(list)
+        for file in self._by_file:
+            key, tokens = self._open(file, options)
+            if tokens is not None:
+                by_key[key].append((file, tokens))
+                self._digests[file].update(domain.digest for domain in tokens.domains)
+        return by_key
 
     def _open(self, file: str, options: ReadOptions) -> tuple[str, TokenFile | None]:
-        """The file's key and tokens. If these options cannot read it, they read no copy."""
+        """Return a file's key and tokens. If these options cannot read it, they read no copy."""
         with suppress(D3dsError), no_warnings():
             if (shard := find_shards(file)[0]).is_named:
                 tokens = self._cache.tokens(shard, self._tokenizer, options)
@@ -112,16 +138,16 @@ class Exclusions:
 
 
 def _keys(shard: InputFiles, tokens: TokenFile) -> list[str]:
-    """One for each file, which its copies share. A token file numbers its documents by domain."""
+    """Return a key for each file, which its copies share."""
     if shard.files:
         return input_digests(tokens)
     return [digest_of([domain.digest for domain in tokens.domains])]
 
 
 def _in_copy(
-    listed: list[Origin], own: TokenFile, copy: Segment, number: int
+    listed: list[Origin], own: TokenFile, copy: Extent, number: int
 ) -> Iterator[tuple[Origin, Origin]]:
-    """Each origin, and that of the same document in the segment's file of that number."""
+    """Pair each origin with that of the same document in the copy's file of that number."""
     path = str(copy.shard.contents[number])
     if not copy.shard.files:
         yield from ((origin, origin._replace(file=path)) for origin in listed)
@@ -135,19 +161,37 @@ def _in_copy(
 
 
 def _places(tokens: TokenFile, number: int) -> np.ndarray:
-    """Line and item, as one number, of each document of that file, in the file's order."""
-    places = np.fromfile(str(tokens.tokens.path.with_suffix(PLACES)), PLACE)
+    """Return the line and item of each document of that file as one number, in order."""
+    places = np.fromfile(str(tokens.tokens.path.with_suffix(LOCATIONS)), LOCATION)
     own = places[places["file"] == number]
     return np.sort(own["line"] << 32 | own["item"])
 
 
-def _entries(path: Path) -> Iterator[tuple[Origin, str]]:
+def listed_samples(path: Path) -> list[tuple[str | None, int, str]]:
+    """Read what `d3ds spikes` wrote of a user's loop: each entry's source, index and line."""
+    samples = []
+    for fields, where in _lines(path):
+        index = _whole(fields.get("index"))
+        if index is None:
+            raise D3dsError(
+                f'{where}: write one sample to a line, as {{"source": "web", "index": 7}}. '
+                "Indices count from 0, and a single dataset needs no source."
+            )
+        source = fields.get("source")
+        samples.append((None if source in (None, "") else str(source), index, where))
+    return samples
+
+
+def _lines(path: Path) -> list[tuple[dict[str, Any], str]]:
     with reading(path), path.open("rb") as raw, naming_faults(path), open_text(raw) as text:
         entries = list(read_json_values(text))
-    for number, entry in entries:
-        where, fields = f"{path}, line {number}", entry if isinstance(entry, dict) else {}
+    return [(e if isinstance(e, dict) else {}, f"{path}, line {number}") for number, e in entries]
+
+
+def _entries(path: Path) -> Iterator[tuple[Origin, str]]:
+    for fields, where in _lines(path):
         file = fields.get("file")
-        line, item = _from_1(fields.get("line")), _from_1(fields.get("item") or 1)
+        line, item = _whole(fields.get("line")), _whole(fields.get("item") or 1)
         if not (isinstance(file, str) and file and "\0" not in file and line and item):
             raise D3dsError(
                 f'{where}: write one document to a line, as {{"file": "web.jsonl", "line": 7}}. '
@@ -157,7 +201,7 @@ def _entries(path: Path) -> Iterator[tuple[Origin, str]]:
         yield Origin(expand_home(file), line, item), where
 
 
-def _from_1(value: Any) -> int | None:
-    """A whole number, also as a table's export writes it: `"7"` or `7.0`."""
+def _whole(value: Any) -> int | None:
+    """Read a whole number, also as a table's export writes it: `"7"` or `7.0`."""
     text = str(value).strip().removesuffix(".0")
     return int(text) if text.isdecimal() and len(text) < 19 else None

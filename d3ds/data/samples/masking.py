@@ -1,6 +1,7 @@
 """Tokens that are never trained on: excluded documents, and long repeats of an n-gram.
 
-Samples keep their ids and lengths, so the other documents in them are trained as before.
+Samples keep their ids and lengths, so the other documents in them are trained as before. A sample
+with nothing left is not drawn at all.
 """
 
 from collections import defaultdict
@@ -11,7 +12,7 @@ import msgspec
 import numpy as np
 
 from d3ds.data.samples.corpus import Corpus
-from d3ds.data.samples.parts import Part
+from d3ds.data.samples.parts import SourceDataset
 from d3ds.data.samples.sample import IGNORED, Sample
 
 _LONGEST_NGRAM = 13  # as in OLMo 2 (arXiv 2501.00656)
@@ -32,10 +33,10 @@ class MaskedCorpus(Corpus):
     An excluded token is also replaced by `blank`, or it would still be trained on as context.
     """
 
-    def __init__(self, parts: Sequence[Part], masks: Masks, blank: int) -> None:
+    def __init__(self, parts: Sequence[SourceDataset], masks: Masks, blank: int) -> None:
         super().__init__(parts)
         self.repeated: dict[int, int] = {}
-        """Of each sample that was read and has a repeat: the targets that it lost to that."""
+        """By the id of each sample that was read and has a repeat, the targets that it lost."""
         self._repeats, self._blank = masks.repeats, blank
         self._excluded: dict[tuple[str, int], list[slice]] = defaultdict(list)
         for fingerprint, spans in masks.excluded.items():
@@ -56,12 +57,12 @@ class MaskedCorpus(Corpus):
         return replace(sample, input_ids=ids, labels=labels)
 
 
-def masked(parts: Sequence[Part], masks: Masks, blank: int) -> Corpus:
+def masked(parts: Sequence[SourceDataset], masks: Masks, blank: int) -> Corpus:
     return Corpus(parts) if masks == Masks() else MaskedCorpus(parts, masks, blank)
 
 
 def in_repeats(tokens: np.ndarray, copies: int) -> np.ndarray:
-    """Which tokens lie in a stretch of at least `copies` copies in a row of one n-gram.
+    """Tell which tokens lie in a stretch of at least `copies` copies in a row of one n-gram.
 
     In such a stretch, each token after the first n equals the one n places before it.
     """

@@ -16,11 +16,11 @@ import numpy as np
 from d3ds.data.prefix import member
 from d3ds.data.remote.url import real_name
 from d3ds.data.samples.packing import NEIGHBOURHOOD
-from d3ds.data.samples.parts import ChatPart, Concatenation, Part, Segment
-from d3ds.data.tokens.documents import PLACE, Location
+from d3ds.data.samples.parts import ChatDataset, Concatenation, Extent, SourceDataset
+from d3ds.data.tokens.documents import LOCATION, Location
 from d3ds.data.tokens.flat import FlatIndex
 from d3ds.data.tokens.mapped import MappedArray
-from d3ds.data.tokens.token_file import PLACES
+from d3ds.data.tokens.token_file import LOCATIONS
 
 
 class Origin(NamedTuple):
@@ -52,16 +52,16 @@ class Piece(NamedTuple):
 class Origins:
     """Looks up the documents of one part's samples by bisection, without reading its files."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: SourceDataset) -> None:
         self._part = part
         self._documents = [
-            (_FlatDocuments if segment.shard.is_flat else _Documents)(segment)
-            for segment in part.segments
+            (_FlatDocuments if extent.shard.is_flat else _Documents)(extent)
+            for extent in part.extents
         ]
 
     def in_sample(self, sample: int) -> list[Piece]:
         """Return the pieces of a sample in order. `sample` is numbered within its source."""
-        if isinstance(self._part, ChatPart):
+        if isinstance(self._part, ChatDataset):
             return list(self._conversations_in(self._part, sample))
         seq_len, pieces, start = self._part.seq_len, [], 0
         while start < seq_len:
@@ -79,21 +79,17 @@ class Origins:
         The list is empty if no sample holds the document, as with text after the last full sample.
         """
         found: list[Piece] | None = None
-        for which, file in self._files.get(real_name(origin.file), ()):
+        for which, file in self.files.get(real_name(origin.file), ()):
             number = self._documents[which].find(Location(file, origin.line, origin.item))
             if number is not None:
                 found = (found or []) + self._pieces_of(which, number)
         return found
 
-    def reads(self, file: str) -> bool:
-        """Whether the source reads `file`, by any path to it."""
-        return real_name(file) in self._files
-
     @cached_property
-    def _files(self) -> dict[str, list[tuple[int, int]]]:
+    def files(self) -> dict[str, list[tuple[int, int]]]:
         """Map each file's real name to pairs of (index in `_documents`, number in its shard)."""
         found = defaultdict(list)
-        for which, (_, _, shard, _) in enumerate(self._part.segments):
+        for which, (_, _, shard, _) in enumerate(self._part.extents):
             for number, path in enumerate(shard.files):
                 found[real_name(path)].append((which, number))
             if not shard.files:
@@ -103,9 +99,9 @@ class Origins:
 
     @cached_property
     def _tokens(self) -> Concatenation:
-        return Concatenation(segment.domain.tokens for segment in self._part.segments)
+        return Concatenation(extent.domain.tokens for extent in self._part.extents)
 
-    def _conversations_in(self, part: ChatPart, sample: int) -> Iterator[Piece]:
+    def _conversations_in(self, part: ChatDataset, sample: int) -> Iterator[Piece]:
         which, row = part._samples.locate(sample)
         documents, start = self._documents[which], 0
         for number in part._tables[which][row]:
@@ -116,7 +112,7 @@ class Origins:
     def _pieces_of(self, which: int, number: int) -> list[Piece]:
         part, documents = self._part, self._documents[which]
         origin = documents.origin(number)
-        if isinstance(part, ChatPart):
+        if isinstance(part, ChatDataset):
             table, among = part._tables[which], number // NEIGHBOURHOOD
             first = bisect_left(table.members[:], among, key=lambda n: n // NEIGHBOURHOOD)
             at = first + np.flatnonzero(table.members[first : first + NEIGHBOURHOOD] == number)
@@ -136,10 +132,10 @@ class Origins:
 class _Documents:
     """Locates one domain's documents, numbered from 0, in the tokens and in the input files."""
 
-    def __init__(self, segment: Segment) -> None:
-        self._segment = segment
-        self._file, self._shard = segment.file, segment.shard
-        self._first, self._numbers = segment.domain.first_document, range(segment.domain.documents)
+    def __init__(self, extent: Extent) -> None:
+        self._segment = extent
+        self._file, self._shard = extent.file, extent.shard
+        self._first, self._numbers = extent.domain.first_document, range(extent.domain.documents)
 
     def start(self, number: int) -> int:
         """Return its first token within the domain. A document may have several sequences."""
@@ -167,9 +163,9 @@ class _Documents:
 
     @cached_property
     def _locations(self) -> MappedArray:
-        path, count = self._file.tokens.path.with_suffix(PLACES), len(self._file.index.lengths)
+        path, count = self._file.tokens.path.with_suffix(LOCATIONS), len(self._file.index.lengths)
         assert isinstance(path, Path)  # in the cache
-        return MappedArray(path, PLACE, count)
+        return MappedArray(path, LOCATION, count)
 
 
 class _FlatDocuments(_Documents):

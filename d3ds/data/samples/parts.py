@@ -20,17 +20,25 @@ from d3ds.data.samples.packing import SampleTable, load_table, write_table
 from d3ds.data.samples.sample import IGNORED, Sample, across
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.flat import FlatIndex
-from d3ds.data.tokens.token_file import Domain, TokenFile, seals_of
+from d3ds.data.tokens.token_file import Domain, TokenFile, checksums_of
 
 
-class Segment(NamedTuple):
+class Extent(NamedTuple):
     """The documents of one source within one token file."""
 
     file: TokenFile
     domain: Domain
     shard: InputFiles
     options: ReadOptions
-    """With `shard`: how to read its records again."""
+    """These and `shard` say how to read its records again."""
+
+
+class Cut(NamedTuple):
+    """How a source is cut into samples. A greater one is coarser."""
+
+    seq_len: int = 0
+    packed: bool = False
+    """Whether a sample holds several conversations."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class Stats:
     documents: int
     """Texts, or conversations that are trained on."""
     tokens: int
-    """In those documents; conversations count as far as `seq_len`."""
+    """The tokens of those documents; conversations count as far as `seq_len`."""
     target_tokens: int
     """Terms of the loss in one pass over the samples."""
     truncated: int
@@ -59,7 +67,7 @@ class Concatenation:
         self.ends, self.total = self._starts[1:], self._starts[-1]
 
     def locate(self, index: int) -> tuple[int, int]:
-        """Which sequence, and where in it."""
+        """Return the number of the sequence, and the index within it."""
         index = _within(index, self.total)
         which = bisect_right(self._starts, index) - 1
         return which, index - self._starts[which]
@@ -71,28 +79,52 @@ def _within(index: int, length: int) -> int:
     return int(index) % length
 
 
-class Part(ABC):
+class SourceDataset(ABC):
     """One source's samples, which may come from many token files."""
 
     name: str
     weight: float | None = None
     fingerprint: str
-    """Of the tokens, their masks and how they are cut; not of paths, times or the name."""
+    """A hash of the tokens, their masks and how they are cut; not of paths or the name."""
+    content: str
+    """Like `fingerprint`, but the same however the tokens are cut."""
     seq_len: int
     stats: Stats
-    segments: list[Segment]
+    extents: list[Extent]
     packed: bool = False
     """Whether its samples rely on the model to keep conversations or documents apart."""
 
     @cached_property
     def is_remote(self) -> bool:
         """Whether it reads some token file in place from a server."""
-        return any(not s.shard.files and isinstance(s.shard.origin, Url) for s in self.segments)
+        return any(not s.shard.files and isinstance(s.shard.origin, Url) for s in self.extents)
+
+    @property
+    def cut(self) -> Cut:
+        return Cut(self.seq_len)
+
+    @cached_property
+    def files(self) -> list[str]:
+        """A hash of the tokens of each of its files."""
+        return [extent.domain.digest for extent in self.extents]
+
+    @property
+    def sample_tokens(self) -> int:
+        """The tokens of all its samples, without padding."""
+        return self.stats.tokens
+
+    def recut(self, cut: Cut) -> "SourceDataset":
+        """Return the same source, cut into other samples."""
+        raise NotImplementedError
+
+    def overlaps(self, samples: np.ndarray, cut: Cut) -> tuple[np.ndarray, np.ndarray]:
+        """Pair each index into `samples` with each sample of `cut` that shares a token with it."""
+        raise NotImplementedError
 
     def checksum(self) -> str | None:
-        """Of other tools' token files on a disk, of which the fingerprint covers a few blocks."""
-        files = [segment.file for segment in self.segments if segment.file.manifest is None]
-        return digest_of(seals_of(files)) if files and not self.is_remote else None
+        """Hash other tools' token files whole, as the fingerprint covers only a few blocks."""
+        files = [extent.file for extent in self.extents if extent.file.manifest is None]
+        return digest_of(checksums_of(files)) if files and not self.is_remote else None
 
     def fetch_ahead(self, index: int) -> None:
         """Ask the server for what this sample needs, and do not wait."""
@@ -102,7 +134,7 @@ class Part(ABC):
                     array.fetch_ahead(span)
 
     def _spans(self, index: int) -> Iterator[tuple[TokenFile, slice]]:
-        """Where the sample's tokens lie, in order."""
+        """Yield where the sample's tokens lie, in order."""
         raise NotImplementedError
 
     @abstractmethod
@@ -113,32 +145,35 @@ class Part(ABC):
 
     @abstractmethod
     def lengths(self, ids: np.ndarray) -> np.ndarray:
-        """[n, 2] from the index alone: each sample's tokens, and the size of its attention.
+        """Return [n, 2] from the index alone: each sample's tokens, and its attention's size.
 
         That is the sum of the squared lengths of the stretches that attend to themselves.
         """
 
     @abstractmethod
     def per_sample(self, by_document: list[np.ndarray]) -> np.ndarray:
-        """From a value for each document of each segment, the mean over each sample."""
+        """Average over each sample the values that are given for each file's documents."""
 
 
-class TextPart(Part):
+class TextDataset(SourceDataset):
     """Sample i is tokens [i * seq_len, (i + 1) * seq_len) of all documents in a row."""
 
     def __init__(
         self,
         name: str,
-        segments: list[Segment],
+        extents: list[Extent],
         seq_len: int,
         vocab_size: int,
         separate: bool = False,
     ) -> None:
         self.name, self.packed = name, separate
-        self.segments, self.seq_len, self._vocab_size = segments, seq_len, vocab_size
-        domains = [segment.domain for segment in segments]
+        self.extents, self.seq_len, self._vocab_size = extents, seq_len, vocab_size
+        domains = [extent.domain for extent in extents]
         self._stream = Concatenation(domain.tokens for domain in domains)
-        self.fingerprint = self.fingerprint_of([domain.digest for domain in domains])
+        self.fingerprint, self.content = (
+            self.fingerprint_of(self.files),
+            digest_of("text", self.files),
+        )
         self.stats = Stats(
             documents=sum(domain.documents for domain in domains),
             tokens=self._stream.total,
@@ -147,6 +182,18 @@ class TextPart(Part):
             dropped=sum(domain.dropped for domain in domains),
             skipped=sum(domain.skipped for domain in domains),
         )
+
+    @property
+    def sample_tokens(self) -> int:
+        return len(self) * self.seq_len
+
+    def recut(self, cut: Cut) -> SourceDataset:
+        return TextDataset(self.name, self.extents, cut.seq_len, self._vocab_size, self.packed)
+
+    def overlaps(self, samples: np.ndarray, cut: Cut) -> tuple[np.ndarray, np.ndarray]:
+        firsts = samples * self.seq_len // cut.seq_len
+        ends = -(-(samples + 1) * self.seq_len // cut.seq_len)
+        return _ranges(firsts, np.minimum(ends, self._stream.total // cut.seq_len))
 
     def fingerprint_of(self, digests: list[str]) -> str:
         return digest_of("text", self.seq_len, digests)
@@ -173,7 +220,7 @@ class TextPart(Part):
         stop = start + self.seq_len
         while start < stop:
             which, place = self._stream.locate(start)
-            file, domain, *_ = self.segments[which]
+            file, domain, *_ = self.extents[which]
             count, first = min(stop - start, domain.tokens - place), domain.first_token + place
             yield file, slice(first, first + count)
             start += count
@@ -187,7 +234,7 @@ class TextPart(Part):
         return sizes
 
     def _document_bounds(self, index: int) -> np.ndarray:
-        """Where documents begin in the sample; and its two ends."""
+        """Return where documents begin in the sample, and its two ends."""
         bounds, filled = [0], 0
         for file, span in self._spans(index):
             within = file.index.documents_within(span.start, span.stop)
@@ -200,7 +247,7 @@ class TextPart(Part):
         lengths = np.concatenate(
             [
                 f.index.lengths[d.first_document : d.first_document + d.documents]
-                for f, d, *_ in self.segments
+                for f, d, *_ in self.extents
             ]
         ).astype(np.int64)
         values, ends = np.concatenate(by_document), np.cumsum(lengths)
@@ -213,18 +260,20 @@ class TextPart(Part):
         return np.where(first == last, values[first], means)
 
 
-class ChatPart(Part):
+class ChatDataset(SourceDataset):
     """A sample is one conversation cut at `seq_len` or, with packing, several."""
 
     def __init__(
-        self, name: str, segments: list[Segment], seq_len: int, packing: bool, cache: Cache
+        self, name: str, extents: list[Extent], seq_len: int, packing: bool, cache: Cache
     ) -> None:
         self.name, self.packed = name, packing
-        self.segments, self.seq_len = segments, seq_len
-        self._tables = [self._table(segment, cache) for segment in segments]
+        self.extents, self.seq_len = extents, seq_len
+        self._cache, self._owners = cache, dict[Cut, np.ndarray]()
+        self._tables = [self._table(extent, cache) for extent in extents]
         self._samples = Concatenation(map(len, self._tables))
-        domains = [segment.domain for segment in segments]
-        self.fingerprint = digest_of("chat", seq_len, packing, [d.digest for d in domains])
+        domains = [extent.domain for extent in extents]
+        self.fingerprint = digest_of("chat", seq_len, packing, self.files)
+        self.content = digest_of("chat", self.files)
         counts = sum((table.counts for table in self._tables), Counter[str]())
         self.stats = Stats(
             documents=counts["documents"],
@@ -235,8 +284,36 @@ class ChatPart(Part):
             skipped=sum(domain.skipped for domain in domains),
         )
 
-    def _table(self, segment: Segment, cache: Cache) -> SampleTable:
-        file, domain, *_ = segment
+    @property
+    def cut(self) -> Cut:
+        return Cut(self.seq_len, self.packed)
+
+    def recut(self, cut: Cut) -> "ChatDataset":
+        return ChatDataset(self.name, self.extents, cut.seq_len, cut.packed, self._cache)
+
+    def overlaps(self, samples: np.ndarray, cut: Cut) -> tuple[np.ndarray, np.ndarray]:
+        if cut not in self._owners:
+            members, bounds = self.recut(cut)._conversations
+            owners = np.full(sum(extent.domain.documents for extent in self.extents), -1)
+            owners[members] = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
+            self._owners[cut] = owners
+        members, bounds = self._conversations
+        rows, places = _ranges(bounds[samples], bounds[samples + 1])
+        theirs = self._owners[cut][members[places]]
+        return rows[theirs >= 0], theirs[theirs >= 0]
+
+    @cached_property
+    def _conversations(self) -> tuple[np.ndarray, np.ndarray]:
+        """The conversations of all samples in a row, and where each sample's begin among them."""
+        firsts = accumulate((extent.domain.documents for extent in self.extents), initial=0)
+        members = [
+            first + table.members[:] for first, table in zip(firsts, self._tables, strict=False)
+        ]
+        counts = np.concatenate([[0], *(np.diff(table.bounds[:]) for table in self._tables)])
+        return np.concatenate(members), np.cumsum(counts)
+
+    def _table(self, extent: Extent, cache: Cache) -> SampleTable:
+        file, domain, *_ = extent
         key = digest_of(domain.digest, self.seq_len, self.packed)
         write = partial(
             write_table, file=file, domain=domain, seq_len=self.seq_len, packing=self.packed
@@ -265,26 +342,31 @@ class ChatPart(Part):
     def lengths(self, ids: np.ndarray) -> np.ndarray:
         measures = [
             partial(self._lengths_in, *pair)
-            for pair in zip(self.segments, self._tables, strict=True)
+            for pair in zip(self.extents, self._tables, strict=True)
         ]
         return across(measures, self._samples.ends, ids)
 
-    def _lengths_in(self, segment: Segment, table: SampleTable, places: np.ndarray) -> np.ndarray:
-        firsts = table.bounds[:][places]
-        counts = table.bounds[:][places + 1] - firsts
-        starts = np.cumsum(counts) - counts
-        members = table.members[:][np.repeat(firsts - starts, counts) + np.arange(counts.sum())]
-        whole = segment.file.index.lengths[:][segment.domain.first_document + members]
+    def _lengths_in(self, extent: Extent, table: SampleTable, places: np.ndarray) -> np.ndarray:
+        rows, among = _ranges(table.bounds[:][places], table.bounds[:][places + 1])
+        members, starts = table.members[:][among], np.searchsorted(rows, np.arange(len(places)))
+        whole = extent.file.index.lengths[:][extent.domain.first_document + members]
         cut = np.minimum(whole, self.seq_len).astype(np.int64)
         return np.add.reduceat(np.column_stack([cut, cut**2]), starts)
 
     def _spans(self, index: int) -> Iterator[tuple[TokenFile, slice]]:
         which, place = self._samples.locate(index)
-        file, domain, *_ = self.segments[which]
+        file, domain, *_ = self.extents[which]
         for number in self._tables[which][place]:
             document = domain.first_document + number
             start = file.index.first_token(document)
             yield file, slice(start, start + min(int(file.index.lengths[document]), self.seq_len))
+
+
+def _ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the numbers of all these ranges in a row, each after the index of its range."""
+    counts = np.maximum(stops - starts, 0)
+    rows = np.repeat(np.arange(len(counts)), counts)
+    return rows, (starts - np.cumsum(counts) + counts)[rows] + np.arange(len(rows))
 
 
 def _conversation(file: TokenFile, span: slice) -> Sample:

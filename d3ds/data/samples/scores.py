@@ -17,7 +17,7 @@ from d3ds import migrations
 from d3ds.config.order import OrderConfig
 from d3ds.data.digest import digest_of
 from d3ds.data.samples.corpus import Corpus
-from d3ds.data.samples.parts import Part, Segment, TextPart
+from d3ds.data.samples.parts import Extent, SourceDataset, TextDataset
 from d3ds.data.samples.prefetch import fetching_ahead
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.tokenizer import Tokenizer
@@ -30,7 +30,7 @@ TEXT_SCORES = ("length", "compression")
 _CHECKSUM = "checksum-"
 
 
-def text_score(method: str, part: Part, index: int, tokenizer: Tokenizer) -> float:
+def text_score(method: str, part: SourceDataset, index: int, tokenizer: Tokenizer) -> float:
     """Return a sample's length, or its compressed size over its size (higher if more complex)."""
     ids = part[index].input_ids
     if method == "length":
@@ -40,22 +40,22 @@ def text_score(method: str, part: Part, index: int, tokenizer: Tokenizer) -> flo
 
 
 def scores_for(
-    parts: Sequence[Part], settings: OrderConfig, tokenizer: Tokenizer, cache: Cache
+    parts: Sequence[SourceDataset], settings: OrderConfig, tokenizer: Tokenizer, cache: Cache
 ) -> np.ndarray:
     """Return the scores of all sources' samples end to end, with NaN for an unscored one."""
     name = settings.score or ""
     if settings.score_field is None and name not in TEXT_SCORES:
         return read_per_sample(Path(name), "scores", parts)
 
-    def compute(part: Part) -> np.ndarray:
+    def compute(part: SourceDataset) -> np.ndarray:
         if settings.score_field is None:
             ids = fetching_ahead(part, range(len(part)))
             return np.array([text_score(name, part, index, tokenizer) for index in ids], float)
-        by_document = [_field_scores(s, settings.score_field, tokenizer) for s in part.segments]
+        by_document = [_field_scores(s, settings.score_field, tokenizer) for s in part.extents]
         return part.per_sample(by_document)
 
-    def cached(part: Part) -> np.ndarray:
-        files = [cache.content_of(s.shard) for s in part.segments if settings.score_field]
+    def cached(part: SourceDataset) -> np.ndarray:
+        files = [cache.content_of(s.shard) for s in part.extents if settings.score_field]
         key = digest_of(part.fingerprint, name, settings.score_field, files)
 
         def load(path: Path) -> np.ndarray | None:
@@ -73,16 +73,16 @@ def scores_for(
     return np.concatenate([cached(part) for part in parts])
 
 
-def _field_scores(segment: Segment, field: str, tokenizer: Tokenizer) -> np.ndarray:
-    if not segment.shard.files:
-        raise D3dsError(
-            f"order.score_field: {segment.shard.origin} is a token file, with no fields"
-        )
-    documents = UniqueReader(tokenizer, segment.options, score_field=field).read(segment.shard)
-    return np.array([d.score for d in documents if d.domain == segment.domain.name])
+def _field_scores(extent: Extent, field: str, tokenizer: Tokenizer) -> np.ndarray:
+    if not extent.shard.files:
+        raise D3dsError(f"order.score_field: {extent.shard.origin} is a token file, with no fields")
+    documents = UniqueReader(tokenizer, extent.options, score_field=field).read(extent.shard)
+    return np.array([d.score for d in documents if d.domain == extent.domain.name])
 
 
-def write_per_sample(path: Path, kind: str, parts: Sequence[Part], values: np.ndarray) -> None:
+def write_per_sample(
+    path: Path, kind: str, parts: Sequence[SourceDataset], values: np.ndarray
+) -> None:
     pieces = Corpus(parts).by_part(values)
     arrays: dict[str, Any] = {
         part.fingerprint: piece for part, piece in zip(parts, pieces, strict=True)
@@ -97,7 +97,7 @@ def write_per_sample(path: Path, kind: str, parts: Sequence[Part], values: np.nd
         write_atomically(path, content.getvalue())
 
 
-def read_per_sample(path: Path, kind: str, parts: Sequence[Part]) -> np.ndarray:
+def read_per_sample(path: Path, kind: str, parts: Sequence[SourceDataset]) -> np.ndarray:
     """Read `scores` or a `selection`. A bare `.npy` must cover exactly these sources."""
     try:
         loaded = np.load(path, allow_pickle=False)
@@ -125,7 +125,7 @@ def as_selection(values: np.ndarray, origin: str) -> np.ndarray:
 
 
 def _from_archive(
-    path: Path, kind: str, parts: Sequence[Part], archive: np.lib.npyio.NpzFile
+    path: Path, kind: str, parts: Sequence[SourceDataset], archive: np.lib.npyio.NpzFile
 ) -> np.ndarray:
     header = {key: archive[key].item() for key in ("format_version", "kind") if key in archive}
     check_version(path, header, FORMAT_VERSION)
@@ -134,7 +134,7 @@ def _from_archive(
     return np.concatenate([_of_part(path, part, archive) for part in parts])
 
 
-def _of_part(path: Path, part: Part, archive: np.lib.npyio.NpzFile) -> np.ndarray:
+def _of_part(path: Path, part: SourceDataset, archive: np.lib.npyio.NpzFile) -> np.ndarray:
     name = next((name for name in _fingerprints_of(part) if name in archive), None)
     if name is None:
         raise D3dsError(
@@ -147,9 +147,9 @@ def _of_part(path: Path, part: Part, archive: np.lib.npyio.NpzFile) -> np.ndarra
     return np.asarray(archive[name])
 
 
-def _fingerprints_of(part: Part) -> Iterator[str]:
+def _fingerprints_of(part: SourceDataset) -> Iterator[str]:
     """Yield each fingerprint that a file may use for the source, also the first release's."""
     yield part.fingerprint
-    if isinstance(part, TextPart):
-        yield part.fingerprint_of([segment.domain.digest for segment in part.segments])
+    if isinstance(part, TextDataset):
+        yield part.fingerprint_of([extent.domain.digest for extent in part.extents])
         yield migrations.sampled_fingerprint(part)

@@ -26,12 +26,12 @@ from d3ds.data.readers import suffix_of
 from d3ds.data.readers.records import EmptyShard, ReadOptions
 from d3ds.data.readers.sources import InputFiles
 from d3ds.data.remote.url import DataPath, Url
-from d3ds.data.tokens.documents import PLACE
+from d3ds.data.tokens.documents import LOCATION
 from d3ds.data.tokens.flat import open_flat
+from d3ds.data.tokens.hashing import FileHash, hash_files
 from d3ds.data.tokens.megatron import Index, read_index
 from d3ds.data.tokens.prepare import ORIGIN, prepare
-from d3ds.data.tokens.survey import FileHash, hash_files
-from d3ds.data.tokens.token_file import PLACES, TokenFile, open_token_file
+from d3ds.data.tokens.token_file import LOCATIONS, TokenFile, open_token_file
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 from d3ds.files import Lock, lock, reading, replacing, write_atomically, writing_to
@@ -113,7 +113,7 @@ class Cache:
             file.check_made_by(tokenizer)
             if file.mask is not None:
                 self.remembered(
-                    "masks", file.seal.files, lambda: file.check_masks(tokenizer.eos_id)
+                    "masks", file.checksum.files, lambda: file.check_masks(tokenizer.eos_id)
                 )
             return file
         files, is_built_here = list(shard.files), False
@@ -141,7 +141,7 @@ class Cache:
         else:
             file = open_token_file(shard.origin, self._hash_files)
         waiting = Cache(self.root)  # later callers of the checksum cannot handle `Busy`
-        return replace(file, seal=replace(file.seal, hasher=waiting._hash_files))
+        return replace(file, checksum=replace(file.checksum, hasher=waiting._hash_files))
 
     def with_index_on_disk(self, file: TokenFile) -> TokenFile:
         """Copy a remote file's index to the cache, so that searching it takes no requests."""
@@ -188,11 +188,11 @@ class Cache:
             return None
         try:
             file = open_token_file(prefix, self._hash_files)
-            table_bytes = member(prefix, PLACES).stat().st_size
+            table_bytes = member(prefix, LOCATIONS).stat().st_size
         except (D3dsError, FileNotFoundError) as error:
             log.debug("a cache entry is damaged, and is made again: %s", error)
             return None
-        return file if table_bytes == len(file.index.lengths) * PLACE.itemsize else None
+        return file if table_bytes == len(file.index.lengths) * LOCATION.itemsize else None
 
     def _hash_files(self, files: Sequence[DataPath], dtype: np.dtype, blocks: int) -> FileHash:
         name = f"survey/{blocks}"

@@ -27,7 +27,7 @@ from d3ds.data.tokens.token_file import TokenFile
 from d3ds.data.tokens.tokenizer import Tokenizer, load_tokenizer
 from d3ds.errors import D3dsError
 
-Request = tuple[InputFiles, ReadOptions]
+ShardRequest = tuple[InputFiles, ReadOptions]
 
 _MOST_WORKERS = 16
 _BYTES_WORTH_A_PROCESS = 2**24
@@ -38,26 +38,26 @@ _worker: tuple[Tokenizer, Cache]
 
 
 def open_shards(
-    requests: list[Request], tokenizer: Tokenizer, cache: Cache
-) -> dict[Request, TokenFile | EmptyShard]:
+    requests: list[ShardRequest], tokenizer: Tokenizer, cache: Cache
+) -> dict[ShardRequest, TokenFile | EmptyShard]:
     """Return `cache.tokens` of each request. An empty shard's error is returned, not raised."""
     local_ranks = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
     workers = min(max(usable_cores() // local_ranks, 1), _MOST_WORKERS)
     non_blocking = cache.without_waiting()
-    found: dict[Request, TokenFile | EmptyShard] = {}
+    found: dict[ShardRequest, TokenFile | EmptyShard] = {}
 
-    def look_up(request: Request) -> None:
+    def look_up(request: ShardRequest) -> None:
         with suppress(Busy, EmptyShard):  # `open_with` comes back to both
             if file := non_blocking.cached_tokens(request[0], tokenizer, request[1]):
                 found[request] = file
 
-    def open_with(opener: Cache, request: Request) -> None:
+    def open_with(opener: Cache, request: ShardRequest) -> None:
         try:
             found[request] = opener.tokens(request[0], tokenizer, request[1])
         except EmptyShard as error:
             found[request] = error
 
-    def missing() -> list[Request]:
+    def missing() -> list[ShardRequest]:
         return [request for request in dict.fromkeys(requests) if request not in found]
 
     is_remote = any(isinstance(shard.origin, Url) for shard, _ in requests)
@@ -78,7 +78,7 @@ def open_shards(
 
 
 def _tokenise_in_processes(
-    sizes: dict[Request, int], workers: int, tokenizer: Tokenizer, cache: Cache
+    sizes: dict[ShardRequest, int], workers: int, tokenizer: Tokenizer, cache: Cache
 ) -> None:
     """Fill the cache from processes, because parsing and rendering hold the GIL."""
     context = multiprocessing.get_context("spawn")  # a fork could inherit a lock that is held
@@ -118,7 +118,7 @@ def _start_worker(from_parent: Connection, tokenizer_name: str, cache: Cache) ->
     _worker = load_tokenizer(tokenizer_name), cache
 
 
-def _tokenise(request: Request) -> None:
+def _tokenise(request: ShardRequest) -> None:
     tokenizer, cache = _worker
     with suppress(Busy, EmptyShard):  # the parent comes back to both
         cache.tokens(request[0], tokenizer, request[1])

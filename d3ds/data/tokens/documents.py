@@ -45,7 +45,7 @@ class Location(NamedTuple):
     item: int
 
 
-PLACE = np.dtype([("file", "<u4"), ("line", "<u8"), ("item", "<u4")])
+LOCATION = np.dtype([("file", "<u4"), ("line", "<u8"), ("item", "<u4")])
 
 
 class Document(NamedTuple):

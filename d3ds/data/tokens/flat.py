@@ -15,9 +15,9 @@ import numpy as np
 from d3ds.data.digest import digest_of
 from d3ds.data.readers.records import EmptyShard
 from d3ds.data.remote.url import DataPath
+from d3ds.data.tokens.hashing import QUICK, Checksum, Hasher, first_block, hash_files
 from d3ds.data.tokens.mapped import Array, array_in
 from d3ds.data.tokens.megatron import Index
-from d3ds.data.tokens.survey import QUICK, Checksum, Hasher, first_block, hash_files
 from d3ds.data.tokens.token_file import Domain, TokenFile
 from d3ds.errors import D3dsError
 from d3ds.files import reading

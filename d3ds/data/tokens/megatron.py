@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from d3ds.data.remote.url import DataPath
+from d3ds.data.tokens.hashing import first_block
 from d3ds.data.tokens.mapped import Array, array_in
-from d3ds.data.tokens.survey import first_block
 from d3ds.errors import D3dsError
 
 VERSION = 1

@@ -12,19 +12,18 @@ from pydantic import BaseModel
 
 from d3ds import migrations
 from d3ds.console import counted, log
-from d3ds.data.prefix import SUFFIXES as SUFFIXES
 from d3ds.data.prefix import P, member
 from d3ds.data.readers.records import EmptyShard
 from d3ds.data.remote.url import DataPath, Url
+from d3ds.data.tokens.hashing import QUICK, WHOLE, Checksum, Hasher, hash_files
 from d3ds.data.tokens.mapped import Array, array_in
 from d3ds.data.tokens.megatron import Index, read_index
-from d3ds.data.tokens.survey import QUICK, WHOLE, Checksum, Hasher, hash_files
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 from d3ds.files import reading
 
 VERSION = 3
-PLACES = ".places"
+LOCATIONS = ".places"
 """A token file in the cache also has this table of each document's `Location`."""
 
 
@@ -76,7 +75,7 @@ class TokenFile:
     """Conversations have one byte for each token, which is 1 if the token is trained on."""
     domains: list[Domain]
     manifest: Manifest | None
-    seal: Checksum
+    checksum: Checksum
     """Call it to notice any edit. The digest of another tool's file covers a few blocks only."""
 
     @property
@@ -123,9 +122,9 @@ class TokenFile:
             )
 
 
-def seals_of(files: Iterable[TokenFile]) -> list[str]:
+def checksums_of(files: Iterable[TokenFile]) -> list[str]:
     with ThreadPoolExecutor() as threads:  # hashing and reading leave the GIL free
-        return list(threads.map(lambda file: file.seal(), files))
+        return list(threads.map(lambda file: file.checksum(), files))
 
 
 def warn_of_notes(label: str, files: Iterable[TokenFile]) -> None:

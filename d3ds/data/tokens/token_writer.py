@@ -15,10 +15,10 @@ import numpy as np
 
 from d3ds.data.digest import digest_of
 from d3ds.data.prefix import SUFFIXES, member
-from d3ds.data.tokens.documents import PLACE, Location
+from d3ds.data.tokens.documents import LOCATION, Location
+from d3ds.data.tokens.hashing import QUICK, hash_files
 from d3ds.data.tokens.megatron import write_index
-from d3ds.data.tokens.survey import QUICK, hash_files
-from d3ds.data.tokens.token_file import PLACES, Domain, Manifest, hashed_files
+from d3ds.data.tokens.token_file import LOCATIONS, Domain, Manifest, hashed_files
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 from d3ds.files import lock, partial_name, publish, sync, writing_to
@@ -77,7 +77,7 @@ class TokenWriter:
             if batch.masks is not None:
                 columns[".mask"] = np.concatenate([batch.masks[row] for row in rows])
             if batch.locations is not None:
-                columns[PLACES] = np.array([batch.locations[row] for row in rows], PLACE)
+                columns[LOCATIONS] = np.array([batch.locations[row] for row in rows], LOCATION)
             if domain not in self._by_domain:
                 self._by_domain[domain] = _DomainFiles(self._folder / str(len(self._by_domain)))
             files, self._suffixes = self._by_domain[domain], list(columns)
@@ -143,7 +143,7 @@ def writing_tokens(prefix: Path, tokenizer: Tokenizer) -> Iterator[TokenWriter]:
     with writing_to(prefix), _scratch_folder(partial_name(prefix)) as folder:
         writer = TokenWriter(folder, tokenizer)
         yield writer
-        written = [s for s in (PLACES, *SUFFIXES) if member(writer.prefix, s).exists()]
+        written = [s for s in (LOCATIONS, *SUFFIXES) if member(writer.prefix, s).exists()]
         for suffix in written:
             sync(member(writer.prefix, suffix))
         for suffix in reversed(SUFFIXES):

@@ -65,7 +65,7 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: ArrayLike) -> str: ...
 
-    def spelling(self) -> dict[str, Any] | None:
+    def decoder_state(self) -> dict[str, Any] | None:
         """Return the JSON from which `decoder_of` rebuilds `decode`."""
         return None
 
@@ -254,7 +254,7 @@ class TransformersTokenizer(Tokenizer):
     def decode(self, ids: ArrayLike) -> str:
         return self._backend.decode(np.ravel(ids).tolist(), skip_special_tokens=False)
 
-    def spelling(self) -> dict[str, Any]:
+    def decoder_state(self) -> dict[str, Any]:
         tokens = [self._backend.id_to_token(number) for number in range(self.vocab_size)]
         return {"tokens": tokens, "decoder": json.loads(self._backend.to_str())["decoder"]}
 
@@ -279,15 +279,15 @@ def _overlap(encoding: Any, spans: list[Span]) -> np.ndarray:
     return mask
 
 
-def decoder_of(spelling: dict[str, Any] | None) -> Callable[[np.ndarray], str]:
+def decoder_of(decoder_state: dict[str, Any] | None) -> Callable[[np.ndarray], str]:
     """Rebuild a tokenizer's `decode`, without the seconds that importing transformers takes."""
-    if spelling is None:
+    if decoder_state is None:
         return ByteTokenizer().decode
     import tokenizers
 
     model = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
-    rules = json.dumps({"model": model, "decoder": spelling["decoder"]})
-    decoder, tokens = tokenizers.Tokenizer.from_str(rules).decoder, spelling["tokens"]
+    rules = json.dumps({"model": model, "decoder": decoder_state["decoder"]})
+    decoder, tokens = tokenizers.Tokenizer.from_str(rules).decoder, decoder_state["tokens"]
     join = " ".join if decoder is None else decoder.decode
     return lambda ids: join([tokens[n] for n in ids.tolist() if n < len(tokens) and tokens[n]])
 

@@ -11,7 +11,7 @@ from d3ds.integrations.recording import RecordedStep
 from d3ds.loading.batches import MicroBatch
 
 
-class Tally:
+class StepTotals:
     """One step's losses on this rank. They stay on the device, so no micro-batch synchronises."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""A window on its way through a list of policies."""
+"""Building one plan for a window from those of a list of policies."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _OWN_ARRAYS = dict.fromkeys(
 )
 
 
-class Draft:
+class PlanBuilder:
     """Applies plans in turn, and refuses any that would lose or repeat a sample."""
 
     def __init__(self, drawn: np.ndarray, batch_size: int, memory: Arrays) -> None:
@@ -25,7 +25,7 @@ class Draft:
         """The rows after selection."""
         self._grouping: np.ndarray | None = None
         self.order = np.arange(len(drawn))
-        """The last policy's, of the batches that it saw. Earlier orders are in the grouping."""
+        """The order that the last policy gave its batches. Earlier orders are in the grouping."""
         self.memory = dict(memory)
         self.fallback: str | None = None
         self.arrays: Arrays = {}
@@ -33,14 +33,14 @@ class Draft:
 
     @property
     def batches(self) -> np.ndarray:
-        """[L, B] in training order, as far as it is planned."""
+        """The sample ids [L, B] in training order, as far as it is planned."""
         rows = self._kept if self._grouping is None else self._kept.ravel()[self._grouping]
         return rows[self.order]
 
     def apply(
         self, name: str, plan: Plan, measured: Arrays, specs: Mapping[str, ArraySpec]
     ) -> None:
-        """`plan` is the answer of the policy `name` to `batches`."""
+        """Apply the plan that the policy `name` made for `batches`."""
         if not isinstance(plan, Plan):
             raise D3dsError(f"{name}: plan() should return a d3ds.Plan, not {type(plan).__name__}")
         if plan.fallback:
@@ -66,7 +66,7 @@ class Draft:
             if key in specs:
                 self.specs[stored_as] = specs[key]
         for key, value in plan.memory.items():
-            # As a checkpoint gives them back, so that a resumed run plans alike.
+            # A checkpoint gives them back in these types, and a resumed run must plan alike.
             numbers = _numbers(name, key, value)
             exact = numbers.astype(np.float64 if numbers.dtype.kind == "f" else np.int64)
             self.memory[_checked_name(name, key)] = exact
@@ -90,7 +90,7 @@ class Draft:
         self._kept, self.arrays["left_out"] = np.split(self._kept, [self._batch_size], axis=1)
 
     def to_store(self, shadow: bool) -> Arrays:
-        """All the window's arrays. `samples` is what will be trained."""
+        """Return all the window's arrays. `samples` is what will be trained."""
         arrays = {"samples": self.batches, "order": self.order} | self.memory | self.arrays
         if self._grouping is not None:
             arrays["grouping"] = self._grouping
@@ -117,7 +117,7 @@ def _permutation(what: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _completed(name: str, given: Any, steps: int, batch_size: int, drawn: int) -> np.ndarray:
-    """A selection with the places that it leaves out behind those that it names."""
+    """Append to each row of a selection the places that it leaves out."""
     places = np.asarray(given)
     if places.ndim != 2 or len(places) != steps or places.shape[1] < batch_size:
         raise D3dsError(

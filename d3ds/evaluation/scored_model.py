@@ -18,7 +18,7 @@ from d3ds.data.tokens.tokenizer import Tokenizer, load_tokenizer
 from d3ds.devices import check_gpus, has_native_bf16
 from d3ds.errors import D3dsError
 from d3ds.model.build import build_model, for_cpu, load_architecture
-from d3ds.model.checkpoint import Start
+from d3ds.model.checkpoint import SourceCheckpoint
 from d3ds.model.parameters import Choices
 from d3ds.model.weights import load_trained
 from d3ds.run import manifest
@@ -27,13 +27,13 @@ from d3ds.store.arrays import read_json
 
 
 @dataclass(frozen=True)
-class Subject:
+class ScoredModel:
     """The model to score. Its weights are found at once, and loaded when first needed."""
 
     name: str
     """The hub name or transformers folder of the model, or of a checkpoint's architecture."""
     tokenizer_name: str
-    checkpoint: Start | None = None
+    checkpoint: SourceCheckpoint | None = None
     run: Path | None = None
     config: RunConfig | None = None
     step: int | None = None
@@ -41,7 +41,9 @@ class Subject:
     merges_adapters: bool = True
 
     @classmethod
-    def find(cls, name: str, base: str | None = None, tokenizer: str | None = None) -> "Subject":
+    def find(
+        cls, name: str, base: str | None = None, tokenizer: str | None = None
+    ) -> "ScoredModel":
         path = manifest.locate(Path(name).expanduser(), "MODEL")
         if not path.exists():
             if path.is_absolute() or name.startswith(".") or name.count("/") > 1:
@@ -53,13 +55,13 @@ class Subject:
             return cls._in_run(run, path, tokenizer)
         if (path / "config.json").is_file() and base is None:
             return cls(str(path), tokenizer or str(path))
-        checkpoint = Start.find(path, key="MODEL")
+        checkpoint = SourceCheckpoint.find(path, key="MODEL")
         if base is None:
             raise D3dsError(f"{name} is a ZeRO checkpoint; name its architecture with --base")
         return cls(base, tokenizer or base, checkpoint)
 
     @classmethod
-    def _in_run(cls, run: Path, path: Path, tokenizer: str | None) -> "Subject":
+    def _in_run(cls, run: Path, path: Path, tokenizer: str | None) -> "ScoredModel":
         """A finished run stands for its exported model, and any other for its latest checkpoint."""
         config = load_config(run / "config.yaml")
         model, summary = run / "model", run / "summary.json"
@@ -68,7 +70,7 @@ class Subject:
             return cls(str(model), tokenizer or str(model), None, run, config, steps)
         if (path / "config.json").is_file():
             return cls(str(path), tokenizer or str(path))
-        checkpoint = Start.find(path, key="MODEL")
+        checkpoint = SourceCheckpoint.find(path, key="MODEL")
         default = config.data.tokenizer or config.model.name or "bytes"
         step = manifest.checkpoint_step(checkpoint.checkpoint)
         is_set_aside = REWOUND in (path.resolve().parent.name, run.resolve().parent.name)
@@ -98,7 +100,7 @@ class Subject:
             network = load_trained(self.name, dtype=dtype)
         return network.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 
-    def _from_checkpoint(self, checkpoint: Start) -> Any:
+    def _from_checkpoint(self, checkpoint: SourceCheckpoint) -> Any:
         model = self.config.model if self.config else ModelConfig(name=self.name)
         longest = max(p.data.seq_len for p in self.config.phases) if self.config else 0
         choices = Choices.recorded(checkpoint.checkpoint)

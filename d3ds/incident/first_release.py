@@ -7,14 +7,13 @@ from pathlib import Path
 from d3ds import migrations
 from d3ds.config.run import RunConfig, StageConfig
 from d3ds.console import no_warnings
-from d3ds.data.digest import digest_of
+from d3ds.data.digest import digest_of, keys_of
 from d3ds.data.samples.corpus import Corpus, open_parts
-from d3ds.data.samples.parts import Part
+from d3ds.data.samples.parts import SourceDataset
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
-from d3ds.order.build import keys_of
-from d3ds.run.terms import AbsentPart
+from d3ds.run.settings import AbsentPart
 from d3ds.run.timeline import read_timeline
 from d3ds.store.reader import open_stages
 
@@ -24,9 +23,13 @@ UNKNOWN = "unknown-"
 
 
 def recognised_parts(
-    run: Path, config: RunConfig, stage: str, tokenizer: Tokenizer, at_hand: Sequence[Part] = ()
-) -> list[Part]:
-    """In the order of their ids. `config` is the run's own; `at_hand` may have moved since.
+    run: Path,
+    config: RunConfig,
+    stage: str,
+    tokenizer: Tokenizer,
+    at_hand: Sequence[SourceDataset] = (),
+) -> list[SourceDataset]:
+    """Open a stage's sources in the order of their ids, by the run's `config` or `at_hand`.
 
     If the digest of all no longer holds, a source counts as unchanged where it has its name and
     size, and its tokens are token files or are vouched for: by that release's cache, or by another
@@ -36,7 +39,7 @@ def recognised_parts(
     begun = [phases[name] for name in stores if name in phases]
     opened = {phase.name: _open(begun[: n + 1], tokenizer) for n, phase in enumerate(begun)}
 
-    def holds(name: str, parts: Sequence[Part]) -> bool:
+    def holds(name: str, parts: Sequence[SourceDataset]) -> bool:
         return bool(Corpus(parts).fingerprint == stores[name].identity["data"])
 
     for parts in (at_hand, opened[stage]):
@@ -45,11 +48,11 @@ def recognised_parts(
     data = phases[stage].data
     known = migrations.first_token_digests(Cache(data.cache).root)
     for parts in (parts for name, parts in opened.items() if holds(name, parts)):
-        known |= {own.domain.digest for part in parts for own in part.segments}
+        known |= {own.domain.digest for part in parts for own in part.extents}
     unchanged = {
         (part.name, len(part)): part
         for part in [*at_hand, *opened[stage]]
-        if all(not own.shard.files or own.domain.digest in known for own in part.segments)
+        if all(not own.shard.files or own.domain.digest in known for own in part.extents)
     }
     listed = list(map(tuple, read_timeline(run).stages.get(stage, {}).get("sources", [])))
     if not listed:
@@ -63,10 +66,10 @@ def recognised_parts(
     ]
 
 
-def _open(stages: list[StageConfig], tokenizer: Tokenizer) -> list[Part]:
-    """The last stage's own parts and those that it replays, as far as their files still open."""
+def _open(stages: list[StageConfig], tokenizer: Tokenizer) -> list[SourceDataset]:
+    """Open the last stage's own sources and those that it replays, where their files still open."""
     *earlier, stage = stages
-    cut, parts = stage.data.model_dump(include={"seq_len", "packing"}), dict[str, Part]()
+    cut, parts = stage.data.model_dump(include={"seq_len", "packing"}), dict[str, SourceDataset]()
     for owner in [stage, *earlier] if stage.replay or stage.blend_steps else [stage]:
         data = owner.data.model_copy(update=cut)
         with suppress(D3dsError), no_warnings():  # training has given them

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from d3ds.data.samples.corpus import Part
+from d3ds.data.samples.corpus import SourceDataset
 from d3ds.job.job import Job
 
 
-def validation_sources(job: Job) -> dict[str, tuple[str, Part]]:
+def validation_sources(job: Job) -> dict[str, tuple[str, SourceDataset]]:
     """Map each validation source's fingerprint to its reported name and its samples.
 
     Every stage is validated on the sources of all stages, so that forgetting shows.
     """
-    named: dict[str, tuple[str, Part]] = {}
+    named: dict[str, tuple[str, SourceDataset]] = {}
     for stage, parts in job.valid.items():
         for part in parts:
             is_taken = any(name == part.name for name, _ in named.values())
@@ -20,7 +20,7 @@ def validation_sources(job: Job) -> dict[str, tuple[str, Part]]:
     return named
 
 
-def validation_ids(part: Part, limit: int | None) -> np.ndarray:
+def validation_ids(part: SourceDataset, limit: int | None) -> np.ndarray:
     """Choose at most `limit` evenly spaced samples of `part`."""
     count = min(limit or len(part), len(part))
     return np.arange(count) * len(part) // count

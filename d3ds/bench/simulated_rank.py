@@ -34,7 +34,7 @@ def llama_7b(layers: int = 32) -> dict[str, tuple[int, ...]]:
     return {"embed_tokens": table, **shapes, "norm": (_WIDTH,), "lm_head": table}
 
 
-class Corpus:
+class FakeDataset:
     """A dataset of 10^12 tokens, which are generated as they are read."""
 
     def __len__(self) -> int:
@@ -45,7 +45,7 @@ class Corpus:
         return {"input_ids": tokens, "labels": tokens}
 
 
-class Engine(GradientAccess):
+class FakeBackend(GradientAccess):
     """A backend with rank 0's ZeRO-3 shards, whose passes take no time.
 
     One number stands for each shard's weights, so d3ds makes as many tensor calls as it would on a
@@ -103,7 +103,7 @@ class Engine(GradientAccess):
 
 @contextmanager
 def rank_zero_of(ranks: int) -> Iterator[None]:
-    """Inside, `attach` takes an `Engine`, collectives return at once, and sketches are noise."""
+    """Inside, `attach` takes an `FakeBackend`, collectives return at once, and sketches are noise."""
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     kernels = {
         "sketch": lambda self, _: torch.randn(self.dim, dtype=torch.float64),

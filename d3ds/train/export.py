@@ -10,7 +10,7 @@ import torch
 from d3ds.backends.choose import backend_for
 from d3ds.backends.deepspeed.state import whole_state_dict
 from d3ds.backends.ranks import on_rank_zero
-from d3ds.data.samples.parts import ChatPart
+from d3ds.data.samples.parts import ChatDataset
 from d3ds.data.samples.sample import IGNORED
 from d3ds.files import partial_name, publish, sync_tree, writing_to
 from d3ds.job.job import Job
@@ -33,7 +33,7 @@ def export_model(engine: Any, job: Job, folder: Path) -> None:
     weights = whole_state_dict(engine)
     # sdpa leaves out some terms, such as a cap on the scores, that all the other kinds have.
     attention = "sdpa" if engine.module.config._attn_implementation == "sdpa" else "eager"
-    has_chats = any(isinstance(p, ChatPart) for stage in job.listed for p in stage.corpus.parts)
+    has_chats = any(isinstance(p, ChatDataset) for stage in job.listed for p in stage.corpus.parts)
 
     def write_and_check() -> None:
         shutil.rmtree(partial, ignore_errors=True)
