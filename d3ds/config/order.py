@@ -140,8 +140,6 @@ class MixConfig(Section):
 
     @model_validator(mode="after")
     def _steers_or_not(self) -> Self:
-        if self.steer and self.at:
-            raise ValueError("steer and at both move the weights; keep one")
         for key in () if self.steer else STEERING_KEYS:
             if getattr(self, key) != MixConfig.model_fields[key].default:
                 raise ValueError(f"{key} is for steering; set steer: true, or leave it out")

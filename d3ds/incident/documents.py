@@ -51,14 +51,15 @@ class SuspectDocument:
     def as_json(self) -> dict[str, Any]:
         """Return a line of `d3ds spikes`. Its sample, loss and text are the worst piece's."""
         step, sample, piece, loss, _ = self.worst
-        entry, text = {"step": self.step.number} | (piece.origin.as_json() if piece else {}), None
+        entry = {"step": self.step.number} | (piece.origin.as_json() if piece else {})
+        text = step.stage.kept_text(sample)
         if piece and (samples := step.stage.samples):
-            text = samples.decode(samples.tokens(sample)[piece.start : piece.stop])[:_TEXT_CHARS]
+            text = samples.decode(samples.tokens(sample)[piece.start : piece.stop])
         details = {
             "loss": round(loss, 4) if np.isfinite(loss) else None,
             "score": round(float(self.score), 2),
             "steps": sorted({suspect.step.number for suspect in self.suspects}),
-            "text": text,
+            "text": text and text[:_TEXT_CHARS],
         }
         return entry | step.stage.identify(sample) | details
 

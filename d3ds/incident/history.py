@@ -10,6 +10,7 @@ import numpy as np
 from d3ds.data.samples.prefetch import fetching_ahead
 from d3ds.errors import D3dsError
 from d3ds.incident.samples import Samples
+from d3ds.incident.texts import Texts
 from d3ds.run.settings import StageSettings, read_settings
 from d3ds.run.timeline import read_timeline
 from d3ds.store.losses import LossLog
@@ -31,6 +32,14 @@ class StageHistory:
     @cached_property
     def samples(self) -> Samples | None:
         return Samples.of_stage(self.run, self.name, self.store)
+
+    def kept_text(self, sample: int) -> str | None:
+        """Return the text of a sample of a user's loop, if the cache has it."""
+        return self._texts.text(sample) if self._texts else None
+
+    @cached_property
+    def _texts(self) -> Texts | None:
+        return Texts.of_store(self.store.root)
 
     @cached_property
     def sources(self) -> list[tuple[str, int]]:
@@ -85,7 +94,7 @@ def samples_of_step(path: Path, step: int) -> Iterator[dict[str, Any]]:
     [ids], records = stage.store.batches(own, own + 1), stage.losses.samples(own)
     for place, sample in enumerate(fetching_ahead(samples, ids.tolist())):
         loss = np.nan if records is None else records["loss"][place]
-        text, documents = None, []
+        text, documents = stage.kept_text(sample), []
         if samples:
             tokens, excluded = samples.tokens(sample), stage.excluded(own, sample)
             pieces = [p for p in samples.pieces(sample) if slice(p.start, p.stop) not in excluded]

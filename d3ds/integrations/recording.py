@@ -12,6 +12,7 @@ import torch
 from d3ds.backends.base import Backend, patched
 from d3ds.backends.ranks import rank, sum_over_ranks
 from d3ds.errors import D3dsError
+from d3ds.integrations.texts import TextKeeper
 from d3ds.loading.batches import MicroBatch
 from d3ds.loading.sample_losses import (
     StepLosses,
@@ -36,11 +37,17 @@ class RecordedStep(NamedTuple):
 class Recorder:
     """Collects the losses of a step's micro-batches, and writes those of all ranks.
 
-    `seq_len` is for d3ds's own samples: see `StepLosses`.
+    `seq_len` is for d3ds's own samples: see `StepLosses`. `texts` is for a user's.
     """
 
-    def __init__(self, backend: Backend, store: Path | None, seq_len: int | None = None) -> None:
-        self._seq_len = seq_len
+    def __init__(
+        self,
+        backend: Backend,
+        store: Path | None,
+        seq_len: int | None = None,
+        texts: TextKeeper | None = None,
+    ) -> None:
+        self._seq_len, self._texts = seq_len, texts
         self._backend, self._log = backend, None if store is None else LossLog(store)
         self._parts: list[MicroBatch] = []
         self._losses = StepLosses(0)
@@ -49,6 +56,8 @@ class Recorder:
         """Begin a step, numbered from 0, with this rank's micro-batches."""
         self._step, self._parts = step, parts
         self._losses = StepLosses(self._backend.batch_size, self._seq_len)
+        if self._texts:
+            self._texts.announce()
 
     def add(
         self, loss: torch.Tensor, terms: torch.Tensor | None = None, weight: float | None = None
@@ -90,6 +99,9 @@ class Recorder:
         norm = math.nan if grad_norm is None else float(grad_norm)
         if rank() == 0:
             self._log.write(self._step, math.inf if math.isnan(loss) else loss, norm, records)
+        if self._texts:
+            own = np.concatenate([part.places for part in self._parts])
+            self._texts.set_odd_apart(ids[own].astype(np.int64), records["loss"][own])
         self._parts = []
         losses, targets = records["loss"].astype(float), records["targets"].astype(np.int64)
         return RecordedStep(float(loss), norm, ids.astype(np.int64), losses, targets)

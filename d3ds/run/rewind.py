@@ -23,7 +23,7 @@ from d3ds.run.timeline import TIMELINE, append_event
 from d3ds.store.arrays import METADATA, read_json
 from d3ds.store.log import DamageError
 from d3ds.store.losses import LossLog
-from d3ds.store.reader import LOG, SOURCES, STORE_NAME, open_stages
+from d3ds.store.reader import LOG, SOURCES, STORE_NAME, TEXTS, open_stages
 from d3ds.store.watched import WatchLog
 from d3ds.store.watched_changes import copy_watched, resize_sums
 from d3ds.store.writer import StoreWriter, list_stages
@@ -203,7 +203,8 @@ def _copy_later_steps(store: StoreWriter, step: int, aside: Path) -> None:
     store.copy_later_steps(step, aside)
     if aside.exists():  # with these, `d3ds show` reads the steps that were set aside
         LossLog(store.root).copy_from(step, aside)
-        copy_once(store.root / LOG / SOURCES, aside / LOG / SOURCES)
+        for name in (SOURCES, TEXTS):
+            copy_once(store.root / LOG / name, aside / LOG / name)
         copy_watched(store.root, step, aside)
 
 

@@ -23,6 +23,7 @@ LOG = "log"
 LEFT_OUT = "left_out.npy"
 PROGRESS = "progress.json"
 SOURCES = "sources.json"
+TEXTS = "texts.json"
 SKIPPED = "skipped.json"
 _STEPS_PER_PIECE = 1024
 
