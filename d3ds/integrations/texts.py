@@ -4,7 +4,7 @@ import json
 import shutil
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
@@ -62,10 +62,6 @@ class TextKeeper:
         self._losses: deque[float] = deque(maxlen=_PEERS)
         self._is_announced = self._has_failed = False
 
-    def reading(self, dataset: Any) -> Any:
-        """Return a dataset that keeps each sample which is read from it."""
-        return _Kept(dataset, self._keep)
-
     def announce(self) -> None:
         """Name the folder in the store, once the loop has begun. A refused run changes nothing."""
         if self._is_announced or rank():
@@ -89,7 +85,7 @@ class TextKeeper:
             for sample in ids[is_odd].tolist():
                 self._texts.set_apart(sample)
 
-    def _keep(self, index: int, sample: Any) -> None:
+    def keep(self, index: int, sample: Any) -> None:
         if not self._has_failed:
             with self._without_stopping_the_run():
                 if (content := self._content_of(sample)) is not None:
@@ -115,18 +111,6 @@ class TextKeeper:
             if not self._has_failed:
                 log.warning("`d3ds show` and `spikes` will lack the samples' text: %s", error)
             self._has_failed = True
-
-
-class _Kept:
-    def __init__(self, dataset: Any, keep: Callable[[int, Any], None]) -> None:
-        self._dataset, self._keep = dataset, keep
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getitem__(self, index: int) -> Any:
-        self._keep(index, sample := self._dataset[index])
-        return sample
 
 
 def _tokens_of(sample: Any) -> np.ndarray | None:

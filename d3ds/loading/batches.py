@@ -84,10 +84,11 @@ class Loader:
     layout: Layout | None = None
     sizes: Sizes | None = None
     """Gives the layout the samples' lengths. By default they come from the dataset."""
+    on_read: Callable[[int, Any], None] | None = None
 
     def of(self, dataset: Any) -> "Loader":
         """Return a loader that reads another dataset in the same way."""
-        return replace(self, dataset=dataset, workers=None, sizes=None)
+        return replace(self, dataset=dataset, workers=None, sizes=None, on_read=None)
 
     def work(self, ids: np.ndarray) -> Work:
         """Return the work that all ranks together do for this batch."""
@@ -127,7 +128,7 @@ class Loader:
         )
         if not self.workers:
             requests = fetching_ahead(self.dataset, requests, lambda request: request.ids)
-        collate = Collator(self.dataset, self.collate_fn, self.layout)
+        collate = Collator(self.dataset, self.collate_fn, self.layout, self.on_read)
         if self.workers:
             collated = self.workers.map(requests)
         elif isinstance(self.collate_fn, Collate) and len(batches) > 1:

@@ -34,6 +34,8 @@ class Collator:
     dataset: Any
     collate_fn: Callable[[list[Any]], Any] | None
     layout: Layout | None = None
+    on_read: Callable[[int, Any], None] | None = None
+    """Gets each sample with its id, before a collator can change it."""
 
     def __getitem__(self, request: ReadRequest) -> Any:
         with seeded(request.seed):
@@ -43,6 +45,9 @@ class Collator:
 
     def read(self, request: ReadRequest) -> Any:
         samples = [self.dataset[index] for index in request.ids]
+        if self.on_read:
+            for index, sample in zip(request.ids, samples, strict=True):
+                self.on_read(index, sample)
         batch = (self.collate_fn or default_collate)(samples)
         if self.layout and request.is_unpadded:
             return unpad(batch, list(map(length_of, samples)), self.layout.flash_attention)
