@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from d3ds.errors import D3dsError
+from d3ds.pieces import pieces_in
 
 Arrays = dict[str, np.ndarray]
 ReadTokens = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]
@@ -50,6 +51,11 @@ class Window:
     def batch_size(self) -> int:
         """The number of samples that a step trains on."""
         return self.samples.shape[1] // self.oversample
+
+    @property
+    def pieces(self) -> int:
+        """How many rows a context ramp has cut each sample into. `samples` then names pieces."""
+        return pieces_in(self.samples)
 
     def __len__(self) -> int:
         return len(self.samples)

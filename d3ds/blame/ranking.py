@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from d3ds.console import log
-from d3ds.data.samples.origins import Origin, Piece
+from d3ds.data.samples.origins import DocumentSpan, Origin
 from d3ds.errors import D3dsError
 from d3ds.incident.history import StageHistory, read_history
 from d3ds.store.sample_sketches import read_samples
@@ -24,12 +24,14 @@ class _Attribution:
 
     stage: StageHistory
     sample: int
-    piece: Piece
+    piece: DocumentSpan
     largest: float = 0
     score: float = 0
     steps: set[int] = field(default_factory=set)
 
-    def add(self, stage: StageHistory, step: int, sample: int, piece: Piece, score: float) -> None:
+    def add(
+        self, stage: StageHistory, step: int, sample: int, piece: DocumentSpan, score: float
+    ) -> None:
         self.score += score
         self.steps.add(stage.first_step + step + 1)
         if abs(score) > self.largest:
@@ -97,15 +99,15 @@ def _cosines(stage: StageHistory, direction: np.ndarray) -> Iterator[tuple[int, 
         for step, row, cosine in zip(steps, rows, cosines, strict=True):
             by_step.setdefault(int(step), []).append((row, float(cosine)))
     first = min(by_step, default=trained.stop)
-    for step, ids in enumerate(stage.store.batches(first, trained.stop), first):
+    for step, ids in enumerate(stage.store.rows(first, trained.stop), first):
         yield from ((step, int(ids[row]), cosine) for row, cosine in by_step.get(step, ()))
 
 
-def _trained_pieces(stage: StageHistory, step: int, sample: int) -> list[tuple[Piece, float]]:
+def _trained_pieces(
+    stage: StageHistory, step: int, sample: int
+) -> list[tuple[DocumentSpan, float]]:
     """Return each trained piece with its share of the sample's score, which goes by tokens."""
-    assert stage.samples is not None
-    excluded = stage.excluded(step, sample)
-    pieces = [p for p in stage.samples.pieces(sample) if slice(p.start, p.stop) not in excluded]
+    pieces = stage.trained_documents(step, sample)
     tokens = sum(piece.stop - piece.start for piece in pieces)
     return [(piece, (piece.stop - piece.start) / tokens) for piece in pieces]
 

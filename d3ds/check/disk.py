@@ -63,11 +63,12 @@ def room_for(output: Path) -> int:
 def store_bytes(job: Job, stage: Stage) -> int:
     """Bound the bytes of the ledger, the plans, the samples' losses and what `watch` keeps."""
     schedule, size, segments = stage.schedule, stage.config.train.batch_size, stage.order.segments
-    total = segments.samples(0, stage.steps) * SAMPLE.itemsize + stage.steps * STEP.itemsize
+    total = stage.steps * STEP.itemsize
     for steps in segments.of_one_size(0, stage.steps):
         windows = schedule.count_windows(stage.order, steps.start, steps.stop)
         longest = min(schedule.window, len(steps))
-        total += schedule.store_bytes(segments.at(steps.start).batch_size, windows, longest)
+        rows = segments.at(steps.start).batch_size * segments.at(steps.start).pieces
+        total += schedule.store_bytes(rows, windows, longest) + len(steps) * rows * SAMPLE.itemsize
     if schedule.watches:
         settings, sources = stage.config.schedule, len(stage.corpus.parts)
         dim = Projection(job.skeleton, settings.watch_dim, seed=0).dim

@@ -92,6 +92,7 @@ def _describe(job: Job, stage: Stage) -> list[str]:
         f"{train.micro_batch_size} per micro-batch x {counted(passes, 'accumulation step')}, "
         f"of up to {stage.config.data.seq_len} tokens",
         *_ramp(stage),
+        *_context(stage),
         _layout(job, stage),
         f"steps: {stage.steps:,}, in {counted(windows, 'window')} of up to {schedule.window}; "
         f"{stage.tokens():,} tokens",
@@ -119,6 +120,14 @@ def _ramp(stage: Stage) -> list[str]:
         f"ramp: from {counted(first, 'sequence')}, in {counted(len(ramp), 'increase')}; "
         f"the full batch from step {end + 1:,} on"
     ]
+
+
+def _context(stage: Stage) -> list[str]:
+    *ramp, (end, _) = stage.order.segments.pieces
+    if not ramp:
+        return []
+    lengths = ", ".join(f"{stage.config.data.seq_len // pieces:,}" for _, pieces in ramp)
+    return [f"context: rows of {lengths} tokens; the full length from step {end + 1:,} on"]
 
 
 def _rates(job: Job, stage: Stage) -> str:

@@ -59,7 +59,7 @@ def print_entries(entries: Iterable[dict[str, Any]]) -> None:
 
 def _for_people(entry: dict[str, Any]) -> str:
     """Format an entry for a terminal: a line of figures, then its documents and text, indented."""
-    keys = ("step", "sample", "source", "index", "loss", "score")
+    keys = ("step", "sample", "piece", "source", "index", "loss", "score")
     known = {key: entry[key] for key in keys if entry.get(key) is not None}
     figures = (f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in known.items())
     lines = [one_line("  ".join(figures))]

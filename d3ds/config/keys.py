@@ -6,7 +6,17 @@ from d3ds.config.run import RunConfig
 from d3ds.config.section import Section, unknown_key_hint
 
 TRAINER_KEYWORDS = (
-    *("store", "seed", "mix", "order", "exclude", "batch_ramp", "layout", "lengths"),
+    *(
+        "store",
+        "seed",
+        "mix",
+        "order",
+        "exclude",
+        "batch_ramp",
+        "context_ramp",
+        "layout",
+        "lengths",
+    ),
     *("tokens_fn", "sample_loss_fn", "target", "data_group"),
 )
 """The keywords of `attach` that Trainer's `schedule` takes too."""

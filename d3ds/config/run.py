@@ -79,6 +79,10 @@ class RunConfig(Section):
             {**stage, **{key: _merge(values.get(key), stage.get(key)) for key in _STAGE_SECTIONS}}
             for stage in stages
         ]
+        for stage, given in zip(merged[1:], stages[1:], strict=True):
+            # A ramp harms trained weights, so only the first stage inherits one.
+            if isinstance(stage["train"], dict) and not _only(given.get("train"), "context_ramp"):
+                stage["train"].pop("context_ramp", None)
         lists = [_only(stage["data"], "train", "valid", "target").values() for stage in merged]
         if sum(len(own) for each in lists for own in each if isinstance(own, list)) > CONFIG.values:
             raise ValueError(f"stages: they list more than the limit of {CONFIG.values:,} sources")

@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -113,6 +113,25 @@ class RampConfig(Section):
         return self
 
 
+class ContextRampConfig(Section):
+    """A context that doubles until it reaches `data.seq_len`, with the same tokens in each step."""
+
+    DEFAULT_SHARE: ClassVar[float] = 0.7
+
+    start: int = Field(default=32, ge=2)
+    """The least tokens in a row of the first steps. Rows are `seq_len`, halved again and again."""
+    steps: PositiveInt | None = None
+    """Steps until the full length, shared equally among the shorter ones. Default: 70% of all."""
+    tokens: TokenCount | None = None
+    """Or the tokens until the full length."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.tokens:
+            raise ValueError("give the ramp's length as either steps or tokens")
+        return self
+
+
 class TrainConfig(Section):
     """The length of a run or a stage, its optimizer, and how often it is saved and measured."""
 
@@ -126,6 +145,8 @@ class TrainConfig(Section):
     """Sequences per optimizer step, over all ranks."""
     batch_ramp: RampConfig | None = None
     """Start with a smaller batch, as in `{start: 128, tokens: 4B}`."""
+    context_ramp: ContextRampConfig | None = None
+    """From fresh weights: start with short rows of text. `{}` takes the defaults."""
     micro_batch_size: PositiveInt | None = None
     """Sequences per pass on one rank. Default: the most that divides the batch, up to 8."""
     micro_batch_tokens: PositiveInt | None = None

@@ -52,7 +52,7 @@ class DynamicLoss(Objective):
             [torch.stack([p.sum_by_sample(t.float()) for t in pair]) for p, pair in by_part], 1
         )
         rows = np.concatenate([part.places for part in parts])
-        totals = np.zeros((2, settings.batch_size))
+        totals = np.zeros((2, settings.batch_size * parts[0].pieces))
         totals[:, rows] = local.cpu().numpy()
         sums, counts = sum_over_ranks(totals, engine.device)
         weights, counted = np.zeros(len(counts)), counts > 0  # a mask can leave a sample no target

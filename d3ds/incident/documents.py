@@ -14,6 +14,7 @@ import numpy as np
 from d3ds.incident.peers import STANDS_OUT
 from d3ds.incident.spikes import BUMP, SPIKE
 from d3ds.incident.suspects import ExaminedStep, Suspect, suspects_in
+from d3ds.pieces import samples_of
 
 MOST_SUSPECTS = 5000
 
@@ -81,7 +82,11 @@ def blamed_documents(steps: list[ExaminedStep]) -> tuple[list[SuspectDocument], 
     by_document = defaultdict(list)
     for _, step, row in odd[:MOST_SUSPECTS]:
         for suspect in suspects_in(step, row):
-            key = suspect.piece.origin if suspect.piece else (step.stage.name, suspect.sample)
+            key = (
+                suspect.piece.origin
+                if suspect.piece
+                else (step.stage.name, samples_of(suspect.sample))
+            )
             by_document[key].append(suspect)
     blamed = filter(_BlameRule(steps).blames, map(SuspectDocument, by_document.values()))
     left = sum(step.is_explained for _, step, _ in odd[MOST_SUSPECTS:])
@@ -111,8 +116,12 @@ class _BlameRule:
         seen, odd = defaultdict(list), defaultdict(list)
         for step in steps:
             assert step.compared is not None
-            seen[step.stage].append(step.compared.ids[step.compared.records["targets"] > 0])
-            odd[step.stage].append(step.compared.ids[step.outlier_score >= _SOMEWHAT_ODD])
+            seen[step.stage].append(
+                samples_of(step.compared.ids)[step.compared.records["targets"] > 0]
+            )
+            odd[step.stage].append(
+                samples_of(step.compared.ids)[step.outlier_score >= _SOMEWHAT_ODD]
+            )
         self._seen = {stage: np.sort(np.concatenate(ids)) for stage, ids in seen.items()}
         self._odd = {stage: np.sort(np.concatenate(ids)) for stage, ids in odd.items()}
         examined = sum(len(step.outlier_score) for step in steps)

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from d3ds.data.samples.origins import DocumentSpan
 from d3ds.data.samples.prefetch import fetching_ahead
 from d3ds.errors import D3dsError
 from d3ds.incident.samples import Samples
 from d3ds.incident.texts import Texts
+from d3ds.pieces import piece_of, samples_of
 from d3ds.run.settings import StageSettings, read_settings
 from d3ds.run.timeline import read_timeline
 from d3ds.store.losses import LossLog
@@ -35,7 +37,7 @@ class StageHistory:
 
     def kept_text(self, sample: int) -> str | None:
         """Return the text of a sample of a user's loop, if the cache has it."""
-        return self._texts.text(sample) if self._texts else None
+        return self._texts.text(samples_of(sample)) if self._texts else None
 
     @cached_property
     def _texts(self) -> Texts | None:
@@ -47,10 +49,17 @@ class StageHistory:
         listed = read_timeline(self.run).stages.get(self.name) or self.store.attributes
         return list(listed.get("sources", []))
 
-    def excluded(self, step: int, sample: int) -> list[slice]:
-        """Return the tokens of a sample that `data.exclude` kept out of that step."""
+    def trained_documents(self, step: int, sample: int) -> list[DocumentSpan]:
+        """Return the documents in a sample or piece, less those that the step had excluded."""
+        assert self.samples is not None
         settings = next((t for t in reversed(self._settings) if t.first_step <= step), None)
-        return settings.excluded_in(sample) if settings else []
+        excluded = settings.excluded_in(samples_of(sample)) if settings else []
+        first = self.samples.span(sample).start
+        return [
+            piece
+            for piece in self.samples.pieces(sample)
+            if not any(span.start <= first + piece.start < span.stop for span in excluded)
+        ]
 
     @cached_property
     def _settings(self) -> list[StageSettings]:
@@ -58,7 +67,7 @@ class StageHistory:
 
     def source_of(self, ids: np.ndarray) -> np.ndarray:
         """Return the index in `sources` of each sample's source."""
-        return np.searchsorted(self._ends, ids, side="right")
+        return np.searchsorted(self._ends, samples_of(ids), side="right")
 
     @cached_property
     def _ends(self) -> np.ndarray:
@@ -66,12 +75,14 @@ class StageHistory:
 
     def identify(self, sample: int) -> dict[str, Any]:
         """Return a sample's id and source, and in a user's loop its index in that dataset."""
+        (number, count), sample = piece_of(sample), samples_of(sample)
+        piece = {"piece": number, "pieces_per_sample": count} if count > 1 else {}
         if self.samples is not None:  # which spares `show` the timeline of a long run
-            return {"sample": sample, "source": self.samples.source(sample)}
+            return {"sample": sample, "source": self.samples.source(sample)} | piece
         which = int(self.source_of(np.array(sample)))
         index = sample - sum(size for _, size in self.sources[:which])
         source = self.sources[which][0] if self.sources else None
-        return {"sample": sample, "source": source, "index": index}
+        return {"sample": sample, "source": source, "index": index} | piece
 
 
 def read_history(path: Path) -> list[StageHistory]:
@@ -91,13 +102,12 @@ def samples_of_step(path: Path, step: int) -> Iterator[dict[str, Any]]:
         has = f"steps 1 to {trained}" if trained else "no step yet"
         raise D3dsError(f"--step {step}: {path} has trained {has}")
     own, samples = step - stage.first_step - 1, stage.samples
-    [ids], records = stage.store.batches(own, own + 1), stage.losses.samples(own)
+    [ids], records = stage.store.rows(own, own + 1), stage.losses.samples(own)
     for place, sample in enumerate(fetching_ahead(samples, ids.tolist())):
         loss = np.nan if records is None else records["loss"][place]
         text, documents = stage.kept_text(sample), []
         if samples:
-            tokens, excluded = samples.tokens(sample), stage.excluded(own, sample)
-            pieces = [p for p in samples.pieces(sample) if slice(p.start, p.stop) not in excluded]
+            tokens, pieces = samples.tokens(sample), stage.trained_documents(own, sample)
             text = samples.decode(
                 np.hstack([tokens[:0], *(tokens[p.start : p.stop] for p in pieces)])
             )

@@ -87,7 +87,7 @@ class Peers:
         spanned = stage.losses.span(start, stop)
         if all(records is None for records in spanned):
             return {}, None
-        both = zip(range(start, stop), stage.store.batches(start, stop), spanned, strict=True)
+        both = zip(range(start, stop), stage.store.rows(start, stop), spanned, strict=True)
         steps = {
             step: (ids, records)
             for step, ids, records in both

@@ -22,7 +22,7 @@ from d3ds.console import log, no_warnings
 from d3ds.data.readers.records import ReadOptions
 from d3ds.data.readers.sources import InputFiles
 from d3ds.data.remote.url import located
-from d3ds.data.samples.origins import Origin, Origins, Piece
+from d3ds.data.samples.origins import DocumentSpan, Origin, Origins
 from d3ds.data.samples.parts import ChatDataset, Concatenation, Extent, SourceDataset, TextDataset
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.flat import FlatIndex
@@ -32,6 +32,7 @@ from d3ds.data.tokens.tokenizer import Tokenizer, decoder_of, load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.files import check_version, write_atomically, writing_to
 from d3ds.incident.first_release import ANY_VOCABULARY, recognised_parts
+from d3ds.pieces import piece_of, samples_of
 from d3ds.store.arrays import read_json
 from d3ds.store.reader import LOG, SOURCES, Store
 
@@ -137,7 +138,7 @@ def _has_tokens(extent: dict[str, Any]) -> bool:
 
 
 class Samples:
-    """The text and the documents of a stage's samples, by id. Files are opened when first read."""
+    """The text and the documents of a stage's samples or pieces, by id. Files open when read."""
 
     def __init__(self, record: dict[str, Any]) -> None:
         self._record = record
@@ -162,14 +163,20 @@ class Samples:
         return None
 
     def source(self, sample: int) -> str:
-        return str(self._record["sources"][self._ids.locate(sample)[0]]["name"])
+        return str(self._record["sources"][self._locate(sample)[0]]["name"])
 
     def seq_len(self, sample: int) -> int:
-        return int(self._record["sources"][self._ids.locate(sample)[0]]["seq_len"])
+        whole = int(self._record["sources"][self._locate(sample)[0]]["seq_len"])
+        return whole // piece_of(sample)[1]
+
+    def span(self, sample: int) -> slice:
+        """Return the tokens of its sample that an id names: all, or those of a piece."""
+        (number, _), length = piece_of(sample), self.seq_len(sample)
+        return slice(number * length, (number + 1) * length)
 
     def is_lost(self, sample: int) -> bool:
         """Whether an amendment has removed its source, and that can no longer be read."""
-        which = self._ids.locate(sample)[0]
+        which = self._locate(sample)[0]
         if which not in self._lost and self._record["sources"][which].get("is_removed"):
             try:
                 self.tokens(sample)
@@ -179,8 +186,8 @@ class Samples:
         return which in self._lost
 
     def tokens(self, sample: int) -> np.ndarray:
-        which, place = self._ids.locate(sample)
-        return self._open(which)[0][place].input_ids
+        which, place = self._locate(sample)
+        return self._open(which)[0][place].input_ids[self.span(sample)]
 
     @cached_property
     def is_remote(self) -> bool:
@@ -188,23 +195,34 @@ class Samples:
         return any(scheme_of(own["tokens"]) for source in sources for own in source["segments"])
 
     def fetch_ahead(self, sample: int) -> None:
-        which, place = self._ids.locate(sample)
+        which, place = self._locate(sample)
         self._open(which)[0].fetch_ahead(place)
 
-    def pieces(self, sample: int) -> list[Piece]:
-        which, place = self._ids.locate(sample)
-        return self._open(which)[1].in_sample(place)
+    def pieces(self, sample: int) -> list[DocumentSpan]:
+        """Return where each document lies in the tokens that `tokens` gives."""
+        (which, place), span = self._locate(sample), self.span(sample)
+        return [
+            piece._replace(
+                start=max(piece.start, span.start) - span.start,
+                stop=min(piece.stop, span.stop) - span.start,
+            )
+            for piece in self._open(which)[1].in_sample(place)
+            if piece.start < span.stop and span.start < piece.stop
+        ]
 
     def holding(self, sample: int, origin: Origin) -> tuple[np.ndarray, np.ndarray]:
         """Return all samples that hold a document of `sample`, and its tokens in each."""
-        which, place = self._ids.locate(sample)
+        which, place = self._locate(sample)
         pieces = self._open(which)[1].of_document(origin) or []
-        ids = np.array([piece.sample for piece in pieces], np.int64) + sample - place
+        ids = np.array([piece.sample for piece in pieces], np.int64) + samples_of(sample) - place
         return ids, np.array([piece.stop - piece.start for piece in pieces])
 
     @cached_property
     def decode(self) -> Callable[[np.ndarray], str]:
         return decoder_of(self._record["spelling"])
+
+    def _locate(self, sample: int) -> tuple[int, int]:
+        return self._ids.locate(samples_of(sample))
 
     def _open(self, which: int) -> tuple[SourceDataset, Origins]:
         if which not in self._opened:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from d3ds.data.samples.origins import Piece
+from d3ds.data.samples.origins import DocumentSpan
 from d3ds.data.samples.prefetch import fetching_ahead
 from d3ds.incident.history import StageHistory
 from d3ds.incident.peers import STANDS_OUT, Comparison, Peers
@@ -53,7 +53,7 @@ class Suspect(NamedTuple):
 
     step: ExaminedStep
     sample: int
-    piece: Piece | None
+    piece: DocumentSpan | None
     loss: float
     outlier_score: float
     """A piece has its share of the sample's score."""

@@ -101,7 +101,7 @@ class Assembler:
         workers, shared = None, SharedDataset(inputs.dataset)
         if self.workers[0]:
             workers = Workers(Collator(inputs.dataset, self.collate_fn, self.layout), *self.workers)
-        sizes = shared.locked(inputs.sizes) if self.layout and inputs.sizes else None
+        sizes = shared.locked(inputs.sizes) if self.layout else None
         return Loader(
             self.backend,
             shared,

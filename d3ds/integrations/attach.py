@@ -36,6 +36,7 @@ def attach(
     order: Any = None,
     exclude: Collection[int] | str | os.PathLike[str] | None = None,
     batch_ramp: Mapping[str, Any] | None = None,
+    context_ramp: Mapping[str, Any] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     loss_fn: LossFn | None = None,
     count_fn: Callable[[Any], int] | None = None,
@@ -72,6 +73,7 @@ def attach(
             the number of samples in which none repeats, or None.
         exclude: Samples that are never drawn: their ids, or the file that `d3ds spikes` wrote.
         batch_ramp: The config's `train.batch_ramp`, as in `{"start": 32, "steps": 1000}`.
+        context_ramp: The config's `train.context_ramp`, for equally long token rows: `{}`.
         collate_fn: Makes a micro-batch of a list of samples. Default: torch's.
         loss_fn: `loss_fn(engine, batch)` is a micro-batch's mean loss, as in training.
             Default: `engine(**batch).loss`.
@@ -119,7 +121,11 @@ def attach(
     defaults = on_rank_zero(lambda: left_out_keys(settings, root, dataset, tokens_fn, is_ordered))
     plans = Schedule(settings.with_defaults(defaults), where="attach: ")
     _check_schedule(plans, backend, steps, dataset, target)
-    _check_data(plans, backend, dataset, order, batch_ramp, num_workers)
+    _check_data(plans, backend, dataset, order, num_workers)
+    if backend.needs_whole_steps and (batch_ramp, context_ramp) != (None, None):
+        raise D3dsError(
+            "attach: a pipeline is built for micro-batches of one shape; leave out the ramp"
+        )
     laid_out = choose_layout(backend, layout, micro_batch_tokens, sample_loss_fn is not None)
     if laid_out is not None and layout != "fixed":
         collate_fn, count_fn = collate_fn or pad_collate, count_fn or count_labels
@@ -129,6 +135,8 @@ def attach(
         order=order,
         exclude=exclude,
         batch_ramp=batch_ramp,
+        context_ramp=context_ramp,
+        is_replay=plans.follows is not None,
         tokens_fn=tokens_fn,
         lengths=lengths,
         batch_size=backend.batch_size,
@@ -188,9 +196,7 @@ def _check_schedule(
     on_rank_zero(lambda: plans.check(run))
 
 
-def _check_data(
-    plans: Schedule, backend: Backend, dataset: Any, order: Any, batch_ramp: Any, workers: int
-) -> None:
+def _check_data(plans: Schedule, backend: Backend, dataset: Any, order: Any, workers: int) -> None:
     if workers and not is_map_style(dataset):
         raise D3dsError(
             "attach: num_workers needs a map-style dataset. To read an iterable one in workers, "
@@ -200,8 +206,4 @@ def _check_data(
         raise D3dsError(
             "attach: pool chooses among the samples of map-style datasets. Leave it out with an "
             "iterable dataset, or with an order of your own"
-        )
-    if batch_ramp is not None and backend.needs_whole_steps:
-        raise D3dsError(
-            "attach: a pipeline's schedule is built for one batch; leave out batch_ramp"
         )

@@ -1,15 +1,16 @@
 """What `attach` makes of a dataset and the keywords about it: an order, and samples by id."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
 from d3ds.backends.ranks import on_rank_zero
-from d3ds.config.train import RampConfig
+from d3ds.config.train import ContextRampConfig, RampConfig
 from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.targets import TokensFn
 from d3ds.errors import D3dsError
@@ -21,11 +22,13 @@ from d3ds.integrations.numbering import (
     list_sources,
 )
 from d3ds.integrations.ordering import Ordering
+from d3ds.loading.cutting import CutDataset, row_length, with_pieces
 from d3ds.loading.datasets import Sizes, Sources, is_map_style, sizes_of
 from d3ds.order.base import FixedOrder, Order
+from d3ds.order.context import ramp_steps, ramped_pieces
 from d3ds.order.iterable import IterableSource
 from d3ds.order.mixture import Mixture
-from d3ds.order.segments import Segments, ramped_sizes
+from d3ds.order.segments import ByStep, Segments, ramped_sizes
 from d3ds.plan.position import digest
 from d3ds.plan.tokens import TRIAL_SAMPLES
 
@@ -39,18 +42,15 @@ class Inputs:
     order: Order
     identity: dict[str, Any]
     """What a store records of the data and its order."""
+    sizes: Sizes
+    """Gives the samples' lengths, for a layout."""
     size: int | None = None
     """The number of samples in an epoch. None for a stream."""
-    sizes: Sizes | None = None
-    """Gives the samples' lengths, if a layout needs them."""
     numbered: Sequence[NumberedSource] = ()
     """For a user's map-style datasets: which ids each has."""
     sources: Sequence[tuple[str, int]] = ()
     """The name and size of each source, unless there is only a dataset without a name."""
-
-    @property
-    def stream(self) -> IterableSource | None:
-        return self.dataset if isinstance(self.dataset, IterableSource) else None
+    stream: IterableSource | None = None
 
     def trial_ids(self) -> np.ndarray:
         """Return some ids that can be read before training."""
@@ -68,12 +68,16 @@ class DataKeywords:
     order: Any
     exclude: Any
     batch_ramp: Any
+    context_ramp: Any
+    is_replay: bool
     tokens_fn: TokensFn | None
     lengths: Any
     batch_size: int
     oversample: int
     steps: int | None
     seed: int
+    ramp_steps: int | None = None
+    """The length of a `context_ramp` that names none, if a checkpoint has recorded it."""
 
     def __post_init__(self) -> None:
         self._is_fixed = hasattr(self.order, "batches")
@@ -96,19 +100,30 @@ class DataKeywords:
         if isinstance(self.order, Mixture):  # `d3ds train` has numbered its sources itself
             assert isinstance(self.dataset, Corpus)
             identity = {"samples": len(self.dataset), "data": self.dataset.fingerprint}
-            inputs = Inputs(self.dataset, self.order, identity, self.order.size)
-            return replace(inputs, sizes=self.dataset.lengths, sources=self.dataset.sources)
-        sizes = self._batch_sizes()
-        ramp: dict[str, Any] = {"batch_ramp": digest(sizes) if len(sizes) > 1 else None}
-        if self._ordering is None:
-            stream = IterableSource(self.dataset, Segments(sizes), self.oversample, self.seed)
-            order = FixedOrder(stream.batches, stream.segments, self.steps, self.oversample)
-            identity = {"samples": None, "data": "a stream"} | ramp
-            return Inputs(
-                stream, order, identity, sizes=sizes_of(stream, self.lengths, self.tokens_fn)
+            inputs = Inputs(
+                self.dataset, self.order, identity, self.dataset.lengths, self.order.size
             )
-        inputs = self._open_map_style(self._ordering, continued(recorded, self._given), sizes)
-        return replace(inputs, identity=inputs.identity | ramp)
+            return replace(inputs, sources=self.dataset.sources)
+        sizes = self._batch_sizes()
+        seq_len, pieces = self._context(sizes)
+        if self._ordering is None:
+            segments = Segments(sizes, pieces=pieces)
+            stream = IterableSource(self.dataset, segments, self.oversample, self.seed)
+            order = FixedOrder(stream.batches, segments, self.steps, self.oversample)
+            lengths = sizes_of(stream, self.lengths, self.tokens_fn)
+            identity = {"samples": None, "data": "a stream"}
+            inputs = Inputs(stream, order, identity, sizes=lengths, stream=stream)
+        else:
+            numbered = continued(recorded, self._given)
+            inputs = self._open_map_style(self._ordering, numbered, sizes, pieces)
+        ramps = {
+            "batch_ramp": digest(sizes) if len(sizes) > 1 else None,
+            "context_ramp": [pieces[0][1], pieces[-1][0]] if len(pieces) > 1 else None,
+        }
+        if len(pieces) > 1 or self.is_replay:  # the run that it follows may have had a ramp
+            cut = CutDataset(inputs.dataset, seq_len)
+            inputs = replace(inputs, dataset=cut, sizes=with_pieces(inputs.sizes))
+        return replace(inputs, identity=inputs.identity | ramps)
 
     def unused(self) -> list[str]:
         """Return a sentence for each key that has no effect."""
@@ -120,11 +135,15 @@ class DataKeywords:
             self._ordering.check_exclusions(inputs.order.sources)
 
     def _open_map_style(
-        self, ordering: Ordering, numbered: list[NumberedSource], batch_sizes: list[tuple[int, int]]
+        self,
+        ordering: Ordering,
+        numbered: list[NumberedSource],
+        batch_sizes: ByStep[int],
+        pieces: ByStep[int],
     ) -> Inputs:
         sources = ordering.sources(numbered)
         mixture = ordering.mixture(sources, batch_sizes, self.steps, self.seed, self.oversample)
-        order: Order = mixture
+        order: Order = replace(mixture, pieces=pieces)
         if self._is_fixed:
             epoch = getattr(self.order, "epoch", None)
             order = FixedOrder(
@@ -138,7 +157,7 @@ class DataKeywords:
             sizes = _by_id(sizes, dataset)
         has_names = isinstance(self.dataset, Sources) or len(numbered) > 1
         names = [(source.name, source.samples) for source in numbered if has_names]
-        return Inputs(dataset, order, identity, mixture.size, sizes, numbered, names)
+        return Inputs(dataset, order, identity, sizes, mixture.size, numbered, names)
 
     def _batch_sizes(self) -> list[tuple[int, int]]:
         if self.batch_ramp is None:
@@ -151,6 +170,30 @@ class DataKeywords:
             lengths = sizes_of(self.dataset, self.lengths, self.tokens_fn)(ids)[:, 0]
             mean = Fraction(int(lengths.sum()), len(lengths))
         return ramped_sizes(ramp, self.batch_size, mean, "attach: batch_ramp")
+
+    def _context(self, batch_sizes: ByStep[int]) -> tuple[int | None, ByStep[int]]:
+        """Return the rows' length, if they are to be cut, and the pieces to a row by step."""
+        if self.context_ramp is None:
+            return None, [(0, 1)]
+        ramp = ContextRampConfig.parse(self.context_ramp, "attach: context_ramp.")
+        if not (ramp.steps or ramp.tokens or self.steps):
+            raise D3dsError("attach: context_ramp needs its steps or tokens, or attach needs steps")
+        if not (ramp.steps or ramp.tokens):
+            ramp = ramp.model_copy(update={"steps": self.ramp_steps})
+        if is_map_style(self.dataset):
+            ids = np.linspace(0, len(self.dataset) - 1, TRIAL_SAMPLES).astype(int).tolist()
+            seq_len = row_length(self.dataset[index] for index in ids)
+        elif isinstance(self.dataset, Iterator):
+            raise D3dsError("attach: context_ramp needs a dataset that can be read more than once")
+        else:
+            seq_len = row_length(islice(self.dataset, TRIAL_SAMPLES))
+        steps = ramp_steps(ramp, batch_sizes, seq_len, self.steps or 0)
+        if len(pieces := ramped_pieces(ramp.start, seq_len, steps)) == 1:
+            raise D3dsError(
+                f"attach: context_ramp: rows of {seq_len} tokens do not halve into pieces of at "
+                f"least {ramp.start}. Lower its start, or leave it out"
+            )
+        return seq_len, pieces
 
     def _check_stream(self) -> None:
         dataset = self.dataset

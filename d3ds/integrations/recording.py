@@ -55,7 +55,9 @@ class Recorder:
     def begin(self, step: int, parts: list[MicroBatch]) -> None:
         """Begin a step, numbered from 0, with this rank's micro-batches."""
         self._step, self._parts = step, parts
-        self._losses = StepLosses(self._backend.batch_size, self._seq_len)
+        pieces = parts[0].pieces
+        seq_len = self._seq_len and self._seq_len // pieces
+        self._losses = StepLosses(self._backend.batch_size * pieces, seq_len)
         if self._texts:
             self._texts.announce()
 
@@ -86,7 +88,8 @@ class Recorder:
         backend = self._backend
         if self._log is None or not self._parts or len(self._losses) < len(self._parts):
             return None
-        (loss, sums), ids = self._losses.sums(), np.zeros(backend.batch_size)
+        loss, sums = self._losses.sums()
+        ids = np.zeros(len(sums))
         for part in self._parts:
             ids[part.places] = part.ids
         totals = sum_over_ranks(np.concatenate([[loss], ids, sums.ravel()]), backend.device)

@@ -16,7 +16,7 @@ from d3ds.order.state import OrderState
 from d3ds.store.identity import changes, check_identity
 
 _OF_THE_DATA = ("samples", "data", "the content of the data")
-_AMENDABLE = (*_OF_THE_DATA, "batch_size", "batch_ramp", MIX, ORDER, EXCLUDE)
+_AMENDABLE = (*_OF_THE_DATA, "batch_size", "batch_ramp", "context_ramp", MIX, ORDER, EXCLUDE)
 _HOW_TO_AMEND = "pass amend=True to load_state_dict, or 'amend': True in Trainer's schedule"
 
 
@@ -36,7 +36,11 @@ def assembly_for(assembler: Assembler, assembly: Assembly, state: Mapping[str, A
             "give the same datasets, and amend those from a later checkpoint"
         )
     has_same_ids = [source[1:] for source in recorded] == [source[1:] for source in given]
-    if (has_same_ids or not recorded) and assembler.schedule.window == schedule.window:
+    # A context ramp with no length of its own keeps the one that it began with.
+    ramp, now = state["identity"].get("context_ramp"), assembly.identity.get("context_ramp")
+    assembler.data.ramp_steps = ramp and ramp[1]
+    is_alike = assembler.schedule.window == schedule.window and (not ramp or ramp == now)
+    if (has_same_ids or not recorded) and is_alike:
         return assembly
     assembly.planner.close()
     return assembler.assemble(recorded)

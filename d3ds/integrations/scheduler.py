@@ -82,8 +82,13 @@ class Scheduler:
         """With a layout: the current step's tokens, padding and waiting, over all ranks."""
         if self._loader.layout is None:
             raise D3dsError("scheduler.work needs a layout; 'fixed' changes nothing else")
+        return self._loader.work(self.rows)
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The ids of the current step's samples or pieces, over all ranks."""
         window = self._planner.position.window
-        return self._loader.work(window.samples[self._loaded_step - window.first_step])
+        return np.asarray(window.samples[self._loaded_step - window.first_step])
 
     @property
     def figures(self) -> dict[str, float]:

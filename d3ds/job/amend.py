@@ -24,6 +24,8 @@ from d3ds.incident.samples import record_sources
 from d3ds.job.cursors import state_at
 from d3ds.job.job import Job
 from d3ds.job.migrations import first_release_settings
+from d3ds.order.state import OrderState
+from d3ds.pieces import pieces_in
 from d3ds.run.rewind import set_aside_after, steps_by_stage, without_amendments
 from d3ds.run.settings import SourceRecord, StageSettings, open_sources, settings_in
 from d3ds.store.reader import LOG, SOURCES, STORE_NAME, Store, open_stages
@@ -156,7 +158,16 @@ class Amendment:
         has_ended = any(epoch > known[key] for key, epoch in state.joint.epochs.items())
         size = before.size if before.seq_len == settings.seq_len else settings.size
         epochs = -(-settings.progress // size) if has_ended else settings.progress // size
-        return (epochs + 1) * settings.size - (order.left_in_epoch(state) or 0)
+        left = (order.left_in_epoch(state) or 0) + self._unfinished(stages[-1].name, saved)
+        return (epochs + 1) * settings.size - left
+
+    def _unfinished(self, name: str, saved: OrderState) -> int:
+        """Count the samples' worth of pieces that a context ramp has drawn and not trained."""
+        store, step = open_stages(self._run / STORE_NAME)[name], self._steps[name]
+        commit = store.commit(store.windows_before(step) - 1)
+        rows = store.read_ids(commit)
+        rest = rows[step - commit.first_step :].size * (store.identity.get("oversample") or 1)
+        return (rest + len(saved.unfinished)) // pieces_in(rows) if pieces_in(rows) > 1 else 0
 
     def _unrecorded(self, name: str) -> StageSettings:
         begun = list(self._steps)[: list(self._steps).index(name) + 1]

@@ -38,6 +38,8 @@ Settings = dict[str, dict[str, Any]]
 def with_defaults(config: RunConfig) -> RunConfig:
     """Fill in all that needs no data. A new run's `seq_len` does, and stays unset."""
     recorded, phases = _recorded_settings(config), []
+    is_resumed = _recording_run(config) == (config.output, tuple(_KEPT))
+    own = _by_stage(_read_recorded(config.output)) if is_resumed else {}
     rates = _default_rates(config.model, _decided_elsewhere(config))
     for phase in config.phases:
         new = {"train": rates, "schedule": _default_policy(phase)}
@@ -48,12 +50,13 @@ def with_defaults(config: RunConfig) -> RunConfig:
         # A copy, as parsing anew would lose what `data` knows of `order.score_field`.
         lengths = sections["data"].model_dump(include=set(recorded[phase.name]["data"]))
         sections["data"] = phase.data.model_copy(update=lengths)
+        sections["train"] = _with_recorded_ramp(sections["train"], own.get(phase.name))
         phases.append(phase.model_copy(update=sections))
     return config.with_phases(phases)
 
 
 def describe_recorded(config: RunConfig) -> str | None:
-    """For a user who has removed a key, and might expect its default."""
+    """List the values taken from the run, for a user who expects a removed key's default."""
     kept = dict.fromkeys(
         f"{section}.{key} = {value}"
         for settings in _recorded_settings(config).values()
@@ -64,10 +67,10 @@ def describe_recorded(config: RunConfig) -> str | None:
 
 
 def _recorded_settings(config: RunConfig) -> dict[str, Settings]:
-    """By stage: what the config leaves out, and takes from a stored run."""
+    """Return, by stage, what the config leaves out and takes from a stored run."""
     run, sections = _recording_run(config)
     whole = _read_recorded(run) if sections else {}
-    stages = {lookup(stage, "name"): stage for stage in whole.get("stages") or ()} or {"": whole}
+    stages = _by_stage(whole)
     decided, by_stage = _decided_elsewhere(config), {}
     for phase in config.phases:
         kept: Settings = {section: {} for section in _KEPT}
@@ -89,7 +92,7 @@ def _recorded_settings(config: RunConfig) -> dict[str, Settings]:
 
 
 def _recording_run(config: RunConfig) -> tuple[Path, tuple[str, ...]]:
-    """The stored run that the config takes values from, and the sections that it takes."""
+    """Return the stored run that the config takes values from, and the sections that it takes."""
     output = config.output
     choices = [(output, tuple(_KEPT))]
     # A run of `d3ds compare` or `d3ds mix` lies in its host's folder, and has its own schedule.
@@ -114,6 +117,22 @@ def _read_recorded(run: Path) -> dict[str, Any]:
         ) from None
 
 
+def _by_stage(values: dict[str, Any]) -> dict[str, Any]:
+    return {lookup(stage, "name"): stage for stage in values.get("stages") or ()} or {"": values}
+
+
+def _with_recorded_ramp(train: Any, recorded: Any) -> Any:
+    """Give a context ramp the values that it leaves out as the run recorded them."""
+    ramp, before = train.context_ramp, lookup(recorded, "train.context_ramp")
+    if ramp is None or not before:
+        return train
+    keys = ["start"] if ramp.steps or ramp.tokens else ["start", "steps", "tokens"]
+    kept = {
+        key: before.get(key) for key in keys if key == "steps" or key not in ramp.model_fields_set
+    }
+    return train.model_copy(update={"context_ramp": ramp.model_copy(update=kept)})
+
+
 def _paths(stage: Any) -> list[Any]:
     return [lookup(source, "path") for source in lookup(stage, "data.train") or ()]
 
@@ -126,7 +145,7 @@ def _is_ordered(stage: Any) -> bool:
 
 
 def _kept_schedule(schedule: ScheduleConfig, recorded: dict[str, Any]) -> dict[str, Any]:
-    """The part of a recorded schedule that goes with what the config says now."""
+    """Return the part of a recorded schedule that goes with what the config says now."""
     kept, names = dict(recorded), recorded.get("policy", [])
     names = names if isinstance(names, list) else [names]
     # A replay or a user's policy needs keys of its own, so removing those must end it.
@@ -154,13 +173,13 @@ def _default_rates(model: ModelConfig, decided: set[str]) -> dict[str, Any]:
 
 
 def _decided_elsewhere(config: RunConfig) -> set[str]:
-    """The keys of `train` that DeepSpeed's JSON sets, and `muon_lr` where nothing reads it."""
+    """Return the keys of `train` that DeepSpeed's JSON sets, and `muon_lr` if it is unused."""
     in_json = set(fixed_by(read_settings(config.deepspeed)))
     uses_muon = config.train.optimizer == "muon" or "optimizer" in in_json
     return in_json if uses_muon else in_json | {"muon_lr"}
 
 
 def _filled(section: Section, values: dict[str, Any], where: str) -> Section:
-    """`section`, with `values` for the keys that it leaves out."""
+    """Return `section` with `values` for the keys that it leaves out."""
     written = {key: value for key, value in section if key in section.model_fields_set}
     return section.parse(values | written, where) if values.keys() - written.keys() else section

@@ -19,7 +19,7 @@ _ORDER, _ORDERS_LENGTH = "order or its scores", "the length, which that order de
 _DRAWING = (
     *("data.train", "the weights of data.train", "data.seq_len", "data.packing"),
     *("data.unmixed_batches", "data.exclude", "mix", _ORDER, _ORDERS_LENGTH, "order.subset"),
-    *("train.batch_size", "train.batch_ramp", "replay", "blend_steps"),
+    *("train.batch_size", "train.batch_ramp", "train.context_ramp", "replay", "blend_steps"),
 )
 """The keys that change which samples a step holds."""
 _AMENDABLE = (*_DRAWING, "data.mask_repeats", "train.skip_steps")
@@ -44,7 +44,7 @@ def stage_identity(stage: Stage, data: OpenedData) -> dict[str, Any]:
         subset = digest(stage.order.subset_ids()[: sum(sizes)])
     firsts, batch_sizes = zip(*settings.batch_sizes, strict=True)
     ramp = list(zip(firsts[1:], batch_sizes, strict=False))
-    excluded, train = settings.masks.excluded, config.train
+    excluded, train, pieces = settings.masks.excluded, config.train, stage.order.segments.pieces
     return {
         "data.seq_len": config.data.seq_len,
         "data.packing": config.data.packing,
@@ -54,6 +54,7 @@ def stage_identity(stage: Stage, data: OpenedData) -> dict[str, Any]:
         "the weights of data.train": digest_of([part.weight for part in parts]),
         "train.batch_size": train.batch_size,
         "train.batch_ramp": digest_of(ramp) if ramp else None,
+        "train.context_ramp": digest_of(pieces) if len(pieces) > 1 else None,
         **{f"schedule.{key}": value for key, value in stage.schedule.identity().items()},
         "mix": mix,
         _ORDER: by_scores,

@@ -23,7 +23,7 @@ from d3ds.job.identity import Changes, Identity, stage_identity
 from d3ds.job.opened import OpenedData
 from d3ds.job.replaying import check_replay
 from d3ds.job.seq_len import describe_cuts, has_seq_len, with_bounded_passes, with_seq_len
-from d3ds.job.stages import EarlierStages, Stage, plan_stage, with_later_cuts
+from d3ds.job.stages import EarlierStages, Stage, plan_stage, with_later_cuts, with_ramp_length
 from d3ds.model.build import (
     build_model,
     collate_for,
@@ -76,6 +76,7 @@ class Job:
         self._plans: dict[tuple[str, ...], list[Stage]] = {}
         self.listed = self.as_new = self.plan(list(self.phases))
         """The stages in the config's order. `as_new` has them without the run's amendments."""
+        self.config = config.with_phases(list(map(with_ramp_length, self.listed)))
         self.data.exclusions.check(lambda: _recorded_files(config.output))
         if config.stage_order == "influence":  # any stage may come to replay any other
             self.plan(list(self.phases)[::-1])

@@ -15,14 +15,15 @@ from d3ds.config.run import StageConfig
 from d3ds.data.digest import keys_of
 from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.masking import Masks, masked
-from d3ds.data.samples.parts import Cut, SourceDataset
+from d3ds.data.samples.parts import ChatDataset, Cut, SourceDataset
 from d3ds.data.samples.scores import read_per_sample, scores_for
 from d3ds.data.tokens.cache import VERSION as TOKENS_VERSION
 from d3ds.data.tokens.cache import Cache
 from d3ds.errors import D3dsError
 from d3ds.job.opened import OpenedData
+from d3ds.order.context import ramp_steps, ramped_pieces
 from d3ds.order.mixture import Mixture
-from d3ds.order.segments import ENDLESS, ramped_sizes, replay_shares
+from d3ds.order.segments import ENDLESS, ByStep, ramped_sizes, replay_shares
 from d3ds.order.source import Source
 from d3ds.plan.schedule import Schedule
 from d3ds.run.settings import SourceRecord, StageSettings, by_key, open_sources
@@ -122,8 +123,9 @@ def plan_stage(
         unmixed=config.data.unmixed_batches,
     )
     steps = _length(config, order, settings)
+    order = replace(order, steps=steps, pieces=_pieces(config, parts, sizes, steps))
     settings = structs.replace(settings, steps=steps, by_size=order.epoch is not None)
-    return Stage(config, schedule, corpus, replace(order, steps=steps), [*recorded[:-1], settings])
+    return Stage(config, schedule, corpus, order, [*recorded[:-1], settings])
 
 
 def with_later_cuts(stages: list[Stage]) -> list[Stage]:
@@ -144,6 +146,18 @@ def with_later_cuts(stages: list[Stage]) -> list[Stage]:
             replace(stage, order=replace(stage.order, sources=sources)) if is_told else stage
         )
     return told[::-1]
+
+
+def with_ramp_length(stage: Stage) -> StageConfig:
+    """Write out a context ramp's default length, so that it stays when the run is extended."""
+    config, (steps, _) = stage.config, stage.order.segments.pieces[-1]
+    ramp = config.train.context_ramp
+    if ramp is None or ramp.steps or ramp.tokens or not steps:
+        return config
+    ramp = ramp.model_copy(update={"steps": steps})
+    return config.model_copy(
+        update={"train": config.train.model_copy(update={"context_ramp": ramp})}
+    )
 
 
 def _where(config: StageConfig) -> str:
@@ -290,6 +304,16 @@ def _length(config: StageConfig, order: Mixture, settings: StageSettings) -> int
     return bisect_left(
         range(ENDLESS), wanted, lo=start, key=partial(_tokens_drawn, order, settings)
     )
+
+
+def _pieces(
+    config: StageConfig, parts: list[SourceDataset], batch_sizes: ByStep[int], steps: int
+) -> ByStep[int]:
+    """Return the pieces to a sample by step. A stage with conversations is never cut."""
+    ramp, seq_len = config.train.context_ramp, config.data.seq_len
+    if ramp is None or any(isinstance(part, ChatDataset) for part in parts):
+        return [(0, 1)]
+    return ramped_pieces(ramp.start, seq_len, ramp_steps(ramp, batch_sizes, seq_len, steps))
 
 
 def _tokens_drawn(order: Mixture, settings: StageSettings, steps: int) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from d3ds.data.samples.parts import ChatDataset
 from d3ds.job.job import Job
 from d3ds.job.stages import Stage
 
@@ -12,6 +13,7 @@ def warnings_of(job: Job) -> list[str]:
     found = job.cuts()
     for stage in job.listed:
         found += [*_overdrawn(stage), *_idle_ramp(stage), *_idle_pool(stage)]
+        found += _doubtful_context_ramp(job, stage)
     if job.config.train.optimizer == "muon" and job.config.train.clip and job.zero_stage:
         found.append(
             "train.clip: ZeRO clips Muon's orthogonalised update and not the gradient, "
@@ -40,6 +42,24 @@ def _idle_ramp(stage: Stage) -> Iterator[str]:
             f"{key} takes {full_from:,} steps and training has {stage.steps:,}, so no batch "
             f"will have the full {train.batch_size:,} sequences"
         )
+
+
+def _doubtful_context_ramp(job: Job, stage: Stage) -> Iterator[str]:
+    ramp, (full_from, _) = stage.config.train.context_ramp, stage.order.segments.pieces[-1]
+    key, model = f"{stage.where}train.context_ramp", job.config.model
+    if ramp is None:
+        return
+    if any(isinstance(part, ChatDataset) for part in stage.corpus.parts):
+        yield f"{key} has no effect: the stage has conversations, which are never cut"
+    elif not full_from:
+        yield f"{key} has no effect: data.seq_len does not halve into rows of {ramp.start} or more"
+    elif full_from >= stage.steps:
+        yield (
+            f"{key} takes {full_from:,} steps and training has {stage.steps:,}, so no step will "
+            "have the full context"
+        )
+    elif model.name or model.checkpoint or stage.name != job.listed[0].name:
+        yield f"{key} is for fresh weights. Trained ones lose their use of distant text; leave it out"
 
 
 def _idle_pool(stage: Stage) -> Iterator[str]:

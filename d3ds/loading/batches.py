@@ -18,6 +18,7 @@ from d3ds.loading.datasets import Sizes, sizes_of
 from d3ds.loading.layout import Layout, Passes, Work, sequential_passes
 from d3ds.loading.unpadded import SAMPLE_LENGTHS
 from d3ds.loading.workers import Collator, ReadRequest, Workers, read_ahead
+from d3ds.pieces import pieces_in, samples_of
 from d3ds_kernels.hashing import key_of
 
 
@@ -49,6 +50,9 @@ class MicroBatch:
             return None
         starts = np.flatnonzero(positions.cpu().numpy() == 0)
         return starts if len(starts) == len(self.places) and starts[0] == 0 else None
+
+    pieces: int = 1
+    """How many rows the step's samples were cut into. `ids` then names a sample for each piece."""
 
     def sum_by_sample(self, values: torch.Tensor) -> torch.Tensor:
         """Sum a value for each next token, [rows, length - 1], over each sample."""
@@ -133,7 +137,9 @@ class Loader:
             collated = self.workers.map(requests)
         elif isinstance(self.collate_fn, Collate) and len(batches) > 1:
             backend = self.backend
-            one_step = -(-len(batches[0]) // (backend.micro_batch_size * backend.data_ranks))
+            one_step = -(
+                -len(batches[0]) // (self._rows_in_a_pass(batches[0]) * backend.data_ranks)
+            )
             collated = read_ahead(collate, requests, one_step, backend.device)
         else:
             collated = map(collate, requests)
@@ -161,10 +167,14 @@ class Loader:
         ]
 
     def _passes(self, ids: np.ndarray, sizes: np.ndarray | None) -> Passes:
-        ranks, micro = self.backend.data_ranks, self.backend.micro_batch_size
+        ranks, micro = self.backend.data_ranks, self._rows_in_a_pass(ids)
         if self.layout is None or sizes is None:
             return sequential_passes(len(ids), ranks, micro, self.backend.needs_even_parts)
         return self.layout.arrange(sizes, ranks, micro)
+
+    def _rows_in_a_pass(self, ids: np.ndarray) -> int:
+        """Shorter rows come in greater numbers, so that a pass has the same tokens."""
+        return self.backend.micro_batch_size * pieces_in(ids)
 
     def _sizes_of(self, ids: np.ndarray) -> np.ndarray:
         return (self.sizes or sizes_of(self.dataset))(ids)
@@ -173,7 +183,10 @@ class Loader:
         is_joined = self.layout is not None and isinstance(inputs, dict)
         lengths = inputs.pop(SAMPLE_LENGTHS, None) if is_joined else None
         count = len(places) and (int(self.count_fn(inputs)) if self.count_fn else len(places))
-        return MicroBatch(inputs, 0.0, places, ids[places], count, lengths and tuple(lengths))
+        own = samples_of(ids[places])
+        return MicroBatch(
+            inputs, 0.0, places, own, count, lengths and tuple(lengths), pieces_in(ids)
+        )
 
     def _weigh(self, loaded: list[list[MicroBatch]], sizes: list[int]) -> list[Batch]:
         totals = sizes

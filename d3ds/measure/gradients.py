@@ -95,7 +95,7 @@ class TargetGradient(Measurement):
         return 1 / shape.steps
 
     def run(self, prober: Prober, window: Window) -> Tensors:
-        batch = target_batch(prober, window.batch_size, window.seed)
+        batch = target_batch(prober, window.batch_size // window.pieces, window.seed)
         return {"target_gradient": _preconditioned_sketch(prober, batch) / prober.scale}
 
 

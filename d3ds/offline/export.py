@@ -20,6 +20,7 @@ from d3ds.data.tokens.token_writer import Encoded, TokenWriter, writing_tokens
 from d3ds.errors import D3dsError
 from d3ds.files import partial_name, publish, sync, writing_to
 from d3ds.incident.samples import check_unedited
+from d3ds.pieces import pieces_in
 from d3ds.run.settings import open_sources, read_settings, require_files
 from d3ds.store.identity import check_identity
 from d3ds.store.reader import open_stages
@@ -107,7 +108,7 @@ def _trained(path: Path, job: "Job | None") -> dict[str, list[_Stretch]]:
                 store.skipped(),
                 range(start, stop),
                 int(store.batch_size_at(start)),
-                store.batches,
+                store.rows,
                 since[max(step for step in since if step <= start)],
             )
             for start, stop in pairwise([*starts, trained])
@@ -156,7 +157,13 @@ def _planned(job: "Job") -> dict[str, list[_Stretch]]:
         skipped = {n for a, b in ranges for n in steps[max(a - before - 1, 0) : max(b - before, 0)]}
         plan = partial(planner.batches, stage.name)
         stretches[stage.name] = [
-            _without(skipped, own, segments.at(own.start).batch_size, plan, stage.corpus)
+            _without(
+                skipped,
+                own,
+                segments.at(own.start).batch_size * segments.at(own.start).pieces,
+                plan,
+                stage.corpus,
+            )
             for own in segments.of_one_size(0, stage.steps)
         ]
         before += stage.steps
@@ -177,6 +184,11 @@ def _write(
             batches = order.batches()
             while rows := list(islice(batches, _STEPS_PER_WRITE)):
                 ids = np.concatenate(rows)
+                if add_ids and pieces_in(ids) > 1:
+                    raise D3dsError(
+                        "--index lists whole samples, and this order has a context ramp. Use "
+                        "--tokens; `d3ds ledger` lists each step's pieces"
+                    )
                 if add_ids:
                     add_ids(ids)
                 if writer and order.corpus:

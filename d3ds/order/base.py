@@ -40,6 +40,8 @@ class Order(ABC):
     epoch: int | None = None
     """The number of samples in an epoch, if every sample is drawn once in each."""
     steering: Steering | None = None
+    unmixed: bool = False
+    """Whether each batch holds samples of one source."""
 
     @abstractmethod
     def draw(self, state: OrderState, start: int, stop: int, pool: int = 1) -> Draw:

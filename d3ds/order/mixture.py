@@ -18,6 +18,7 @@ from d3ds.order.source import Source
 from d3ds.order.state import JointEpoch, OrderState, Tilts
 from d3ds.order.steering import Steering
 from d3ds.order.weights import weights_by_step
+from d3ds.pieces import samples_of
 from d3ds.store.reader import MIX_WEIGHTS
 from d3ds_kernels.hashing import key_of
 
@@ -40,8 +41,8 @@ class Mixture(Order):
     scores: Callable[[], np.ndarray] | None = None
     """Reads each sample's score. Only the process that draws calls it."""
     replay: ByStep[Fraction] = ((0, Fraction(0)),)
+    pieces: ByStep[int] = ((0, 1),)
     unmixed: bool = False
-    """Whether each batch holds samples of one source."""
 
     def __post_init__(self) -> None:
         self.first_ids = np.cumsum([0, *(source.size for source in self.sources)])
@@ -49,7 +50,9 @@ class Mixture(Order):
         """The number of samples that the stage's own sources can give."""
         if not any(source.replay_weight and source.drawable for source in self.sources):
             self.replay = ((0, Fraction(0)),)
-        self.segments = Segments(self.batch_sizes, self._weights_by_step(), self.replay)
+        self.segments = Segments(
+            self.batch_sizes, self._weights_by_step(), self.replay, self.pieces
+        )
         has_weights = self.mix != MixConfig() or any(share for _, share in self.replay)
         has_weights |= any(s.weight is not None for s in self.sources if s.is_listed)
         self._has_weights = has_weights or self.unmixed
@@ -78,7 +81,10 @@ class Mixture(Order):
         phases, tilts = (state.phases, state.tilts) if step else ([], None)
         if self.mix.steer:
             tilts = tilts or Tilts({}, step, step)
-        state = OrderState(state.cursors | cursors, joint, is_out_of_step, phases, tilts)
+        unfinished = self._still_drawn(state.unfinished) if step else []
+        state = OrderState(
+            state.cursors | cursors, joint, is_out_of_step, phases, tilts, unfinished
+        )
         return self._reserving(state, step)
 
     def draw(self, state: OrderState, start: int, stop: int, pool: int = 1) -> Draw:
@@ -214,6 +220,18 @@ class Mixture(Order):
             cursor = fresh if former is None else replace(former, cut=source.cut)
         earlier = cursor.trained_earlier if step else cursor.trained
         return replace(cursor.switched_to(fresh), scan=0, horizon=0, trained_earlier=earlier)
+
+    def _still_drawn(self, pieces: list[int]) -> list[int]:
+        """Drop the pieces of samples that are now excluded, or whose source was removed."""
+        ids = np.array(pieces, np.int64)
+        samples, is_kept = samples_of(ids), np.zeros(len(ids), bool)
+        owners = np.searchsorted(self.first_ids, samples, side="right") - 1
+        for number, own in _by_source(owners) if pieces else ():
+            source, indices = self.sources[number], samples[own] - self.first_ids[number]
+            is_kept[own] = (
+                source.is_drawn & source.is_in_subset(indices) & ~source.is_excluded(indices)
+            )
+        return list(ids[is_kept].tolist())
 
     def _reserving(self, state: OrderState, step: int) -> OrderState:
         if not any(source.later_cuts for source in self.sources):

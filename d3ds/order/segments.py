@@ -1,6 +1,6 @@
-"""Segments: the stretches of a stage over which the batch size and the weights stay the same.
+"""Segments: the stretches of a stage with one batch size, context and set of weights.
 
-A ramp, `mix.at` and a blend between stages each add segments, and need nothing else.
+A ramp of the batch or the context, `mix.at` and a blend between stages each add segments.
 """
 
 from bisect import bisect_left, bisect_right
@@ -33,8 +33,10 @@ class Segment:
     batch_size: int
     weights: np.ndarray
     """Each source's weight among the stage's own samples."""
-    replay: Fraction = Fraction(0)
+    replay: Fraction
     """The share of the samples that replays earlier stages."""
+    pieces: int
+    """How many rows each sample is cut into."""
 
 
 class Segments:
@@ -45,15 +47,15 @@ class Segments:
         batch_sizes: ByStep[int],
         weights: ByStep[np.ndarray] = _ONE_SOURCE,
         replay: ByStep[Fraction] = ((0, Fraction(0)),),
+        pieces: ByStep[int] = ((0, 1),),
     ) -> None:
-        self._firsts = sorted({step for each in (batch_sizes, weights, replay) for step, _ in each})
+        settings = (batch_sizes, weights, replay, pieces)
+        self._firsts = sorted({step for each in settings for step, _ in each})
         self._segments = [
-            Segment(
-                step, value_at(batch_sizes, step), value_at(weights, step), value_at(replay, step)
-            )
-            for step in self._firsts
+            Segment(step, *(value_at(each, step) for each in settings)) for step in self._firsts
         ]
-        self.batch_sizes = without_repeats(batch_sizes)
+        self.batch_sizes, self.pieces = without_repeats(batch_sizes), without_repeats(pieces)
+        self._resizes = sorted({step for step, _ in [*self.batch_sizes, *self.pieces]})
 
     def at(self, step: int) -> Segment:
         return self._segments[bisect_right(self._firsts, step) - 1]
@@ -67,8 +69,8 @@ class Segments:
             start = end
 
     def of_one_size(self, start: int, stop: int) -> list[range]:
-        """Cut these steps wherever the batch size changes."""
-        cuts = [step for step, _ in self.batch_sizes if start < step < stop]
+        """Cut these steps wherever the batch size or the context changes."""
+        cuts = [step for step in self._resizes if start < step < stop]
         return list(map(range, [start, *cuts], [*cuts, stop])) if start < stop else []
 
     def samples(self, start: int, stop: int) -> int:
@@ -89,9 +91,9 @@ def value_at(values: ByStep[T], step: int) -> T:
     return values[bisect_right(values, step, key=lambda entry: entry[0]) - 1][1]
 
 
-def without_repeats(batch_sizes: ByStep[int]) -> list[tuple[int, int]]:
-    """Keep the entries that change the size."""
-    return [(next(same)[0], size) for size, same in groupby(batch_sizes, lambda entry: entry[1])]
+def without_repeats(values: ByStep[int]) -> list[tuple[int, int]]:
+    """Keep the entries that change the value."""
+    return [(next(same)[0], size) for size, same in groupby(values, lambda entry: entry[1])]
 
 
 def ramped_sizes(

@@ -44,6 +44,8 @@ class OrderState:
     phases: list[int] = field(default_factory=list)
     """The rounding errors of the weights; see `shares`."""
     tilts: Tilts | None = None
+    unfinished: list[int] = field(default_factory=list)
+    """The ids of the pieces that were left when an amendment ended a window. They come first."""
 
     def with_cursors(self, cursors: dict[str, Cursor]) -> Self:
         return replace(self, cursors=self.cursors | cursors)

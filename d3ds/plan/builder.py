@@ -8,11 +8,21 @@ import numpy as np
 
 from d3ds.errors import D3dsError
 from d3ds.policies.base import Plan
+from d3ds.store.reader import PIECE_ARRAYS
 from d3ds.window import Arrays, ArraySpec
 
 _BY_STEP = ArraySpec(("steps",), "int64")
 _OWN_ARRAYS = dict.fromkeys(
-    ("samples", "order", "shadow_order", "grouping", "selection", "left_out"), _BY_STEP
+    (
+        "samples",
+        "order",
+        "shadow_order",
+        "grouping",
+        "selection",
+        *PIECE_ARRAYS.values(),
+        "left_out",
+    ),
+    _BY_STEP,
 )
 
 

@@ -45,9 +45,7 @@ class PlanStore:
             )
         return self._writer
 
-    def resume(
-        self, position: Position, batch_sizes: Sequence[tuple[int, int]], keeps_later_steps: bool
-    ) -> None:
+    def resume(self, position: Position, keeps_later_steps: bool) -> None:
         """Make the store end where a checkpoint does, but for plans that may still be reused."""
         store, window = self.writer, position.window
         if keeps_later_steps and store.trained_steps > position.step:
@@ -59,8 +57,7 @@ class PlanStore:
             goes_on = True
         if not goes_on:  # an amendment has moved the window's end
             store.discard_from(window.index + 1)
-        past = [entry for entry in store.batch_sizes() if entry[0] < position.step]
-        store.restate(self._identity, self._sources, [*past, *batch_sizes])
+        store.restate(self._identity, self._sources)
         store.record_trained(position.step)
 
     def check(self, window: PlannedWindow) -> None:
@@ -100,9 +97,9 @@ class PlanStore:
                 has_selector = "left_out" in store.drawn_arrays
                 return replace(
                     window,
-                    samples=store.read(commit, "samples"),
+                    samples=store.read_ids(commit, "samples"),
                     memory={name: store.read(commit, name) for name in commit.memory},
-                    left_out=store.read(commit, "left_out") if has_selector else None,
+                    left_out=store.read_ids(commit, "left_out") if has_selector else None,
                 )
             reason = f"window {window.index} was planned for other weights or settings"
         except DamageError as damage:

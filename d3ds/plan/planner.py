@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from d3ds.order.base import Draw, Order
-from d3ds.order.segments import ENDLESS
+from d3ds.order.context import spread
+from d3ds.order.cursor import ABSENT
 from d3ds.order.state import OrderState
+from d3ds.pieces import pieces_in
 from d3ds.plan.builder import PlanBuilder
 from d3ds.plan.drawer import Drawer
 from d3ds.plan.plan_store import PlanStore
 from d3ds.plan.position import PlannedWindow, Position, digest
 from d3ds.plan.runner import PolicyRunner
 from d3ds.policies.diagnostics import diagnose
-from d3ds.window import Window, window_seed
+from d3ds.window import Arrays, Window, window_seed
 
 _TIMED = ("probe", "sketch", "all_reduce", "solve")
 _MOST_IDS_IN_A_STATE = 1 << 15  # a larger window is read from the store
@@ -71,15 +73,15 @@ class Planner:
             step, state = saved["step"], OrderState.from_json(saved["order"])
             window = self._saved_window(saved["window"], step)
             if is_amended:
+                if pieces_in(window.samples) > 1:  # else the rest was never marked
+                    rest = window.rows(step, window.end).tolist()
+                    state = replace(state, unfinished=[*rest, *state.unfinished])
                 window, state = window.ending_at(step), self.order.begin(state, step)
             elif window.index >= 0 and not window.samples.size:  # the store has lost the window
                 state = state.with_rest_put_back()
             position = Position(step, saved["history"], window)
             if self.store:
-                segments = self.order.segments
-                firsts = [steps.start for steps in segments.of_one_size(step, ENDLESS)]
-                sizes = [(first, segments.at(first).batch_size) for first in firsts]
-                self.store.resume(position, sizes, keeps_later_steps)
+                self.store.resume(position, keeps_later_steps)
             self.start(state, position)
             return position
 
@@ -161,8 +163,14 @@ class Planner:
         if is_stored:
             return drawn, {}
         seconds_before = dict(self.runner.stopwatch.seconds)
-        builder = self.runner.run(self._for_policies(drawn, stop, step_size), drawn.index)
-        return self._on_rank_zero(partial(self._commit, drawn, builder, stop, seconds_before))
+        window, choice = self._for_policies(drawn, stop, step_size), {}
+        if self._has_pool(drawn) and self.order.segments.at(drawn.first_step).pieces > 1:
+            # A cursor marks whole samples, so the pool chooses among those, before they are cut.
+            chosen, choice = self.runner.choose(window, drawn.index)
+            window = self._for_policies(replace(drawn, samples=chosen), stop, step_size)
+        builder = self.runner.run(window, drawn.index)
+        commit = partial(self._commit, drawn, builder, choice, stop, seconds_before)
+        return self._on_rank_zero(commit)
 
     def _begin(self, history: str, stop: int, step_size: float) -> tuple[PlannedWindow, bool]:
         """Return the next window as it is drawn, or else its stored plan and True."""
@@ -177,24 +185,39 @@ class Planner:
         stored = self.store.stored_plan(drawn)
         return stored or drawn, stored is not None
 
+    def _has_pool(self, drawn: PlannedWindow) -> bool:
+        width = self.order.segments.at(drawn.first_step).batch_size * self.order.oversample
+        return drawn.samples.shape[1] > width * pieces_in(drawn.samples)
+
     def _for_policies(self, drawn: PlannedWindow, stop: int, step_size: float) -> Window:
-        steps = drawn.first_step + np.arange(len(drawn.samples))
-        batch_size = self.order.segments.at(drawn.first_step).batch_size
+        """Make the window that policies see, with its samples cut if the context is short."""
+        segment, samples = self.order.segments.at(drawn.first_step), drawn.samples
+        seed = window_seed(self._seed, drawn.index)
+        if segment.pieces > 1 and pieces_in(samples) == 1 and not self._has_pool(drawn):
+            samples = spread(samples, segment.pieces, None if self.order.unmixed else seed)
+        steps = drawn.first_step + np.arange(len(samples))
         return Window(
-            drawn.samples,
+            samples,
             memory=drawn.memory,
             step_size=step_size,
-            seed=window_seed(self._seed, drawn.index),
+            seed=seed,
             progress=steps / max((self.order.steps or stop) - 1, 1),
-            oversample=drawn.samples.shape[1] // batch_size,
+            oversample=samples.shape[1] // (segment.batch_size * pieces_in(samples)),
         )
 
     def _commit(
-        self, drawn: PlannedWindow, builder: PlanBuilder, stop: int, before: dict[str, float]
+        self,
+        drawn: PlannedWindow,
+        builder: PlanBuilder,
+        choice: Arrays,
+        stop: int,
+        before: dict[str, float],
     ) -> tuple[PlannedWindow, dict[str, float]]:
         now, schedule = self.runner.stopwatch.seconds, self.runner.schedule
         seconds = {name: round(now[name] - before.get(name, 0), 4) for name in _TIMED}
-        arrays = builder.to_store(schedule.settings.shadow) | self._draw(stop).arrays
+        arrays = builder.to_store(schedule.settings.shadow) | self._draw(stop).arrays | choice
+        if schedule.pool > 1:  # the pieces that an amendment left had no rivals
+            arrays.setdefault("left_out", np.full((len(drawn.samples), 1), ABSENT))
         left_out = arrays["left_out"] if schedule.oversample > 1 else None
         planned = replace(
             drawn, samples=arrays["samples"], memory=builder.memory, left_out=left_out

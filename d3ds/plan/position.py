@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from d3ds.pieces import first_pieces, pieces_in
 from d3ds.window import Arrays
 
 
@@ -16,7 +17,7 @@ class PlannedWindow:
     index: int = -1
     first_step: int = 0
     samples: np.ndarray = field(default_factory=lambda: np.empty((0, 0), np.int64))
-    """[steps, batch size], in training order."""
+    """The ids [steps, rows] of the samples or their pieces, in training order."""
     cache_key: str = ""
     """A hash of all that the plan was made from. A stored plan is reused if it has the same."""
     memory: Arrays = field(default_factory=dict)
@@ -28,14 +29,25 @@ class PlannedWindow:
         return self.first_step + len(self.samples)
 
     def used(self, start: int, stop: int) -> np.ndarray:
-        """Return the ids of the samples that these steps of the run use up."""
+        """Return the ids of the samples that these steps of the run use up.
+
+        A window of pieces spreads each sample over its steps, so its first step uses up all.
+        """
+        if pieces_in(self.samples) == 1:
+            return self.rows(start, stop)
+        return first_pieces(self.rows(start, self.end if start == self.first_step else start))
+
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        """Return all ids that these steps of the run have drawn, in one flat array."""
         rows = slice(start - self.first_step, stop - self.first_step)
         arrays = [self.samples] if self.left_out is None else [self.samples, self.left_out]
-        return np.concatenate([array[rows].ravel() for array in arrays])
+        return np.hstack([array[rows] for array in arrays]).ravel()
 
     def ending_at(self, step: int) -> Self:
-        """Drop the later steps. Their samples were never marked, so they are drawn again."""
-        return replace(self, samples=self.samples[: step - self.first_step])
+        """Drop the later steps."""
+        kept = slice(step - self.first_step)
+        left_out = None if self.left_out is None else self.left_out[kept]
+        return replace(self, samples=self.samples[kept], left_out=left_out)
 
     def to_json(self, with_samples: bool) -> dict[str, Any]:
         has_left_out = with_samples and self.left_out is not None

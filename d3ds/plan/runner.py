@@ -10,6 +10,7 @@ import numpy as np
 
 from d3ds import randomness
 from d3ds.console import log
+from d3ds.pieces import pieces_in
 from d3ds.plan.builder import PlanBuilder
 from d3ds.plan.lanes import Lanes
 from d3ds.plan.position import digest
@@ -57,12 +58,20 @@ class PolicyRunner:
         elif self.team.is_rank_zero:
             self._ahead = {_key_of(window): in_background(partial(first.policy.plan, window))}
 
-    def run(self, drawn: Window, index: int) -> PlanBuilder:
+    def choose(self, drawn: Window, index: int) -> tuple[np.ndarray, Arrays]:
+        """Let the first policy choose from its pool. Return its batches, and what to store."""
+        builder = self.run(drawn, index, self.schedule.policies[:1])
+        stored = {"left_out": builder.arrays["left_out"]} if self.team.is_rank_zero else {}
+        return self.team.on_rank_zero(lambda: builder.batches), stored
+
+    def run(
+        self, drawn: Window, index: int, policies: Sequence[NamedPolicy] | None = None
+    ) -> PlanBuilder:
         """Plan window number `index`. The builder that it returns holds the plan on rank 0 only."""
-        policies, size = self.schedule.policies, drawn.batch_size
+        policies, size = policies or self.schedule.policies, drawn.batch_size
         if len(drawn) < self.shortest:
             policies = [named for named in policies if named.policy.kind == "select"]
-        if not self.schedule.is_measured(index, size):
+        if not self.schedule.is_measured(index, size // pieces_in(drawn.samples)):
             policies = [named for named in policies if not named.measurements]
         builder = PlanBuilder(drawn.samples, size, drawn.memory)
         if self.schedule.policies[0] not in policies:  # no policy will choose among the candidates

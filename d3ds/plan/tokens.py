@@ -8,6 +8,7 @@ import numpy as np
 
 from d3ds import randomness
 from d3ds.data.samples.targets import TokensFn, read_targets
+from d3ds.pieces import pieces_in
 from d3ds.plan.team import Team
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ class TokenReader:
     def sample_tokens(self, ids: np.ndarray) -> float:
         """Return a typical sample's length: from `check`, or else from the first of `ids`."""
         if self._sample_tokens is not None:
-            return self._sample_tokens
+            return self._sample_tokens / pieces_in(ids)
         with randomness.seeded(0):
             return self._mean_length(np.ravel(ids)[:TRIAL_SAMPLES])
 

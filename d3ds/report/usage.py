@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from d3ds.incident.history import StageHistory
+from d3ds.pieces import pieces_in, samples_of
 
 _SPAN = 64  # steps that are read at once
 _MOST_SPANS, _FEWEST_SPANS = 400, 50
@@ -52,12 +53,15 @@ def read_usage(stages: list[StageHistory]) -> tuple[list[SourceUse], int]:
 
 def _count(stage: StageHistory, start: int, stop: int, skipped: set[int]) -> np.ndarray:
     """Count each source's samples and tokens in those steps. A skipped step trains no tokens."""
-    batches, sources = list(stage.store.batches(start, stop)), len(stage.sources)
+    batches, sources = list(stage.store.rows(start, stop)), len(stage.sources)
     targets = [
         np.full(len(ids), np.nan) if records is None else records["targets"]
         for ids, records in zip(batches, stage.losses.span(start, stop), strict=True)
     ]
     targets = [counts * (step not in skipped) for step, counts in enumerate(targets, start)]
-    which = stage.source_of(np.concatenate(batches))
-    columns = (np.bincount(which, weights, sources) for weights in (None, np.concatenate(targets)))
+    which = stage.source_of(samples_of(np.concatenate(batches)))
+    shares = np.concatenate([np.full(len(ids), 1 / pieces_in(ids)) for ids in batches])
+    columns = (
+        np.bincount(which, weights, sources) for weights in (shares, np.concatenate(targets))
+    )
     return np.column_stack(list(columns))

@@ -14,6 +14,7 @@ import numpy as np
 
 from d3ds.config.section import local_path, unknown_key_hint
 from d3ds.errors import D3dsError
+from d3ds.pieces import codes_of, pieces_in, samples_of
 from d3ds.run.timeline import read_timeline
 from d3ds.run.watched import Watched
 from d3ds.store.log import Commit, DamageError
@@ -82,6 +83,21 @@ class Run:
 
         Each stage numbers its samples from 0. A step with a smaller batch is padded with -1.
         """
+        return samples_of(self._rows)
+
+    @cached_property
+    def ledger_pieces(self) -> np.ndarray:
+        """Like `ledger`, with the number of the piece that each row held, from 0."""
+        counts = self.pieces_per_sample[:, None]
+        return np.where(self._rows < 0, -1, np.maximum(codes_of(self._rows), 1) - counts)
+
+    @cached_property
+    def pieces_per_sample(self) -> np.ndarray:
+        """[steps] how many rows a context ramp cut each sample into; 1 for whole samples."""
+        return np.array(list(map(pieces_in, self._rows)), np.int64)
+
+    @cached_property
+    def _rows(self) -> np.ndarray:
         sizes = (
             size
             for name, store in self._stores.items()
@@ -89,11 +105,11 @@ class Run:
             if first < max(self._trained[name], 1)
         )
         width = max(sizes, default=0)
-        ledger, step = np.full((self.steps, width), -1), 0
+        rows, step = np.full((self.steps, width), -1), 0
         for name, store in self._stores.items():
-            for ids in store.batches(0, self._trained[name]):
-                ledger[step, : len(ids)], step = ids, step + 1
-        return ledger
+            for ids in store.rows(0, self._trained[name]):
+                rows[step, : len(ids)], step = ids, step + 1
+        return rows
 
     @cached_property
     def sample_losses(self) -> np.ndarray:

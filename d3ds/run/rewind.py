@@ -18,7 +18,7 @@ from d3ds.run import manifest
 from d3ds.run.evaluations import EVALUATIONS, forget_evaluations, read_evaluations
 from d3ds.run.folder import REPORT, RunFolder
 from d3ds.run.record import RECORD, read_record, write_record
-from d3ds.run.settings import StageSettings, batch_sizes_of, read_settings
+from d3ds.run.settings import StageSettings, read_settings
 from d3ds.run.timeline import TIMELINE, append_event
 from d3ds.store.arrays import METADATA, read_json
 from d3ds.store.log import DamageError
@@ -125,13 +125,13 @@ def without_amendments(record: dict[str, Any], first: int) -> tuple[dict[str, An
 
 
 def restate_store(root: Path, history: list[StageSettings]) -> None:
-    """Make a stage's store, if it has one yet, list the sources and batch sizes of `history`."""
+    """Make a stage's store, if it has one yet, list the sources of `history`."""
     if not (root / METADATA).exists():
         return
     sources = [(source.name, source.samples) for source in history[-1].sources]
     with closing(StoreWriter(root, {}, None)) as store:
         if len(history) > 1 or store.attributes.get("sources"):
-            store.restate(history[-1].store_identity(), sources, batch_sizes_of(history))
+            store.restate(history[-1].store_identity(), sources)
     if watched := WatchLog.find(root):  # less the sources of an amendment that was undone
         resize_sums(root, min(watched.sources, len(sources)))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from d3ds.pieces import codes_of, pieces_in, samples_of
 from d3ds.store.log import DamageError
 from d3ds.store.reader import LEFT_OUT, LOG, Store, open_stages
 from d3ds.store.sample_sketches import watch_damage
@@ -18,13 +19,16 @@ def ledger(path: Path) -> Iterator[dict[str, Any]]:
     for stage, store in open_stages(path).items():
         has_choice = store.identity.get("oversample") or store.identity.get("pool")
         names = ["samples", "left_out"] if has_choice else ["samples"]
-        columns = (store.batches(0, store.progress()["trained_steps"], name) for name in names)
+        columns = (store.rows(0, store.progress()["trained_steps"], name) for name in names)
         skipped = store.skipped()
         for stage_step, row in enumerate(zip(*columns, strict=True)):
             step += 1
             # A pool marks the candidates that it lacked with -1.
-            ids = {name: drawn[drawn >= 0].tolist() for name, drawn in zip(names, row, strict=True)}
-            entry = {"step": step, **ids} | ({"stage": stage} if stage else {})
+            ids = (samples_of(drawn[drawn >= 0]).tolist() for drawn in row)
+            entry: dict[str, Any] = {"step": step, **dict(zip(names, ids, strict=True))}
+            if (count := pieces_in(row[0])) > 1:
+                entry |= {"pieces": (codes_of(row[0]) - count).tolist(), "pieces_per_sample": count}
+            entry |= {"stage": stage} if stage else {}
             yield entry | ({"skipped": True} if stage_step in skipped else {})
 
 

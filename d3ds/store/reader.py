@@ -13,12 +13,15 @@ import numpy as np
 from d3ds import migrations
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
+from d3ds.pieces import first_pieces, piece_ids, samples_of
 from d3ds.store.arrays import METADATA, WindowArray, read_json
 from d3ds.store.log import Commit, CommitLog, DamageError, checksum
 
 FORMAT_VERSION = 3
 STORE_NAME = "sketches.zarr"
 MIX_WEIGHTS = "mix_weights"  # the array of a steered window's weights
+PIECE_ARRAYS = {"samples": "pieces", "left_out": "left_out_pieces"}
+"""For each array of ids, the array that says which piece of each sample a row held."""
 LOG = "log"
 LEFT_OUT = "left_out.npy"
 PROGRESS = "progress.json"
@@ -108,6 +111,11 @@ class Store:
                 ) from None
             raise DamageError(f"window {commit.window}: {error}") from None
 
+    def read_ids(self, commit: Commit, name: str = "samples") -> np.ndarray:
+        """Read an array of sample ids. Where the window's samples were cut, give the pieces' ids."""
+        ids, codes = self.read(commit, name), PIECE_ARRAYS[name]
+        return piece_ids(ids, self.read(commit, codes)) if codes in commit.chunks else ids
+
     def is_prunable(self, name: str) -> bool:
         """Whether `keep_sketches` deletes this array from old windows."""
         is_there = (self.root / name / METADATA).exists()
@@ -127,12 +135,12 @@ class Store:
         return last.first_step + last.steps
 
     def batch_sizes(self) -> list[tuple[int, int]]:
-        """List each step, from 0, at which a ramp or an amendment sets a size, with that size."""
+        """List each step, from 0, at which the number of rows changes, with that number."""
         sizes = self.attributes.get("batch_sizes", [(0, self.identity["batch_size"])])
         return [(step, size) for step, size in sizes]
 
     def batch_size_at(self, steps: Any) -> np.ndarray:
-        """Return the batch size of a step, or of each of an array of steps."""
+        """Return the number of rows of a step, or of each of an array of steps."""
         firsts, sizes = np.transpose(self.batch_sizes())
         return np.asarray(sizes[np.searchsorted(firsts, steps, side="right") - 1])
 
@@ -153,12 +161,17 @@ class Store:
         return range(commit.first_step, end)
 
     def batches(self, start: int, stop: int, name: str = "samples") -> Iterator[np.ndarray]:
-        """Yield the sample ids of each of these steps, or its row of another array."""
+        """Yield the sample ids of each of these steps, or those that it left out."""
+        return map(samples_of, self.rows(start, stop, name))
+
+    def rows(self, start: int, stop: int, name: str = "samples") -> Iterator[np.ndarray]:
+        """Like `batches`, but with the ids of the pieces, where a step's samples were cut."""
         window = self.windows_before(start + 1) - 1
         while start < stop:
             commit = self.commit(max(window, 0))
             end = min(self.steps_of(commit).stop, stop)
-            yield from self.read(commit, name)[start - commit.first_step : end - commit.first_step]
+            rows = self.read_ids(commit, name)
+            yield from rows[start - commit.first_step : end - commit.first_step]
             start, window = end, window + 1
 
     @property
@@ -167,10 +180,10 @@ class Store:
         return ["samples", "left_out"] if self.identity.get("oversample") else ["samples"]
 
     def ids(self, start: int, stop: int, names: Sequence[str]) -> Iterator[np.ndarray]:
-        """Yield all that these arrays hold for these steps, in flat pieces of bounded size."""
-        for batches in (self.batches(start, stop, name) for name in names):
+        """Yield the samples that these arrays hold for these steps, in chunks of bounded size."""
+        for batches in (self.rows(start, stop, name) for name in names):
             while rows := list(islice(batches, _STEPS_PER_PIECE)):
-                yield np.concatenate(rows)
+                yield first_pieces(np.concatenate(rows))
 
 
 def open_stages(path: Path) -> dict[str, Store]:

@@ -48,13 +48,15 @@ class SampleWriter:
             else:
                 StepRecords(path, self._dtype).truncate(step)
 
-    def write(self, step: int, places: np.ndarray, sketches: np.ndarray) -> None:
-        if not self._kept_steps:
+    def write(self, step: int, places: np.ndarray, sketches: np.ndarray, pieces: int = 1) -> None:
+        """Write a step's sketches. If its samples are cut into `pieces`, fewer steps fit."""
+        if not (kept_steps := self._kept_steps // pieces):
             return
         for path, first in list(self._files.items()):
-            if first <= step - self._kept_steps:
+            if first <= step - kept_steps:
                 self._delete(path)
-        first = step - step % max(self._kept_steps // _FILES_IN_BUDGET, 1)
+        first = step - step % max(kept_steps // _FILES_IN_BUDGET, 1)
+        first = max([first, *self._files.values()])  # files span more steps as the context grows
         path = self._folder / str(self._rank) / f"{first}.bin"
         if path not in self._files:
             with writing_to(path):

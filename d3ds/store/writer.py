@@ -4,6 +4,7 @@ import io
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,14 @@ import numpy as np
 
 from d3ds.errors import D3dsError
 from d3ds.files import PARTIAL, copy_once, link_once, lock, sync, write_atomically, writing_to
+from d3ds.pieces import codes_of, pieces_in, samples_of
 from d3ds.store.arrays import METADATA, WindowArray, write_group
 from d3ds.store.log import OVERFLOW, Commit, DamageError
 from d3ds.store.reader import (
     FORMAT_VERSION,
     LEFT_OUT,
     LOG,
+    PIECE_ARRAYS,
     PROGRESS,
     SKIPPED,
     Store,
@@ -102,25 +105,12 @@ class StoreWriter(Store):
     def trained_steps(self) -> int:
         return self._progress["trained_steps"]
 
-    def restate(
-        self,
-        identity: dict[str, Any],
-        sources: Sequence[tuple[str, int]],
-        batch_sizes: Sequence[tuple[int, int]],
-    ) -> None:
-        """Record what the sample ids and batch sizes are, which an amendment may have changed."""
-        sizes = [[next(same)[0], size] for size, same in groupby(batch_sizes, lambda e: e[1])]
-        restated: dict[str, Any] = self.attributes | {
-            "identity": self.identity | identity,
-            "sources": list(map(list, sources)),
-        }
-        if len(sizes) > 1 or "batch_sizes" in restated or sizes[0][1] != identity["batch_size"]:
-            restated["batch_sizes"] = sizes
-        if restated != self.attributes:
-            self.attributes = restated | {"format_version": FORMAT_VERSION}
-            self.identity = restated["identity"]
-            with writing_to(self.root):
-                write_group(self.root, self.attributes)
+    def restate(self, identity: dict[str, Any], sources: Sequence[tuple[str, int]]) -> None:
+        """Record what the sample ids are, which an amendment may have changed."""
+        restated = {"identity": self.identity | identity, "sources": list(map(list, sources))}
+        if identity["batch_size"] != self.identity["batch_size"]:  # it no longer tells the past's
+            self._update(**restated, batch_sizes=list(map(list, self.batch_sizes())))
+        self._update(**restated)
 
     def reserve(self, windows: int) -> None:
         """Size the arrays for this many windows, as they are next written."""
@@ -129,11 +119,11 @@ class StoreWriter(Store):
     def append(self, commit: Commit, arrays: Arrays, specs: Mapping[str, ArraySpec]) -> None:
         """Commit a window, in place of any that were committed from that index on."""
         with writing_to(self.root):
-            if self.attributes["format_version"] < FORMAT_VERSION:  # its lines stay as they are
-                self.attributes["format_version"] = FORMAT_VERSION
-                write_group(self.root, self.attributes)
+            self._update(format_version=FORMAT_VERSION)  # an older store's lines stay as they are
             self.discard_from(commit.window)
-            for name, value in arrays.items():
+            earlier = [entry for entry in self.batch_sizes() if entry[0] < commit.first_step]
+            self._record_sizes([*earlier, (commit.first_step, arrays["samples"].shape[1])])
+            for name, value in _with_pieces_apart(arrays).items():
                 array = self._array_for(name, value, specs.get(name), commit.steps)
                 array.grow(max(self._capacity, commit.window + 1), value.shape)
                 commit.chunks[name] = [array.write(commit.window, value), *value.shape]
@@ -152,7 +142,7 @@ class StoreWriter(Store):
         if kept >= len(self.log) and steps >= self.trained_steps:
             return
         for chunk in self.root.glob("*/c.*"):  # the last kept window's ledger may go on
-            if int(chunk.name.split(".")[1]) >= kept - (chunk.parent.name == "samples"):
+            if int(chunk.name.split(".")[1]) >= kept - (chunk.parent.name in ("samples", "pieces")):
                 link_once(chunk, aside / chunk.relative_to(self.root))
         logs = (
             self.root / LOG / name for name in (self.log.path.name, OVERFLOW, PROGRESS, SKIPPED)
@@ -166,11 +156,31 @@ class StoreWriter(Store):
         pruned = min(self._progress["pruned_windows"], kept)
         self._update_progress(trained_steps=steps, pruned_windows=pruned)
         sync(self.root / LOG / PROGRESS)
+        self._forget_sizes_after(kept)
         self.log.truncate(kept)
         for chunk in list(self.root.glob("*/c.*")):
             if int(chunk.name.split(".")[1]) >= kept:
                 chunk.unlink()
         forget_skips(self.root, steps)
+
+    def _record_sizes(self, sizes: Sequence[tuple[int, int]]) -> None:
+        changes = [[next(same)[0], size] for size, same in groupby(sizes, lambda entry: entry[1])]
+        if changes != list(map(list, self.batch_sizes())):
+            self._update(batch_sizes=changes)
+
+    def _forget_sizes_after(self, windows: int) -> None:
+        """Drop the batch sizes that began with later windows, before those go."""
+        if 0 < windows < len(self.log) and len(sizes := self.batch_sizes()) > 1:
+            with suppress(DamageError):  # the next commit then drops them
+                last = self.commit(windows - 1).first_step
+                self._record_sizes([entry for entry in sizes if entry[0] <= last])
+
+    def _update(self, **attributes: Any) -> None:
+        if self.attributes | attributes != self.attributes:
+            self.attributes |= attributes | {"format_version": FORMAT_VERSION}
+            self.identity = self.attributes["identity"]
+            with writing_to(self.root):
+                write_group(self.root, self.attributes)
 
     def _update_progress(self, **counters: int) -> None:
         """Write in place and do not flush: this runs at every step, also on a full disk."""
@@ -210,6 +220,7 @@ class StoreWriter(Store):
     def discard_from(self, window: int) -> None:
         """Take back the commits first, then their chunks, and those of a torn commit."""
         committed = len(self.log)
+        self._forget_sizes_after(window)
         self.log.truncate(window)
         for array in self._all_arrays().values():
             for stale in range(window, committed + 1):
@@ -227,6 +238,15 @@ class StoreWriter(Store):
             if self.is_prunable(name):
                 for window in range(max(pruned - 1, 0), windows):
                     array.remove(window)
+
+
+def _with_pieces_apart(arrays: Arrays) -> Arrays:
+    """Split the ids of pieces into their samples' ids and their codes, for any reader of Zarr."""
+    apart = dict(arrays)
+    for name, codes in PIECE_ARRAYS.items():
+        if name in arrays and pieces_in(arrays[name]) > 1:
+            apart[name], apart[codes] = samples_of(arrays[name]), codes_of(arrays[name])
+    return apart
 
 
 def _check_vacant(root: Path) -> None:

@@ -157,7 +157,7 @@ class _Run:
                     state.work = tuple(scheduler.work.plus(Work(*state.work)))
                     waited = scheduler.figures["seconds"]
                     line, stops = metrics.record(
-                        stage, totals, recorded, rate, waited, self._stop.requested
+                        stage, totals, recorded, scheduler.rows, rate, waited, self._stop.requested
                     )
                     guard.remember(line)
                     show(step, line)

@@ -14,6 +14,7 @@ from d3ds.integrations.recording import RecordedStep
 from d3ds.job.job import Job
 from d3ds.job.stages import Stage
 from d3ds.loading.layout import Work
+from d3ds.pieces import pieces_in, samples_of
 from d3ds.run.folder import RunFolder
 from d3ds.run.timeline import append_event
 from d3ds.train.progress import log_validation, monitored
@@ -47,6 +48,7 @@ class Metrics:
         stage: Stage,
         totals: StepTotals,
         recorded: RecordedStep,
+        rows: np.ndarray,
         rate: float,
         seconds_waited: float,
         wants_stop: bool,
@@ -69,9 +71,11 @@ class Metrics:
             line["grad_norm"] = recorded.grad_norm
         if totals.skipped:
             line["skipped"] = totals.skipped
-        line |= self._masked_repeats(stage, recorded)
+        line |= self._masked_repeats(stage, rows)
         if len(stage.order.segments.batch_sizes) > 1:
-            line["batch_size"] = len(recorded.ids)
+            line["batch_size"] = len(rows) // pieces_in(rows)
+        if stage.config.train.context_ramp is not None or pieces_in(rows) > 1:
+            line["context"] = stage.corpus.seq_len // pieces_in(rows)
         if stage.name:
             line["stage"] = stage.name
         if by_source := source_losses(stage.corpus, recorded):
@@ -109,16 +113,19 @@ class Metrics:
             "schedule_seconds": round(self._state.schedule_seconds, 3),
         }
 
-    def _masked_repeats(self, stage: Stage, step: RecordedStep) -> dict[str, Any]:
+    def _masked_repeats(self, stage: Stage, rows: np.ndarray) -> dict[str, Any]:
         """Return the samples that `data.mask_repeats` took targets from, and how many in all."""
         corpus = stage.corpus
         if not (isinstance(corpus, MaskedCorpus) and stage.history[-1].masks.repeats):
             return {}
         # The rank that has read a sample knows its count, and others may from an earlier epoch.
-        own = np.array([corpus.repeated.get(index, 0) for index in step.ids.tolist()])
+        own = np.array([corpus.repeated.get(index, 0) for index in rows.tolist()])
         lost, knowing = sum_over_ranks([own, own > 0], self._engine.device)
         lost //= np.maximum(knowing, 1)
-        found = {"masked_samples": step.ids[lost > 0].tolist(), "masked_tokens": int(lost.sum())}
+        found = {
+            "masked_samples": samples_of(rows[lost > 0]).tolist(),
+            "masked_tokens": int(lost.sum()),
+        }
         return found if lost.any() else {}
 
     def _validate(self, limit: int | None) -> dict[str, Any]:

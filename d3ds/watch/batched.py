@@ -86,7 +86,7 @@ class CandidateScores(TargetGradient):
     def run(self, prober: Prober, window: Window) -> Tensors:
         sketcher = BatchedSketcher(prober, None)
         with prober.keep_weights_gathered():
-            batch = target_batch(prober, window.batch_size, window.seed)
+            batch = target_batch(prober, window.batch_size // window.pieces, window.seed)
             direction = sketcher.projection.direction(prober, batch)
             scores = [sketcher.scores(row, direction) for row in prober.load(window.samples)]
         return {"candidate_score": torch.stack(scores)}
@@ -109,7 +109,7 @@ class CandidateSketches(CandidateScores):
     def run(self, prober: Prober, window: Window) -> Tensors:
         sketcher = BatchedSketcher(prober, prober.sketch_dim)
         with prober.keep_weights_gathered():
-            batch = target_batch(prober, window.batch_size, window.seed)
+            batch = target_batch(prober, window.batch_size // window.pieces, window.seed)
             gradient = prober.scaled_gradient(batch)
             pairs = zip(gradient, prober.preconditioned(gradient), strict=True)
             along = prober.total((plain * scaled).sum() for plain, scaled in pairs)

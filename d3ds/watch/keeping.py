@@ -95,7 +95,8 @@ class SketchWriter:
         if not self._can_write_samples:
             return
         try:
-            self._samples.write(watched.step, watched.places, watched.sketches.cpu().numpy())
+            sketches, pieces = watched.sketches.cpu().numpy(), self._watcher.pieces
+            self._samples.write(watched.step, watched.places, sketches, pieces)
         except D3dsError as error:  # losing these sketches must not end the run
             self._can_write_samples = False
             log.warning("%s. Rank %d keeps no more sketches of single samples.", error, rank())

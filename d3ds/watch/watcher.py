@@ -98,6 +98,7 @@ class Watcher:
 
     def begin(self, step: int, parts: list[MicroBatch]) -> None:
         self._step, self._parts, self._scale = step, parts, self._loss_scale()
+        self.pieces = parts[0].pieces
         self._passes, self._handed_out = list(map(PassSketches.of, parts)), 0
         self._storages = [storages(part.inputs) for part in parts]
 
@@ -132,7 +133,7 @@ class Watcher:
         sketches = torch.zeros(len(ids), dim, device=backend.device)
         if passes and not problem:  # the engine will average the ranks' gradients
             scale = 1 if self._scale is None else self._scale
-            factor = backend.batch_size / backend.data_ranks / scale
+            factor = backend.batch_size * self.pieces / backend.data_ranks / scale
             sketches = torch.cat([p.sketches() for p in passes]) * factor
 
         sources = np.searchsorted(self._source_starts, ids, side="right")

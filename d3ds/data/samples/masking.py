@@ -14,6 +14,7 @@ import numpy as np
 from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.parts import SourceDataset
 from d3ds.data.samples.sample import IGNORED, Sample
+from d3ds.pieces import piece_of, samples_of
 
 _LONGEST_NGRAM = 13  # as in OLMo 2 (arXiv 2501.00656)
 
@@ -36,7 +37,7 @@ class MaskedCorpus(Corpus):
     def __init__(self, parts: Sequence[SourceDataset], masks: Masks, blank: int) -> None:
         super().__init__(parts)
         self.repeated: dict[int, int] = {}
-        """By the id of each sample that was read and has a repeat, the targets that it lost."""
+        """By the id of each sample or piece that has a repeat, the targets that it lost."""
         self._repeats, self._blank = masks.repeats, blank
         self._excluded: dict[tuple[str, int], list[slice]] = defaultdict(list)
         for fingerprint, spans in masks.excluded.items():
@@ -44,13 +45,16 @@ class MaskedCorpus(Corpus):
                 self._excluded[fingerprint, sample].append(slice(start, stop))
 
     def __getitem__(self, index: int) -> Sample:
-        part, place = self.locate(index)
-        sample = part[place]
+        sample, (part, place) = super().__getitem__(index), self.locate(samples_of(index))
         ids, labels = sample.input_ids.copy(), sample.labels.copy()
+        number, count = piece_of(index)
+        start = number * len(ids)
         for span in self._excluded.get((part.fingerprint, place), ()):
-            ids[span], labels[span] = self._blank, IGNORED
-        if self._repeats:
-            masked = in_repeats(sample.input_ids, self._repeats)
+            own = slice(max(span.start - start, 0), max(span.stop - start, 0))
+            ids[own], labels[own] = self._blank, IGNORED
+        if self._repeats:  # a repeat may be longer than a piece
+            whole = sample if count == 1 else part[place]
+            masked = in_repeats(whole.input_ids, self._repeats)[start : start + len(ids)]
             if lost := int((masked & (labels != IGNORED))[1:].sum()):
                 self.repeated[index] = lost
             labels[masked] = IGNORED

@@ -40,7 +40,7 @@ class Origin(NamedTuple):
         return fields | {"item": self.item} if self.item > 1 else fields
 
 
-class Piece(NamedTuple):
+class DocumentSpan(NamedTuple):
     """The tokens `start` to `stop` of a sample, which all belong to one document."""
 
     sample: int
@@ -59,7 +59,7 @@ class Origins:
             for extent in part.extents
         ]
 
-    def in_sample(self, sample: int) -> list[Piece]:
+    def in_sample(self, sample: int) -> list[DocumentSpan]:
         """Return the pieces of a sample in order. `sample` is numbered within its source."""
         if isinstance(self._part, ChatDataset):
             return list(self._conversations_in(self._part, sample))
@@ -69,16 +69,16 @@ class Origins:
             documents = self._documents[which]
             number = documents.holding_token(token)
             stop = min(seq_len, start + documents.end(number) - token)
-            pieces.append(Piece(sample, start, stop, documents.origin(number)))
+            pieces.append(DocumentSpan(sample, start, stop, documents.origin(number)))
             start = stop
         return pieces
 
-    def of_document(self, origin: Origin) -> list[Piece] | None:
+    def of_document(self, origin: Origin) -> list[DocumentSpan] | None:
         """Return the pieces that a document fills, or None if the source has no such document.
 
         The list is empty if no sample holds the document, as with text after the last full sample.
         """
-        found: list[Piece] | None = None
+        found: list[DocumentSpan] | None = None
         for which, file in self.files.get(real_name(origin.file), ()):
             number = self._documents[which].find(Location(file, origin.line, origin.item))
             if number is not None:
@@ -101,15 +101,15 @@ class Origins:
     def _tokens(self) -> Concatenation:
         return Concatenation(extent.domain.tokens for extent in self._part.extents)
 
-    def _conversations_in(self, part: ChatDataset, sample: int) -> Iterator[Piece]:
+    def _conversations_in(self, part: ChatDataset, sample: int) -> Iterator[DocumentSpan]:
         which, row = part._samples.locate(sample)
         documents, start = self._documents[which], 0
         for number in part._tables[which][row]:
             length = min(documents.end(number) - documents.start(number), part.seq_len)
-            yield Piece(sample, start, start + length, documents.origin(number))
+            yield DocumentSpan(sample, start, start + length, documents.origin(number))
             start += length
 
-    def _pieces_of(self, which: int, number: int) -> list[Piece]:
+    def _pieces_of(self, which: int, number: int) -> list[DocumentSpan]:
         part, documents = self._part, self._documents[which]
         origin = documents.origin(number)
         if isinstance(part, ChatDataset):
@@ -123,7 +123,7 @@ class Origins:
         seq_len, before = part.seq_len, self._tokens._starts[which]
         start, stop = before + documents.start(number), before + documents.end(number)
         return [
-            Piece(n, max(start - n * seq_len, 0), min(stop - n * seq_len, seq_len), origin)
+            DocumentSpan(n, max(start - n * seq_len, 0), min(stop - n * seq_len, seq_len), origin)
             for n in range(start // seq_len, min(-(-stop // seq_len), len(part)))
             if stop > start
         ]
