@@ -12,6 +12,7 @@ from d3ds.errors import D3dsError
 from d3ds.integrations.inputs import DataKeywords, Inputs
 from d3ds.integrations.numbering import NumberedSource
 from d3ds.integrations.recording import Recorder
+from d3ds.integrations.texts import TextKeeper
 from d3ds.integrations.watching import Watching
 from d3ds.loading.batches import Loader
 from d3ds.loading.datasets import SharedDataset
@@ -60,6 +61,7 @@ class Assembler:
     sample_loss_fn: LossFn
     target: Any
     grad_scaler: Any
+    tokenizer: Any
     workers: tuple[int, int, bool]
     """`num_workers`, `prefetch_factor` and `pin_memory`."""
 
@@ -72,7 +74,13 @@ class Assembler:
         if len(set(from_all_ranks(digest(identity)))) > 1:
             raise D3dsError("attach needs the same whole dataset and settings on every rank")
 
-        loader = self._loader(inputs)
+        seq_len, texts = None, None
+        if isinstance(inputs.dataset, Corpus):
+            seq_len = inputs.dataset.seq_len
+        elif self.store is not None:
+            readers = self.tokenizer, self.data.tokens_fn, backend.module
+            texts = TextKeeper(self.store, inputs.numbered, *readers)
+        loader = self._loader(inputs, texts.keep if texts else None)
         target = None if self.target is None else loader.of(self.target)
         dim = schedule.settings.sketch_dim
         prober = Prober(loader, self.loss_fn, dim, seed, self.sample_loss_fn, target, stopwatch)
@@ -91,16 +99,14 @@ class Assembler:
                 self.grad_scaler,
                 steering,
             )
-        dataset = inputs.dataset
-        recorder = Recorder(
-            backend, self.store, dataset.seq_len if isinstance(dataset, Corpus) else None
-        )
+        recorder = Recorder(backend, self.store, seq_len, texts)
         return Assembly(inputs, identity, planner, loader, prober, recorder, watching)
 
-    def _loader(self, inputs: Inputs) -> Loader:
+    def _loader(self, inputs: Inputs, on_read: Callable[[int, Any], None] | None) -> Loader:
         workers, shared = None, SharedDataset(inputs.dataset)
         if self.workers[0]:
-            workers = Workers(Collator(inputs.dataset, self.collate_fn, self.layout), *self.workers)
+            collator = Collator(inputs.dataset, self.collate_fn, self.layout, on_read)
+            workers = Workers(collator, *self.workers)
         sizes = shared.locked(inputs.sizes) if self.layout else None
         return Loader(
             self.backend,
@@ -111,6 +117,7 @@ class Assembler:
             self.data.seed,
             self.layout,
             sizes,
+            on_read,
         )
 
     def _planner(

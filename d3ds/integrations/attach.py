@@ -41,6 +41,7 @@ def attach(
     loss_fn: LossFn | None = None,
     count_fn: Callable[[Any], int] | None = None,
     tokens_fn: Callable[[Any], Any] | None = None,
+    tokenizer: Any = None,
     sample_loss_fn: LossFn | None = None,
     target: Any = None,
     optimizer: Any = None,
@@ -82,6 +83,8 @@ def attach(
             multiplies each loss by `scheduler.loss_weight`.
         tokens_fn: `tokens_fn(sample)` is a sample's token ids, for policies that need `tokens`.
             Default: its `input_ids`, of which those that `labels` ignores do not count.
+        tokenizer: Spells the samples' tokens for `d3ds show` and `d3ds spikes`. Without one they
+            give a sample's `text`, or use the tokenizer of the model's `name_or_path`.
         sample_loss_fn: `sample_loss_fn(engine, batch)` is each sample's loss, for policies that
             need it. Default: a causal LM's, from its logits and the batch's `labels`.
         target: For policies that aim at one: a dataset of what the model should learn.
@@ -157,6 +160,7 @@ def attach(
         sample_loss_fn=sample_loss_fn or default_sample_loss,
         target=target if target is not None and (not is_map_style(target) or len(target)) else None,
         grad_scaler=grad_scaler,
+        tokenizer=tokenizer,
         workers=(num_workers, prefetch_factor, pin_memory),
     )
     scheduler = Scheduler(assembler)
