@@ -59,7 +59,7 @@ def _doubtful_context_ramp(job: Job, stage: Stage) -> Iterator[str]:
             "have the full context"
         )
     elif model.name or model.checkpoint or stage.name != job.listed[0].name:
-        yield f"{key} is for fresh weights. Trained ones lose their use of distant text; leave it out"
+        yield f"{key} is for fresh weights. It harms trained ones, so leave it out"
 
 
 def _idle_pool(stage: Stage) -> Iterator[str]:

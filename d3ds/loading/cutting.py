@@ -95,7 +95,7 @@ def _cut(value: Any, span: slice, length: int) -> Any:
         return piece
     if isinstance(value, tuple) and hasattr(value[0], "__len__"):
         return tuple(_cut(field, span, length) for field in value)
-    is_row = isinstance(value, list | tuple) or getattr(value, "ndim", 0)
+    is_row = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
     return value[span] if is_row and len(value) == length else value
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import groupby, pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class Segments:
         replay: ByStep[Fraction] = ((0, Fraction(0)),),
         pieces: ByStep[int] = ((0, 1),),
     ) -> None:
-        settings = (batch_sizes, weights, replay, pieces)
+        settings: tuple[ByStep[Any], ...] = (batch_sizes, weights, replay, pieces)
         self._firsts = sorted({step for each in settings for step, _ in each})
         self._segments = [
             Segment(step, *(value_at(each, step) for each in settings)) for step in self._firsts

@@ -163,7 +163,7 @@ class Planner:
         if is_stored:
             return drawn, {}
         seconds_before = dict(self.runner.stopwatch.seconds)
-        window, choice = self._for_policies(drawn, stop, step_size), {}
+        window, choice = self._for_policies(drawn, stop, step_size), Arrays()
         if self._has_pool(drawn) and self.order.segments.at(drawn.first_step).pieces > 1:
             # A cursor marks whole samples, so the pool chooses among those, before they are cut.
             chosen, choice = self.runner.choose(window, drawn.index)

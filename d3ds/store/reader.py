@@ -112,7 +112,7 @@ class Store:
             raise DamageError(f"window {commit.window}: {error}") from None
 
     def read_ids(self, commit: Commit, name: str = "samples") -> np.ndarray:
-        """Read an array of sample ids. Where the window's samples were cut, give the pieces' ids."""
+        """Read an array of sample ids. Where the samples were cut, give the pieces' ids."""
         ids, codes = self.read(commit, name), PIECE_ARRAYS[name]
         return piece_ids(ids, self.read(commit, codes)) if codes in commit.chunks else ids
 

@@ -65,7 +65,8 @@ def test_the_other_commands_read_it(run):
     cli("spikes", run)
     cli("store", "verify", run)
     assert "cannot be shown" not in (run / "report.html").read_text()
-    blamed = [json.loads(line) for line in cli("blame", run, "--query", "0123+=01").splitlines()]
+    query = run.parent / "data" / "digits.valid.jsonl"
+    blamed = [json.loads(line) for line in cli("blame", run, "--query", query).splitlines()]
     assert blamed[0]["source"] == "digits"
     assert open_run(run).pieces_per_sample.tolist() == [4] * 3 + [2] * 3 + [1] * 2
 
