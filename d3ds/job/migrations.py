@@ -39,7 +39,7 @@ def scheduler_state(run: Path, step: int, stages: Sequence[Stage], saved: Any) -
     if stage.history[-1].drawn_from != position["step"]:  # else the window ends here
         for ids in store.ids(position["step"], end, store.drawn_arrays[1:]):
             state = stage.order.after(state, ids)
-    state = completed(stage.order, state, window)
+    state = completed(stage.order, state, window, [0, *(each.drawn_from for each in stage.history)])
     return dict(saved) | {"position": migrations.planner_state(position, state.to_json())}
 
 
@@ -48,11 +48,16 @@ def state_from_ledger(run: Path, step: int, stages: Sequence[Stage]) -> OrderSta
     records = {stage.name: stage.history[-1].sources for stage in stages}
     order, seed = stages[-1].order, stages[-1].order.seed
     cursors = _cursors(run, step, records, seed, lambda record: record.cursor_key)
+    if order.order.is_curriculum:
+        cursors = {key: _in_last_epoch(cursor) for key, cursor in cursors.items()}
     listed = [source for source in order.sources if source.is_listed]
     is_out_of_step = len(listed) > 1 and any(source.drawn_before for source in listed)
     state = OrderState(cursors, is_out_of_step=is_out_of_step)
     trained = steps_by_stage(run, step)[stages[-1].name]
-    return completed(order, order.begin(state, trained), {"memory": {}})
+    state, nothing = order.begin(state, trained), np.empty(0, np.int64)
+    # Only the real sources know of a subset, and so which epochs have ended.
+    state = state.with_cursors({s.key: state.cursors[s.key].after(s, nothing) for s in listed})
+    return completed(order, state, {"memory": {}})
 
 
 def state_from_parents_ledger(run: Path, step: int, stages: Sequence[Stage]) -> OrderState:
@@ -68,7 +73,10 @@ def state_from_parents_ledger(run: Path, step: int, stages: Sequence[Stage]) -> 
         records.setdefault(name, found)
     seed = next(iter(open_stages(run).values())).identity["seed"]
     cursors = _cursors(run, step, records, seed, lambda record: by_files.get(tuple(record.files)))
-    return OrderState(cursors, JointEpoch(dict.fromkeys(cursors, _latest_epoch(cursors))))
+    cursors = {key: _in_last_epoch(cursor) for key, cursor in cursors.items()}
+    epoch = max((cursor.epoch for cursor in cursors.values()), default=0)
+    are_in_step = all(cursor.offset >= epoch * cursor.size for cursor in cursors.values())
+    return OrderState(cursors, JointEpoch(dict.fromkeys(cursors, epoch)) if are_in_step else None)
 
 
 def first_release_settings(
@@ -111,7 +119,9 @@ def _cursors(
     by_cut: dict[tuple[str, Cut], Cursor] = {}
     stores = open_stages(run)
     for name, trained in steps_by_stage(run, step).items():
-        by_cut = {key: replace(each, trained_earlier=each.trained) for key, each in by_cut.items()}
+        by_cut = {
+            key: _in_last_epoch(replace(c, trained_earlier=c.trained)) for key, c in by_cut.items()
+        }
         own, store = records.get(name, []), stores[name]
         ends = np.cumsum([record.samples for record in own])
         for ids in store.ids(0, trained if own else 0, store.drawn_arrays):
@@ -133,10 +143,18 @@ def _cursors(
                     by_cut[key, cut] = cursor.after(source, piece - (end - record.samples))
     cursors: dict[str, Cursor] = {}
     for (key, _), cursor in by_cut.items():  # each cut had epochs of its own; the latest goes on
-        earlier = [replace(cursors[key], others=()), *cursors[key].others] if key in cursors else []
-        cursors[key] = replace(cursor, others=tuple(o for o in earlier if o.epoch == cursor.epoch))
+        if earlier := cursors.get(key):
+            others = replace(earlier, others=()), *earlier.others
+            cursor = replace(
+                cursor,
+                others=tuple(other for other in others if other.epoch == cursor.epoch),
+                trained=cursor.trained + earlier.trained,
+                trained_earlier=cursor.trained_earlier + earlier.trained_earlier,
+            )
+        cursors[key] = cursor
     return cursors
 
 
-def _latest_epoch(cursors: dict[str, Cursor]) -> int:
-    return max((cursor.epoch for cursor in cursors.values()), default=0)
+def _in_last_epoch(cursor: Cursor) -> Cursor:
+    """End the epochs that a subset or a curriculum left open, or its samples would now sit out."""
+    return cursor.at_epoch(cursor.ahead.max() // cursor.size) if cursor.ahead else cursor

@@ -49,7 +49,9 @@ def order_state(order: Mixture, saved: dict[str, Any]) -> OrderState:
     return completed(order, state, window)
 
 
-def completed(order: Mixture, state: OrderState, window: dict[str, Any]) -> OrderState:
+def completed(
+    order: Mixture, state: OrderState, window: dict[str, Any], amended_at: Sequence[int] = (0,)
+) -> OrderState:
     """Add the joint epoch and the steering to cursors that were rebuilt from trained samples."""
     if state.joint is not None:
         listed = [source for source in order.sources if source.is_listed]
@@ -60,7 +62,9 @@ def completed(order: Mixture, state: OrderState, window: dict[str, Any]) -> Orde
         shares = order.segments.at(0).weights / order.segments.at(0).weights.sum()
         triples = zip(order.sources, memory["mix_log_weights"], shares, strict=False)
         logs = {source.key: log - np.log(share) for source, log, share in triples if share}
-        state = replace(state, tilts=Tilts(logs, 0, int(memory["mix_since"][0])))
+        last_move = int(memory["mix_since"][0])
+        began = max(step for step in amended_at if step <= last_move)  # anew at each amendment
+        state = replace(state, tilts=Tilts(logs, began, last_move))
     return state
 
 
@@ -85,7 +89,8 @@ def _drawn(order: Mixture, window: dict[str, Any], steps: int) -> list[Iterator[
     # A static order arranged the draws of each epoch, or with weights those of the whole run.
     assert order.scores is not None
     total = (order.steps or 2**40) * width
-    length = order.epoch or total
+    sizes, blocks = _sizes_and_weights(order)
+    length = sum(sizes) if [weights for _, weights in blocks] == [sizes] else total
     epoch, count = divmod(steps * width, length)
     ids = _in_drawn_order(order, epoch * length, min((epoch + 1) * length, total))
     arranged = ids[arrange(order.scores()[ids], order.order, key_of("order", order.seed, epoch))]
@@ -121,20 +126,30 @@ def _from_shuffle(order: Mixture, draws: np.ndarray) -> np.ndarray:
 
 def _from_source(order: Mixture, number: int, draws: np.ndarray) -> np.ndarray:
     source = order.sources[number]
-    size = source.size if source.subset is None else int(source.subset.sum())
-    places = shuffled(draws, max(size, 1), key_of("stream", order.seed, source.key))
+    places = shuffled(draws, max(source.drawable, 1), key_of("stream", order.seed, source.key))
     samples = places if source.subset is None else np.flatnonzero(source.subset)[places]
     return np.asarray(order.first_ids[number] + samples)
 
 
+def _sizes_and_weights(order: Mixture) -> tuple[list[int], list[tuple[int, list[float]]]]:
+    """Return the samples that each source could give, and the weights by step."""
+    sizes = [source.drawable for source in order.sources]
+    blocks = weights_by_step(order.mix, [source.name for source in order.sources], sizes)
+    return sizes, [
+        (step, [weight if size else 0 for weight, size in zip(weights, sizes, strict=True)])
+        for step, weights in blocks
+    ]
+
+
 def _counts(order: Mixture, draws: int) -> list[int]:
     """Count each source's samples among the first `draws`."""
-    sources, width = order.sources, order.segments.at(0).batch_size * order.oversample
-    sizes = [s.size if s.subset is None else int(s.subset.sum()) for s in sources]
-    blocks = weights_by_step(order.mix, [source.name for source in sources], sizes)
+    width, (_, blocks) = (
+        order.segments.at(0).batch_size * order.oversample,
+        _sizes_and_weights(order),
+    )
     ends = [min(step * width, draws) for step, _ in blocks[1:]]
     by_block = [
-        _apportion(end - start, [w if size else 0 for w, size in zip(weights, sizes, strict=True)])
+        _apportion(end - start, weights)
         for (_, weights), start, end in zip(blocks, [0, *ends], [*ends, draws], strict=True)
     ]
     return list(map(sum, zip(*by_block, strict=True)))

@@ -106,6 +106,29 @@ LOOPS = {
     "stream d3": {**_FOUR, "stream": True},
 }
 """Keywords of `attach`, and `stream`. The last two leave the policy to the release's default."""
+_SPLIT = {**_FOUR, "policy": "balance", "split": 25}
+_WEIGHTS = {"weights": {"a": 1, "b": 2}}
+_SORTED = {"method": "sort", "score": np.arange(42) * 11 % 42}
+_SUBSET = {"subset": np.arange(42) % 5 > 0}
+ORDERS = {
+    "sources": _SPLIT,
+    "weights": _SPLIT | {"mix": _WEIGHTS},
+    "mix.at": _SPLIT | {"mix": _WEIGHTS | {"at": {9: {"a": 3, "b": 1}}}},
+    "subset": _SPLIT | {"order": _SUBSET},
+    "lone subset": _FOUR | {"policy": "balance", "order": _SUBSET},
+    "sorted": _SPLIT | {"policy": "shuffle", "order": _SORTED},
+    "sorted subset": _SPLIT | {"policy": "shuffle", "order": _SORTED | _SUBSET},
+    "sorted weights": _SPLIT | {"policy": "shuffle", "order": _SORTED, "mix": _WEIGHTS},
+    "sorted by size": _SPLIT
+    | {"policy": "shuffle", "order": _SORTED, "mix": {"weights": {"a": 25, "b": 17}}},
+    "curriculum": _SPLIT | {"policy": "shuffle", "order": _SORTED | {"method": "easy_to_hard"}},
+    "pool": _SPLIT | {"pool": 2},
+    "pool, weights and subset": _SPLIT | {"pool": 2, "mix": _WEIGHTS, "order": _SUBSET},
+    "selector": _SPLIT | {"policy": "high_loss"},
+    "selector and weights": _SPLIT | {"policy": "high_loss", "mix": _WEIGHTS},
+    "steered": _SPLIT | {"mix": {"steer": True}, "target": samples(4, seed=1), "watch_dim": 1024},
+}
+"""What only the second release's `attach` could do. `split` makes two sources, a and b."""
 SAVED_AT, KILLED_AT = 2, 7
 """A recorded state is of the first step, inside a window. Its store is of the second."""
 
@@ -114,7 +137,9 @@ class Loop:
     """A user's plain PyTorch loop: 16 steps over 42 samples in batches of 4."""
 
     def __init__(self, name, store, data=None):
-        keywords, data = dict(LOOPS[name]), data or samples(42)
+        keywords, data = dict((LOOPS | ORDERS)[name]), data or samples(42)
+        if split := keywords.pop("split", None):
+            data = {"a": data[:split], "b": data[split:]}
         self.model, self.losses = Bigram(), []
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.02, weight_decay=0.1)
         self.scheduler = d3ds.attach(

@@ -110,6 +110,20 @@ RUNS = {
         "schedule": {"policy": "balance", "window": 3, "pool": 2},
         "deepspeed": "zero0",
     },
+    "ramp": {
+        "data": TEXT,
+        "train": TRAIN
+        | {"steps": 22, "checkpoint_every": 5, "batch_ramp": {"start": 1, "steps": 12}},
+        "schedule": {"policy": "balance", "window": 3},
+        "deepspeed": "zero0",
+    },
+    "steered": {
+        "data": TEXT | {"target": "sums.jsonl"},
+        "train": TRAIN | {"steps": 20, "checkpoint_every": 6},
+        "mix": {"steer": True},
+        "schedule": {"policy": "shuffle", "watch_dim": 1024},
+        "deepspeed": "zero0",
+    },
     "defaults": {"data": {"train": "chats.jsonl"}, "train": {"steps": 3, "batch_size": 4}},
 }
 RANKS = {"zero3-d3": 2}
@@ -173,6 +187,24 @@ def stop_loop(name, store):
     loop = cases.Loop(name, store)
     loop.train(after_step)
     Path("ledger.json").write_text(json.dumps(cases.ledger(store)))
+
+
+def orders():
+    for name in cases.ORDERS:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(f"{name}.json").write_text(json.dumps(states_of(name, Path(folder, "store"))))
+
+
+def states_of(name, store):
+    """The scheduler's states from step 0 on, less their generators, and the ledger."""
+    loop, states = cases.Loop(name, store), []
+
+    def save(_):
+        states.append(loop.scheduler.state_dict() | {"random": []})
+
+    save(0)
+    loop.train(save)
+    return {"states": states, "ledger": cases.ledger(store)}
 
 
 def sources():
@@ -246,7 +278,7 @@ def record(release, name):
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "recorded")).mkdir()
         with contextlib.chdir(folder):
-            others = {each.__name__: each for each in (loops, sources, conversations)}
+            others = {each.__name__: each for each in (loops, orders, sources, conversations)}
             others[name]() if name in others else run(release, name)
         for path in folder.rglob("sources.json"):
             path.write_text(path.read_text().replace(str(folder), cases.HERE))

@@ -17,8 +17,10 @@ from d3ds.config.loading import load_config
 from d3ds.errors import D3dsError
 from d3ds.job.job import Job
 from d3ds.run.manifest import checkpoint_step, checkpoints_in
+from d3ds.run.timeline import read_timeline
 from tests.released import cases
 from tests.released.cases import FIRST, RELEASES, SECOND, trained_samples, unpack
+from tests.support.paper_runs import train_on_paper
 from tests.support.runs import cli, metrics_of, snapshot, train_in
 
 
@@ -60,6 +62,43 @@ def test_a_stopped_loop_goes_on(release, name, tmp_path):
         assert d3ds.open_run(store).array("advantage", window=3).shape == (4, 4)
 
 
+@pytest.mark.parametrize("name", cases.ORDERS)
+def test_a_loop_goes_on_in_every_kind_of_order(name, tmp_path):
+    unpack(SECOND, "orders", tmp_path)
+    recorded, keywords = json.loads((tmp_path / f"{name}.json").read_text()), cases.ORDERS[name]
+    # What a selector leaves out has had its turn. What a pool leaves out has not.
+    arrays = ["samples", "left_out"] if "selector" in name else ["samples"]
+    expected = [[i for array in arrays for i in entry[array]] for entry in recorded["ledger"]]
+    is_drawable = keywords.get("order", {}).get("subset", np.ones(42, bool))
+
+    def going_on_from(state):
+        def note(step):
+            window = loop.scheduler.state_dict()["position"]["window"]
+            rows = [window[array][step - 1 - window["first_step"]] for array in arrays]
+            steps.append([sample for row in rows for sample in row])
+
+        loop, window = cases.Loop(name, None), state["position"]["window"]
+        loop.scheduler.load_state_dict(state)
+        planned = window["first_step"] + len(window["samples"])
+        steps = expected[:planned]
+        loop.train(lambda step: step <= planned or note(step))
+        return np.ravel(steps)
+
+    for state in recorded["states"][:-1]:
+        drawn = going_on_from(state)
+        turns, old = (np.bincount(np.ravel(ids), minlength=42) for ids in (drawn, expected))
+        assert turns.sum() == old.sum() and not turns[~is_drawable].any()
+        if name == "curriculum":  # which repeats samples
+            continue
+        sources = (slice(0, 25), slice(25, 42)) if "mix" in keywords else (slice(0, 42),)
+        for ids in sources:
+            assert np.ptp(turns[ids][is_drawable[ids]]) <= 1
+            assert name == "steered" or abs(turns[ids].sum() - old[ids].sum()) <= 1
+        if "mix" not in keywords:
+            epoch = drawn[: is_drawable.sum() // 8 * 8]
+            assert len(set(epoch)) == len(epoch)
+
+
 RUNS = [
     (FIRST, "zero3-d3", 2),
     (FIRST, "zero3-d3", 1),
@@ -96,6 +135,43 @@ def test_a_killed_run_goes_on(release, name, size, ranks, tmp_path):
         assert Counter(trained_samples(ledger)) == Counter(trained_samples(expected))
     assert shown(run, step) == texts
     cases.command("store", "verify", run)
+
+
+def turns_by_source(run, entries):
+    turns = np.bincount([sample for _, sample in trained_samples(entries)])
+    [stage] = read_timeline(run).stages.values()
+    sizes = [size for _, size in stage["sources"]]
+    return np.split(np.pad(turns, (0, sum(sizes) - len(turns))), np.cumsum(sizes)[:-1])
+
+
+@pytest.mark.parametrize("name", ["ramp", "steered"])
+def test_a_run_goes_on_in_a_ramp_or_as_it_was_steered(name, ranks, tmp_path):
+    expected, run = unpack(SECOND, name, tmp_path), tmp_path / "run"
+    step = last_checkpoint(run)
+    steered = d3ds.open_run(run).mix_weights() if name == "steered" else {}
+
+    assert "finished" in ranks[1].first(train_in, tmp_path)
+
+    ledger = cases.ledger(run)
+    assert ledger[: step + 1] == expected[: step + 1]
+    assert [len(entry["samples"]) for entry in ledger] == [len(e["samples"]) for e in expected]
+    turns = turns_by_source(run, ledger)
+    assert all(np.ptp(own) <= 1 for own in (turns if steered else [np.concatenate(turns)]))
+    for source, weights in steered.items():  # the release had planned the next window too
+        assert d3ds.open_run(run).mix_weights()[source][8] == pytest.approx(weights[8], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("release", "name"), [(FIRST, "zero3-d3"), (FIRST, "balanced-mixture"), (SECOND, "ramp")]
+)
+def test_a_new_run_from_a_released_checkpoint_repeats_no_sample(release, name, tmp_path):
+    expected, run = unpack(release, name, tmp_path), tmp_path / "run"
+    values = yaml.safe_load((tmp_path / "config.yaml").read_text())
+    values["model"] = {"checkpoint": str(checkpoints_in(run / "checkpoints")[0])}
+    values |= {"output": "new", "mix": {}, "schedule": {"policy": "shuffle"}}
+    train_on_paper(values | {"train": {"steps": 12, "batch_size": 4}})
+    entries = expected[: last_checkpoint(run)] + cases.ledger("new")
+    assert all(np.ptp(own) <= 1 for own in turns_by_source(run, entries))
 
 
 @pytest.mark.parametrize(
