@@ -103,7 +103,7 @@ class FakeBackend(GradientAccess):
 
 @contextmanager
 def rank_zero_of(ranks: int) -> Iterator[None]:
-    """Inside, `attach` takes an `FakeBackend`, collectives return at once, and sketches are noise."""
+    """Inside, `attach` takes a `FakeBackend`, collectives return at once and sketches are noise."""
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     kernels = {
         "sketch": lambda self, _: torch.randn(self.dim, dtype=torch.float64),

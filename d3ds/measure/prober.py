@@ -58,7 +58,7 @@ class Prober:
         self._origin: Vector | None = None
         self._moved = self._has_warned = False
         self.watched: Any = None
-        """With `watch`, this is the `watch.recent.RecentSketches` that has summed the last window."""
+        """With `watch`, the `watch.recent.RecentSketches` that has summed the last window."""
 
     def measure(self, measurements: Sequence[Measurement], window: Window) -> Arrays:
         """Run the measurements, and sum the ranks' parts in one all-reduce, for every rank."""

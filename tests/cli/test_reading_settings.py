@@ -2,12 +2,12 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
-from d3ds.order.scored import Curriculum
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -20,6 +20,7 @@ from d3ds.job.unused import unused_keys
 from d3ds.order.static import arrange
 from d3ds.order.weights import weights_by_step, write_weights
 from tests.support.engines import logged_messages
+from tests.support.orders import batches, mixture
 from tests.support.runs import cli, snapshot, write_config
 
 BASE = "model: {architecture: gpt2}\ndata: {train: x}\ntrain: {steps: 1}\noutput: run\n"
@@ -217,7 +218,7 @@ def test_a_key_is_called_unused_exactly_when_the_order_stays_the_same(method):
 
     def order_of(order):
         if order.is_curriculum:
-            return Curriculum(lambda: np.arange(200), lambda: scores, order, 9, 4, 0).batches(0, 9)
+            return batches(replace(mixture([200], 4, 9), order=order, scores=lambda: scores), 9)
         return arrange(scores, order, 0)
 
     usual = order_of(OrderConfig(method=method, score="length"))

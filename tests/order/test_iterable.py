@@ -8,6 +8,7 @@ import pytest
 
 from d3ds.errors import D3dsError
 from d3ds.order.iterable import IterableSource
+from d3ds.order.segments import Segments
 from tests.support.engines import logged_messages
 
 
@@ -34,6 +35,10 @@ class Stateful:
         self.start = int(state["place"])
 
 
+def source_of(iterable):
+    return IterableSource(iterable, Segments([(0, 4)]), oversample=1, seed=0)
+
+
 def read(source, windows):
     """Windows of 3 steps of 4 samples."""
     samples = []
@@ -46,12 +51,12 @@ def read(source, windows):
 
 def resumed(make, windows):
     """The dataset of a source that has gone on exactly, from a state that was saved twice."""
-    source = IterableSource(make(), 4, seed=0)
+    source = source_of(make())
     read(source, windows)
-    state, expected = source.state(), read(source, 6)
+    state, step, expected = source.state(), len(source) // 4, read(source, 6)
     for _ in range(2):
-        source = IterableSource(dataset := make(), 4, seed=0)
-        source.restore(json.loads(json.dumps(state)))
+        source = source_of(dataset := make())
+        source.restore(json.loads(json.dumps(state)), step)
         state, reads = source.state(), getattr(dataset, "reads", None)
     assert read(source, 6) == expected
     return reads
@@ -68,10 +73,10 @@ def test_a_state_that_is_not_plain_falls_back_on_reading_the_pass(extra):
 
 
 def test_other_samples_are_refused():
-    source = IterableSource(Stateful(), 4, seed=0)
+    source = source_of(Stateful())
     read(source, 3)
     with pytest.raises(D3dsError, match="now gives other samples"):
-        IterableSource(Stateful(first=1), 4, seed=0).restore(source.state())
+        source_of(Stateful(first=1)).restore(source.state(), len(source) // 4)
 
 
 @pytest.mark.parametrize("windows", [3, 7])

@@ -5,16 +5,17 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from d3ds.order.pool import ABSENT, Pool
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import ttest_ind
 
 import d3ds
-from d3ds.order.mixture import Mixture, MixtureComponent
+from d3ds.order.cursor import ABSENT
+from d3ds.order.state import OrderState
 from d3ds.store.contents import ledger
 from tests.policies.test_balance import noise, texts
 from tests.support.loops import Loop, numbered
+from tests.support.orders import batches, mixture
 from tests.support.paper_runs import train_on_paper
 from tests.support.runs import GPT2, cli, write_text
 
@@ -27,33 +28,20 @@ POOLED = {"policy": "balance", "pool": 4, "window": 6}
     st.lists(st.integers(1, 9), min_size=1, max_size=12),
 )
 def test_whatever_is_chosen_no_sample_gets_two_turns_ahead(sources, size, windows):
-    firsts = np.cumsum([0, *(samples for samples, _ in sources)])
-    components = [MixtureComponent(str(n), firsts[n], *own) for n, own in enumerate(sources)]
-    order, pool, generator = (
-        Mixture(components, 3, 0),
-        Pool(components, size, 0),
-        np.random.default_rng(0),
-    )
-    turns, start = np.zeros(firsts[-1], int), 0
+    sizes, weights = zip(*sources, strict=True)
+    order, firsts = mixture(sizes, 3, weights=weights), np.cumsum([0, *sizes])
+    state, slots = order.begin(OrderState()), batches(order, sum(windows))
+    turns, start, generator = np.zeros(firsts[-1], int), 0, np.random.default_rng(0)
     for steps in windows:
-        slots, start = order.batches(start, start + steps), start + steps
-        offered = pool.candidates(slots).reshape(steps, size, 3).transpose(0, 2, 1)
+        drawn = order.draw(state, start, start + steps, size)
+        offered = drawn.samples.reshape(steps, size, 3).transpose(0, 2, 1)
         chosen = [generator.choice(own[own != ABSENT]) for own in offered.reshape(-1, size)]
-        np.testing.assert_equal(
-            *(np.searchsorted(firsts, x, "right") for x in (chosen, slots.ravel()))
-        )
+        unpooled, start = slots[start : start + steps].ravel(), start + steps
+        np.testing.assert_equal(*(np.searchsorted(firsts, x, "right") for x in (chosen, unpooled)))
         np.add.at(turns, chosen, 1)
         assert all(np.ptp(own) <= 1 for own in np.split(turns, firsts[1:-1]))
-        pool.count(np.array(chosen))
-        pool.restore(json.loads(json.dumps(pool.state())))
-
-
-def test_turns_are_counted_beyond_what_a_byte_holds():
-    pool, chosen = Pool([MixtureComponent("", 0, 3, 1)], 2, 0), []
-    for _ in range(3 * 300):
-        chosen.append(pool.candidates(np.zeros((1, 1), int)).max())
-        pool.count(np.array(chosen[-1:]))
-    assert (np.sort(np.reshape(chosen, (-1, 3))) == [0, 1, 2]).all()
+        state = order.after(drawn.state, np.array(chosen))
+        state = OrderState.from_json(json.loads(json.dumps(state.to_json())))
 
 
 def test_what_is_passed_over_is_recorded_and_returns_before_anything_repeats(tmp_path):
@@ -113,8 +101,7 @@ def test_it_cancels_more_noise_and_favours_no_length_or_topic():
 @pytest.mark.parametrize(
     ("dataset", "keywords", "message"),
     [
-        (iter(numbered(99)), {}, "needs a shuffle or a mixture"),
-        (numbered(99), {"order": {"method": "sort", "score": "length"}}, "needs a shuffle or a"),
+        (iter(numbered(99)), {}, "pool"),
         (numbered(99), {"shadow": True}, "cannot be a shadow"),
         (numbered(99), {"pool": 0}, "pool: should be greater"),
     ],
@@ -122,6 +109,13 @@ def test_it_cancels_more_noise_and_favours_no_length_or_topic():
 def test_refusals(dataset, keywords, message):
     with pytest.raises(d3ds.D3dsError, match=message):
         Loop(dataset, steps=5, **POOLED | keywords)
+
+
+def test_it_chooses_among_the_next_samples_of_a_static_order():
+    order = {"method": "sort", "score": np.arange(200)}
+    trained = np.array(Loop(numbered(200), steps=50, order=order, **POOLED).train())
+    assert sorted(trained.flat) == list(range(200))
+    assert 24 <= trained[:6].max() < 4 * 24
 
 
 def test_another_policy_says_that_it_has_no_pool():
@@ -145,7 +139,12 @@ def test_a_config_is_exported_as_it_trains_through_a_ramp(tmp_path):
     trained = [n for entry in ledger(tmp_path / "run") for n in entry["samples"]]
     assert trained == np.load(tmp_path / "index.npy").tolist()
 
-    values |= {"stages": [{"name": "one"}, {"name": "two"}], "output": str(tmp_path / "staged")}
-    (tmp_path / "run.yaml").write_text(json.dumps(values))
-    with pytest.raises(d3ds.D3dsError, match=r"either has a schedule\.pool"):
-        cli("check", tmp_path / "run.yaml")
+
+def test_a_later_stage_goes_on_with_what_a_pool_has_left(tmp_path):
+    data = {"train": write_text(tmp_path / "a.jsonl", "abcdefgh", 40), "seq_len": 16}
+    stages = [{"name": "one", "schedule": POOLED}, {"name": "two"}]
+    train = {"steps": 5, "batch_size": 4}
+    run, values = tmp_path / "run", {"model": GPT2, "data": data, "train": train, "stages": stages}
+    train_on_paper(values | {"output": str(run)})
+    trained = [n for entry in ledger(run) for n in entry["samples"]]
+    assert len(set(trained)) == len(trained) == 40

@@ -5,15 +5,15 @@ import json
 
 import numpy as np
 import pytest
-from d3ds.order.scored import Curriculum, StaticOrder
 from hypothesis import given
 from hypothesis import strategies as st
 
 from d3ds.config.order import MixConfig, OrderConfig, StaticMethod
 from d3ds.errors import D3dsError
-from d3ds.order.mixture import Mixture, MixtureComponent
+from d3ds.order.shuffle import shuffled_batches
 from d3ds.order.static import arrange
 from d3ds.order.weights import weights_by_step
+from tests.support.orders import batches, mixture
 from tests.support.runs import cli
 
 
@@ -81,12 +81,12 @@ def test_every_order_is_a_permutation(method, size, number, ratio):
 
 
 def test_in_training_each_epoch_is_the_shuffles_samples_in_order():
-    base, scores = Shuffle(22, 4, seed=0), -np.arange(22.0)
-    source = StaticOrder(base, lambda: scores, OrderConfig(method="sort", score="s"), 8, 4, 0)
-    ids = source.batches(0, 8).ravel().tolist()
+    settings = {"method": "sort", "score": "s"}
+    order = mixture([22], 4, 8, order=settings, scores=lambda: -np.arange(22.0))
+    ids = batches(order, 8).ravel().tolist()
     assert ids[:22] == list(range(21, -1, -1))
-    assert ids[22:] == sorted(base.batches(0, 8).ravel()[22:], reverse=True)
-    assert source.batches(5, 7).ravel().tolist() == ids[20:28]
+    assert ids[22:] == sorted(shuffled_batches(22, 4, 8, seed=0).ravel()[22:], reverse=True)
+    assert batches(order, 8, length=2).ravel().tolist() == ids
 
 
 @pytest.mark.parametrize(
@@ -99,11 +99,11 @@ def test_in_training_each_epoch_is_the_shuffles_samples_in_order():
 )
 @pytest.mark.parametrize("method", ["easy_to_hard", "hard_to_easy"])
 def test_a_curriculum_draws_from_its_share(pacing, limits, method):
-    settings = OrderConfig(method=method, score="s", pacing=pacing, pacing_share=0.5)
-    source = Curriculum(lambda: np.arange(1000), lambda: np.arange(1000.0), settings, 20, 100, 0)
-    batches = source.batches(0, 20)[[0, 2, 5, 15]]
+    settings = {"method": method, "score": "s", "pacing": pacing, "pacing_share": 0.5}
+    order = mixture([1000], 100, 20, order=settings, scores=lambda: np.arange(1000.0))
+    drawn = batches(order, 20)[[0, 2, 5, 15]]
     for batch, limit in zip(
-        batches if method == "easy_to_hard" else 999 - batches, limits, strict=True
+        drawn if method == "easy_to_hard" else 999 - drawn, limits, strict=True
     ):
         assert len(set(batch)) == 100
         assert 0.9 * limit < batch.max() < limit
@@ -112,19 +112,15 @@ def test_a_curriculum_draws_from_its_share(pacing, limits, method):
 def test_temperature_and_weights_that_change_with_the_step():
     [(_, tempered)] = weights_by_step(MixConfig(temperature=2), "ab", [100, 900])
     assert tempered == pytest.approx([0.25, 0.75])
-    blocks = weights_by_step(
-        MixConfig(weights={"a": 1, "b": 0}, at={100: {"a": 0, "b": 3}}), "ab", [1, 1]
+    order = mixture(
+        [1000] * 2, 10, mix={"weights": {"a": 1, "b": 0}, "at": {100: {"a": 0, "b": 3}}}
     )
-    streams = [
-        MixtureComponent(name, 1000 * n, 1000, blocks[0][1][n]) for n, name in enumerate("ab")
-    ]
-    source = Mixture(streams, 10, seed=0, changes=blocks[1:])
-    batches = source.batches(0, 140)
-    assert (batches >= 1000).reshape(7, -1).mean(axis=1) == pytest.approx(
+    drawn = batches(order, 140)
+    assert (drawn >= 1000).reshape(7, -1).mean(axis=1) == pytest.approx(
         [0.1, 0.3, 0.5, 0.7, 0.9, 1, 1], abs=0.01
     )
-    assert len(set(batches.ravel())) == 1400
-    assert (source.batches(33, 120) == batches[33:120]).all()
+    assert len(set(drawn.ravel())) == 1400
+    assert (batches(order, 140, length=33) == drawn).all()
 
 
 LINES = [

@@ -2,32 +2,30 @@
 
 import numpy as np
 import pytest
-from d3ds.order.steered import MIX_WEIGHTS, Scores, Steered, bounded
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from d3ds.config.order import MixConfig
 from d3ds.errors import D3dsError
-from d3ds.order import build
-
-NAMES = ["a", "b", "c"]
+from d3ds.order.state import OrderState
+from d3ds.order.steering import bounded
+from d3ds.store.reader import MIX_WEIGHTS
+from tests.support.orders import mixture
 
 
 def steered(sizes=(500, 500, 500), batch=8, steps=100, **keys):
-    mix = MixConfig.parse({"steer": True, **keys})
-    sources = list(map(build.Source, NAMES, NAMES, sizes))
-    return Steered(build.mixture(sources, mix, None, batch, seed=0), NAMES, mix, steps)
+    return mixture(sizes, batch, steps, mix={"steer": True, **keys})
 
 
 def drawn(order, steps, score):
     """The batches, and each window's weights. `score()` gives the sources' mean scores."""
-    batches, weights, memory, start = [], [], {}, 0
+    batches, weights, state, start = [], [], order.begin(OrderState()), 0
+    order.steering.counts[:] = 20
     while start < steps:
-        stop, counts = min(order.window_end(start, 60), steps), np.full(3, 20)
-        rows, memory = order.draw(start, stop, memory, Scores("", score() * counts, counts))
-        batches.append(rows), weights.append(memory[MIX_WEIGHTS])
-        start = stop
+        order.steering.sums[:] = 20 * score()
+        draw = order.draw(state, start, min(start + 60, steps))
+        batches.append(draw.samples), weights.append(draw.arrays[MIX_WEIGHTS])
+        state, start = order.after(draw.state, draw.samples), start + len(draw.samples)
     return np.concatenate(batches), np.array(weights)
 
 
@@ -64,6 +62,12 @@ def test_without_evidence_the_starting_weights_stay_and_a_weight_of_zero_always_
     assert np.bincount(batches.ravel() // 500).tolist() == [600, 200]
 
 
+def test_without_evidence_the_weights_follow_mix_at():
+    order = steered(weights={"a": 1, "b": 1, "c": 2}, at={40: {"a": 3, "b": 1, "c": 0}})
+    _, weights = drawn(order, 100, lambda: np.zeros(3))
+    np.testing.assert_allclose(weights[[0, -1]], [[0.25, 0.25, 0.5], [0.75, 0.25, 0]], atol=0.01)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_bounded_weights_are_the_nearest_by_kl_divergence(seed):
     rng = np.random.default_rng(seed)
@@ -87,7 +91,6 @@ def test_bounded_weights_are_the_nearest_by_kl_divergence(seed):
         ({"max_epochs": 0.5}, "give 750 samples, and the run needs 800"),
         ({"max_epochs": {"d": 1}}, "mix.max_epochs: there is no source 'd'"),
         ({"weights": {"a": 1, "b": 0, "c": 0}}, "two or more sources"),
-        ({"at": {5: {"a": 1, "b": 1, "c": 1}}}, "steer and at both"),
         ({"steer": False, "floor": 0.1}, "floor is for steering"),
     ],
 )

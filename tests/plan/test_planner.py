@@ -10,14 +10,17 @@ from hypothesis import strategies as st
 from d3ds import D3dsError, Plan, Policy
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.order.shuffle import shuffled_batches
+from d3ds.plan.plan_store import PlanStore
 from d3ds.plan.planner import Planner
-from d3ds.plan.position import Position
+from d3ds.plan.runner import PolicyRunner
 from d3ds.plan.schedule import Schedule
+from d3ds.plan.team import Team
 from d3ds.plan.tokens import TokenReader
 from d3ds.policies.registry import BUILT_IN, policy_class
 from d3ds.store.contents import damage, ledger
 from d3ds.store.reader import Store
 from d3ds.window import WindowShape
+from tests.support.orders import mixture
 
 DIM = 6
 
@@ -37,10 +40,14 @@ def made_up(measurements, window):
 def planner_of(size=24, batch=4, store=None, measure=made_up, **settings):
     schedule = Schedule(ScheduleConfig.parse({"sketch_dim": DIM, "window": 3} | settings))
     tokens = TokenReader([[n % 5, n % 7, n % 3] for n in range(size)], None)
-    tokens.check()
+    tokens.check(np.arange(size), Team())
     identity = {"batch_size": batch, "seed": 0, "window": schedule.window}
-    order = Shuffle(size, batch * schedule.oversample, seed=0)
-    planner = Planner(order, schedule, identity, store=store, tokens=tokens, measure=measure)
+    order = mixture([size], batch, oversample=schedule.oversample)
+    runner = PolicyRunner(schedule, tokens, measure)
+    store = store and PlanStore(
+        store, identity, [], schedule.settings.keep_sketches, runner.stopwatch
+    )
+    planner = Planner(order, runner, 0, store)
     planner.open()
     return planner
 
@@ -49,6 +56,7 @@ def trained(planner, steps):
     batches = []
     while planner.position.step < steps:
         batches.append(planner.upcoming(steps, 0.1)[0].tolist())
+        planner.plan_ahead(steps)
         planner.count_step()
     return batches
 
@@ -109,7 +117,7 @@ def test_every_list_of_policies_conserves_samples(
     planner.close()
     assert batches == [entry["samples"] for entry in ledger(root)]
     assert not list(damage(store))
-    drawn = shuffled_batches(size, planner.drawn_per_step, 9, seed=0)
+    drawn = shuffled_batches(size, 4 * planner.order.oversample, 9, seed=0)
     for commit in map(store.commit, range(len(store.log))):
         rows = drawn[commit.first_step :][: commit.steps]
         found = [store.read(commit, n) for n in ("samples", "left_out") if n in commit.chunks]
@@ -162,7 +170,7 @@ def test_memory_outlasts_a_restart_and_the_other_policies(policy):
     for _ in range(4):
         begun.append(first.upcoming(12, 0.1)[0].tolist())
         first.count_step()
-    second.open(Position.from_plain(first.position.to_plain()))
+    second.restore(first.state(), is_amended=False, keeps_later_steps=False)
     assert begun + trained(second, 12) == expected
     assert second.position.window.memory["count"] == whole.position.window.memory["count"] > 4
 

@@ -69,11 +69,9 @@ def test_the_ledger_and_show_follow_the_amendment(amended, finished_run):
     assert all(len(sample["documents"]) == 1 for sample in early)
     assert Counter(sample["source"] for sample in late) == {"symbols": 32, "letters": 16}
     letters = Counter(sample["sample"] for sample in early + late if sample["source"] == "letters")
-    assert letters.keys() == set(range(17)) and set(letters.values()) == {1, 2}
-    for sample in late:
-        is_excluded = sample["sample"] < 8
-        assert (sample["text"] == "") == (not sample["documents"]) == is_excluded
-        assert (sample["loss"] is None) == is_excluded
+    assert letters.keys() >= set(range(8, 17))
+    assert np.ptp([letters[sample] for sample in range(8, 17)]) <= 1
+    assert all(sample["sample"] >= 8 and sample["text"] and sample["loss"] for sample in late)
     run = open_run(amended)
     assert run.ledger.shape == (12, 6) and run.sources == ["letters", "digits", "symbols"]
     assert run.windows()[:3] == [range(3), range(3, 4), range(4, 7)]
@@ -198,20 +196,12 @@ def test_an_edited_file_is_refused_with_a_pointer_to_exclude(config, flags):
     assert_refused(config, "--amend cannot.*'digits' has been edited.*data.exclude", *flags)
 
 
-@pytest.mark.parametrize(
-    ("changes", "warning"),
-    [
-        ([], "has trained on: 24 of the first 34"),
-        (["data.train.1=other.jsonl"], "will repeat samples"),
-        (["data.train=[other.jsonl]"], None),
-    ],
-)
-def test_a_new_run_from_its_checkpoint_is_warned_of_repeats(config, changes, warning, monkeypatch):
-    monkeypatch.chdir(config.parent)
-    write_text(config.parent / "other.jsonl", "xyz", 17)
-    new = ["output=new", "model.checkpoint=run/checkpoints/step-00000006", "train.steps=17"]
-    found = Job(load_config(config, [*new, "train.batch_size=2", *changes]), 1).warnings()
-    assert [warning in text and "--amend" in text for text in found] == ([True] if warning else [])
+def test_a_new_run_from_its_checkpoint_trains_the_rest_of_the_epoch_first(ranks, config):
+    run, new = config.parent / "run", config.parent / "new"
+    start = f"model.checkpoint={run}/checkpoints/step-00000006", f"output={new}"
+    sizes = "train.steps=5", "train.batch_size=2"
+    assert "finished 5" in ranks[1].first(train_on_rank, config, *start, *sizes)
+    assert sorted(np.concatenate(samples_of(run)[:6] + samples_of(new))) == list(range(34))
 
 
 @pytest.mark.parametrize(("name", "step"), [("zero3-d3", 4), ("staged-conversations", 5)])

@@ -12,6 +12,7 @@ from d3ds.config.loading import load_config
 from d3ds.data.samples.sample import collate
 from d3ds.job.job import Job
 from d3ds.model.build import build_model
+from d3ds.order.shuffle import shuffled_batches
 from d3ds.store.contents import ledger
 from tests.support.runs import (
     LLAMA,
@@ -74,7 +75,7 @@ def test_an_outlier_is_skipped_alike_after_a_resume(ranks, tmp_path, stage):
     data = {"train": write_records(tmp_path / "text.jsonl", lines), "valid": []}
     settings = {"steps": 36, "lr": 0.03, "micro_batch_size": 2, "skip_outliers": 2.5}
     config = plain_config(tmp_path, stage, data, **settings)
-    batches = Job(load_config(config), 1).listed[0].order.batches(0, 36)
+    batches = shuffled_batches(160, 4, 36, seed=0)
     for index in batches[[30, 32]].ravel():  # a shuffle of one source goes by its size alone
         lines[index] = {"text": "".join(generator.choices("QWERTY", k=15))}
     write_records(tmp_path / "text.jsonl", lines)

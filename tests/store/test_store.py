@@ -14,6 +14,7 @@ from d3ds.store.log import LINE_BYTES, Commit, DamageError
 from d3ds.store.reader import FORMAT_VERSION, Store
 from d3ds.store.writer import StoreWriter
 from d3ds.window import SKETCHES, ArraySpec
+from tests.support.loops import Loop, numbered
 from tests.support.runs import cli, snapshot
 
 IDENTITY = {"window": 3, "sketch_dim": 5, "batch_size": 2, "seed": 0}
@@ -177,10 +178,16 @@ def test_refusals_change_nothing(root, tmp_path):
     with pytest.raises(D3dsError, match="being written by another run"):
         StoreWriter(root, IDENTITY, None)
     writer.close()
-    with pytest.raises(D3dsError, match=r"seed has changed \(from 0 to 1\)"):
-        StoreWriter(root, IDENTITY | {"seed": 1}, None)
     with pytest.raises(D3dsError, match="is not a sketch store"):
         StoreWriter(tmp_path, IDENTITY, None)
+    assert snapshot(tmp_path) == before
+
+
+def test_another_runs_store_is_refused_and_left_alone(tmp_path):
+    Loop(numbered(20), store=tmp_path, policy="shuffle").train()
+    before = snapshot(tmp_path)
+    with pytest.raises(D3dsError, match=r"seed has changed \(from 0 to 1\)"):
+        Loop(numbered(20), store=tmp_path, policy="shuffle", seed=1)
     assert snapshot(tmp_path) == before
 
 
@@ -241,7 +248,8 @@ def test_a_commit_of_any_length_is_kept_replaced_and_set_aside(root, tmp_path):
     assert store.read(store.commit(5), "finding_49").tolist() == [54, 54]
     assert store.commit(4).fallback == "é" * 999
     assert [len(outline.chunks) for outline in store.log.outlines()] == [4] * 4 + [54, 54, 4]
-    writer.cut_back(12, tmp_path / "aside")
+    writer.copy_later_steps(12, tmp_path / "aside")
+    writer.cut_back(12)
     append(writer, 4)
     assert len(Store(root).commit(4).chunks) == 4
     aside = Store(tmp_path / "aside")

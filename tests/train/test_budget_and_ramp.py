@@ -6,7 +6,6 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from d3ds.order.ramp import BatchSizes
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,7 +13,9 @@ from d3ds import open_run
 from d3ds.config.loading import load_config
 from d3ds.errors import D3dsError
 from d3ds.job.job import Job
-from d3ds.order.shuffle import shuffled_batches
+from d3ds.job.warnings import warnings_of
+from d3ds.order.segments import Segments
+from tests.support.orders import batches, windows
 from tests.support.paper_runs import train_on_paper
 from tests.support.runs import (
     LLAMA,
@@ -45,13 +46,14 @@ def on_paper(config, *overrides, **keywords):
 
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(1, 9)), max_size=4), st.integers(1, 9))
 def test_the_arithmetic_is_that_of_a_list(stairs, full):
-    ends = np.cumsum([steps for steps, _ in stairs]).tolist()
-    sizes = BatchSizes(full, [(end, size) for end, (_, size) in zip(ends, stairs, strict=True)])
+    firsts = np.cumsum([0, *(steps for steps, _ in stairs)]).tolist()
+    segments = Segments(list(zip(firsts, [*(size for _, size in stairs), full], strict=True)))
     listed = [size for steps, size in stairs for _ in range(steps)] + [full] * 3
     steps = range(len(listed))
-    assert [sizes.at(step) for step in steps] == listed
-    assert [sizes.drawn_before(step) for step in steps] == [sum(listed[:step]) for step in steps]
-    assert list(map(sizes.step_of, range(sum(listed)))) == np.repeat(steps, listed).tolist()
+    assert [segments.at(step).batch_size for step in steps] == listed
+    assert [segments.samples(0, step) for step in steps] == [sum(listed[:step]) for step in steps]
+    ends = [segments.step_after(0, samples + 1) for samples in range(sum(listed))]
+    assert ends == (np.repeat(steps, listed) + 1).tolist()
 
 
 @pytest.mark.parametrize(
@@ -96,7 +98,6 @@ def test_a_budget_holds_through_an_amendment(tmp_path):
         ("train={steps: 3, tokens: 9}", "give one of train.steps, train.epochs and train.tokens"),
         ("train.batch_ramp={start: 2}", "train.batch_ramp: give the ramp's length"),
         ("train.batch_ramp.increment=3", "step 6 has 5 sequences, which do not divide by 2 ranks"),
-        ("data.unmixed_batches=true", "does not go with train.batch_ramp"),
         ("schedule={policy: balance, features: gradients, group_size: 4}", "divide a batch of 2"),
     ],
 )
@@ -111,22 +112,29 @@ def test_mistakes_are_refused_before_training(tmp_path, change, message):
     [("train.batch_ramp.start=8", "has no effect"), ("train.steps=9", "no batch will have")],
 )
 def test_a_ramp_that_does_not_ramp_is_warned_of(tmp_path, change, warning):
-    [found] = Job(load_config(write_config(tmp_path, train=RAMP), [change]), 1).warnings()
+    [found] = warnings_of(Job(load_config(write_config(tmp_path, train=RAMP), [change]), 1))
     assert warning in found
 
 
 def test_a_mixture_keeps_its_shares_in_every_small_batch(tmp_path):
     config = write_config(tmp_path, train=RAMP | {"batch_ramp": {"start": 4, "steps": 5}})
     stage = stage_of(config, "mix.weights={letters: 3, digits: 1}")
-    batches = [stage.order.batches(step, step + 1)[0] for step in range(8)]
-    assert [np.bincount(ids // 17).tolist() for ids in batches] == [[3, 1]] * 5 + [[6, 2]] * 3
+    drawn = [ids for window in windows(stage.order, 8)[0] for ids in window]
+    assert [np.bincount(ids // 17).tolist() for ids in drawn] == [[3, 1]] * 5 + [[6, 2]] * 3
+
+
+def test_unmixed_batches_go_through_the_ramp(tmp_path):
+    stage = stage_of(write_config(tmp_path, train=RAMP), "data.unmixed_batches=true")
+    drawn = [ids for window in windows(stage.order, stage.steps)[0] for ids in window]
+    assert list(map(len, drawn)) == SIZES
+    assert all(np.ptp(ids // 17) == 0 for ids in drawn)
 
 
 def test_a_static_order_runs_through_the_ramp(tmp_path):
     scores = np.random.default_rng(0).permutation(34)
     np.save(path := tmp_path / "scores.npy", scores)
     stage = stage_of(write_config(tmp_path, train=RAMP), f"order={{method: sort, score: {path}}}")
-    drawn = stage.drawing.sizes.draws(stage.order, 0, stage.steps)
+    drawn = np.concatenate(windows(stage.order, stage.steps)[0], axis=None)
     assert scores[drawn].tolist() == 2 * list(range(34))
 
 
@@ -151,8 +159,8 @@ def test_it_trains_as_plain_pytorch_would(ramped):
 
 
 def test_each_window_holds_the_next_samples_of_the_shuffle(ramped):
-    run = ramped[1]
-    steps, shuffled = samples_of(run), shuffled_batches(34, 1, 68, seed=0).ravel().tolist()
+    run, unramped = ramped[1], stage_of(ramped[0], "train.batch_ramp=null").order
+    steps, shuffled = samples_of(run), batches(unramped, 9).ravel().tolist()[:68]
     assert list(map(len, steps)) == [line["batch_size"] for line in metrics_of(run)] == SIZES
     trained = [index for ids in steps for index in ids]
     ends = [sum(SIZES[: window.stop]) for window in open_run(run).windows()]

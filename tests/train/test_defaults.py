@@ -12,6 +12,7 @@ from d3ds.job.defaults import with_defaults
 from d3ds.job.job import Job
 from d3ds.job.naming import run_mark
 from d3ds.job.unused import unused_keys
+from d3ds.job.warnings import warnings_of
 from d3ds.model.checkpoint import SourceCheckpoint
 from d3ds.run import manifest
 from d3ds.run.timeline import append_event
@@ -241,7 +242,7 @@ def test_up_to_one_in_a_hundred_is_cut_at_the_context_and_more_are_refused(tmp_p
     model = GPT2 | {"settings": GPT2["settings"] | {"n_positions": 100}}
     job = job_of(tmp_path, model=model, data={"train": chats(tmp_path, "a", [5] * 99 + [200])})
     assert job.config.data.seq_len == 100
-    assert "of its 100 conversations, 1 lose their end" in job.warnings()[0]
+    assert "of its 100 conversations, 1 lose their end" in warnings_of(job)[0]
     with pytest.raises(D3dsError, match=r"2 of 100 conversations .* set data\.seq_len to 100"):
         job_of(tmp_path, model=model, data={"train": chats(tmp_path, "b", [5] * 98 + [200] * 2)})
 

@@ -13,8 +13,8 @@ from d3ds.errors import D3dsError
 from d3ds.experimental.dynamic_loss import dynamic_weights
 from d3ds.job.job import Job
 from d3ds.model.build import build_model
-from d3ds.order.shuffle import shuffled_batches
 from d3ds.store.contents import ledger
+from tests.support.orders import batches
 from tests.support.runs import (
     LLAMA,
     assert_equal_to_rounding,
@@ -79,7 +79,7 @@ def test_the_ledger_has_what_selection_kept_and_left_out(ranks, tmp_path):
     config = write_config(tmp_path, model=LLAMA, train={"steps": 4}, schedule=schedule)
     ranks[2].run(train_on_rank, config)
     entries, (job, model) = list(ledger(tmp_path / "run")), fresh(config)
-    drawn = shuffled_batches(34, 8, 4, seed=0)
+    drawn = batches(job.listed[0].order, 4)
     assert sorted(i for e in entries for i in e["samples"] + e["left_out"]) == sorted(drawn.ravel())
     for candidates, entry in zip(drawn[:2], entries, strict=False):
         by_loss = sorted(candidates, key=lambda i: loss_of(model, job.listed[0].corpus, [i]).item())
@@ -134,7 +134,7 @@ def test_dynamic_loss_weights_the_global_batch_however_it_is_split(ranks, tmp_pa
 
 
 def scores_of(config, *overrides):
-    return Job(load_config(config, overrides), ranks=1).listed[0].scores().tolist()
+    return Job(load_config(config, overrides), ranks=1).listed[0].order.scores().tolist()
 
 
 def test_scores_that_the_records_have(tmp_path):
@@ -163,7 +163,6 @@ def test_scores_that_the_records_have(tmp_path):
     [
         (["order.method=fold"], "needs either score or score_field"),
         (["order={method: fold, score: nowhere.npz}"], "cannot read the scores in nowhere.npz"),
-        (["order={method: easy_to_hard, score: length}", "mix.temperature=2"], "does not go with"),
         (["mix.weights={letters: 1, digit: 1}"], "no source 'digit'; did you mean 'digits'"),
         (["mix.weights={letters: 1}"], "'digits' has no weight"),
         (["mix.weights={letters: -1}"], "mix.weights.letters: should be greater"),

@@ -14,8 +14,8 @@ from d3ds.config.loading import load_config
 from d3ds.data.samples.sample import collate
 from d3ds.job.job import Job
 from d3ds.model.build import build_model
-from d3ds.order.shuffle import shuffled_batches
 from d3ds.policies.solvers import cost
+from tests.support.orders import batches
 from tests.support.runs import (
     GPT2,
     LLAMA,
@@ -92,7 +92,8 @@ def test_each_window_is_trained_in_the_solvers_order(finished):
     run = finished[1]
     store = zarr.open_group(run / "sketches.zarr", mode="r")
     assert store["gradient"].shape == (7, 3, 200)
-    shuffled, trained, start = shuffled_batches(34, 4, 17, seed=0), samples_of(run), 0
+    [stage] = Job(load_config(finished[0]), ranks=1).listed
+    shuffled, trained, start = batches(stage.order, 17), samples_of(run), 0
     for window, padded in enumerate(store["order"][:]):
         order = padded[padded >= 0]
         assert trained[start : start + len(order)] == shuffled[start + order].tolist()

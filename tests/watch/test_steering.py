@@ -95,9 +95,8 @@ def test_what_cannot_be_steered_is_refused_before_training(tmp_path):
     assert "steering will move them" in cli("check", config, "--ranks", 1)
     with pytest.raises(D3dsError, match=r"steer needs data\.target"):
         cli("check", config, "--ranks", 1, "--set", "data.target=[]")
-    with pytest.raises(D3dsError, match="the order is found while the model trains"):
+    with pytest.raises(D3dsError, match="steer cannot be planned without a run"):
         cli("export", config, "--index", tmp_path / "order.npy")
-    with pytest.raises(D3dsError, match="'b' cannot draw from the sources of 'a'"):
-        Job(load_config(config, ["stages=[{name: a}, {name: b}]"]), 1)
+    assert "No problems" in cli("check", config, "--ranks=1", "--set=stages=[{name: a}, {name: b}]")
     with pytest.raises(D3dsError, match="steer needs the model"):
         d3ds.BalancedBatchSampler({"a": [[1]], "b": [[2]]}, 1, mix={"steer": True})
