@@ -47,7 +47,7 @@ class Backend(ABC):
     counts_skipped_steps = False
     """Whether `steps_taken` includes those that an overflow made the optimizer skip."""
     why_no_gradients = ""
-    """Empty for a `GradientAccess`."""
+    """Why d3ds cannot read this engine's gradients. It is empty for a `GradientAccess`."""
 
     @property
     def data_ranks(self) -> int:
@@ -100,7 +100,7 @@ class Backend(ABC):
         return ""
 
     def dtype_of(self, parameter: torch.Tensor) -> torch.dtype:
-        """What the model computes with. FSDP's mixed precision casts the weights for each pass."""
+        """Return the type that the model computes with, to which FSDP may cast for each pass."""
         return parameter.dtype
 
     def weights(self) -> list[torch.Tensor]:
@@ -121,7 +121,7 @@ class Backend(ABC):
         return getattr(module, "gradient_checkpointing", False) is True
 
     def losses(self, loss_fn: LossFn, inputs: Iterable[Any], count: int) -> torch.Tensor:
-        """The loss of each of `count` micro-batches. Ranks that read the same get the same."""
+        """Return the loss of each of `count` micro-batches, equal on ranks that read the same."""
         return torch.stack([loss_fn(self.model, part).reshape(()) for part in inputs])
 
     def monitor(self, figures: Mapping[str, float]) -> None:  # noqa: B027
@@ -138,7 +138,7 @@ class GradientAccess(Backend):
     """The parameter slices that this rank owns."""
 
     def weights(self) -> list[torch.Tensor]:
-        """The weights that the model computes with, not the optimizer's master copy."""
+        """Return the weights that the model computes with, not the optimizer's master copy."""
         return [shard.of(shard.parameter.data) for shard in self.shards]
 
     @abstractmethod
@@ -154,7 +154,7 @@ class GradientAccess(Backend):
 
     @abstractmethod
     def gradients(self) -> list[torch.Tensor]:
-        """The gradient times `gradient_scale`."""
+        """Return the gradient times `gradient_scale`."""
 
     @property
     def gradient_scale(self) -> float:

@@ -17,7 +17,15 @@ from torch.distributed.tensor import DTensor, Shard
 from d3ds.backends.base import LossFn, patched, unsupported
 from d3ds.backends.plain import TorchGradients, check_same_weights, fsdp_groups, fsdp_modules
 from d3ds.backends.ranks import world_size
-from d3ds.backends.shards import Cut, Group, ParamShard, Replicas, local, unwrapped, whole_sizes
+from d3ds.backends.shards import (
+    ColumnBlocks,
+    Group,
+    ParamShard,
+    Replicas,
+    local,
+    unwrapped,
+    whole_sizes,
+)
 
 _REDUCE_EVERY_PASS = {
     "reduce_grads": True,
@@ -146,7 +154,7 @@ def _parameter_of(managed: Any) -> torch.Tensor:
     return getattr(managed._module_info.module, managed._module_info.param_name)
 
 
-def _cut_of(parameter: torch.Tensor) -> Cut | None:
+def _cut_of(parameter: torch.Tensor) -> ColumnBlocks | None:
     """FSDP cuts one dimension as `torch.chunk` does, so the last pieces are short or empty."""
     if not isinstance(parameter, DTensor):
         return None
@@ -156,7 +164,7 @@ def _cut_of(parameter: torch.Tensor) -> Cut | None:
             first = mesh.get_local_rank(axis) * -(-shape[dim] // mesh.size(axis))
             inner = math.prod(shape[dim + 1 :])
             columns = (first * inner, local(parameter).shape[dim] * inner)
-            return Cut(math.prod(shape[:dim]), shape[dim] * inner, (columns,))
+            return ColumnBlocks(math.prod(shape[:dim]), shape[dim] * inner, (columns,))
     return None
 
 

@@ -22,7 +22,7 @@ from d3ds.backends.base import (
 )
 from d3ds.backends.loop import LoopBackend
 from d3ds.backends.shards import (
-    Cut,
+    ColumnBlocks,
     ModelParallelCopies,
     ParamShard,
     Replicas,
@@ -150,7 +150,7 @@ class MegatronBackend(MegatronLoop, GradientAccess):
         return self.optimizer.param_groups[group]["params"][index], 0
 
 
-def _cut_of(parameter: Any, group: Any) -> Cut | None:
+def _cut_of(parameter: Any, group: Any) -> ColumnBlocks | None:
     """With a stride of 2, as in a gated MLP, a rank holds its share of each half."""
     rank, size = rank_and_size(group)
     if size == 1 or not getattr(parameter, "tensor_model_parallel", False):
@@ -158,7 +158,7 @@ def _cut_of(parameter: Any, group: Any) -> Cut | None:
     rows, stride = math.prod(parameter.shape[: parameter.partition_dim]), parameter.partition_stride
     block = parameter.numel() // rows // stride
     columns = tuple(((part * size + rank) * block, block) for part in range(stride))
-    return Cut(rows, block * stride * size, columns)
+    return ColumnBlocks(rows, block * stride * size, columns)
 
 
 def _check(model: Any) -> None:

@@ -26,7 +26,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class Cut:
+class ColumnBlocks:
     """The column blocks that a rank holds of a parameter, seen as a `rows` by `width` matrix."""
 
     rows: int
@@ -54,7 +54,7 @@ class ParamShard:
     parameter: torch.nn.Parameter
     start: int
     stop: int
-    cut: Cut | None = None
+    cut: ColumnBlocks | None = None
 
     def __len__(self) -> int:
         return self.stop - self.start

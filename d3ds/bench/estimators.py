@@ -115,7 +115,7 @@ def _cosines(
 
 
 def _projection_error(prober: Prober, batches: np.ndarray, draws: int) -> float:
-    """The sketch's RMS error in the unit gradients' inner products, over a dense Gaussian's."""
+    """Return the sketch's RMS error in inner products, over a dense Gaussian's."""
     with prober.session(0):
         gradients = [torch.cat(prober.gradient(batch)) for batch in prober.load(batches)]
     full = torch.nn.functional.normalize(torch.stack(gradients).cpu())

@@ -49,7 +49,7 @@ def in_turns(
 
 
 def seconds_of(work: Callable[[], object], calls: int = 1) -> float:
-    """The mean time of a call, including the work that it queues on a GPU."""
+    """Time a call on average, including the work that it queues on a GPU."""
     import torch
 
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None

@@ -77,7 +77,7 @@ def _rehearse(ranks: int, policy: str, layers: int, window: int) -> dict[str, fl
 def _checkpoint_bytes(
     state: dict[str, Any], shapes: dict[str, tuple[int, ...]], ranks: int, folder: Path
 ) -> int:
-    """What `save_checkpoint` adds under ZeRO-3: shared files, each rank's state, a manifest."""
+    """Count what `save_checkpoint` adds under ZeRO-3: shared files, states and a manifest."""
     own, shared = client_state.split(state)
     pickled = io.BytesIO()
     torch.save(own, pickled)

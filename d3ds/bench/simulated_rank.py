@@ -25,7 +25,7 @@ _VOCABULARY, _WIDTH, _INNER = 32_000, 4096, 11_008
 
 
 def llama_7b(layers: int = 32) -> dict[str, tuple[int, ...]]:
-    """The shapes of Llama 2 7B's parameters."""
+    """Return the shapes of Llama 2 7B's parameters."""
     layer: dict[str, tuple[int, ...]] = {f"{name}_proj": (_WIDTH, _WIDTH) for name in "qkvo"}
     layer |= {f"{name}_proj": (_INNER, _WIDTH) for name in ("gate", "up")}
     layer |= {"down_proj": (_WIDTH, _INNER), "input_norm": (_WIDTH,), "post_norm": (_WIDTH,)}

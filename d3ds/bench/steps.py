@@ -22,7 +22,7 @@ _WARM_STEPS = 3
 
 
 def d3_schedules(options: Options) -> dict[str, dict[str, Any]]:
-    """The keywords of `attach` for plain training, and for each `--estimator`."""
+    """Return the keywords of `attach` for plain training, and for each `--estimator`."""
     return {"plain": {"policy": "shuffle"}} | {
         name: {"policy": name} if name == "balance" else {"policy": "d3", "estimator": name}
         for name in options.estimators or ("secant", "adam", "hutchinson")

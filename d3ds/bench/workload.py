@@ -35,7 +35,7 @@ def _demo_text() -> Path:
 
 
 def demo_target() -> str:
-    """A `data.target` for the built-in text."""
+    """Return a `data.target` for the built-in text."""
     return f"{escape(str(_demo_text()))}/arithmetic.valid.jsonl"
 
 
@@ -81,7 +81,7 @@ class Workload:
 
 @contextmanager
 def workload(options: Options, built_in: dict[str, Any], *overrides: str) -> Iterator[Workload]:
-    """The user's config, or else the benchmark's own on the demo's text."""
+    """Build the user's config, or else the benchmark's own on the demo's text."""
     text = _demo_text()
     on_rank_zero(partial(write_demo_text, text))
     values = {"output": "unused", **built_in}

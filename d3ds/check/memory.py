@@ -117,7 +117,7 @@ class _Zero:
         self._bucket = sizes.itemsize * self._get("reduce_bucket_size")
 
     def shard(self) -> float:
-        """The part of the trained weights that this rank probes, in fp32."""
+        """Return the part of the trained weights that this rank probes, in fp32."""
         return 0 if self._offloads_optimizer else _FP32 * self._sizes.trained / self._ranks
 
     def weights(self) -> float:

@@ -44,7 +44,7 @@ def paired_scores(entries: dict[str, list[Trial]]) -> dict[str, dict[str, Any]]:
 
 
 def _final_evaluations(run: Trial) -> dict[str, Evaluation]:
-    """The evaluations of a run's last step, by the hash of their task, settings and data."""
+    """Return the evaluations of a run's last step, by their cache keys."""
     steps = (run.summary() or {}).get("steps")
     return {e.basis: e for e in read_evaluations(run.config.output) if e.step == steps}
 

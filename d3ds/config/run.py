@@ -115,7 +115,7 @@ class RunConfig(Section):
         return self
 
     def without_own_policies(self) -> "RunConfig":
-        """For reading a run, which never imports a user's code. The data stays as it was."""
+        """Drop a user's policies, so that reading a run imports none of their code."""
 
         def plain(part: Any) -> Any:
             return part.model_copy(update={"schedule": part.schedule.without_own_policies()})
@@ -132,7 +132,7 @@ class RunConfig(Section):
         return plain(config).model_copy(update={"stages": list(map(plain, config.stages))})
 
     def with_phases(self, phases: list[StageConfig]) -> "RunConfig":
-        """With these in place of `phases`. The top level shows the first one's values."""
+        """Return a copy with these `phases`. The top level shows the first one's values."""
         first = phases[0]
         if not self.stages:
             return self.model_copy(update={key: getattr(first, key) for key in _STAGE_SECTIONS})
@@ -151,7 +151,7 @@ def _only(section: Any, *keys: str) -> dict[str, Any]:
 
 
 def _merge(base: Any, override: Any) -> Any:
-    """`override` laid over `base`. What is no mapping passes through, for validation to name."""
+    """Lay `override` over `base`. What is no mapping passes through, for validation to name."""
     base, override = ({} if part is None else part for part in (base, override))
     if not isinstance(base, Mapping) or not isinstance(override, Mapping):
         return override

@@ -106,7 +106,7 @@ class ScheduleConfig(Section):
         return not (is_named or self.model_extra or self.pool > 1)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "ScheduleConfig":
-        """With other values for the keys that were left out. Those still count as unset."""
+        """Fill in other values for the keys that were left out, which still count as unset."""
         written = {key: value for key, value in self if key in self.model_fields_set}
         section = self.model_validate({**defaults, **written})
         section.model_fields_set.intersection_update(written)
@@ -141,7 +141,7 @@ def _check_names(names: list[Any], values: Mapping[str, Any]) -> None:
 
 
 def _implied_policy(keys: Mapping[str, Any]) -> str:
-    """`d3` for one of its keys, or for a key about probes with none of `balance`'s."""
+    """Choose `d3` for one of its keys, or for a key about probes with none of `balance`'s."""
     of_d3, of_balance = (
         keys.keys() & built_in.defaults([name]).keys() for name in ("d3", "balance")
     )

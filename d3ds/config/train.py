@@ -26,7 +26,7 @@ _POWERS = {"k": 3, "m": 6, "b": 9, "t": 12}
 
 
 def _token_count(value: Any) -> Any:
-    """From `300B` or `1.5T`, as papers write it."""
+    """Parse a count such as `300B` or `1.5T`, as papers write it."""
     if not isinstance(value, str) or value.strip().isdecimal():
         return value
     found = re.fullmatch(r"(\d{1,18}(?:\.\d{1,18})?) ?([kmbt])", value.strip().lower())
@@ -39,7 +39,7 @@ TokenCount = Annotated[int, Field(gt=0, le=10**18), BeforeValidator(_token_count
 
 
 def _step_ranges(value: Any) -> list[tuple[int, int]]:
-    """From `7`, `100-200`, or a list of those or of pairs."""
+    """Parse `7`, `100-200`, or a list of those or of pairs."""
     entries = value if isinstance(value, list | tuple) else [] if value is None else [value]
     if len(entries) == 2 and all(isinstance(entry, int) for entry in entries):
         first, last = entries

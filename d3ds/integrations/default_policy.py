@@ -26,7 +26,7 @@ def left_out_keys(
     tokens_fn: TokensFn | None,
     is_ordered: bool,
 ) -> Mapping[str, Any]:
-    """Values for the keys left out: as the store has them, else `balance` where that can work."""
+    """Return values for keys left out: the store's, or else `balance` where that can work."""
     if "policy" in settings.model_fields_set:
         return {}
     identity = store and stored_identity(store)

@@ -47,7 +47,7 @@ class Inputs:
     size: int | None = None
     """The number of samples in an epoch. None for a stream."""
     numbered: Sequence[NumberedSource] = ()
-    """For a user's map-style datasets: which ids each has."""
+    """The range of ids that each of a user's map-style datasets has."""
     sources: Sequence[tuple[str, int]] = ()
     """The name and size of each source, unless there is only a dataset without a name."""
     stream: IterableSource | None = None

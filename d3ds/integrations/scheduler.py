@@ -79,7 +79,7 @@ class Scheduler:
 
     @property
     def work(self) -> Work:
-        """With a layout: the current step's tokens, padding and waiting, over all ranks."""
+        """The current step's tokens, padding and waiting over all ranks. It needs a layout."""
         if self._loader.layout is None:
             raise D3dsError("scheduler.work needs a layout; 'fixed' changes nothing else")
         return self._loader.work(self.rows)
@@ -92,14 +92,14 @@ class Scheduler:
 
     @property
     def figures(self) -> dict[str, float]:
-        """For loggers: `seconds` waited for plans so far, and figures of the latest window."""
+        """Numbers for loggers: `seconds` waited for plans so far, and those of the last window."""
         return {
             "seconds": self._planner.runner.stopwatch.seconds["schedule"],
             **self._planner.figures,
         }
 
     def __len__(self) -> int:
-        """How many micro-batches the next `for` loop yields."""
+        """Count the micro-batches that the next `for` loop yields."""
         if self._stream is not None and self._planner.order.steps is None:
             raise TypeError("a scheduler of an iterable dataset has no length without `steps`")
         if self._passes_vary:

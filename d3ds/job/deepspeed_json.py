@@ -34,7 +34,7 @@ def read_settings(name: str) -> dict[str, Any]:
 
 
 def reconcile(config: RunConfig, settings: dict[str, Any], ranks: int) -> RunConfig:
-    """The config with the JSON's numbers taken in, and every batch size resolved."""
+    """Return the config with the JSON's numbers taken in, and every batch size resolved."""
     if config.stages and "scheduler" in settings:
         raise D3dsError(f"{config.deepspeed}: scheduler: each stage has its own; remove this one")
     _check_hpz(config, settings, ranks)
@@ -75,7 +75,7 @@ def _check_optimizer(config: RunConfig, settings: dict[str, Any], train: TrainCo
 def _resolve(
     config: RunConfig, index: int, fixed: dict[str, tuple[str, Any]], passes: Any, ranks: int
 ) -> TrainConfig:
-    """The `train` section of a stage, given what the JSON fixes and its accumulation steps."""
+    """Complete a stage's `train` section from what the JSON fixes."""
     train = config.phases[index].train
     where = f"stages[{index}].train" if config.stages else "train"
     given = train.model_dump(mode="json", exclude_unset=True, exclude_none=True)
@@ -116,7 +116,7 @@ def _fixed(settings: dict[str, Any], key: str) -> Any:
 
 
 def fixed_by(settings: dict[str, Any]) -> dict[str, tuple[str, Any]]:
-    """For each `train` key that the JSON decides: the JSON's key, and the value."""
+    """Map each `train` key that the JSON decides to the JSON's key and the value."""
     fixed = {key: (name, _fixed(settings, name)) for name, key in _SHARED_KEYS.items()}
     if str(lookup(settings, "optimizer.type")).lower() == "muon":
         fixed |= {"optimizer": ("optimizer.type", "muon"), "muon_lr": fixed["lr"]}

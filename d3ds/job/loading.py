@@ -16,6 +16,6 @@ def load_and_warn(path: Path, overrides: Sequence[str]) -> RunConfig:
 
 
 def warn_about(*configs: RunConfig) -> None:
-    """Once for each thing. A key counts as used if any of `configs` uses it."""
+    """Warn once of each unused key. A key counts as used if any of `configs` uses it."""
     for warning in unused_keys(*configs):
         log.warning("%s", warning)

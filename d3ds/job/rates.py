@@ -10,7 +10,7 @@ def warmup_steps(train: TrainConfig, steps: int) -> int:
 
 
 def learning_rate(train: TrainConfig, step: int, steps: int) -> float:
-    """The rate of step 1, 2, ... of `steps`."""
+    """Return the rate of step 1, 2, ... of `steps`."""
     warmup = warmup_steps(train, steps)
     if step <= warmup:
         return train.lr * step / warmup

@@ -96,7 +96,7 @@ def _extents_read_by(phase: StageConfig, config: RunConfig, tokenizer: Tokenizer
 
 
 def document_lengths(extents: list[Extent]) -> np.ndarray:
-    """The tokens of each document, uncut."""
+    """Return the tokens of each document, uncut."""
     return np.concatenate(
         [
             file.index.lengths[domain.first_document : domain.first_document + domain.documents]

@@ -14,7 +14,7 @@ Setting = tuple[str, object, str | None]
 
 
 def unused_keys(*configs: RunConfig) -> list[str]:
-    """A warning for each value, other than a default, that no stage of any of `configs` uses."""
+    """Return a warning for each value, other than a default, that no stage uses."""
     settings = [setting for config in configs for setting in _of_run(with_defaults(config))]
     used = {(key, repr(value)) for key, value, reason in settings if reason is None}
     warnings: dict[str, str] = {}

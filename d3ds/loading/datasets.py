@@ -125,7 +125,7 @@ def length_of(sample: Any) -> int:
 
 
 def fingerprint(dataset: Any) -> str:
-    """The dataset's own `fingerprint`, or else a hash of evenly spaced samples."""
+    """Return the dataset's own `fingerprint`, or else a hash of evenly spaced samples."""
     if isinstance(getattr(dataset, "fingerprint", None), str):
         return str(dataset.fingerprint)
     digest = hashlib.blake2b(digest_size=16)

@@ -73,7 +73,7 @@ def position_limit(architecture: Any) -> int | None:
 def _fresh_settings(
     default: Any, tokenizer: Tokenizer, seq_len: int, given: dict[str, Any]
 ) -> dict[str, Any]:
-    """The settings of a model trained from scratch: the tokenizer's, overridden by `given`."""
+    """Return the settings of a fresh model: the tokenizer's, overridden by `given`."""
     # No pad id: it is often the EOS, whose embedding would then never be trained.
     settings = {"vocab_size": tokenizer.vocab_size, "pad_token_id": None}
     bos = tokenizer.for_transformers().bos_token_id  # without one, a document follows an EOS

@@ -8,7 +8,7 @@ from d3ds.data.samples.sample import IGNORED, ROUTER_MASK
 
 
 def language_loss(engine: Any, batch: dict[str, Any]) -> torch.Tensor:
-    """The loss that training minimises and probes measure. It includes `router_loss`."""
+    """Return the loss that training minimises and probes measure. It includes `router_loss`."""
     return run_model(engine, batch).loss
 
 
@@ -33,7 +33,7 @@ def _forward(engine: Any, batch: dict[str, Any]) -> Any:
 
 
 def router_loss(engine: Any, output: Any) -> torch.Tensor | float:
-    """The load-balancing term in the loss of a mixture of experts, or 0."""
+    """Return the load-balancing term in the loss of a mixture of experts, or 0."""
     if getattr(output, "aux_loss", None) is None:
         return 0.0
     network = getattr(engine, "module", engine)

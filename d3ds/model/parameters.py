@@ -56,7 +56,7 @@ class Choices:
         return model.model_copy(update={"settings": kept}) if model.name else model
 
     def groups(self, network: Any) -> list[dict[str, Any]]:
-        """The optimizer's parameter groups."""
+        """Return the optimizer's parameter groups."""
         shapes, undecayed = shapes_of(network), set(self.undecayed)
         groups: list[dict[str, Any]] = [{"params": []}, {"params": [], "weight_decay": 0.0}]
         for name, parameter in network.named_parameters():

@@ -31,7 +31,7 @@ _PROCESSOR_FILES = (
 
 
 def losses_of(model: Any, ids: torch.Tensor) -> torch.Tensor:
-    """The next-token loss at each position of `ids`, on the CPU."""
+    """Return the next-token loss at each position of `ids`, on the CPU."""
     return token_losses(model, {"input_ids": ids, "labels": ids})[0].cpu()
 
 
@@ -114,7 +114,7 @@ def _untie_if_adapted(network: Any) -> None:
 def _generation_config(
     network: Any, base: str | None, tokenizer: Tokenizer, has_chats: bool
 ) -> Any:
-    """The base model's generation config, made to stop at the trained end tokens too."""
+    """Return the base model's generation config, which also stops at the trained end tokens."""
     generation = copy.deepcopy(network.generation_config)
     if base is not None:
         with suppress(OSError):  # not every model has one

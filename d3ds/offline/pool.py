@@ -26,7 +26,7 @@ def chosen_ids(pool: Corpus, limit: int | None, seed: int) -> np.ndarray:
 
 
 def write_scores(path: Path, pool: Corpus, ids: np.ndarray, found: np.ndarray) -> None:
-    """The samples that were not scored get NaN."""
+    """Write the scores that were `found`, and NaN for all other samples."""
     scores = np.full(len(pool), np.nan)
     scores[ids] = found
     write_per_sample(path, "scores", pool.parts, scores)

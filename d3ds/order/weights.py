@@ -66,7 +66,7 @@ def _by_name(weights: Weights, names: Sequence[str]) -> list[float]:
 
 
 def _read(path: Path) -> dict[str, float]:
-    """A file of `d3ds mix`, or a plain object with a weight for each source's name."""
+    """Read a file of `d3ds mix`, or a plain object with a weight for each source's name."""
     weights = record = read_json_settings(path, RECORD)
     if isinstance(record, dict) and "format_version" in record:
         version = unquoted(record["format_version"])  # other tools rewrite 1 as 1.0 or "1"

@@ -20,14 +20,14 @@ class Evaluation:
     task: str
     step: int
     files: list[str]
-    """Empty for data from the hub."""
+    """It is empty for data from the hub."""
     settings: dict[str, Any]
     basis: str
     """A hash of the task, the settings and the data."""
     scores: dict[str, Any]
 
     def metrics(self) -> Iterator[tuple[str, float, float | None]]:
-        """Each distinct score's name, value and standard error."""
+        """List each distinct score's name, value and standard error."""
         scores = self.scores
         skipped = ("loss", "acc") if any(name in scores for name in _OWN_NAMES) else ("loss",)
         for name in scores:
@@ -51,14 +51,14 @@ def read_evaluations(run: Path) -> list[Evaluation]:
 
 
 def record_evaluation(run: Path, new: Evaluation) -> None:
-    """In place of one of the same weights, task, data and settings."""
+    """Record an evaluation, in place of any of the same weights, task, data and settings."""
     with writing_to(run), lock(run / f".{EVALUATIONS}.lock", wait=True):
         others = [e for e in read_evaluations(run) if (e.basis, e.step) != (new.basis, new.step)]
         _write(run, [*others, new])
 
 
 def forget_evaluations(run: Path, after: int) -> None:
-    """Those of steps that will be trained again, and perhaps otherwise."""
+    """Drop the evaluations of steps that will be trained again."""
     stored = read_evaluations(run)
     if any(each.step > after for each in stored):
         with writing_to(run):

@@ -33,13 +33,13 @@ def checkpoint_step(checkpoint: Path) -> int:
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """Newest first."""
+    """List a folder's checkpoints, newest first."""
     found = [path for path in folder.glob("step-*") if _NAME.fullmatch(path.name)]
     return sorted(found, key=checkpoint_step, reverse=True)
 
 
 def locate(path: Path, key: str) -> Path:
-    """`path`, but a missing `step-60` means `step-00000060`, in that folder or in that run."""
+    """Return `path`, reading a missing `step-60` as `step-00000060` of that folder or run."""
     if path.exists() or not _NAME.fullmatch(path.name):
         return path
     saved = checkpoints_in(path.parent) or checkpoints_in(path.parent / "checkpoints")
@@ -80,7 +80,7 @@ def verify_names(checkpoint: Path, manifest: dict[str, Any]) -> None:
 
 
 def verify_archive(path: Path) -> None:
-    """For a file with no manifest: torch.save writes a zip archive, with a CRC for each record."""
+    """Check a file that has no manifest, by the CRCs in the zip archive of torch.save."""
     try:
         with zipfile.ZipFile(path) as archive:
             has_checksums = any(record.CRC for record in archive.infolist())  # they are optional

@@ -49,7 +49,7 @@ def check_output(output: Path, inputs: Iterable[object] = ()) -> None:
 
 
 def inputs_of(path: Path, config: RunConfig) -> Iterator[object]:
-    """The files and folders that a command reads for `config`, which came from `path`."""
+    """List the files and folders that a command reads for `config`, which came from `path`."""
     yield from (path, config.model.checkpoint)
     names = [config.deepspeed, config.model.name, config.data.tokenizer]
     for phase in config.phases:
@@ -64,7 +64,7 @@ def inputs_of(path: Path, config: RunConfig) -> Iterator[object]:
 
 
 def _places(path: Path) -> list[Path]:
-    """Through each of its links in turn: a run's `checkpoints` may itself lead to another disk."""
+    """Follow a path's links in turn, since a run's `checkpoints` may lead to another disk."""
     path = path.absolute()
     ends = (path, *path.parents)
     places = (Path(os.path.realpath(end), path.relative_to(end)) for end in ends)

@@ -51,7 +51,7 @@ class Run:
 
     @property
     def stages(self) -> list[str]:
-        """In training order. Empty for a run without stages."""
+        """The stages' names in training order. A run without stages has none."""
         return [name for name in self._stores if name]
 
     @cached_property
@@ -145,12 +145,12 @@ class Run:
         return np.repeat(np.arange(len(self._trained)), list(self._trained.values()))
 
     def windows(self, stage: str | None = None) -> list[range]:
-        """For each planned window of the stage, its steps in that stage, from 0."""
+        """Return the steps of each planned window of the stage, counted from 0 in that stage."""
         store = self._store(stage)
         return list(map(store.steps_of, self._commits(store)))
 
     def array(self, name: str, window: int, stage: str | None = None) -> np.ndarray:
-        """One stored array of one window, without padding, checked against the commit log."""
+        """Read one stored array of one window, without padding, checked against the commit log."""
         store = self._store(stage)
         return store.read(store.commit(window + len(store.log) if window < 0 else window), name)
 
@@ -178,7 +178,7 @@ class Run:
         return found[:steps]
 
     def mix_weights(self, stage: str | None = None) -> dict[str, np.ndarray]:
-        """By source, the weight that `mix.steer` gave it at each trained step of the stage.
+        """Return, by source, the weight that `mix.steer` gave it at each trained step.
 
         It is NaN for steps that were not steered.
         """
@@ -197,7 +197,7 @@ class Run:
         return {name: weights[:, np.array(names) == name].sum(axis=1) for name in names}
 
     def watched(self, stage: str | None = None) -> Watched:
-        """What `schedule.watch` saw in the stage: sketches, and what they tell of the sources."""
+        """Open what `schedule.watch` saw in the stage: sketches, and figures by source."""
         store = self._store(stage)
         name = stage or next(iter(self._stores))
         return Watched(store, self._trained[name], [source for source, _ in self._sources[name]])

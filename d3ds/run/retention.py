@@ -16,12 +16,12 @@ _ROOM_FOR_ONE = 1.1  # times the latest checkpoint: the store and the logs grow 
 
 
 def save_interval(steps: int, every: int | None) -> int:
-    """For a stage of `steps`: `every`, or else the longest round interval that saves it often."""
+    """Return `every`, or else the longest round interval that saves a stage of `steps` often."""
     return every or next((n for n in _INTERVALS if n * _FEWEST_SAVES <= steps), _INTERVALS[-1])
 
 
 def count_saves(stages: Iterable[tuple[int, int | None]]) -> int:
-    """`stages` are the arguments of `save_interval`, which counts steps from the run's start."""
+    """Count a run's saves. Each of `stages` holds the arguments of `save_interval`."""
     saves = start = 0
     for steps, every in stages:
         interval = save_interval(steps, every)
@@ -31,12 +31,12 @@ def count_saves(stages: Iterable[tuple[int, int | None]]) -> int:
 
 
 def most_on_disk(saves: int, keep: int | None) -> int:
-    """One more than are kept, since an old checkpoint goes only when the new one is whole."""
+    """Return one more than are kept: an old checkpoint goes only when the new one is whole."""
     return min((keep or MOST_KEPT) + 1, saves)
 
 
 def kept_steps(steps: Sequence[int], keep: int | None) -> list[int]:
-    """Of checkpoints at these `steps`, newest first: the latest `keep`, or else a thinned six.
+    """Choose among `steps`, newest first: the latest `keep`, or else six that thin out.
 
     The six lie at distances from the newest that about double. So a checkpoint is spare if its
     older neighbour is less than four times as far back as its newer one. The most crowded of

@@ -76,7 +76,7 @@ class StageSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     batch_sizes: list[tuple[int, int]]
     """Each step of the stage at which a size begins, with that size. The last is the full one."""
     sources: list[SourceRecord]
-    """In the order of their ids."""
+    """The sources, in the order of their ids."""
     data: list[dict[str, Any]]
     """The `data:` sections that name their files. The stage's own comes first."""
     masks: Masks

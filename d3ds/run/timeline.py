@@ -31,9 +31,9 @@ def append_event(run: Path, event: str, **fields: Any) -> None:
 @dataclass
 class Timeline:
     starts: list[dict[str, Any]] = field(default_factory=list)
-    """`step`, the steps that were trained before; `ranks`; `date`."""
+    """Each start has its `step`, which is the steps trained before it, `ranks` and `date`."""
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """`first_step`, from 0; `steps`; `sources`, the name and samples of each, in the ids' order."""
+    """Each stage has its `first_step`, its `steps`, and the name and size of its `sources`."""
     clock: list[tuple[int, float, float]] = field(default_factory=list)
     """A step, with `train_seconds` and `schedule_seconds` up to it."""
     cuts: list[str] = field(default_factory=list)

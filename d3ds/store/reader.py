@@ -165,7 +165,7 @@ class Store:
         return map(samples_of, self.rows(start, stop, name))
 
     def rows(self, start: int, stop: int, name: str = "samples") -> Iterator[np.ndarray]:
-        """Like `batches`, but with the ids of the pieces, where a step's samples were cut."""
+        """Yield what `batches` does, with the pieces' ids where a step's samples were cut."""
         window = self.windows_before(start + 1) - 1
         while start < stop:
             commit = self.commit(max(window, 0))

@@ -120,7 +120,7 @@ def _is_partitioned(job: Job) -> bool:
 
 @contextmanager
 def _partitioning(settings: dict[str, Any]) -> Iterator[None]:
-    """Inside, transformers builds and loads models under `deepspeed.zero.Init`."""
+    """Make transformers build and load models under `deepspeed.zero.Init`."""
     from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
     held = HfDeepSpeedConfig(settings)  # transformers keeps only a weak reference

@@ -54,7 +54,7 @@ class Guard:
             )
 
     def passes(self) -> AbstractContextManager[None]:
-        """A context for a step's passes. Those of a listed step leave no trace, as in a probe."""
+        """Return a context for a step's passes. Those of a listed step leave no trace."""
         return self._backend.probing() if self._listed() else nullcontext()
 
     def step(self, totals: StepTotals) -> torch.Tensor | float | None:

@@ -52,7 +52,7 @@ def log_validation(when: str, metrics: dict[str, Any]) -> None:
 
 
 def monitored(metrics: dict[str, Any], tokens_per_second: float) -> dict[str, float]:
-    """The figures for DeepSpeed's loggers, whose own `train_loss` covers only rank 0."""
+    """Return the figures for DeepSpeed's loggers, whose own `train_loss` covers only rank 0."""
     figures = {"Train/loss": metrics["loss"], "Train/tokens_per_second": tokens_per_second}
     figures |= {"Train/grad_norm": metrics["grad_norm"]} if "grad_norm" in metrics else {}
     figures |= {f"Train/loss/{name}": loss for name, loss in metrics.get("train", {}).items()}

@@ -30,7 +30,7 @@ class StepTotals:
 
 
 def unreported_norm(engine: Any) -> torch.Tensor | None:
-    """The gradient norm in fp32 without ZeRO, which DeepSpeed discards. Call it before `step`."""
+    """Return the gradient norm in fp32 without ZeRO, before `step` discards it."""
     if engine.optimizer is not engine.basic_optimizer or engine.torch_autocast_z0_gradscaler:
         return None
     gradients = [p.grad for p in engine.module.parameters() if p.grad is not None]
@@ -38,7 +38,7 @@ def unreported_norm(engine: Any) -> torch.Tensor | None:
 
 
 def source_losses(corpus: Corpus, step: RecordedStep) -> dict[str, float]:
-    """The mean token loss of each source that the step drew from."""
+    """Return the mean token loss of each source that the step drew from."""
     if len(corpus.parts) == 1:
         return {}
     parts = corpus.parts_of(step.ids)

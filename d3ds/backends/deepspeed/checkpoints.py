@@ -193,7 +193,7 @@ def _publish(final: Path, content: dict[str, Any], keep: int | None) -> None:
 
 
 def _verify(checkpoint: Path) -> tuple[dict[str, Any], str | None]:
-    """The layout, and the first damage that any rank finds in its share of the files."""
+    """Return the layout, and the first damage that any rank finds in its share of files."""
 
     def verify_share() -> tuple[dict[str, Any], str | None]:
         try:

@@ -124,7 +124,7 @@ class EngineBackend(EngineLoop, GradientAccess):
         self._copies.update([(p.data, group) for p, group in self._shared], as_before)
 
     def _gather_weights(self) -> None:
-        """Within the data-parallel groups."""
+        """Gather the updated weights within each data-parallel group."""
         raise NotImplementedError
 
     @contextmanager

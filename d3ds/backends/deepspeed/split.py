@@ -10,7 +10,7 @@ from deepspeed.moe.utils import is_moe_param
 from deepspeed.utils import groups
 
 from d3ds.backends.base import unsupported
-from d3ds.backends.shards import Cut, Group, ParamShard, rank_and_size
+from d3ds.backends.shards import ColumnBlocks, Group, ParamShard, rank_and_size
 
 _EXPERT_NUMBER = re.compile(r"(?<=\bdeepspeed_experts\.)\d+")
 
@@ -58,7 +58,7 @@ def _in_stage(engine: Any, held: ParamShard) -> tuple[ParamShard, Group | None]:
     return held, None
 
 
-def _tensor_cut(held: ParamShard, rank: int) -> Cut | None:
+def _tensor_cut(held: ParamShard, rank: int) -> ColumnBlocks | None:
     """Read the cut from the map that AutoTP leaves on a parameter for universal checkpoints."""
     layout: Any = getattr(held.parameter, DS_AUTOTP_UC_META, None)
     is_split = getattr(held.parameter, "tensor_model_parallel", False)
@@ -72,4 +72,4 @@ def _tensor_cut(held: ParamShard, rank: int) -> Cut | None:
     rows = math.prod(shape[:axis])
     pieces = sorted(pieces, key=lambda piece: piece["dest"][0])
     columns = tuple((p["source"][0], math.prod(p["shape"]) // rows) for p in pieces)
-    return Cut(rows, math.prod(shape[axis:]), columns or ((0, 0),))
+    return ColumnBlocks(rows, math.prod(shape[axis:]), columns or ((0, 0),))

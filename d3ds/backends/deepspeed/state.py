@@ -32,7 +32,7 @@ def init_distributed() -> None:
 
 
 def whole_state_dict(engine: Any) -> dict[str, torch.Tensor]:
-    """The model's state in rank 0's host memory, gathered one parameter at a time."""
+    """Gather the model's state into rank 0's host memory, one parameter at a time."""
     copies: dict[int, torch.Tensor] = {}  # tied weights stay one tensor
     state = engine.module.state_dict(keep_vars=True)
     for tensor in {id(tensor): tensor for tensor in state.values()}.values():

@@ -54,7 +54,7 @@ class Stats:
     truncated: int
     """Conversations that are cut at `seq_len`, and trained on up to there."""
     dropped: int
-    """Empty texts, and conversations with no answer within `seq_len`."""
+    """The number of empty texts, and of conversations with no answer within `seq_len`."""
     skipped: int
     """Broken records, under `skip_broken`."""
 
