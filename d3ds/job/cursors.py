@@ -52,10 +52,7 @@ def new_epochs(job: Job, step: int) -> list[str]:
         state = order.skip(before, start, max(stage.steps, start), estimate=True)
         for source in (source for source in order.sources if source.is_drawn):
             first, last = before.cursors[source.key], state.cursors[source.key]
-            is_recut = any(
-                other.cut != first.cut and other.has_marks(first.epoch) for other in first.others
-            )
-            if is_recut and last.epoch > first.epoch:
+            if first.shares_epoch_with_another_cut() and last.epoch > first.epoch:
                 left = first.left(source, first.epoch, estimate=True)
                 needed = last.trained - first.trained
                 found.append(

@@ -198,13 +198,19 @@ def _listed_sources(
             subset=subset,
             excluded=data.exclusions.blank_samples(part),
             cut=part.cut,
-            overlaps=part.overlaps,
+            overlaps=partial(_overlaps, part),
             former_key=earlier.former_keys.get(key, record_key),
         )
         for (key, part), record_key, subset in zip(
             parts.items(), by_key(listed), subsets, strict=True
         )
     ]
+
+
+def _overlaps(
+    part: SourceDataset, samples: np.ndarray, own: Cut, other: Cut
+) -> tuple[np.ndarray, np.ndarray]:
+    return (part if own == part.cut else part.recut(own)).overlaps(samples, other)
 
 
 def in_recorded_order(records: list[SourceRecord], listed: dict[str, Source]) -> list[Source]:

@@ -184,6 +184,26 @@ class Cursor:
             share *= 0.95
         return self
 
+    def released(self, source: Source) -> Self:
+        """Give up what is still reserved in this epoch, so that any cut may train it."""
+        cursors: list[Cursor] = [replace(self, others=()), *self.others]
+        holders = [o for o in self.others if o.reserved.stop > o.offset and o._reserves_now()]
+        if not holders:
+            return self
+        for holder in holders:
+            cursors = [each._without_passed(source, holder) for each in cursors]
+        own, *others = cursors
+        return replace(self, offset=own.offset, ahead=own.ahead, others=tuple(others), scan=0)
+
+    def without_reservations(self, source: Source) -> Self:
+        """Also give up those of later epochs, which no cursor has passed over yet."""
+        cursor = self.released(source)
+        others = (o if o._reserves_now() else replace(o, reserved=range(0)) for o in cursor.others)
+        return replace(cursor, others=tuple(others))
+
+    def shares_epoch_with_another_cut(self) -> bool:
+        return any(other.cut != self.cut and other.has_marks(self.epoch) for other in self.others)
+
     def to_json(self) -> dict[str, Any]:
         ahead = self.ahead.copy()
         ahead.run_optimize()
@@ -239,6 +259,29 @@ class Cursor:
     def _is_reserved(self, places: np.ndarray) -> np.ndarray:
         return (self.reserved.start <= places) & (places < self.reserved.stop)
 
+    def _reserves_now(self) -> bool:
+        return self.reserved.start // self.size == self.epoch
+
+    def _without_passed(self, source: Source, holder: "Cursor") -> Self:
+        """Unmark the places that this cursor has passed over because `holder` had reserved them."""
+        kept = range(holder.reserved.start, max(holder.offset, holder.reserved.start))
+        if (self.cut, self.seed) == (holder.cut, holder.seed):
+            return replace(self, reserved=kept or range(0))
+        first = self.epoch * self.size
+        if self.cut >= holder.cut or self.offset <= first:
+            return self
+        assert source.overlaps is not None
+        ahead, key = (
+            self.ahead | BitMap64(range(first, self.offset)),
+            key_of(holder.shuffle, self.epoch),
+        )
+        for start in range(kept.stop, holder.reserved.stop, _LONGEST_SCAN):
+            places = np.arange(start, min(start + _LONGEST_SCAN, holder.reserved.stop))
+            theirs = permute(places % holder.size, holder.size, key)
+            _, samples = source.overlaps(theirs, holder.cut, self.cut)
+            ahead -= _bitmap(self.places_of(samples, self.epoch))
+        return replace(self, offset=first, ahead=ahead)
+
     def _is_overlapped(self, source: Source, places: np.ndarray, samples: np.ndarray) -> np.ndarray:
         """Tell which samples, at places of one epoch, share a token that another cursor holds."""
         found = np.zeros(len(samples), bool)
@@ -246,7 +289,7 @@ class Cursor:
             rows, theirs = np.arange(len(samples)), samples
             if other.cut != self.cut:
                 assert source.overlaps is not None
-                rows, theirs = source.overlaps(samples, other.cut)
+                rows, theirs = source.overlaps(samples, self.cut, other.cut)
             their_places = other.places_of(theirs, int(places[0]) // self.size)
             is_held = other._is_marked(their_places) | other._is_reserved(their_places)
             if other.cut < self.cut:  # it has passed over our reserved places, not trained them

@@ -8,6 +8,7 @@ from functools import cache, cached_property, partial
 import numpy as np
 
 from d3ds.config.order import MixConfig, OrderConfig
+from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.order.base import Draw, Order
 from d3ds.order.by_score import Curriculum, Group, StaticOrder
@@ -88,6 +89,26 @@ class Mixture(Order):
         return self._reserving(state, step)
 
     def draw(self, state: OrderState, start: int, stop: int, pool: int = 1) -> Draw:
+        """Before a source goes into its next epoch, it trains what it had reserved for later."""
+        drawn = self._draw(state, start, stop, pool)
+        recut = [s for s in self.sources if s.is_drawn and state.cursors[s.key].others]
+        if not recut or self.order.is_curriculum:
+            return drawn
+        after = self.after(drawn.state, drawn.samples[:, : self._width(start)]).cursors
+        ending = {s: now for s in recut if after[s.key].epoch > (now := state.cursors[s.key]).epoch}
+        released = {s.key: new for s, now in ending.items() if (new := now.released(s)) is not now}
+        if released:
+            return self.draw(state.with_cursors(released).with_rest_put_back(), start, stop, pool)
+        for source, cursor in ending.items():
+            if cursor.shares_epoch_with_another_cut():
+                log.warning(
+                    "the source '%s' begins a new epoch after step %d, so text repeats: each of "
+                    "its samples of this length holds a token that has been trained",
+                    *(source.name, start),
+                )
+        return drawn
+
+    def _draw(self, state: OrderState, start: int, stop: int, pool: int) -> Draw:
         first_state, arrays, cache_key = state, {}, None
         if state.joint is not None:
             candidates, state = self._draw_shuffled(state, start, stop, pool)
@@ -218,6 +239,9 @@ class Mixture(Order):
         if (cursor := state.cursors.get(source.key)) is None:
             former = state.cursors.get(source.former_key or "")
             cursor = fresh if former is None else replace(former, cut=source.cut)
+        # Another run has reserved for its own stages, and a curriculum heeds no reservation.
+        if cursor.seed != self.seed or self.order.is_curriculum:
+            cursor = cursor.switched_to(fresh).without_reservations(source)
         earlier = cursor.trained_earlier if step else cursor.trained
         return replace(cursor.switched_to(fresh), scan=0, horizon=0, trained_earlier=earlier)
 
@@ -234,7 +258,7 @@ class Mixture(Order):
         return list(ids[is_kept].tolist())
 
     def _reserving(self, state: OrderState, step: int) -> OrderState:
-        if not any(source.later_cuts for source in self.sources):
+        if self.order.is_curriculum or not any(source.later_cuts for source in self.sources):
             return state
         counts, _ = self._count(state, step, self._last_step, estimate=True)
         return state.with_cursors(

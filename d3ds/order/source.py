@@ -8,9 +8,9 @@ import numpy as np
 
 from d3ds.data.samples.parts import Cut
 
-Overlaps = Callable[[np.ndarray, Cut], tuple[np.ndarray, np.ndarray]]
-"""Maps samples to those of another cut that share tokens with them. It returns pairs: an index
-into the given samples, and a sample of the other cut."""
+Overlaps = Callable[[np.ndarray, Cut, Cut], tuple[np.ndarray, np.ndarray]]
+"""Maps samples of one cut to those of a second that share tokens with them. It returns pairs: an
+index into the given samples, and a sample of the second cut."""
 
 
 @dataclass(frozen=True, eq=False)
