@@ -1,5 +1,6 @@
 """The order of map-style sources. `d3ds train`, `attach`, Trainer and the samplers draw here."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -120,7 +121,7 @@ class Mixture(Order):
                 steered, state = self._steer(state, start)
                 arrays[MIX_WEIGHTS] = steered
                 # On another number of ranks, rounding must not undo a stored window.
-                cache_key = repr((self.mix, self.steering.target, self.steps, end))
+                cache_key = repr((self._settings_digest, self.steering.target, end))
             candidates, state = self._draw_weighted(state, range(start, end), pool, steered)
         by_slot = candidates.reshape(-1, self._width(start), pool)
         # Only `after` marks samples, since a policy may yet choose among them.
@@ -391,6 +392,19 @@ class Mixture(Order):
 
     def _group(self, numbers: list[int]) -> Group:
         return Group([self.sources[number] for number in numbers], self.first_ids[numbers])
+
+    @cached_property
+    def _settings_digest(self) -> str:
+        """Hash all that an amendment can change of a draw."""
+        scores = self.scores() if self.order.needs_scores and self.scores else None
+        parts: list[object] = [self.mix, self.order, self.steps, self.batch_sizes, self.pieces]
+        parts += [self.replay, self.unmixed, scores, self.expected_draws(0, self._last_step)]
+        for s in self.sources:
+            parts += [s.key, s.cut, s.is_listed, s.subset, s.excluded]
+        state = hashlib.blake2b(digest_size=16)
+        for part in parts:
+            state.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
+        return state.hexdigest()
 
     @cached_property
     def _static(self) -> StaticOrder:
