@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import warnings
 from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
@@ -20,10 +21,13 @@ from d3ds.errors import D3dsError
 from d3ds.extras import require
 from d3ds.files import read_users_json, write_atomically, writing_to
 from d3ds.integrations.attach import attach
+from d3ds.integrations.numbering import NumberedSource, continued, list_sources
 from d3ds.integrations.ordering import Ordering
 from d3ds.integrations.scheduler import Scheduler
 from d3ds.integrations.trainer_loss import ProbeLoss, why_not_laid_out
 from d3ds.loading.datasets import Sources, has_sources, is_map_style
+from d3ds.order.mixture import Mixture
+from d3ds.order.state import OrderState
 from d3ds.plan.schedule import Schedule, ScheduleWarning
 from d3ds.store.reader import STORE_NAME
 
@@ -100,6 +104,14 @@ class ScheduleMixin:
         loader = super().get_train_dataloader()  # type: ignore[misc]
         return self._d3ds.begin(self, loader) if self.is_in_train else loader
 
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        """Trainer counts epochs as if all steps had had today's data and batch size."""
+        values = super().set_initial_training_values(args, dataloader)  # type: ignore[misc]
+        epochs, steps_per_epoch, *rest, steps = values
+        if args.max_steps < 0 and (amended := self._d3ds.steps_of_epochs(steps)) != steps:
+            epochs, steps = math.ceil(amended / steps_per_epoch), amended
+        return epochs, steps_per_epoch, *rest, steps
+
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader  # the scheduler's state has the position; nothing is skipped through
 
@@ -128,6 +140,7 @@ class ScheduleMixin:
         scheduler = self._d3ds.scheduler
         state = None if scheduler is None else scheduler.state_dict()
         if state and self.args.should_save:
+            state["trainer_epochs"] = self._d3ds.epochs
             with writing_to(Path(output_dir)):
                 write_atomically(Path(output_dir) / _STATE_NAME, json.dumps(state))
 
@@ -142,6 +155,8 @@ class _Feed:
     def __init__(self, oversample: int, keywords: dict[str, Any], amend: bool) -> None:
         self._oversample, self._keywords, self._amend = oversample, keywords, amend
         self.saved: dict[str, Any] | None = None
+        self.epochs: tuple[int, int, int] | None = None
+        """In a run by epochs: an epoch's samples, a step's, and the steps that amendments added."""
         self.scheduler: Scheduler | None = None
         self._batches: Generator[Any, None, None] | None = None
 
@@ -153,16 +168,50 @@ class _Feed:
             self.dataset = self.dataset.dataset
         self._order: Any = self._keywords.get("order")
         self._size: int | None = None
+        self.epochs = None
         if is_map_style(self.dataset) and not hasattr(self._order, "batches"):
             # Scores come from the dataset that still has all its columns.
             dataset = trainer.train_dataset if self._order else self.dataset
             exclude = self._keywords.get("exclude")
-            ordering = Ordering(dataset, None, self._order, exclude, None, "schedule: ")
-            self._size = sum(source.drawable for source in ordering.sources())
-            self._order = self._order and ordering.resolved()
+            self._ordering = Ordering(dataset, None, self._order, exclude, None, "schedule: ")
+            self._size = sum(source.drawable for source in self._ordering.sources())
+            self._order = self._order and self._ordering.resolved()
         if self._keywords.get("batch_ramp") and trainer.args.max_steps <= 0:
             raise D3dsError("schedule: batch_ramp makes epochs differ in steps; give max_steps")
         return self
+
+    def steps_of_epochs(self, steps: int) -> int:
+        """Correct Trainer's count of steps, so that an amended run still ends with its epochs."""
+        trainer, saved, size = self._trainer, self.saved or {}, self._size
+        if size is None:
+            return steps
+        epochs = trainer.args.num_train_epochs
+        per_step = trainer.get_total_train_batch_size(trainer.args) * self._oversample
+        old_size, old_per_step, added = saved.get("trainer_epochs") or (size, per_step, 0)
+        if self._amend and (old_size, old_per_step) != (size, per_step):
+            step = saved["position"]["step"]
+            if (done := self._samples_done(saved, per_step)) is None:  # keep the share that is left
+                old_steps = math.ceil(epochs * math.ceil(old_size / old_per_step)) + added
+                left = (old_steps - step) * old_per_step * size / old_size
+            else:
+                left = epochs * size - done
+            added = step + max(math.ceil(left / per_step), 0) - steps
+        self.epochs = size, per_step, added
+        return steps + added
+
+    def _samples_done(self, saved: dict[str, Any], per_step: int) -> int | None:
+        """Count today's samples in the epochs so far. None if the sources share no epoch."""
+        state, step = OrderState.from_json(saved["position"]["order"]), saved["position"]["step"]
+        if state.joint is None or self._keywords.get("mix"):
+            return None
+        recorded = [NumberedSource(*source) for source in saved["sources"]]
+        sources = self._ordering.sources(continued(recorded, list_sources(self.dataset)))
+        order = Mixture(sources, [(0, per_step)])
+        state = order.begin(state, step)
+        if state.joint is None:
+            return None
+        begun = 1 + max(state.joint.epochs.values(), default=0)
+        return begun * order.size - (order.left_in_epoch(state) or 0)
 
     def close(self) -> None:
         if self._batches is not None:
@@ -225,8 +274,15 @@ class _Feed:
             loss_fn=loss,
             count_fn=loss.count,
             grad_scaler=trainer.accelerator.scaler,
+            tokenizer=_tokenizer_of(trainer),
             **loop | workers | keywords,
         )
+
+
+def _tokenizer_of(trainer: Any) -> Any:
+    """`processing_class` may be absent, or made for images. Most collators hold a tokenizer too."""
+    given = trainer.processing_class, getattr(trainer.data_collator, "tokenizer", None)
+    return next((each for each in given if hasattr(each, "decode")), None)
 
 
 def _lengths_of(dataset: Any) -> Any:

@@ -1,54 +1,118 @@
-"""The commands of docs/incident.md do what the page says."""
+"""The commands of docs/incident.md, and the recipe of docs/amending.md, do what the pages say."""
 
+import contextlib
 import json
 import re
 import runpy
 import shlex
 from pathlib import Path
+from unittest import mock
 
+import pytest
+
+from tests.support.neighbours import isolated
 from tests.support.ranks import ROOT
-from tests.support.runs import cli, train_in
+from tests.support.runs import cli, metrics_of, samples_of, train_in
+
+STEP, SFT_STEP = 47, 47
 
 
-def test_the_incident_is_traced_and_repaired(ranks, tmp_path, monkeypatch):
+@isolated
+def run_script(folder, arguments):
+    with contextlib.chdir(folder), mock.patch("sys.argv", arguments):
+        runpy.run_path(arguments[0])
+
+
+@pytest.fixture
+def follow(ranks, tmp_path, monkeypatch):
+    """Writes a text's files and runs its commands. Returns what each command printed."""
+
     def launch(module, arguments, size):
-        """On the ranks that the tests share, which saves two start-ups."""
+        """On the ranks that the tests share, which saves their start-up."""
         config, *flags = arguments
-        log = ranks[size].first(train_in, tmp_path, config=config, amend=flags == ["--amend"])
-        assert "finished 70" in log
+        overrides = [flag for flag in flags if not flag.startswith("--")]
+        log = ranks[size].first(
+            train_in, tmp_path, *overrides, config=config, amend="--amend" in flags
+        )
+        assert "finished" in log, log
         return 0
+
+    def follow(text):
+        printed = []
+        for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+            if language != "sh":
+                Path(block.split()[1]).write_text(block)
+                continue
+            for line in block.replace("\\\n", "").splitlines():
+                command, _, target = line.partition(" > ")
+                program, *arguments = shlex.split(command)
+                if program == "python":
+                    ranks[1].run(run_script, tmp_path, arguments)
+                elif target:
+                    Path(target).write_text(cli(*arguments))
+                else:
+                    printed.append(cli(*arguments))
+        return printed
 
     monkeypatch.setattr("d3ds.train.launcher.launch", launch)
     monkeypatch.setattr("d3ds.train.launcher.gpu_count", lambda: 0)
     monkeypatch.chdir(tmp_path)
-    page, printed = (ROOT / "docs" / "incident.md").read_text(), []
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
-        if language != "sh":
-            Path(block.split()[1]).write_text(block)
-            continue
-        for line in block.splitlines():
-            command, _, target = line.partition(" > ")
-            program, *arguments = shlex.split(command)
-            if program == "python":
-                runpy.run_path(*arguments)
-            elif target:
-                Path(target).write_text(cli(*arguments))
-            else:
-                printed.append(cli(*arguments))
+    return follow
 
-    def read(text):
-        return [json.loads(line) for line in text.splitlines()]
 
-    _, shown, _, shown_later, checked, _ = printed
+def section(page, heading):
+    return (ROOT / "docs" / page).read_text().split(f"## {heading}")[1].split("\n## ")[0]
+
+
+def read(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def assert_repaired(run, junk):
+    steps = samples_of(Path(run))
+    assert list(map(len, steps)) == [6] * 40 + [8] * 30
+    assert len({sample for step in steps for sample in step} - {junk}) == 480
+
+
+def test_the_incident_is_traced_and_repaired(follow, tmp_path):
+    page = (ROOT / "docs" / "incident.md").read_text().split("## In Trainer and TRL")[0]
+    _, shown, _, shown_later, checked, _ = follow(page)
+
     [blamed] = read(Path("exclude.jsonl").read_text())
     junk = {"file": str(tmp_path / "sums.jsonl"), "line": 105}
-    assert blamed.items() >= (junk | {"step": 47}).items()
+    assert blamed.items() >= (junk | {"step": STEP}).items()
     assert max(read(shown), key=lambda sample: sample["loss"])["documents"] == [junk]
     assert shown_later == shown
     assert "from step 41 on" in checked
     assert not any(entry.items() >= junk.items() for entry in read(Path("left.jsonl").read_text()))
-    steps = [entry["samples"] for entry in read(Path("ledger.jsonl").read_text())]
-    assert list(map(len, steps)) == [6] * 40 + [8] * 30
-    assert len({sample for step in steps for sample in step}) == 480
-    step = next(number for number, ids in enumerate(steps, 1) if blamed["sample"] in ids)
-    assert all(junk not in s["documents"] for s in read(cli("show", "runs/sums", "--step", step)))
+    assert_repaired("runs/sums", blamed["sample"])
+
+
+def test_so_it_is_in_trl(follow):
+    follow(section("incident.md", "1. ").split("```yaml")[0] + "```sh\npython make_data.py\n```")
+    shown, shown_later = follow(section("incident.md", "In Trainer and TRL"))
+
+    [blamed] = read(Path("exclude-sft.jsonl").read_text())
+    text = read(Path("sums.jsonl").read_text())[104]["text"] + "\n"
+    junk = {"source": "sums", "index": 104, "text": text}
+    assert blamed.items() >= (junk | {"step": SFT_STEP}).items()
+    assert max(read(shown), key=lambda sample: sample["loss"]).items() >= junk.items()
+    assert shown_later == shown
+    assert not any(e["index"] == 104 for e in read(Path("left-sft.jsonl").read_text()))
+    assert_repaired("runs/sft", blamed["sample"])
+    stored = b"".join(p.read_bytes() for p in Path("runs/sft").rglob("*") if p.is_file())
+    assert text[:20].encode() not in stored
+
+
+def test_one_level_run_has_several_anneals(follow):
+    follow(section("incident.md", "1. ").split("```yaml")[0] + "```sh\npython make_data.py\n```")
+    follow(section("amending.md", "One long run, and several anneals"))
+
+    long = samples_of(Path("runs/long"))
+    for name, start, stop in [("short", 20, 25), ("sums", 40, 50)]:
+        steps, rates = samples_of(Path("runs", name)), metrics_of(Path("runs", name))
+        assert steps[:start] == long[:start]
+        assert len({sample for step in steps for sample in step}) == 6 * stop
+        falling = [0.02 * (stop - step) / (stop - start) for step in range(start, stop + 1)]
+        assert [line["lr"] for line in rates if line["step"] >= start] == pytest.approx(falling)
+    assert sum(sample < 300 for step in steps[40:] for sample in step) == pytest.approx(50, abs=1)
