@@ -36,8 +36,8 @@ class StageHistory:
         return Samples.of_stage(self.run, self.name, self.store)
 
     def kept_text(self, sample: int) -> str | None:
-        """Return the text of a sample of a user's loop, if the cache has it."""
-        return self._texts.text(samples_of(sample)) if self._texts else None
+        """Return the text of a sample or piece of a user's loop, if the cache has it."""
+        return self._texts.text(sample) if self._texts else None
 
     @cached_property
     def _texts(self) -> Texts | None:

@@ -27,6 +27,7 @@ from d3ds.data.tokens.cache import default_folder
 from d3ds.data.tokens.tokenizer import decoder_of, load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
+from d3ds.pieces import codes_of, samples_of
 from d3ds.store.arrays import read_json
 from d3ds.store.reader import LOG, TEXTS
 
@@ -36,6 +37,7 @@ SLOTS = {"latest": 2**17, "odd": 2**15}
 _SLOT_BYTES = 2**14
 _HEAD = struct.Struct("<IH??")  # checksum, bytes, whether they are tokens, whether they are cut
 _ROOM = _SLOT_BYTES - _HEAD.size
+_PIECE_STRIDE = 81_007  # the golden section of the slots, which keeps a sample's pieces far apart
 
 
 def texts_folder() -> Path:
@@ -62,6 +64,7 @@ class Texts:
 
     def __init__(self, folder: str, sources: Sequence[tuple[int, str]]) -> None:
         self.folder, self._sources = texts_folder() / folder, sources
+        self._firsts = [first for first, _ in sources]
         self._descriptors: dict[str, int] = {}
 
     def __reduce__(self) -> Any:
@@ -113,7 +116,7 @@ class Texts:
             return None
 
     def _checksum(self, sample: int, record: bytes) -> int:
-        _, key = self._sources[bisect_right(self._sources, sample, key=lambda s: s[0]) - 1]
+        _, key = self._sources[bisect_right(self._firsts, samples_of(sample)) - 1]
         return zlib.crc32(record, zlib.crc32(f"{key} {sample}".encode()))
 
     def _put(self, table: str, sample: int, slot: bytes) -> None:
@@ -121,15 +124,19 @@ class Texts:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             self._descriptors[table] = os.open(self.folder / table, os.O_WRONLY | os.O_CREAT, 0o600)
             weakref.finalize(self, os.close, self._descriptors[table])
-        os.pwrite(self._descriptors[table], slot, sample % SLOTS[table] * _SLOT_BYTES)
+        os.pwrite(self._descriptors[table], slot, _offset(table, sample))
 
     def _get(self, table: str, sample: int) -> bytes | None:
         try:
             with (self.folder / table).open("rb") as file:
-                file.seek(sample % SLOTS[table] * _SLOT_BYTES)
+                file.seek(_offset(table, sample))
                 slot = file.read(_SLOT_BYTES).ljust(_HEAD.size)
         except OSError:
             return None
         checksum, size, *_ = _HEAD.unpack_from(slot)
         slot = slot[: _HEAD.size + size]
         return slot if checksum == self._checksum(sample, slot[4:]) else None
+
+
+def _offset(table: str, sample: int) -> int:
+    return (samples_of(sample) + codes_of(sample) * _PIECE_STRIDE) % SLOTS[table] * _SLOT_BYTES

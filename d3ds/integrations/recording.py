@@ -104,7 +104,8 @@ class Recorder:
             self._log.write(self._step, math.inf if math.isnan(loss) else loss, norm, records)
         if self._texts:
             own = np.concatenate([part.places for part in self._parts])
-            self._texts.set_odd_apart(ids[own].astype(np.int64), records["loss"][own])
+            rows = np.concatenate([part.rows for part in self._parts if part.rows is not None])
+            self._texts.set_odd_apart(rows, records["loss"][own])
         self._parts = []
         losses, targets = records["loss"].astype(float), records["targets"].astype(np.int64)
         return RecordedStep(float(loss), norm, ids.astype(np.int64), losses, targets)

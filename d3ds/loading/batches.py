@@ -36,6 +36,10 @@ class MicroBatch:
     """The number of terms in its mean loss, such as target tokens. A dummy has 0."""
     lengths: tuple[int, ...] | None = None
     """The samples' lengths if they share one row, and None if each has a row."""
+    pieces: int = 1
+    """How many rows the step's samples were cut into. `ids` then names a sample for each piece."""
+    rows: np.ndarray | None = None
+    """The ids that were read: those of the pieces, where the samples were cut."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,9 +54,6 @@ class MicroBatch:
             return None
         starts = np.flatnonzero(positions.cpu().numpy() == 0)
         return starts if len(starts) == len(self.places) and starts[0] == 0 else None
-
-    pieces: int = 1
-    """How many rows the step's samples were cut into. `ids` then names a sample for each piece."""
 
     def sum_by_sample(self, values: torch.Tensor) -> torch.Tensor:
         """Sum a value for each next token, [rows, length - 1], over each sample."""
@@ -183,9 +184,9 @@ class Loader:
         is_joined = self.layout is not None and isinstance(inputs, dict)
         lengths = inputs.pop(SAMPLE_LENGTHS, None) if is_joined else None
         count = len(places) and (int(self.count_fn(inputs)) if self.count_fn else len(places))
-        own = samples_of(ids[places])
+        rows, lengths = ids[places], lengths and tuple(lengths)
         return MicroBatch(
-            inputs, 0.0, places, own, count, lengths and tuple(lengths), pieces_in(ids)
+            inputs, 0.0, places, samples_of(rows), count, lengths, pieces_in(ids), rows
         )
 
     def _weigh(self, loaded: list[list[MicroBatch]], sizes: list[int]) -> list[Batch]:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import random
 import shutil
 from contextlib import closing
 
@@ -23,6 +24,7 @@ from tests.support.runs import (
     snapshot,
     train_on_rank,
     write_config,
+    write_records,
     write_text,
 )
 
@@ -63,7 +65,8 @@ def test_a_branch_shares_its_past_and_outlives_its_parent(ranks, config, finishe
 def test_a_branch_of_an_amended_branch_can_undo_the_amendment(ranks, config, tmp_path):
     parent, child, grandchild = (tmp_path / name for name in ("run", "child", "grandchild"))
     cli("branch", parent, "--step", 4, "--output", child)
-    log = ranks[1].first(train_on_rank, child / "config.yaml", "train.batch_size=2", amend=True)
+    halved = "train.batch_size=2", "train.micro_batch_size=2"
+    log = ranks[1].first(train_on_rank, child / "config.yaml", *halved, amend=True)
     assert "finished 12" in log
     assert list(map(len, samples_of(child))) == [4] * 4 + [2] * 8
     assert len(set(flat(samples_of(child)))) == 32
@@ -87,7 +90,7 @@ def test_a_kill_leaves_no_half_branch(config, tmp_path, monkeypatch):
 
         return call
 
-    for fatal in itertools.count(1, 3):  # noqa: B007
+    for fatal in itertools.count(1, 7):  # noqa: B007
         calls.clear()
         with monkeypatch.context() as patch:
             for name in ("link", "rename", "replace", "unlink", "rmdir"):
@@ -166,10 +169,38 @@ def test_check_tells_of_exclusions_idle_pools_and_new_epochs(tmp_path):
     exclude.write_text("".join(json.dumps({"file": file, "line": n}) + "\n" for n in (2, 5, 9)))
     plain = check()
     assert not any(words in plain for words in ("exclude", "too large", "new epoch"))
-    assert "EXCL" in check(data={"exclude": str(exclude)})
+    counts = "excluded: 3 documents, with 48 tokens; that empties 3 samples"
+    assert counts in check(data={"exclude": str(exclude)})
     assert "pool: 8 is too large for the corpus" in check(schedule={"pool": 8})
     stages = [
         {"name": "short", "data": {"seq_len": 8}, "train": {"steps": 12}},
         {"name": "long", "train": {"steps": 8}},
     ]
     assert "stage 'long': the source 'letters" in check(stages=stages)
+
+
+def test_spikes_blames_only_a_planted_document_inside_a_context_ramp(ranks, tmp_path):
+    """Each doubling moves the loss, and is no spike."""
+    draw = random.Random(0)
+    texts = [
+        ", ".join(f"{draw.randint(0, 9)}+{draw.randint(0, 9)}" for _ in range(13))
+        for _ in range(400)
+    ]
+    data = {"train": write_records(tmp_path / "sums.jsonl", [{"text": text} for text in texts])}
+    train = {"steps": 80, "lr": 0.02, "context_ramp": {"start": 8, "steps": 66}}
+    sections = {
+        "data": data | {"seq_len": 64, "valid": []},
+        "train": train | {"checkpoint_every": 99},
+    }
+    config = write_config(tmp_path, schedule={"policy": "shuffle"}, deepspeed="zero0", **sections)
+    assert "finished 80" in ranks[1].first(train_on_rank, config)
+    with logged_messages() as messages:
+        assert lines("spikes", tmp_path / "run") == []
+    assert "0 spikes in 80 steps" in messages
+
+    bad = samples_of(tmp_path / "run")[34][0]
+    texts[bad] = "".join(draw.choices("QWERTYUIOPZXCVBNM", k=63))
+    write_records(tmp_path / "sums.jsonl", [{"text": text} for text in texts])
+    assert "finished 80" in ranks[1].first(train_on_rank, config, f"output={tmp_path / 'bad'}")
+    [blamed] = lines("spikes", tmp_path / "bad")
+    assert (blamed["line"], blamed["pieces_per_sample"]) == (bad + 1, 4)

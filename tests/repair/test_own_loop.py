@@ -259,3 +259,23 @@ def test_an_amendment_in_trainer_ends_with_the_epoch(ranks, tmp_path, change):
     if change == "exclude":  # a later resume needs no flag, and ends at the same step
         ranks[2].run(trainer_run, tmp_path, schedule, 9, args=args, train_dataset=sources)
         assert samples_of(tmp_path) == ledger
+
+
+def test_trainer_gives_the_text_of_each_piece_of_a_context_ramp(ranks, tmp_path):
+    from datasets import Dataset
+
+    data = [[1 + (start + n) % 10 for n in range(16)] for start in range(200)]
+    data[37] = [19, 3, 15, 1, 12, 17, 7, 18, 2, 11, 16, 5, 14, 13, 19, 4]
+    args = {"max_steps": 50, "learning_rate": 0.03, "optim": "adamw_torch", "save_strategy": "no"}
+    schedule = {"policy": "shuffle", "context_ramp": {"start": 8, "steps": 50}}
+    dataset = Dataset.from_dict({"input_ids": data})
+    ranks[1].run(trainer_run, tmp_path, schedule, args=args, kind="trl", train_dataset=dataset)
+
+    def expected(entry):
+        return " ".join(map(str, data[entry["index"]][8 * entry["piece"] :][:8]))
+
+    shown = [json.loads(line) for line in cli("show", tmp_path, "--step", 2).splitlines()]
+    assert len(shown) == 8
+    assert [entry["text"] for entry in shown] == list(map(expected, shown))
+    [blamed] = map(json.loads, cli("spikes", tmp_path).splitlines())
+    assert (blamed["index"], blamed["text"]) == (37, expected(blamed))
