@@ -11,13 +11,13 @@ import numpy as np
 
 from d3ds.config.order import STEERING_KEYS, MixConfig, OrderConfig
 from d3ds.config.section import local_path, unknown_key_hint
-from d3ds.data.digest import digest_of
+from d3ds.data.digest import digest_of, keys_of
 from d3ds.data.samples.exclusions import listed_samples
 from d3ds.data.samples.scores import as_selection
 from d3ds.data.samples.targets import TokensFn, read_targets
 from d3ds.errors import D3dsError
 from d3ds.integrations.numbering import NumberedSource
-from d3ds.loading.datasets import Sources
+from d3ds.loading.datasets import Sources, fingerprint
 from d3ds.order.mixture import Mixture
 from d3ds.order.source import Source
 from d3ds.order.weights import weights_by_step
@@ -82,8 +82,9 @@ class Ordering:
     def sources(self, numbered: Sequence[NumberedSource] | None = None) -> list[Source]:
         """List the sources in the order of their ids: by default as they were given."""
         if numbered is None:
-            pairs = zip(self._names, self._parts, strict=True)
-            numbered = [NumberedSource(name, name, len(part), None) for name, part in pairs]
+            keys = keys_of(map(fingerprint, self._parts))  # as in `attach`, for the same shuffles
+            triples = zip(self._names, keys, self._parts, strict=True)
+            numbered = [NumberedSource(name, key, len(part), None) for name, key, part in triples]
         subsets = {} if self._subset is None else self._by_source(self._subset)
         sources, first_id = [], 0
         for name, key, size, _ in numbered:
