@@ -95,24 +95,28 @@ def diagnose(stages: list[StageHistory], most_steps: int = MOST_STEPS) -> Diagno
 
 def _curves(stages: list[StageHistory], notes: list[str]) -> list[tuple[Rise, Rise]]:
     """Return each stage's loss and gradient norm. A loss that the store lacks is the metrics'."""
-    steps, curves, lacking = sum(stage.steps for stage in stages), [], 0
+    steps, curves, lacking, short = sum(stage.steps for stage in stages), [], 0, 0
     logged = cache(lambda: logged_losses(stages[0].run, steps))
     for stage in stages:
         losses, norms = stage.losses.series(stage.steps)
         if (unknown := np.isnan(losses)).any():
             lacking += int(unknown.sum())
             losses[unknown] = logged()[stage.first_step :][: stage.steps][unknown]
-        curves.append((loss_rise(losses), norm_rise(norms)))
+        changes = stage.context_changes()
+        loss_parts, norm_parts = np.split(losses, changes), np.split(norms, changes)
+        short += sum(len(part) for part in loss_parts if len(part) < FEWEST_STEPS)
+        loss = Rise.joined(list(map(loss_rise, loss_parts)))
+        curves.append((loss, Rise.joined(list(map(norm_rise, norm_parts)))))
     if lacking:
         notes.append(
             f"{lacking:,} of {counted(steps, 'step')} have no sample losses or gradient norm "
             "on record. An earlier d3ds kept none, and your own loop must call "
             "scheduler.record_loss() and record_step()."
         )
-    if short := sum(stage.steps for stage in stages if stage.steps < FEWEST_STEPS):
+    if short:
         notes.append(
             f"{counted(short, 'step')} cannot be judged: it takes {FEWEST_STEPS} steps of a stage "
-            "to tell what is usual."
+            "at one context length to tell what is usual."
         )
     return curves
 

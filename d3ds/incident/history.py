@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from d3ds.data.samples.prefetch import fetching_ahead
 from d3ds.errors import D3dsError
 from d3ds.incident.samples import Samples
 from d3ds.incident.texts import Texts
-from d3ds.pieces import piece_of, samples_of
+from d3ds.pieces import piece_of, pieces_in, samples_of
 from d3ds.run.settings import StageSettings, read_settings
 from d3ds.run.timeline import read_timeline
 from d3ds.store.losses import LossLog
@@ -64,6 +65,14 @@ class StageHistory:
     @cached_property
     def _settings(self) -> list[StageSettings]:
         return read_settings(self.run).get(self.name, [])
+
+    def context_changes(self) -> list[int]:
+        """Return the steps at which a context ramp gives the rows another length."""
+        firsts = [step for step, _ in self.store.batch_sizes() if step < self.steps]
+        if len(firsts) < 2:
+            return []
+        pieces = {step: pieces_in(next(self.store.rows(step, step + 1))) for step in firsts}
+        return [step for before, step in pairwise(firsts) if pieces[before] != pieces[step]]
 
     def source_of(self, ids: np.ndarray) -> np.ndarray:
         """Return the index in `sources` of each sample's source."""

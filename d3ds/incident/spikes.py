@@ -1,11 +1,12 @@
 """Finds the steps whose loss or gradient norm jumps above that of the steps around them.
 
-Each step is measured against a running median, in robust standard deviations. A stage is searched
-on its own, and a step counts only by how far it lies above some step just before it. So neither a
-change of stage nor the fall at the start is a spike.
+Each step is measured against a running median, in robust standard deviations. Each stage, and each
+length of a context ramp, is searched on its own, and a step counts only by how far it lies above
+some step just before it. So neither such a change nor the fall at the start is a spike.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -34,6 +35,10 @@ class Rise:
     usual: np.ndarray
     deviations: np.ndarray
     """These are in robust standard deviations, and 0 where the value is not known."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Rise"]) -> "Rise":
+        return cls(*map(np.concatenate, zip(*map(astuple, parts), strict=True)))
 
 
 def loss_rise(losses: np.ndarray) -> Rise:

@@ -14,7 +14,7 @@ from tests.support.neighbours import isolated
 from tests.support.ranks import ROOT
 from tests.support.runs import cli, metrics_of, samples_of, train_in
 
-STEP, SFT_STEP = 46, 47
+STEP, SFT_STEP = 47, 47
 
 
 @isolated
@@ -79,7 +79,7 @@ def test_the_incident_is_traced_and_repaired(follow, tmp_path):
     _, shown, _, shown_later, checked, _ = follow(page)
 
     [blamed] = read(Path("exclude.jsonl").read_text())
-    junk = {"file": str(tmp_path / "sums.jsonl"), "line": 31}
+    junk = {"file": str(tmp_path / "sums.jsonl"), "line": 105}
     assert blamed.items() >= (junk | {"step": STEP}).items()
     assert max(read(shown), key=lambda sample: sample["loss"])["documents"] == [junk]
     assert shown_later == shown
@@ -93,12 +93,12 @@ def test_so_it_is_in_trl(follow):
     shown, shown_later = follow(section("incident.md", "In Trainer and TRL"))
 
     [blamed] = read(Path("exclude-sft.jsonl").read_text())
-    text = read(Path("sums.jsonl").read_text())[30]["text"] + "\n"
-    junk = {"source": "sums", "index": 30, "text": text}
+    text = read(Path("sums.jsonl").read_text())[104]["text"] + "\n"
+    junk = {"source": "old", "index": 104, "text": text}
     assert blamed.items() >= (junk | {"step": SFT_STEP}).items()
     assert max(read(shown), key=lambda sample: sample["loss"]).items() >= junk.items()
     assert shown_later == shown
-    assert not any(e["index"] == 30 for e in read(Path("left-sft.jsonl").read_text()))
+    assert not any(e["index"] == 104 for e in read(Path("left-sft.jsonl").read_text()))
     assert_repaired("runs/sft", blamed["sample"])
     stored = b"".join(p.read_bytes() for p in Path("runs/sft").rglob("*") if p.is_file())
     assert text[:20].encode() not in stored

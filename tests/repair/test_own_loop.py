@@ -1,4 +1,4 @@
-"""`exclude`, `amend` and `batch_ramp` in `attach` and Trainer, and the steps that a resume leaves."""
+"""`exclude`, `amend` and `batch_ramp` in `attach` and Trainer, and rewinding their stores."""
 
 import copy
 import json
