@@ -13,6 +13,7 @@ from d3ds.errors import D3dsError
 from d3ds.run.branch import branch
 from d3ds.run.folder import RunFolder
 from d3ds.store.writer import StoreWriter
+from tests.released.cases import FIRST, SECOND, unpack
 from tests.repair.conftest import TRAIN
 from tests.support.engines import logged_messages
 from tests.support.runs import (
@@ -22,6 +23,7 @@ from tests.support.runs import (
     metrics_of,
     samples_of,
     snapshot,
+    train_in,
     train_on_rank,
     write_config,
     write_records,
@@ -204,3 +206,20 @@ def test_spikes_blames_only_a_planted_document_inside_a_context_ramp(ranks, tmp_
     assert "finished 80" in ranks[1].first(train_on_rank, config, f"output={tmp_path / 'bad'}")
     [blamed] = lines("spikes", tmp_path / "bad")
     assert (blamed["line"], blamed["pieces_per_sample"]) == (bad + 1, 4)
+
+
+@pytest.mark.parametrize(
+    ("release", "name"), [(FIRST, "balanced-mixture"), (SECOND, "amended-pool")]
+)
+def test_a_branch_of_a_released_run_goes_on_as_that_would(
+    ranks, tmp_path, monkeypatch, release, name
+):
+    monkeypatch.chdir(tmp_path)
+    unpack(release, name, tmp_path)
+    before = snapshot(tmp_path / "run")
+    cli("branch", "run", "--step", 999, "--output", "child")
+    assert "finished" in ranks[1].first(train_in, tmp_path, config="child/config.yaml")
+    assert snapshot(tmp_path / "run") == before
+    assert "finished" in ranks[1].first(train_in, tmp_path)
+    assert_identical(tmp_path / "child", tmp_path / "run")
+    assert cli("show", "child", "--step", 2) == cli("show", "run", "--step", 2)
