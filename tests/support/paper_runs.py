@@ -1,72 +1,142 @@
-"""The trainer's bookkeeping with no model: its folder, amendments, planner and store are real.
+"""The loop of `d3ds train` with no model. Its folder, amendments, scheduler and store are real.
 
-A checkpoint holds only the planner's state, so hundreds of lives take seconds.
+A checkpoint holds only the loop's state, so hundreds of lives take seconds.
 """
 
 import json
-from contextlib import closing
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from importlib import import_module
+from types import SimpleNamespace
 
+import numpy as np
+import torch
+
+from d3ds.backends.base import patched
+from d3ds.backends.choose import backend_for
+from d3ds.backends.deepspeed import client_state
 from d3ds.config.run import RunConfig
-from d3ds.job.cursors import inherited_state
+from d3ds.integrations import assembly
+from d3ds.integrations.watching import Watching
 from d3ds.job.job import Job
-from d3ds.job.resume import Resume
-from d3ds.plan.plan_store import PlanStore
-from d3ds.plan.planner import Planner
-from d3ds.plan.position import PlannedWindow
-from d3ds.plan.runner import PolicyRunner
-from d3ds.plan.tokens import TokenReader
 from d3ds.run import manifest
-from d3ds.run.retention import save_interval
-from d3ds.run.timeline import append_event
-from d3ds.store.writer import list_stages
+from d3ds.train import loop, state
+from d3ds.train.stopping import StopRequest
+from d3ds.train.totals import StepTotals
+from d3ds.watch.steering import Scorer
 
-STATE = "scheduler-on-paper.json"
-
-
-def train_on_paper(values, until=10**9, amend=False):
-    """Train up to step `until` of the run, as if it were killed there. Returns the step reached."""
-    job = Job(RunConfig.parse(values), ranks=1)
-    with closing(Resume(job, amend)) as resume:
-        job.adopt(resume.claim())
-        saved = manifest.checkpoints_in(resume.folder.checkpoints)
-        state = json.loads((saved[0] / STATE).read_text()) if saved else {"stages": {}}
-        state.setdefault("position", {"order": inherited_state(job).to_json()})
-        job.adopt(resume.begin(0, sum(state["stages"].values())))
-        for stage in job.listed[max(len(state["stages"]) - 1, 0) :]:
-            if sum(state["stages"].values()) < until:
-                _train_stage(resume, stage, state, until)
-    return sum(state["stages"].values())
+_STATE = "state-on-paper.json"
 
 
-def _train_stage(resume, stage, state, until):
-    stages, folder, schedule = state["stages"], resume.folder, stage.schedule
-    trained = stages.setdefault(stage.name, 0)
-    if stage.name:
-        list_stages(folder.store, list(stages))
-    resume.record_stage(stage)
-    runner = PolicyRunner(schedule, TokenReader(stage.corpus, None))
-    identity = stage.history[-1].store_identity() | {"seed": 0} | schedule.identity()
-    sources = stage.corpus.sources
-    store = PlanStore(folder.store / stage.name, identity, sources, None, runner.stopwatch)
-    fields = {"first_step": sum(stages.values()) - trained, "steps": stage.steps}
-    append_event(folder.path, "stage", name=stage.name, sources=sources, **fields)
-    with closing(Planner(stage.order, runner, stage.order.seed, store)) as planner:
-        start = {"step": 0, "history": "", "window": PlannedWindow().to_json(True)}
-        saved = state["position"] | ({} if trained else start)
-        planner.restore(saved, not trained or stage.history[-1].drawn_from == trained, False)
-        interval = save_interval(stage.steps, stage.config.train.checkpoint_every)
-        while stages[stage.name] < stage.steps and sum(stages.values()) < until:
-            planner.upcoming(stage.steps)
-            planner.count_step()
-            stages[stage.name] += 1
-            if sum(stages.values()) % interval == 0 or stages[stage.name] == stage.steps:
-                _save(folder, state | {"position": planner.state()})
-        state["position"] = planner.state()
+class KilledError(Exception):
+    """Ends a life between two steps, with no checkpoint."""
 
 
-def _save(folder, state):
-    checkpoint = folder.checkpoints / manifest.checkpoint_name(sum(state["stages"].values()))
+def _nothing(*arguments, **keywords):
+    return None
+
+
+def train_on_paper(values, until=10**9, amend=False, ranks=1, on_step=_nothing):
+    """Train up to step `until` of the run, as if it were killed there. Returns the step reached.
+
+    `on_step(step, stage, scheduler)` sees each step of the run, counted from 0. One process does
+    the passes of all `ranks`.
+    """
+    engine = PaperEngine()
+
+    class PaperJob(Job):
+        check = _nothing  # of the model
+
+    class PaperRun(loop._Run):
+        finish = close = _nothing
+
+        def _take_step(self, stage, step, scheduler, *_):
+            if engine.global_steps >= until:
+                raise KilledError
+            on_step(engine.global_steps, stage, scheduler)
+            assert scheduler.micro_batches
+            engine.step()
+            return StepTotals(), None
+
+    stand_ins = {
+        loop: {
+            "Job": lambda config, _: PaperJob(config, ranks),
+            "_Run": PaperRun,
+            "Metrics": _Metrics,
+            "build_engine": lambda job, resumes: engine,
+            "backend_for": lambda _: engine.backend,
+            "stage_progress": lambda *_: nullcontext(_nothing),
+        },
+        state: {"load_checkpoint": _load, "save_checkpoint": _save},
+        import_module("d3ds.integrations.attach"): {"backend_for": lambda *_: engine.backend},
+    }
+    with ExitStack() as stack, made_up_scores(), suppress(KilledError):
+        for module, attributes in stand_ins.items():
+            stack.enter_context(patched(module, **attributes))
+        loop.train(RunConfig.parse(values), StopRequest(), amend=amend)
+    return engine.global_steps
+
+
+class PaperEngine(torch.nn.Module):
+    """One weight, which no step changes."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        self.backend = backend_for(self, self.optimizer, batch_size=1)
+        self.global_steps, self.lr_scheduler = 0, None
+
+    def step(self):
+        self.optimizer.step()
+        self.global_steps += 1
+
+
+@contextmanager
+def made_up_scores():
+    """Inside, `mix.steer` needs no gradients: a sample's score follows from its source and id."""
+    with patched(assembly, Watching=_Watching):
+        yield
+
+
+class _Watching(Watching):
+    def __init__(self, engine, prober, schedule, sources, store, seed, grad_scaler, steering):
+        ends = np.cumsum([size for _, size in sources])
+
+        def begin(step, parts):
+            ids = np.sort(np.concatenate([part.ids for part in parts]))
+            numbers = np.searchsorted(ends, ids, side="right")
+            steering.sums += np.bincount(numbers, np.cos(2 * numbers) + np.sin(ids), len(ends))
+            steering.counts += np.bincount(numbers, minlength=len(ends))
+
+        idle = dict.fromkeys(("hand_out", "finish", "pause", "forget"), _nothing)
+        self.watcher = SimpleNamespace(begin=begin, projection=SimpleNamespace(dim=1), **idle)
+        self.scorer = Scorer(self.watcher, steering, "", 1, seed)
+        self._writer = self._recent = None
+
+
+class _Metrics:
+    validate_at_start = start_clock = _nothing
+
+    def __init__(self, engine, job, folder, state):
+        self._state = state
+
+    def record(self, stage, *_):
+        self._state.stages[stage.name] += 1
+        return {}, False
+
+
+def _save(engine, folder, values, keep):
+    own, files = client_state.split(values)
+    checkpoint = folder / manifest.checkpoint_name(engine.global_steps)
     checkpoint.mkdir(parents=True)
-    (checkpoint / STATE).write_text(json.dumps(state))
-    files = {STATE: manifest.file_checksum(checkpoint / STATE)}
-    manifest.write_manifest(checkpoint, {"files": files})
+    for name, content in (files | {_STATE: json.dumps(own).encode()}).items():
+        (checkpoint / name).write_bytes(content)
+    checksums = {path.name: manifest.file_checksum(path) for path in checkpoint.iterdir()}
+    manifest.write_manifest(checkpoint, {"files": checksums})
+
+
+def _load(engine, folder):
+    if not (saved := manifest.checkpoints_in(folder)):
+        return None
+    engine.global_steps = manifest.checkpoint_step(saved[0])
+    return client_state.join(json.loads((saved[0] / _STATE).read_text()), saved[0])

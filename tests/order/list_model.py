@@ -1,0 +1,214 @@
+"""What an order must do, in plain lists and sets. It imports nothing of d3ds.
+
+It is shown the steps that were trained, and asserts that the settings allowed them. A source is a
+row of pieces: runs of 16 tokens, or conversations. A sample is the set of its pieces.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from itertools import groupby
+
+CURRICULA = ("easy_to_hard", "hard_to_easy")
+
+
+@dataclass(frozen=True)
+class Stage:
+    sources: tuple
+    steps: int
+    batch_size: int = 4
+    weights: dict | None = None
+    at: tuple | None = None
+    """A step, and the weights to reach by then."""
+    steer: bool = False
+    ceiling: float = 1
+    method: str = "shuffle"
+    subset: int | None = None
+    """It leaves out the samples whose number has this remainder by 4."""
+    ramp: int = 0
+    """Steps in which the batch grows by 2 at a time."""
+    seq_len: int = 32
+    packing: bool = False
+    unmixed: bool = False
+    replay: float = 0
+    blend: int = 0
+    policy: str = "shuffle"
+    """Also `balance`, or `select`, which draws two batches for each step."""
+    pool: int = 1
+    window: int = 4
+
+    def size_at(self, step):
+        sizes = list(range(2, self.batch_size, 2))
+        is_ramping = sizes and step < self.ramp
+        return sizes[step * len(sizes) // self.ramp] if is_ramping else self.batch_size
+
+    def keeps(self, number):
+        return number % 4 != self.subset
+
+    @property
+    def has_weights(self):
+        return bool(self.weights or self.at or self.steer or self.unmixed)
+
+
+@dataclass(frozen=True)
+class Settings:
+    stages: tuple
+    exclude: frozenset = frozenset()
+    """Pairs of a source and one of its documents."""
+    seed: int = 0
+
+    def replayed(self, index):
+        """The sources that this stage replays, in the order of their first mention."""
+        stage = self.stages[index]
+        earlier = (name for before in self.stages[:index] for name in before.sources)
+        return list(dict.fromkeys(earlier)) if stage.replay or stage.blend else []
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step that was trained. Its samples are pairs of a source and a number in it."""
+
+    stage: int
+    number: int
+    """Counted from 0, within the stage."""
+    samples: list
+    left_out: list
+    """What a selector drew besides."""
+    window: tuple
+    """The first step of its window, and the step after its last, as it was planned."""
+    settings: Settings = field(compare=False, repr=False)
+    ids: list = field(default=(), compare=False, repr=False)
+    """Its samples as the ledger numbers them."""
+
+
+class ListModel:
+    """Follows one run, and any that start from its checkpoints.
+
+    Args:
+        cut: `cut(source, stage)` lists that source's samples in that stage.
+        pieces_of: `pieces_of(source, document)` is the set of that document's pieces.
+    """
+
+    def __init__(self, cut, pieces_of):
+        self._cut, self._pieces_of = cut, pieces_of
+        self._epochs = defaultdict(lambda: [set()])
+        """By source, the trained pieces of its current epoch, and of any later one."""
+        self.began_early = set()
+        """The sources that ended an epoch with untrained tokens, as samples had another length."""
+        self.epochs_ended = 0
+
+    def follow(self, steps):
+        """Take all steps of one run."""
+        if not self._epochs:
+            _check_joint_epochs(steps, self._drawable)
+        by_stage, errors, before = defaultdict(Counter), Counter(), None
+        for (index, (_, end)), window in groupby(steps, lambda step: (step.stage, step.window)):
+            window = list(window)
+            settings, is_whole = window[-1].settings, window[-1].number + 1 == end
+            stage = settings.stages[index]
+            names = dict.fromkeys([*stage.sources, *settings.replayed(index)])
+            drawable = {name: self._drawable(name, stage, settings) for name in names}
+            drawn = [sample for step in window for sample in step.samples + step.left_out]
+            for step in window:
+                self._check_batch(step, stage, drawable)
+            for name, samples in drawable.items():
+                own = [samples[number] for source, number in drawn if source == name]
+                self._train(name, own, list(samples.values()), stage, settings, is_whole)
+
+            if (index, settings) != before:
+                errors, before = Counter(), (index, settings)
+            earlier = sum((by_stage[n] for n in range(index)), Counter())
+            earlier = {name: earlier[name] for name in settings.replayed(index)}
+            if is_whole:
+                _check_shares(window, stage, drawable, earlier, errors)
+            else:
+                errors.clear()
+            by_stage[index].update(name for name, _ in drawn)
+
+    def _excluded(self, name, settings):
+        documents = (document for source, document in settings.exclude if source == name)
+        return {piece for document in documents for piece in self._pieces_of(name, document)}
+
+    def _drawable(self, name, stage, settings):
+        excluded, samples = self._excluded(name, settings), enumerate(self._cut(name, stage))
+        return {n: pieces for n, pieces in samples if stage.keeps(n) and pieces - excluded}
+
+    def _check_batch(self, step, stage, drawable):
+        size, drawn = stage.size_at(step.number), step.samples + step.left_out
+        assert len(step.samples) == size, f"{step} should have {size} samples"
+        assert len(step.left_out) == size * (stage.policy == "select")
+        for name, number in drawn:
+            assert number in drawable.get(name, ()), f"{name, number} may not be drawn in {step}"
+        if stage.unmixed and stage.policy != "balance":  # which regroups a window
+            assert len({name for name, _ in drawn}) == 1, f"{step} is mixed"
+
+    def _train(self, name, trained, drawable, stage, settings, is_whole):
+        """A policy may reorder a window, so only a whole one must finish an epoch before the next."""
+        epochs, latest = self._epochs[name], 0
+        for pieces in trained:
+            first = next((n for n, seen in enumerate(epochs) if not pieces & seen), len(epochs))
+            if first and stage.method in CURRICULA:
+                continue
+            if first == len(epochs):
+                epochs.append(set())
+            epochs[first] |= pieces
+            latest = max(latest, first)
+        while trained and len(epochs) > 1 and all(pieces & epochs[0] for pieces in drawable):
+            seen = epochs.pop(0) | self._excluded(name, settings)
+            if any(pieces - seen for pieces in drawable):
+                self.began_early.add(name)
+            latest, self.epochs_ended = latest - 1, self.epochs_ended + 1
+        if is_whole and latest > 0:
+            due = [sorted(pieces) for pieces in drawable if not pieces & epochs[0]]
+            raise AssertionError(f"'{name}' repeats text, and has not had {due} in this epoch")
+
+
+def _check_shares(window, stage, drawable, earlier, errors):
+    """`errors` adds up by how much each source has missed its share since the settings changed."""
+    earlier = _shares({name: count for name, count in earlier.items() if drawable[name]})
+    if not (stage.has_weights or earlier):
+        return
+    if not earlier and (stage.replay or stage.blend) and window[0].stage:
+        return  # nothing that it replays was trained, so the shares are estimates
+    sizes = {name: len(drawable[name]) for name in stage.sources}
+    width = 2 if stage.policy == "select" else 1
+    if stage.unmixed:
+        sizes = {name: size // (stage.batch_size * width) for name, size in sizes.items()}
+    for step in window:
+        own = _shares(stage.weights or sizes)
+        if stage.at:
+            way, final = min((step.number + 0.5) / stage.at[0], 1), _shares(stage.at[1])
+            own = {name: (1 - way) * own[name] + way * final[name] for name in own}
+        if stage.steer:
+            own = dict.fromkeys(own, stage.ceiling)
+        way = min((step.number + 0.5) / stage.blend, 1) if stage.blend else 1
+        replay = 1 - (1 - stage.replay) * way if earlier else 0
+        drawn = Counter(name for name, _ in step.samples + step.left_out)
+        for name in drawable:
+            share = (1 - replay) * own.get(name, 0) + replay * earlier.get(name, 0)
+            assert share or not drawn[name] or stage.policy == "balance", f"{name} in {step}"
+            errors[name] += drawn[name] - share * drawn.total()
+    # Each split between two shares rounds by less than one sample, or one unmixed batch.
+    slack = (len(sizes) + len(earlier) - 1) * (stage.batch_size * width if stage.unmixed else 1)
+    for name, error in errors.items():
+        miss = error if stage.steer else abs(error)
+        assert miss <= slack + 1e-6, f"'{name}' is {error:.1f} samples off its share by {window[-1]}"
+
+
+def _check_joint_epochs(steps, drawable):
+    """Without weights, a new run goes through all samples of all sources before it repeats one."""
+    counts = Counter()
+    for step in steps:
+        settings, stage = step.settings, step.settings.stages[0]
+        if step.stage or settings != steps[0].settings:
+            return
+        if stage.has_weights or stage.method in CURRICULA:
+            return
+        counts.update(step.samples + step.left_out)
+        if step.number + 1 == step.window[1]:
+            each = [counts[s, n] for s in stage.sources for n in drawable(s, stage, settings)]
+            assert max(each) - min(each) <= 1, f"an epoch is not whole by {step}"
+
+
+def _shares(weights):
+    total = sum(weights.values())
+    return {name: weight / total for name, weight in weights.items()} if total else {}
