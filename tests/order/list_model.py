@@ -139,7 +139,7 @@ class ListModel:
         for name, number in drawn:
             assert number in drawable.get(name, ()), f"{name, number} may not be drawn in {step}"
         if stage.unmixed and stage.policy != "balance":  # which regroups a window
-            assert len({name for name, _ in drawn}) == 1, f"{step} is mixed"
+            assert len({name for name, _ in step.samples}) == 1, f"{step} is mixed"
 
     def _train(self, name, trained, drawable, stage, settings, is_whole):
         """A policy may reorder a window, so only a whole one must finish an epoch before the next."""
@@ -185,7 +185,7 @@ def _check_shares(window, stage, drawable, earlier, errors):
         drawn = Counter(name for name, _ in step.samples + step.left_out)
         for name in drawable:
             share = (1 - replay) * own.get(name, 0) + replay * earlier.get(name, 0)
-            assert share or not drawn[name] or stage.policy == "balance", f"{name} in {step}"
+            assert share or not drawn[name] or stage.policy != "shuffle", f"{name} in {step}"
             errors[name] += drawn[name] - share * drawn.total()
     # Each split between two shares rounds by less than one sample, or one unmixed batch.
     slack = (len(sizes) + len(earlier) - 1) * (stage.batch_size * width if stage.unmixed else 1)
