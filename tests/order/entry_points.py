@@ -5,11 +5,12 @@ The first three share an interface: `live` trains from the newest checkpoint unt
 
 import json
 import re
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 import d3ds
 from d3ds.config.data import DataConfig
@@ -39,6 +40,26 @@ class EveryOther(d3ds.Policy):
         steps, drawn = window.samples.shape
         selection = np.tile(np.arange(1, drawn, 2), (steps, 1))
         return d3ds.Plan(selection=selection, order=np.arange(steps)[::-1])
+
+
+@contextmanager
+def shortcuts():
+    """Leave out slow work that has no say in the order: threads, YAML and random states."""
+    stand_ins = {
+        "backends.waiting.Wait.run": lambda self, work: work(),
+        "loading.batches.read_ahead": lambda collate, requests, *_: map(collate, requests),
+        "plan.schedule.code_digest": lambda objects: "",
+        "config.loading.parse_yaml": lambda text, *_: json.loads(text),
+        "config.loading.dump_yaml": json.dumps,
+        "run.branch.dump_yaml": json.dumps,
+        "randomness.capture": dict,
+        "randomness.restore": lambda state: None,
+        "randomness.seed_all": lambda seed: None,
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, stand_in in stand_ins.items():
+            patch.setattr(f"d3ds.{name}", stand_in)
+        yield
 
 
 class Files:
@@ -310,7 +331,9 @@ def _ramp(stage):
 def _mix(stage):
     mix = {"weights": stage.weights} if stage.weights else {}
     mix |= {"at": dict([stage.at])} if stage.at else {}
-    return mix | ({"steer": True, "ceiling": stage.ceiling, "max_epochs": 50} if stage.steer else {})
+    return mix | (
+        {"steer": True, "ceiling": stage.ceiling, "max_epochs": 50} if stage.steer else {}
+    )
 
 
 def _schedule(stage, selector):

@@ -90,11 +90,10 @@ class ListModel:
 
     def __init__(self, cut, pieces_of):
         self._cut, self._pieces_of = cut, pieces_of
-        self._epochs = defaultdict(lambda: [set()])
-        """By source, the trained pieces of its current epoch, and of any later one."""
+        self._epochs = defaultdict(lambda: [_Epoch()])
+        """By source, its current epoch and any later one that has begun."""
         self.began_early = set()
         """The sources that ended an epoch with untrained tokens, as samples had another length."""
-        self.epochs_ended = 0
 
     def follow(self, steps):
         """Take all steps of one run."""
@@ -142,24 +141,52 @@ class ListModel:
             assert len({name for name, _ in step.samples}) == 1, f"{step} is mixed"
 
     def _train(self, name, trained, drawable, stage, settings, is_whole):
-        """A policy may reorder a window, so only a whole one must finish an epoch before the next."""
-        epochs, latest = self._epochs[name], 0
+        """A policy may reorder a window, so only a whole one must end an epoch before the next."""
+        epochs, cut, excluded = (
+            self._epochs[name],
+            self._cut(name, stage),
+            self._excluded(name, settings),
+        )
+        reached = epochs[0]
         for pieces in trained:
-            first = next((n for n, seen in enumerate(epochs) if not pieces & seen), len(epochs))
+            first = next((n for n, e in enumerate(epochs) if not pieces & e.trained), len(epochs))
             if first and stage.method in CURRICULA:
                 continue
             if first == len(epochs):
-                epochs.append(set())
-            epochs[first] |= pieces
-            latest = max(latest, first)
-        while trained and len(epochs) > 1 and all(pieces & epochs[0] for pieces in drawable):
-            seen = epochs.pop(0) | self._excluded(name, settings)
-            if any(pieces - seen for pieces in drawable):
+                epochs.append(_Epoch())
+            epochs[first].trained |= pieces
+            reached = max(reached, epochs[first], key=epochs.index)
+        for epoch in epochs if trained else ():
+            epoch.excluded |= excluded
+            epoch.cuts += [cut] * (cut not in epoch.cuts)
+        while trained and len(epochs) > 1 and not epochs[0].due(drawable, is_whole):
+            ended = epochs.pop(0)
+            if any(pieces - ended.trained - ended.excluded for pieces in drawable):
                 self.began_early.add(name)
-            latest, self.epochs_ended = latest - 1, self.epochs_ended + 1
-        if is_whole and latest > 0:
-            due = [sorted(pieces) for pieces in drawable if not pieces & epochs[0]]
+        if is_whole and reached in epochs[1:]:
+            due = list(map(sorted, epochs[0].due(drawable, True)))
             raise AssertionError(f"'{name}' repeats text, and has not had {due} in this epoch")
+
+
+@dataclass(eq=False)
+class _Epoch:
+    trained: set = field(default_factory=set)
+    excluded: set = field(default_factory=set)
+    """The pieces that were excluded at some time in it."""
+    cuts: list = field(default_factory=list)
+    """The lists of samples that it was drawn from."""
+
+    def due(self, samples, may_have_passed):
+        """List the samples that have no trained piece.
+
+        A sample that could not be drawn at its turn may have been passed over. Its other pieces
+        then wait for the next epoch, also when they come to lie in a sample that can be drawn.
+        """
+        held = self.trained.copy()
+        for pieces in (pieces for cut in self.cuts for pieces in cut if may_have_passed):
+            if pieces & self.trained or pieces <= self.excluded:
+                held |= pieces
+        return [pieces for pieces in samples if not pieces & held]
 
 
 def _check_shares(window, stage, drawable, earlier, errors):
@@ -191,7 +218,9 @@ def _check_shares(window, stage, drawable, earlier, errors):
     slack = (len(sizes) + len(earlier) - 1) * (stage.batch_size * width if stage.unmixed else 1)
     for name, error in errors.items():
         miss = error if stage.steer else abs(error)
-        assert miss <= slack + 1e-6, f"'{name}' is {error:.1f} samples off its share by {window[-1]}"
+        assert miss <= slack + 1e-6, (
+            f"'{name}' is {error:.1f} samples off its share by {window[-1]}"
+        )
 
 
 def _check_joint_epochs(steps, drawable):

@@ -18,7 +18,7 @@ import pytest
 
 from d3ds.run import manifest
 from d3ds.run.branch import branch
-from tests.order.entry_points import SIZES, Attach, Feed, Files, Lists, Train, sampled
+from tests.order.entry_points import SIZES, Attach, Feed, Files, Lists, Train, sampled, shortcuts
 from tests.order.list_model import CURRICULA, ListModel, Settings, Stage, Step
 
 EXAMPLES = range(*map(int, os.environ.get("ORDER_EXAMPLES", "0:240").split(":")))
@@ -32,6 +32,12 @@ def scratch():
     """In memory where there is such a disk, as stores flush every write."""
     with tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as path:
         yield Path(path)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _shortcuts():
+    with shortcuts():
+        yield
 
 
 @pytest.fixture(scope="module")
