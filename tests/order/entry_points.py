@@ -5,6 +5,7 @@ The first three share an interface: `live` trains from the newest checkpoint unt
 
 import json
 import re
+from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from functools import cache
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ import pytest
 
 import d3ds
 from d3ds.config.data import DataConfig
-from d3ds.data.samples.corpus import open_parts
+from d3ds.data.samples import corpus
 from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.hf import _Feed
 from d3ds.loading.datasets import Sources
@@ -44,12 +45,27 @@ class EveryOther(d3ds.Policy):
 
 @contextmanager
 def shortcuts():
-    """Leave out slow work that has no say in the order: threads, YAML and random states."""
+    """Leave out slow work with no say in the order: threads, YAML, random states, opening again."""
+    open_extents, opened = corpus.open_extents, {}
+
+    def opened_once(sources, *arguments):
+        key = tuple(source.path for source in sources)
+        if key not in opened:
+            opened[key] = open_extents(sources, *arguments)
+        return opened[key]
+
+    def at_once(work):
+        future = Future()
+        future.set_result(work())
+        return future
+
     stand_ins = {
         "backends.waiting.Wait.run": lambda self, work: work(),
         "loading.batches.read_ahead": lambda collate, requests, *_: map(collate, requests),
+        "plan.runner.in_background": at_once,
+        "data.samples.corpus.open_extents": opened_once,
         "plan.schedule.code_digest": lambda objects: "",
-        "config.loading.parse_yaml": lambda text, *_: json.loads(text),
+        "config.loading.parse_yaml": lambda text, *_, **__: json.loads(text),
         "config.loading.dump_yaml": json.dumps,
         "run.branch.dump_yaml": json.dumps,
         "randomness.capture": dict,
@@ -88,7 +104,7 @@ class Files:
             return [set(range(first, first + length)) for first in firsts]
         values = {"train": self.paths[name], "seq_len": seq_len, "packing": packing}
         data, tokenizer = DataConfig.parse(values), load_tokenizer("bytes")
-        [part] = open_parts(data.train, data, tokenizer, vocab_size=tokenizer.vocab_size)
+        [part] = corpus.open_parts(data.train, data, tokenizer, vocab_size=tokenizer.vocab_size)
         texts = (tokenizer.decode(part[n].input_ids) for n in range(len(part)))
         return [set(map(int, re.findall(r"#(\d+)", text))) for text in texts]
 

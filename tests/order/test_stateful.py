@@ -212,7 +212,8 @@ def check_trainer(draw, entry, make, folder):
 
 def check_sampler(draw, folder):
     settings, lists = any_settings(draw, "sampler"), Lists()
-    [stage], epochs = settings.stages, range(draw.choice([2, 3]))
+    settings = replace(settings, stages=(replace(settings.stages[0], window=draw.randint(5, 12)),))
+    [stage], epochs = settings.stages, range(draw.choice([2, 2, 3]))
     print(settings)
     whole = sampled(lists, folder, settings, 1, epochs)
     first, length = draw.choice(epochs), len(whole[0])
