@@ -1,6 +1,9 @@
 """`d3ds bench`: what scheduling costs on this machine, as ratios from one run."""
 
-IN_PROCESS = ("sketch", "solvers", "balance", "store", "report", "spikes", "prepare", "scale")
+IN_PROCESS = (
+    *("sketch", "solvers", "balance", "store", "report"),
+    *("spikes", "prepare", "scale", "check"),
+)
 ON_RANKS = ("step", "record", "layout", "watch", "steer", "select", "memory", "sizing", "bucket")
 ON_ONE_RANK = ("fidelity", "estimates")
 BENCHMARKS = IN_PROCESS + ON_RANKS + ON_ONE_RANK
