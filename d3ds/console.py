@@ -20,6 +20,8 @@ _MOST_PASSED_ON = 5000  # a variable holds 128 kB
 
 def one_line(text: str) -> str:
     """Escape `text` for a table's cell or a progress bar's label."""
+    if text.isascii() and text.isprintable():
+        return text
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 

@@ -5,9 +5,10 @@ estimate with measured peaks. It counts tensors, and not the driver's or the all
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
-from d3ds.check.activations import activations_of
+from d3ds.check.activations import Activations, activations_of
 from d3ds.config.deepspeed import lookup
 from d3ds.job.job import Job
 from d3ds.job.layout import largest_pass
@@ -81,7 +82,7 @@ def estimate_memory(job: Job, stage: Stage, precision: str, on_gpu: bool = True)
     # On a CPU, attention with dropout is not fused.
     is_fused = on_gpu and job.architecture._attn_implementation != "eager"
     shape = rows, length, stage.config.data.seq_len
-    saved = activations_of(job.config.model, job.architecture, DTYPES[precision], *shape, is_fused)
+    saved = _activations(job, precision, shape, is_fused)
     logits = _LOGIT_BYTES * rows * length * job.architecture.get_text_config().vocab_size
     layer = saved.layer * (_WORKING_SHARE + job.config.model.activation_checkpointing)
     in_a_pass = {"buffers": zero.pass_buffers(), "probes": _probe_copies(stage) * zero.shard()}
@@ -95,6 +96,14 @@ def estimate_memory(job: Job, stage: Stage, precision: str, on_gpu: bool = True)
     parts = {"weights": zero.weights(), "optimizer": zero.optimizer()}
     parts |= max(points, key=lambda held: sum(held.values()))
     return Memory({name: size for name, size in parts.items() if size}, zero.offloaded())
+
+
+@lru_cache(8)
+def _activations(
+    job: Job, precision: str, shape: tuple[int, int, int], is_fused: bool
+) -> Activations:
+    """It builds a model, and most stages of a job have the same shape."""
+    return activations_of(job.config.model, job.architecture, DTYPES[precision], *shape, is_fused)
 
 
 def _probe_copies(stage: Stage) -> float:

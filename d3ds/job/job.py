@@ -15,6 +15,7 @@ from d3ds.config.loading import read_values
 from d3ds.config.run import RunConfig
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.data.samples.corpus import Corpus
+from d3ds.data.samples.parts import TextDataset
 from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.job import deepspeed_json
@@ -111,6 +112,12 @@ class Job:
             for key in ("valid", "target"):
                 lines += describe_cuts(self.data.parts(stage.config.data, key), f"data.{key}")
         return list(dict.fromkeys(lines))
+
+    @cached_property
+    def has_even_samples(self) -> bool:
+        """Whether all samples of each stage have one length, and attend to all of it."""
+        parts = (part for stage in self.as_new for part in stage.corpus.parts)
+        return all(isinstance(part, TextDataset) and not part.packed for part in parts)
 
     @cached_property
     def skeleton(self) -> Any:

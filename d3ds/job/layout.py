@@ -25,9 +25,8 @@ _PREDICTED_STEPS = 200
 def layout_name(job: Job, train: TrainConfig) -> LayoutName:
     """Return `train.layout`. `auto` becomes `fixed` where no other is both equal and faster."""
     name = with_router_loss(train.layout or "auto", job.architecture, train.micro_batch_tokens)
-    parts = (part for stage in job.as_new for part in stage.corpus.parts)
-    is_even = all(isinstance(part, TextDataset) and not part.packed for part in parts)
-    return "fixed" if name == "auto" and is_even and train.micro_batch_tokens is None else name
+    is_even = job.has_even_samples and train.micro_batch_tokens is None
+    return "fixed" if name == "auto" and is_even else name
 
 
 def loader_for(backend: Backend, job: Job, dataset: Any) -> Loader:
