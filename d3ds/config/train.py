@@ -118,12 +118,15 @@ class ContextRampConfig(Section):
 
     DEFAULT_SHARE: ClassVar[float] = 0.7
 
-    start: int = Field(default=32, ge=2)
-    """The least tokens in a row of the first steps. Rows are `seq_len`, halved again and again."""
+    start: int | None = Field(default=None, ge=2)
+    """The fewest tokens in a row, which is `seq_len` halved. Default: `seq_len` / 256, or 8."""
     steps: PositiveInt | None = None
     """Steps until the full length, shared equally among the shorter ones. Default: 70% of all."""
     tokens: TokenCount | None = None
     """Or the tokens until the full length."""
+
+    def shortest(self, seq_len: int) -> int:
+        return self.start or max(seq_len // 256, 8)
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

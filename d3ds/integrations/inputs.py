@@ -188,10 +188,10 @@ class DataKeywords:
         else:
             seq_len = row_length(islice(self.dataset, TRIAL_SAMPLES))
         steps = ramp_steps(ramp, batch_sizes, seq_len, self.steps or 0)
-        if len(pieces := ramped_pieces(ramp.start, seq_len, steps)) == 1:
+        if len(pieces := ramped_pieces(ramp.shortest(seq_len), seq_len, steps)) == 1:
             raise D3dsError(
                 f"attach: context_ramp: rows of {seq_len} tokens do not halve into pieces of at "
-                f"least {ramp.start}. Lower its start, or leave it out"
+                f"least {ramp.shortest(seq_len)}. Lower its start, or leave it out"
             )
         return seq_len, pieces
 

@@ -154,7 +154,7 @@ def with_ramp_length(stage: Stage) -> StageConfig:
     ramp = config.train.context_ramp
     if ramp is None or ramp.steps or ramp.tokens or not steps:
         return config
-    ramp = ramp.model_copy(update={"steps": steps})
+    ramp = ramp.model_copy(update={"steps": steps, "start": ramp.shortest(config.data.seq_len)})
     return config.model_copy(
         update={"train": config.train.model_copy(update={"context_ramp": ramp})}
     )
@@ -319,7 +319,9 @@ def _pieces(
     ramp, seq_len = config.train.context_ramp, config.data.seq_len
     if ramp is None or any(isinstance(part, ChatDataset) for part in parts):
         return [(0, 1)]
-    return ramped_pieces(ramp.start, seq_len, ramp_steps(ramp, batch_sizes, seq_len, steps))
+    return ramped_pieces(
+        ramp.shortest(seq_len), seq_len, ramp_steps(ramp, batch_sizes, seq_len, steps)
+    )
 
 
 def _tokens_drawn(order: Mixture, settings: StageSettings, steps: int) -> float:

@@ -52,7 +52,8 @@ def _doubtful_context_ramp(job: Job, stage: Stage) -> Iterator[str]:
     if any(isinstance(part, ChatDataset) for part in stage.corpus.parts):
         yield f"{key} has no effect: the stage has conversations, which are never cut"
     elif not full_from:
-        yield f"{key} has no effect: data.seq_len does not halve into rows of {ramp.start} or more"
+        shortest = ramp.shortest(stage.config.data.seq_len)
+        yield f"{key} has no effect: data.seq_len does not halve into rows of {shortest} or more"
     elif full_from >= stage.steps:
         yield (
             f"{key} takes {full_from:,} steps and training has {stage.steps:,}, so no step will "

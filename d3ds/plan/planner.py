@@ -23,6 +23,7 @@ from d3ds.window import Arrays, Window, window_seed
 
 _TIMED = ("probe", "sketch", "all_reduce", "solve")
 _MOST_IDS_IN_A_STATE = 1 << 15  # a larger window is read from the store
+_MOST_PIECES_IN_A_WINDOW = 1 << 24  # every rank holds their ids
 
 
 class Planner:
@@ -144,8 +145,15 @@ class Planner:
 
     def _draw(self, stop: int) -> Draw:
         current = self.position.window
-        end = min(current.end + self.runner.schedule.length_at(current.end), stop)
-        return self._started_drawer().draw(current, end)
+        segment, length = (
+            self.order.segments.at(current.end),
+            self.runner.schedule.length_at(current.end),
+        )
+        if segment.pieces > 1:
+            length = min(
+                length, max(_MOST_PIECES_IN_A_WINDOW // (segment.batch_size * segment.pieces), 1)
+            )
+        return self._started_drawer().draw(current, min(current.end + length, stop))
 
     def _saved_window(self, saved: dict[str, Any], step: int) -> PlannedWindow:
         window = PlannedWindow.from_json(saved)
