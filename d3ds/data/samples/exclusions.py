@@ -121,8 +121,9 @@ class Exclusions:
     def _open_all(self, options: ReadOptions) -> dict[str, list[tuple[str, TokenFile]]]:
         """Return the listed files with their tokens, under the key that their copies share."""
         by_key = defaultdict(list)
-        for file in self._by_file:
-            key, tokens = self._open(file, options)
+        with no_warnings():
+            opened = {file: self._open(file, options) for file in self._by_file}
+        for file, (key, tokens) in opened.items():
             if tokens is not None:
                 by_key[key].append((file, tokens))
                 self._digests[file].update(domain.digest for domain in tokens.domains)
@@ -130,7 +131,7 @@ class Exclusions:
 
     def _open(self, file: str, options: ReadOptions) -> tuple[str, TokenFile | None]:
         """Return a file's key and tokens. If these options cannot read it, they read no copy."""
-        with suppress(D3dsError), no_warnings():
+        with suppress(D3dsError):
             if (shard := find_shards(file)[0]).is_named:
                 tokens = self._cache.tokens(shard, self._tokenizer, options)
                 return _keys(shard, tokens)[0], tokens
