@@ -9,7 +9,6 @@ tokens was trained in that epoch under another cut or seed.
 """
 
 import base64
-import math
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -27,7 +26,7 @@ from d3ds_kernels.hashing import key_of
 ABSENT = -1
 """Fills a slot's candidates where its source has too few left. The first is never absent."""
 
-_SHORTEST_SCAN, _LONGEST_SCAN = 64, 1 << 20
+_SHORTEST_SCAN, LONGEST_SCAN = 64, 1 << 20
 _PLACES_IN_AN_ESTIMATE = 1 << 16
 
 
@@ -68,7 +67,7 @@ class Cursor:
         """
         blocks, epoch, scan = [], self.epoch, self.scan
         while count:
-            first, end = self._open_places(epoch)
+            first, end = self.open_places(epoch)
             goes_round = (pool > 1 or source.subset is not None) and first <= scan < end
             start, wanted = scan if goes_round else first, count * pool
             found = chain(
@@ -88,14 +87,18 @@ class Cursor:
         With `may_repeat`, as for a curriculum, nothing is marked beyond the current epoch.
         """
         ahead, epoch, trained = self.ahead.copy(), self.epoch, self.trained + len(samples)
-        samples, turns = np.unique(samples, return_counts=True)
+        (samples, turns), offset = np.unique(samples, return_counts=True), self.offset
         while len(samples):
             places = self.places_of(samples, epoch)
             is_new = ~self._is_marked(places) & ~self._is_overlapped(source, places, samples)
-            ahead |= _bitmap(places[is_new])
+            new = places[is_new]
+            if len(new) and (new.min(), new.max()) == (offset, offset + len(new) - 1):
+                offset += len(new)  # the usual case, which needs no bitmap
+            else:
+                ahead |= as_bitmap(new)
             turns = turns * (not may_repeat) - is_new
             samples, turns, epoch = samples[turns > 0], turns[turns > 0], epoch + 1
-        return replace(self, ahead=ahead, trained=trained)._compacted(source)
+        return replace(self, offset=offset, ahead=ahead, trained=trained)._compacted(source)
 
     def skip(self, source: Source, count: int, estimate: bool = False) -> Self:
         """Pass over the next `count` due samples, in a time that does not grow with the epochs."""
@@ -111,22 +114,22 @@ class Cursor:
 
     def left(self, source: Source, epoch: int, estimate: bool = False) -> int:
         """Count the samples that are due in `epoch`. An estimate takes bounded time."""
-        first, end = self._open_places(epoch)
+        first, end = self.open_places(epoch)
         if first >= end:
             return 0
         if self.others or source.subset is not None:
-            step = self._step(estimate)
-            chunks = self.due(source, range(first, end, step), _LONGEST_SCAN)
+            step = self.stride(estimate)
+            chunks = self.due(source, range(first, end, step), LONGEST_SCAN)
             return step * sum(len(places) for places, _ in chunks)
         excluded = np.count_nonzero(~self._is_marked(self.places_of(source.excluded, epoch)))
         return end - first - self.ahead.range_cardinality(first, end) - int(excluded)
 
     def place_after(self, source: Source, epoch: int, count: int, estimate: bool = False) -> int:
         """Return the place after the next `count` due samples of `epoch`, or that epoch's end."""
-        first, end = self._open_places(epoch)
+        first, end = self.open_places(epoch)
         if not count or not (self.ahead or self.others or source.drawable < self.size):
             return min(first + count, end)
-        step = self._step(estimate)
+        step = self.stride(estimate)
         count = -(-count // step)
         for places, _ in self.due(source, range(first, end, step), count):
             if count <= len(places):
@@ -155,6 +158,17 @@ class Cursor:
         key = key_of(self.shuffle, epoch)
         return epoch * self.size + permute(samples, self.size, key, inverse=True)
 
+    def samples_at(self, places: np.ndarray, epoch: int) -> np.ndarray:
+        return permute(places - epoch * self.size, self.size, key_of(self.shuffle, epoch))
+
+    def open_places(self, epoch: int) -> tuple[int, int]:
+        """Return the first place of `epoch` that may be unmarked, and that epoch's end."""
+        return max(self.offset, epoch * self.size), (epoch + 1) * self.size
+
+    def stride(self, estimate: bool) -> int:
+        """Return the distance between the places that a count looks at."""
+        return -(-self.size // _PLACES_IN_AN_ESTIMATE) if estimate else 1
+
     def switched_to(self, new: "Cursor") -> "Cursor":
         """Go on under the cut and seed of the fresh cursor `new`, and remember what was trained."""
         cursors = [replace(self, others=()), *self.others]
@@ -164,44 +178,8 @@ class Cursor:
         counts: dict[str, Any] = {"trained": self.trained, "trained_earlier": self.trained_earlier}
         return replace(current, others=others, **counts).at_epoch(self.epoch)
 
-    def reserving(self, source: Source, count: int) -> Self:
-        """Reserve samples for the coarser cuts of later stages, in a stage that draws `count`.
-
-        Short samples that are drawn at random soon touch nearly every long one. So the epoch in
-        which this stage ends keeps the long samples that will be needed, as far as it has room.
-        """
-        if not source.later_cuts or not count:
-            return self
-        end = self.skip(source, count, estimate=True)
-        epoch, left = end.epoch, end.left(source, end.epoch, estimate=True)
-        margin = 1 if self._step(estimate=True) == 1 else 1.02  # for the estimates' error
-        needed = margin * (self.left(source, epoch, estimate=True) - left)
-        share = 1.0
-        while share > 0.01:
-            cursor = self._with_reservations(source, epoch, share)
-            if cursor.left(source, epoch, estimate=True) >= needed:
-                return cursor
-            share *= 0.95
-        return self
-
-    def released(self, source: Source) -> Self:
-        """Give up what is still reserved in this epoch, so that any cut may train it."""
-        cursors: list[Cursor] = [replace(self, others=()), *self.others]
-        holders = [o for o in self.others if o.reserved.stop > o.offset and o._reserves_now()]
-        if not holders:
-            return self
-        for holder in holders:
-            cursors = [each._without_passed(source, holder) for each in cursors]
-        own, *others = cursors
-        return replace(self, offset=own.offset, ahead=own.ahead, others=tuple(others), scan=0)
-
-    def without_reservations(self, source: Source) -> Self:
-        """Also give up those of later epochs, which no cursor has passed over yet."""
-        cursor = self.released(source)
-        others = (o if o._reserves_now() else replace(o, reserved=range(0)) for o in cursor.others)
-        return replace(cursor, others=tuple(others))
-
     def shares_epoch_with_another_cut(self) -> bool:
+        """Tell whether samples of another length have been trained in the current epoch."""
         return any(other.cut != self.cut and other.has_marks(self.epoch) for other in self.others)
 
     def to_json(self) -> dict[str, Any]:
@@ -224,27 +202,21 @@ class Cursor:
         }
         return cls(**values | parsed)
 
-    def _open_places(self, epoch: int) -> tuple[int, int]:
-        return max(self.offset, epoch * self.size), (epoch + 1) * self.size
-
-    def _step(self, estimate: bool) -> int:
-        return -(-self.size // _PLACES_IN_AN_ESTIMATE) if estimate else 1
-
     def _has_due(self, source: Source) -> bool:
-        chunks = self.due(source, range(*self._open_places(self.epoch)), 1)
+        chunks = self.due(source, range(*self.open_places(self.epoch)), 1)
         return any(len(places) for places, _ in chunks)
 
     def _free(
         self, source: Source, span: range, expected: int
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Like `due`, but with the samples outside a subset, which a later stage may train."""
-        key, length = key_of(self.shuffle, span.start // self.size), max(expected, _SHORTEST_SCAN)
+        epoch, length = span.start // self.size, max(expected, _SHORTEST_SCAN)
         while span:
-            chunk, span = span[: min(length, _LONGEST_SCAN)], span[min(length, _LONGEST_SCAN) :]
+            chunk, span = span[: min(length, LONGEST_SCAN)], span[min(length, LONGEST_SCAN) :]
             places, length = np.arange(chunk.start, chunk.stop, chunk.step), 2 * length
             if self.ahead.range_cardinality(chunk.start, chunk.stop):
                 places = _places_in(BitMap64(chunk) - self.ahead)
-            samples = permute(places % self.size, self.size, key)
+            samples = self.samples_at(places, epoch)
             if self.others or len(source.excluded):
                 is_out = source.is_excluded(samples) | self._is_overlapped(source, places, samples)
                 places, samples = places[~is_out], samples[~is_out]
@@ -252,35 +224,12 @@ class Cursor:
 
     def _is_marked(self, places: np.ndarray) -> np.ndarray:
         is_marked = places < self.offset
-        if self.ahead and (found := _bitmap(places) & self.ahead):
+        if self.ahead and (found := as_bitmap(places) & self.ahead):
             is_marked |= np.isin(places, _places_in(found))
         return is_marked
 
     def _is_reserved(self, places: np.ndarray) -> np.ndarray:
         return (self.reserved.start <= places) & (places < self.reserved.stop)
-
-    def _reserves_now(self) -> bool:
-        return self.reserved.start // self.size == self.epoch
-
-    def _without_passed(self, source: Source, holder: "Cursor") -> Self:
-        """Unmark the places that this cursor has passed over because `holder` had reserved them."""
-        kept = range(holder.reserved.start, max(holder.offset, holder.reserved.start))
-        if (self.cut, self.seed) == (holder.cut, holder.seed):
-            return replace(self, reserved=kept or range(0))
-        first = self.epoch * self.size
-        if self.cut >= holder.cut or self.offset <= first:
-            return self
-        assert source.overlaps is not None
-        ahead, key = (
-            self.ahead | BitMap64(range(first, self.offset)),
-            key_of(holder.shuffle, self.epoch),
-        )
-        for start in range(kept.stop, holder.reserved.stop, _LONGEST_SCAN):
-            places = np.arange(start, min(start + _LONGEST_SCAN, holder.reserved.stop))
-            theirs = permute(places % holder.size, holder.size, key)
-            _, samples = source.overlaps(theirs, holder.cut, self.cut)
-            ahead -= _bitmap(self.places_of(samples, self.epoch))
-        return replace(self, offset=first, ahead=ahead)
 
     def _is_overlapped(self, source: Source, places: np.ndarray, samples: np.ndarray) -> np.ndarray:
         """Tell which samples, at places of one epoch, share a token that another cursor holds."""
@@ -299,13 +248,13 @@ class Cursor:
 
     def _compacted(self, source: Source) -> Self:
         """Move the epoch and the offset past all that is done, so that `ahead` stays small."""
-        if not self.ahead:
-            return self
-        cursor, last = self, self.ahead.max()
-        while last >= (cursor.epoch + 1) * self.size and not cursor._has_due(source):
+        cursor = self
+        while cursor.has_marks(cursor.epoch + 1) and not cursor._has_due(source):
             cursor = cursor.at_epoch(cursor.epoch + 1)
-        first, end = cursor._open_places(cursor.epoch)
-        end = min(end, last + 1)
+        if not cursor.ahead:
+            return cursor
+        first, end = cursor.open_places(cursor.epoch)
+        end = min(end, cursor.ahead.max() + 1)
         free = (
             int(places[0])
             for places, _ in cursor._free(source, range(first, end), 1)
@@ -330,24 +279,6 @@ class Cursor:
         """Tell whether it has marked a place of `epoch` or of a later one."""
         return max(self.offset - 1, self.ahead.max() if self.ahead else -1) >= epoch * self.size
 
-    def _with_reservations(self, source: Source, epoch: int, share: float) -> Self:
-        """Reserve `share` of what each later cut needs, where no finer cut has begun `epoch`."""
-        others, free = list(self.others), 1.0
-        for cut, (size, needed) in sorted(source.later_cuts.items(), reverse=True):
-            fresh = Cursor(self.seed, key_of(self.shuffle, *cut), size, cut).at_epoch(self.epoch)
-            later = next((o for o in others if (o.cut, o.seed) == (cut, self.seed)), fresh)
-            cursors: list[Cursor] = [self, *others]
-            has_finer = any(o.cut < cut and o.has_marks(epoch) for o in cursors)
-            if has_finer or later.reserved.stop > self.epoch * size:
-                continue
-            first, end = later._open_places(epoch)
-            # Coarser reservations take their share of these places too.
-            count = math.ceil(share * needed / free * (1 if free == 1 else 1.1))
-            reserved = range(first, min(first + count, end))
-            others = [*(o for o in others if o is not later), replace(later, reserved=reserved)]
-            free = max(free * (1 - len(reserved) / size), 0.01)
-        return replace(self, others=tuple(others))
-
 
 def as_candidates(samples: np.ndarray, count: int, pool: int) -> np.ndarray:
     """Deal `samples` to up to `count` slots, as [slots, pool]. The earliest come first in each."""
@@ -367,7 +298,7 @@ def _first(chunks: Iterator[tuple[np.ndarray, np.ndarray]], count: int) -> np.nd
     return np.concatenate(found, axis=1)[:, :count]
 
 
-def _bitmap(places: np.ndarray) -> BitMap64:
+def as_bitmap(places: np.ndarray) -> BitMap64:
     return BitMap64(array("Q", np.sort(places).astype(np.uint64).tobytes()), optimize=False)
 
 

@@ -10,19 +10,17 @@ import numpy as np
 
 from d3ds.config.order import MixConfig, OrderConfig
 from d3ds.console import log
-from d3ds.errors import D3dsError
 from d3ds.order.base import Draw, Order
+from d3ds.order.beginning import cursors_for, joint_epoch_for, still_drawn
 from d3ds.order.by_score import Curriculum, Group, StaticOrder
-from d3ds.order.cursor import Cursor
+from d3ds.order.reserving import release, reserve
 from d3ds.order.segments import ENDLESS, ByStep, Segments
 from d3ds.order.slots import ShuffledSlots, WeightedSlots
 from d3ds.order.source import Source
 from d3ds.order.state import JointEpoch, OrderState, Tilts
 from d3ds.order.steering import Steering
-from d3ds.order.weights import weights_by_step
-from d3ds.pieces import samples_of
+from d3ds.order.weights import source_weights
 from d3ds.store.reader import MIX_WEIGHTS
-from d3ds_kernels.hashing import key_of
 
 
 @dataclass(eq=False)
@@ -52,9 +50,10 @@ class Mixture(Order):
         """The number of samples that the stage's own sources can give."""
         if not any(source.replay_weight and source.drawable for source in self.sources):
             self.replay = ((0, Fraction(0)),)
-        self.segments = Segments(
-            self.batch_sizes, self._weights_by_step(), self.replay, self.pieces
-        )
+        # Unmixed, what does not fill a batch waits for the source's next one.
+        unit = self.batch_sizes[-1][1] * self.oversample if self.unmixed else 1
+        weights = source_weights(self.mix, self.sources, unit)
+        self.segments = Segments(self.batch_sizes, weights, self.replay, self.pieces)
         has_weights = self.mix != MixConfig() or any(share for _, share in self.replay)
         has_weights |= any(s.weight is not None for s in self.sources if s.is_listed)
         self._has_weights = has_weights or self.unmixed
@@ -66,28 +65,23 @@ class Mixture(Order):
             self.steering = Steering(self.mix, self.sources, unsteered)
 
     def begin(self, state: OrderState, step: int = 0) -> OrderState:
-        cursors = {s.key: self._cursor_for(s, state, step) for s in self.sources if s.is_drawn}
-        listed = [source for source in self.sources if source.is_listed]
-        known = state.joint.epochs if state.joint else {}
-        is_out_of_step = state.is_out_of_step and self.epoch is not None
-        if not step:
-            are_fresh = not any(source.key in state.cursors for source in listed)
-            have_epoch = known.keys() >= {source.key for source in listed}
-            is_out_of_step = self.epoch is not None and len(listed) > 1
-            is_out_of_step &= not (are_fresh or have_epoch)
-        joint = None
-        if self.epoch is not None and not is_out_of_step:
-            going_on = [source for source in listed if source.key in known]
-            has_ended = all(cursors[s.key].first_open_epoch(s) > known[s.key] for s in going_on)
-            joint = JointEpoch({s.key: known[s.key] + has_ended for s in going_on})
-        phases, tilts = (state.phases, state.tilts) if step else ([], None)
-        if self.mix.steer:
-            tilts = tilts or Tilts({}, step, step)
-        unfinished = self._still_drawn(state.unfinished) if step else []
+        sources, is_new_stage, reserves = self.sources, not step, not self.order.is_curriculum
+        cursors = cursors_for(sources, state, self.seed, is_new_stage, reserves)
+        has_epoch = self.epoch is not None
+        joint = joint_epoch_for(sources, state, cursors, is_new_stage) if has_epoch else None
+        earlier = OrderState() if is_new_stage else state
         state = OrderState(
-            state.cursors | cursors, joint, is_out_of_step, phases, tilts, unfinished
+            cursors,
+            joint,
+            is_out_of_step=has_epoch and joint is None,
+            phases=earlier.phases,
+            tilts=earlier.tilts or (Tilts({}, step, step) if self.mix.steer else None),
+            unfinished=still_drawn(sources, self.first_ids, earlier.unfinished),
         )
-        return self._reserving(state, step)
+        if not reserves or not any(source.later_cuts for source in sources):
+            return state
+        counts, _ = self._count(state, step, self._last_step, estimate=True)
+        return state.with_cursors({s.key: reserve(cursors[s.key], s, n) for s, n in counts.items()})
 
     def draw(self, state: OrderState, start: int, stop: int, pool: int = 1) -> Draw:
         """Before a source goes into its next epoch, it trains what it had reserved for later."""
@@ -97,7 +91,7 @@ class Mixture(Order):
             return drawn
         after = self.after(drawn.state, drawn.samples[:, : self._width(start)]).cursors
         ending = {s: now for s in recut if after[s.key].epoch > (now := state.cursors[s.key]).epoch}
-        released = {s.key: new for s, now in ending.items() if (new := now.released(s)) is not now}
+        released = {s.key: new for s, now in ending.items() if (new := release(now, s)) is not now}
         if released:
             return self.draw(state.with_cursors(released).with_rest_put_back(), start, stop, pool)
         for source, cursor in ending.items():
@@ -155,13 +149,8 @@ class Mixture(Order):
         if start == stop:
             return state
         counts, state = self._count(state, start, stop, estimate)
-        return state.with_cursors(
-            {
-                source.key: state.cursors[source.key].skip(source, int(count), estimate)
-                for source, count in zip(self.sources, counts, strict=True)
-                if count
-            }
-        )
+        skipped = {s.key: state.cursors[s.key].skip(s, n, estimate) for s, n in counts.items()}
+        return state.with_cursors(skipped)
 
     def at_epoch(self, epoch: int) -> OrderState:
         """Return the state of a new run, had it trained each sample `epoch` times."""
@@ -215,83 +204,19 @@ class Mixture(Order):
     def _last_step(self) -> int:
         return self.steps or ENDLESS
 
-    def _weights_by_step(self) -> list[tuple[int, np.ndarray]]:
-        numbers = [number for number, source in enumerate(self.sources) if source.is_listed]
-        listed = [self.sources[number] for number in numbers]
-        sizes = np.array([source.drawable for source in listed])
-        if self.unmixed:  # what does not fill a batch waits for the source's next one
-            sizes = np.maximum(sizes // (self.batch_sizes[-1][1] * self.oversample), sizes > 0)
-        default = [n if s.weight is None else s.weight for s, n in zip(listed, sizes, strict=True)]
-        by_step = []
-        for step, given in weights_by_step(self.mix, [source.name for source in listed], default):
-            weights = np.zeros(len(self.sources))
-            weights[numbers] = np.where(sizes > 0, given, 0)
-            if not weights.any():
-                raise D3dsError(
-                    "order.subset and exclude leave no sample of the sources that have weight"
-                )
-            by_step.append((step, weights))
-        return by_step
-
-    def _cursor_for(self, source: Source, state: OrderState, step: int) -> Cursor:
-        # The key keeps the shuffles of equally large sources apart, so a lone source needs none.
-        names = [source.key] if len(self.sources) > 1 else []
-        fresh = Cursor(self.seed, key_of("shuffle", self.seed, *names), source.size, source.cut)
-        if (cursor := state.cursors.get(source.key)) is None:
-            former = state.cursors.get(source.former_key or "")
-            cursor = fresh if former is None else replace(former, cut=source.cut)
-        # Another run has reserved for its own stages, and a curriculum heeds no reservation.
-        if cursor.seed != self.seed or self.order.is_curriculum:
-            cursor = cursor.switched_to(fresh).without_reservations(source)
-        earlier = cursor.trained_earlier if step else cursor.trained
-        return replace(cursor.switched_to(fresh), scan=0, horizon=0, trained_earlier=earlier)
-
-    def _still_drawn(self, pieces: list[int]) -> list[int]:
-        """Drop the pieces of samples that are now excluded, or whose source was removed."""
-        ids = np.array(pieces, np.int64)
-        samples, is_kept = samples_of(ids), np.zeros(len(ids), bool)
-        owners = np.searchsorted(self.first_ids, samples, side="right") - 1
-        for number, own in _by_source(owners) if pieces else ():
-            source, indices = self.sources[number], samples[own] - self.first_ids[number]
-            is_kept[own] = (
-                source.is_drawn & source.is_in_subset(indices) & ~source.is_excluded(indices)
-            )
-        return list(ids[is_kept].tolist())
-
-    def _reserving(self, state: OrderState, step: int) -> OrderState:
-        if self.order.is_curriculum or not any(source.later_cuts for source in self.sources):
-            return state
-        counts, _ = self._count(state, step, self._last_step, estimate=True)
-        return state.with_cursors(
-            {
-                source.key: state.cursors[source.key].reserving(source, int(count))
-                for source, count in zip(self.sources, counts, strict=True)
-                if count
-            }
-        )
-
     def _count(
         self, state: OrderState, start: int, stop: int, estimate: bool
-    ) -> tuple[np.ndarray, OrderState]:
+    ) -> tuple[dict[Source, int], OrderState]:
         """Count each source's draws in these steps. The state it returns has the same cursors."""
         if state.joint is None:
-            counts, phases = self._weighted.counts(state, range(start, stop), each_step=False)
-            return counts.sum(axis=0), replace(state, phases=phases)
-        wanted = self.segments.samples(start, stop) * self.oversample
-        joint = self._shuffled.joint_epoch(state, start, estimate)
-        assert joint.quotas is not None
-        count = min(wanted, sum(joint.quotas) - joint.drawn)
-        if not estimate:
-            assert count == wanted, "exact counts end with the epoch"
-            moved = replace(joint, drawn=joint.drawn + count)
-            return self._shuffled.counts(joint, count), replace(state, joint=moved)
-        sizes = np.array([source.drawable * source.is_listed for source in self.sources])
-        shares = count * np.array(joint.quotas, float) / sum(joint.quotas)
-        passes = -(-(wanted - count) // self.size)
-        moved = JointEpoch({key: epoch + passes for key, epoch in joint.epochs.items()})
-        return np.round(shares + float(wanted - count) * sizes / self.size), replace(
-            state, joint=moved
-        )
+            by_segment, phases = self._weighted.counts(state, range(start, stop), each_step=False)
+            counts, state = by_segment.sum(axis=0), replace(state, phases=phases)
+        else:
+            wanted = self.segments.samples(start, stop) * self.oversample
+            joint = self._shuffled.joint_epoch(state, start, estimate)
+            counts, joint = self._shuffled.skip(joint, wanted, estimate)
+            state = replace(state, joint=joint)
+        return {s: int(n) for s, n in zip(self.sources, counts, strict=True) if n}, state
 
     def _steer(self, state: OrderState, step: int) -> tuple[np.ndarray, OrderState]:
         assert self.steering is not None and state.tilts is not None
@@ -321,10 +246,8 @@ class Mixture(Order):
             else:
                 block, state = self._take(state, self._shuffled.sources_of(joint, count), pool)
             blocks.append(block)
-            state, wanted = (
-                replace(state, joint=replace(joint, drawn=joint.drawn + count)),
-                wanted - count,
-            )
+            state = replace(state, joint=replace(joint, drawn=joint.drawn + count))
+            wanted -= count
         return np.concatenate(blocks), state
 
     def _draw_weighted(
@@ -419,6 +342,7 @@ class Mixture(Order):
 
 def _by_source(slots: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Yield each source that `slots` names, with the indices of its slots."""
-    order = np.argsort(slots, kind="stable")
+    # NumPy sorts 16-bit numbers in linear time.
+    order = np.argsort(slots.astype(np.min_scalar_type(slots.max())), kind="stable")
     for own in np.split(order, np.flatnonzero(np.diff(slots[order])) + 1):
         yield int(slots[own[0]]), own

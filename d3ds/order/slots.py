@@ -70,6 +70,19 @@ class ShuffledSlots:
             counts += np.bincount(slots, minlength=len(counts))
         return counts
 
+    def skip(self, joint: JointEpoch, count: int, estimate: bool) -> tuple[np.ndarray, JointEpoch]:
+        """Count each source's slots among the next `count`. Only an estimate can span epochs."""
+        assert joint.quotas is not None
+        beyond = max(joint.drawn + count - sum(joint.quotas), 0)
+        if not estimate:
+            assert not beyond
+            return self.counts(joint, count), replace(joint, drawn=joint.drawn + count)
+        quotas = np.array(joint.quotas, float)
+        sizes = np.array([source.drawable * source.is_listed for source in self._sources])
+        counts = (count - beyond) * quotas / quotas.sum() + float(beyond) * sizes / sizes.sum()
+        passes = -(-beyond // int(sizes.sum()))
+        return np.round(counts), JointEpoch({key: n + passes for key, n in joint.epochs.items()})
+
 
 class WeightedSlots:
     """Fills each step's slots by the weights of its segment.

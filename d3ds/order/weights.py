@@ -17,8 +17,29 @@ from d3ds.config.section import unknown_key_hint
 from d3ds.errors import D3dsError
 from d3ds.files import check_version, write_atomically, writing_to
 from d3ds.order.segments import linear_blocks
+from d3ds.order.source import Source
 
 FORMAT_VERSION = 1
+
+
+def source_weights(
+    mix: MixConfig, sources: Sequence[Source], unit: int
+) -> list[tuple[int, np.ndarray]]:
+    """Return the weights of all sources by step. By default one weighs its whole `unit`s."""
+    numbers = [number for number, source in enumerate(sources) if source.is_listed]
+    listed = [sources[number] for number in numbers]
+    sizes = np.array([max(s.drawable // unit, min(s.drawable, 1)) for s in listed])
+    default = [n if s.weight is None else s.weight for s, n in zip(listed, sizes, strict=True)]
+    by_step = []
+    for step, given in weights_by_step(mix, [source.name for source in listed], default):
+        weights = np.zeros(len(sources))
+        weights[numbers] = np.where(sizes > 0, given, 0)
+        if not weights.any():
+            raise D3dsError(
+                "order.subset and exclude leave no sample of the sources that have weight"
+            )
+        by_step.append((step, weights))
+    return by_step
 
 
 def weights_by_step(
