@@ -19,6 +19,7 @@ from d3ds.data.samples import corpus
 from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.hf import _Feed
 from d3ds.loading.datasets import Sources
+from d3ds.pieces import pieces_in, samples_of
 from d3ds.run import manifest
 from d3ds.run.rewind import rewind
 from d3ds.store.contents import ledger
@@ -27,7 +28,7 @@ from tests.support.engines import logged_messages
 from tests.support.paper_runs import PaperEngine, made_up_scores, train_on_paper
 from tests.support.runs import GPT2, write_records
 
-SIZES = {"a": 47, "b": 38, "c": 33, "chat": 58}
+SIZES = {"a": 48, "b": 38, "c": 33, "chat": 58}
 """Documents of 32 tokens, or conversations."""
 CHECKPOINT_EVERY = 2
 
@@ -94,7 +95,7 @@ class Files:
     def cut(self, name, stage):
         return self._cut(name, stage.seq_len, stage.packing)
 
-    def pieces_of(self, name, document):
+    def spans_of(self, name, document):
         return {document} if name == "chat" else {2 * document, 2 * document + 1}
 
     def _cut(self, name, seq_len, packing):
@@ -124,7 +125,7 @@ class Lists:
     def cut(self, name, stage):
         return [{n} for n in range(SIZES[name])]
 
-    def pieces_of(self, name, document):
+    def spans_of(self, name, document):
         return {document}
 
 
@@ -194,6 +195,8 @@ class Train:
             "unmixed_batches": stage.unmixed,
         }
         train = {"steps": stage.steps, "batch_size": stage.batch_size, "batch_ramp": _ramp(stage)}
+        if stage.context_ramp:
+            train["context_ramp"] = {"start": 16, "steps": stage.context_ramp}
         return {
             "name": str(index),
             "data": data,
@@ -332,12 +335,18 @@ def _collate(samples):
 
 
 def _step(scheduler, stage, settings, sample):
-    window = scheduler._planner.position.window
-    row = scheduler.step - window.first_step
-    ids = window.samples[row].tolist()
-    left_out = [] if window.left_out is None else window.left_out[row].tolist()
-    samples = [list(map(sample, each)) for each in (ids, left_out)]
-    return Step(stage, scheduler.step, *samples, (window.first_step, window.end), settings, ids)
+    window, step = scheduler._planner.position.window, scheduler.step
+    ids, pieces = window.samples[step - window.first_step].tolist(), pieces_in(window.samples)
+
+    def drawn_by(step):
+        return [
+            (index, sample(samples_of(index))) for index in window.rows(step, step + 1).tolist()
+        ]
+
+    drawn, span = [each for _, each in drawn_by(step)], (window.first_step, window.end)
+    planned = [drawn_by(each) for each in range(*span) if pieces > 1]
+    samples, left_out = drawn[: len(ids)], drawn[len(ids) :]
+    return Step(stage, step, samples, left_out, span, settings, ids, pieces, planned)
 
 
 def _ramp(stage):

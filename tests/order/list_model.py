@@ -1,7 +1,7 @@
 """What an order must do, in plain lists and sets. It imports nothing of d3ds.
 
 It is shown the steps that were trained, and asserts that the settings allowed them. A source is a
-row of pieces: runs of 16 tokens, or conversations. A sample is the set of its pieces.
+row of spans: runs of 16 tokens, or conversations. A sample is the set of its spans.
 """
 
 from collections import Counter, defaultdict
@@ -26,6 +26,8 @@ class Stage:
     """It leaves out the samples whose number has this remainder by 4."""
     ramp: int = 0
     """Steps in which the batch grows by 2 at a time."""
+    context_ramp: int = 0
+    """Steps in which samples are cut into pieces."""
     seq_len: int = 32
     packing: bool = False
     unmixed: bool = False
@@ -78,6 +80,10 @@ class Step:
     settings: Settings = field(compare=False, repr=False)
     ids: list = field(default=(), compare=False, repr=False)
     """Its samples as the ledger numbers them."""
+    pieces: int = 1
+    """How many pieces a sample is cut into. Each has an entry in `samples`, and its own id."""
+    planned: list = field(default=(), compare=False, repr=False)
+    """With pieces: for each step of its window, the pairs of an id and a sample that it draws."""
 
 
 class ListModel:
@@ -85,11 +91,11 @@ class ListModel:
 
     Args:
         cut: `cut(source, stage)` lists that source's samples in that stage.
-        pieces_of: `pieces_of(source, document)` is the set of that document's pieces.
+        spans_of: `spans_of(source, document)` is the set of that document's spans.
     """
 
-    def __init__(self, cut, pieces_of):
-        self._cut, self._pieces_of = cut, pieces_of
+    def __init__(self, cut, spans_of):
+        self._cut, self._spans_of = cut, spans_of
         self._epochs = defaultdict(lambda: [_Epoch()])
         """By source, its current epoch and any later one that has begun."""
         self.began_early = set()
@@ -100,6 +106,7 @@ class ListModel:
         if not self._epochs:
             _check_joint_epochs(steps, self._drawable)
         by_stage, errors, before = defaultdict(Counter), Counter(), None
+        waiting = defaultdict(Counter)
         for (index, (_, end)), window in groupby(steps, lambda step: (step.stage, step.window)):
             window = list(window)
             settings, is_whole = window[-1].settings, window[-1].number + 1 == end
@@ -107,6 +114,12 @@ class ListModel:
             names = dict.fromkeys([*stage.sources, *settings.replayed(index)])
             drawable = {name: self._drawable(name, stage, settings) for name in names}
             drawn = [sample for step in window for sample in step.samples + step.left_out]
+            has_shares = is_whole
+            if window[0].pieces > 1:  # its samples count as trained from its first step on
+                has_shares &= not waiting[index]
+                drawn, is_whole = _samples_begun(window, waiting[index]), True
+            else:
+                waiting[index].clear()
             for step in window:
                 self._check_batch(step, stage, drawable)
             for name, samples in drawable.items():
@@ -117,7 +130,7 @@ class ListModel:
                 errors, before = Counter(), (index, settings)
             earlier = sum((by_stage[n] for n in range(index)), Counter())
             earlier = {name: earlier[name] for name in settings.replayed(index)}
-            if is_whole:
+            if has_shares:
                 _check_shares(window, stage, drawable, earlier, errors)
             else:
                 errors.clear()
@@ -125,14 +138,14 @@ class ListModel:
 
     def _excluded(self, name, settings):
         documents = (document for source, document in settings.exclude if source == name)
-        return {piece for document in documents for piece in self._pieces_of(name, document)}
+        return {span for document in documents for span in self._spans_of(name, document)}
 
     def _drawable(self, name, stage, settings):
         excluded, samples = self._excluded(name, settings), enumerate(self._cut(name, stage))
-        return {n: pieces for n, pieces in samples if stage.keeps(n) and pieces - excluded}
+        return {n: spans for n, spans in samples if stage.keeps(n) and spans - excluded}
 
     def _check_batch(self, step, stage, drawable):
-        size, drawn = stage.size_at(step.number), step.samples + step.left_out
+        size, drawn = stage.size_at(step.number) * step.pieces, step.samples + step.left_out
         assert len(step.samples) == size, f"{step} should have {size} samples"
         assert len(step.left_out) == size * (stage.policy == "select")
         for name, number in drawn:
@@ -148,20 +161,20 @@ class ListModel:
             self._excluded(name, settings),
         )
         reached = epochs[0]
-        for pieces in trained:
-            first = next((n for n, e in enumerate(epochs) if not pieces & e.trained), len(epochs))
+        for spans in trained:
+            first = next((n for n, e in enumerate(epochs) if not spans & e.trained), len(epochs))
             if first and stage.method in CURRICULA:
                 continue
             if first == len(epochs):
                 epochs.append(_Epoch())
-            epochs[first].trained |= pieces
+            epochs[first].trained |= spans
             reached = max(reached, epochs[first], key=epochs.index)
         for epoch in epochs if trained else ():
             epoch.excluded |= excluded
             epoch.cuts += [cut] * (cut not in epoch.cuts)
         while trained and len(epochs) > 1 and not epochs[0].due(drawable, is_whole):
             ended = epochs.pop(0)
-            if any(pieces - ended.trained - ended.excluded for pieces in drawable):
+            if any(spans - ended.trained - ended.excluded for spans in drawable):
                 self.began_early.add(name)
         if is_whole and reached in epochs[1:]:
             due = list(map(sorted, epochs[0].due(drawable, True)))
@@ -172,21 +185,40 @@ class ListModel:
 class _Epoch:
     trained: set = field(default_factory=set)
     excluded: set = field(default_factory=set)
-    """The pieces that were excluded at some time in it."""
+    """The spans that were excluded at some time in it."""
     cuts: list = field(default_factory=list)
     """The lists of samples that it was drawn from."""
 
     def due(self, samples, may_have_passed):
-        """List the samples that have no trained piece.
+        """List the samples that have no trained span.
 
-        A sample that could not be drawn at its turn may have been passed over. Its other pieces
+        A sample that could not be drawn at its turn may have been passed over. Its other spans
         then wait for the next epoch, also when they come to lie in a sample that can be drawn.
         """
         held = self.trained.copy()
-        for pieces in (pieces for cut in self.cuts for pieces in cut if may_have_passed):
-            if pieces & self.trained or pieces <= self.excluded:
-                held |= pieces
-        return [pieces for pieces in samples if not pieces & held]
+        for spans in (spans for cut in self.cuts for spans in cut if may_have_passed):
+            if spans & self.trained or spans <= self.excluded:
+                held |= spans
+        return [spans for spans in samples if not spans & held]
+
+
+def _samples_begun(window, waiting):
+    """Return the samples that a window of pieces begins, and update the `waiting` pieces.
+
+    Those are the rest of a window that an amendment cut short. They come before any new sample.
+    """
+    rows = window[0].planned
+    planned = Counter(piece for row in rows for piece in row)
+    new, rest = planned - waiting, waiting - planned
+    waiting.clear()
+    waiting.update({} if new else rest)
+    waiting.update(piece for row in rows[len(window) :] for piece in row)
+    turns = defaultdict(list)
+    for (_, sample), count in new.items():
+        turns[sample].append(count)
+    for sample, counts in turns.items():
+        assert counts == counts[:1] * window[0].pieces, f"{sample} has its pieces {counts} times"
+    return [sample for sample, counts in turns.items() for _ in range(counts[0])]
 
 
 def _check_shares(window, stage, drawable, earlier, errors):
@@ -213,7 +245,7 @@ def _check_shares(window, stage, drawable, earlier, errors):
         for name in drawable:
             share = (1 - replay) * own.get(name, 0) + replay * earlier.get(name, 0)
             assert share or not drawn[name] or stage.policy != "shuffle", f"{name} in {step}"
-            errors[name] += drawn[name] - share * drawn.total()
+            errors[name] += (drawn[name] - share * drawn.total()) / step.pieces
     # Each split between two shares rounds by less than one sample, or one unmixed batch.
     slack = (len(sizes) + len(earlier) - 1) * (stage.batch_size * width if stage.unmixed else 1)
     for name, error in errors.items():
@@ -232,7 +264,8 @@ def _check_joint_epochs(steps, drawable):
             return
         if stage.has_weights or stage.method in CURRICULA:
             return
-        counts.update(step.samples + step.left_out)
+        for sample in step.samples + step.left_out:
+            counts[sample] += 1 / step.pieces
         if step.number + 1 == step.window[1]:
             each = [counts[s, n] for s in stage.sources for n in drawable(s, stage, settings)]
             assert max(each) - min(each) <= 1, f"an epoch is not whole by {step}"

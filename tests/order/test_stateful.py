@@ -85,6 +85,7 @@ def any_stage(draw, entry, is_first=True, **fixed):
     if entry == "train":
         values["seq_len"] = draw.choice([32, 32, 48, 64])
         values["packing"] = "chat" in sources and maybe(0.5, True, False)
+        values["context_ramp"] = maybe(0.25, draw.randint(3, 9), 0)
         values["unmixed"] = maybe(0.15, True, False)
     if not is_first:
         values |= {"replay": maybe(0.4, draw.choice([0.25, 0.5]), 0), "blend": maybe(0.2, 3, 0)}
@@ -112,7 +113,8 @@ def amended(draw, entry, settings, current):
     groups = [
         ("sources", "weights", "at", "steer", "ceiling", "packing"),
         ("batch_size", "ramp"),
-        *(("seq_len",), ("method",), ("subset",), ("unmixed",), ("replay", "blend")),
+        *(("seq_len",), ("method",), ("subset",), ("unmixed",), ("context_ramp",)),
+        ("replay", "blend"),
     ]
     keys = [key for group in groups if draw.random() < 0.4 for key in group]
     stages[index] = replace(old, **{key: getattr(new, key) for key in keys})
@@ -177,7 +179,7 @@ class History:
         return History(trainer, settings, (*self.ancestors, self.steps[:step]))
 
     def audit(self):
-        model = ListModel(self.trainer.data.cut, self.trainer.data.pieces_of)
+        model = ListModel(self.trainer.data.cut, self.trainer.data.spans_of)
         for steps in (*self.ancestors, self.steps):
             model.follow(steps)
         log = "\n".join(getattr(self.trainer, "log", []))
@@ -227,10 +229,50 @@ def check_sampler(draw, folder):
 
     if stage.has_weights or stage.pool > 1 or stage.method in CURRICULA:
         in_a_row = [step for n in epochs for step in steps(whole[n], n * length)]
-        ListModel(lists.cut, lists.pieces_of).follow(in_a_row)
+        ListModel(lists.cut, lists.spans_of).follow(in_a_row)
     else:  # each epoch is a shuffle by itself
         for epoch in whole:
-            ListModel(lists.cut, lists.pieces_of).follow(steps(epoch, 0))
+            ListModel(lists.cut, lists.spans_of).follow(steps(epoch, 0))
+
+
+@pytest.mark.parametrize("weights", [None, {"a": 3, "b": 1}])
+@pytest.mark.parametrize(
+    "lengths", [(32, 64), (64, 32), (32, 48), (48, 32), (32, 48, 64), (64, 32, 48), (32, 64, 48)]
+)
+def test_stages_of_other_lengths_share_an_epoch(lengths, weights, files, folder):
+    """Lengths that divide each other can have all the tokens between them, and others 70%."""
+    tokens = 32 * 48 if set(lengths) == {32, 64} else 0.7 * 32 * 48
+    if weights:
+        tokens *= 4 / 3
+    sources = tuple(weights or "a")
+    stages = [
+        Stage(sources, int(tokens / len(lengths) / length / 4), weights=weights, seq_len=length)
+        for length in lengths
+    ]
+    assert_nothing_repeats(Train(files, folder), stages)
+
+
+@pytest.mark.parametrize("packings", [(False, True), (True, False), (True, True)])
+def test_and_so_do_stages_of_conversations(packings, files, folder):
+    stages = [
+        Stage(("chat",), 1, 2, seq_len=length, packing=packing)
+        for length, packing in zip((32, 64), packings, strict=True)
+    ]
+    halves = [replace(stage, steps=len(files.cut("chat", stage)) // 4) for stage in stages]
+    assert_nothing_repeats(Train(files, folder), halves)
+
+
+def assert_nothing_repeats(trainer, stages):
+    steps = trainer.live(Settings(tuple(stages)), until=10**9, amend=False, ranks=1)
+    assert len(steps) == sum(stage.steps for stage in stages)
+    spans = [
+        (name, span)
+        for step in steps
+        for name, number in step.samples
+        for span in trainer.data.cut(name, stages[step.stage])[number]
+    ]
+    assert len(spans) == len(set(spans))
+    assert not any("new epoch" in line for line in trainer.log)
 
 
 @pytest.mark.parametrize("number", EXAMPLES)
