@@ -3,8 +3,9 @@
 python experiments/soak_repair.py runs/soak-repair --events 1000
 
 Each life trains under ZeRO-2 until a rank gets SIGKILL, just before a random one of its writes or
-forward passes. Rewinds are killed in the same way. Every sample has a text of its own, and the
-ranks note the texts that their model is fed, so the audit does not take the ledger's word.
+forward passes. Rewinds are killed in the same way. Every document has a text of its own, and the
+ranks note the texts that their model is fed, so the audit does not take the ledger's word. The
+order must be one that the tests' list model allows.
 """
 
 import argparse
@@ -30,13 +31,13 @@ from d3ds.run import manifest
 from d3ds.run.timeline import read_timeline
 from d3ds.store.contents import damage, ledger
 from d3ds.store.reader import open_stages
+from tests.order.list_model import ListModel, Settings, Stage, Step
 
 SIZES = {"a": 41, "b": 53, "c": 67, "d": 79}
 BATCH_SIZES, WORLD_SIZES, WINDOW = (6, 12), (1, 1, 1, 2, 2, 3), 5
-# In the last life, each source gets 3 samples a step. First come any that a window had drawn and
-# not trained. Then each goes through a whole epoch, in which a loss or a repeat must show.
-STEPS_TO_SETTLE = WINDOW * max(BATCH_SIZES) // 3
-LAST_STEPS = STEPS_TO_SETTLE + max(SIZES.values()) // 3 + 2 * WINDOW
+DOCUMENT_TOKENS, SEQ_LENS = 16, (16, 32)
+# In the last life, each source gets 3 samples a step. It ends its epoch, and goes through another.
+LAST_STEPS = 2 * max(SIZES.values()) // 3 + WINDOW
 FORKS = multiprocessing.get_context("fork")
 SLOW_IMPORTS = (
     *("d3ds.train.loop", "d3ds.job.loading", "d3ds.integrations.attach", "zarr"),
@@ -47,7 +48,7 @@ WRITES = ("os.rename", "os.truncate", "os.remove", "os.mkdir", "os.rmdir")
 
 
 def text_of(source: str, number: int) -> str:
-    """With its end token, one sample."""
+    """With its end token, it has DOCUMENT_TOKENS."""
     return f"{source}{number:014}"
 
 
@@ -99,7 +100,8 @@ def be_a_rewind(run: Path, step: int, doom: int) -> None:
 class Soak:
     """Draws the events, and remembers the settings that each life was given."""
 
-    def __init__(self, folder: Path, seed: int) -> None:
+    def __init__(self, folder: Path, seed: int, pool: int) -> None:
+        self.pool = pool
         self.folder, self.run, self.random = folder, folder / "run", random.Random(seed)
         self.events, self.details = Counter[str](), Counter[str]()
         self.lives: list[dict[str, Any]] = []
@@ -107,7 +109,8 @@ class Soak:
         for source, size in SIZES.items():
             lines = (json.dumps({"text": text_of(source, n)}) + "\n" for n in range(size))
             (folder / f"{source}.jsonl").write_text("".join(lines))
-        self.settings = {"weights": dict.fromkeys("abc"), "batch": 6, "exclude": [], "skip": []}
+        self.settings: dict[str, Any] = {"weights": dict.fromkeys("abc"), "batch": 6}
+        self.settings |= {"seq_len": 16, "exclude": [], "skip": []}
         self._is_changed = self._needs_flag = False
 
     def saved_steps(self) -> list[int]:
@@ -124,6 +127,7 @@ class Soak:
             new = {
                 "weights": draw.choice([by_weight, by_weight, dict.fromkeys(sources)]),
                 "batch": draw.choice(BATCH_SIZES),
+                "seq_len": draw.choice(SEQ_LENS),
                 "exclude": [(s, draw.randrange(SIZES[s])) for s in sources * 2],
                 "skip": [self.saved_steps()[0] + draw.randint(1, 4)],
             }
@@ -180,7 +184,8 @@ class Soak:
         self._is_changed = self._needs_flag = False
 
     def finish(self) -> None:
-        everything = {"weights": dict.fromkeys(SIZES, 1), "batch": 12, "exclude": [], "skip": []}
+        everything: dict[str, Any] = {"weights": dict.fromkeys(SIZES, 1), "batch": 12}
+        everything |= {"seq_len": 16, "exclude": [], "skip": []}
         self._is_changed |= everything != self.settings
         self.settings, self._needs_flag = everything, True
         self.live(self.saved_steps()[0] + LAST_STEPS)
@@ -196,7 +201,7 @@ class Soak:
         sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1}
         config = {
             "model": {"architecture": "gpt2", "settings": sizes},
-            "data": {"train": train, "seq_len": 16, "exclude": str(folder / "exclude.jsonl")},
+            "data": {"train": train, "seq_len": settings["seq_len"]},
             "train": {
                 "steps": steps,
                 "batch_size": settings["batch"],
@@ -205,12 +210,26 @@ class Soak:
                 "checkpoint_every": 2 if steps == 10**6 else 1000,
                 "keep_checkpoints": 4,
             },
-            "schedule": {"policy": "balance", "window": WINDOW},
+            "schedule": {"policy": "balance", "window": WINDOW, "pool": self.pool},
             "deepspeed": "zero2",
             "output": str(self.run),
         }
-        config["data"]["cache"] = str(folder / "cache")
+        config["data"] |= {"cache": str(folder / "cache"), "exclude": str(folder / "exclude.jsonl")}
         (folder / "config.yaml").write_text(yaml.safe_dump(config))
+
+
+def documents_by_sample(source: str, stage: Stage) -> list[set[int]]:
+    count = stage.seq_len // DOCUMENT_TOKENS
+    return [set(range(n * count, (n + 1) * count)) for n in range(SIZES[source] // count)]
+
+
+def as_modelled(settings: dict[str, Any]) -> Settings:
+    weights, sizes = settings["weights"], {"batch_size": settings["batch"], "steps": 0}
+    given = weights if all(weights.values()) else None
+    stage = Stage(
+        tuple(weights), **sizes, weights=given, seq_len=settings["seq_len"], policy="balance"
+    )
+    return Settings((stage,), frozenset(settings["exclude"]))
 
 
 def faults(folder: Path, lives: list[dict[str, Any]]) -> Iterator[str]:
@@ -222,23 +241,28 @@ def faults(folder: Path, lives: list[dict[str, Any]]) -> Iterator[str]:
     store, entries = open_stages(run)[""], list(ledger(run))
     sources = read_timeline(run).stages[""]["sources"]
     by_id = [(source, number) for source, size in sources for number in range(size)]
-    ends = {store.steps_of(store.commit(window)).stop for window in range(len(store.log))}
-    counts = Counter[tuple[str, int]]()
+    windows = {}
+    for commit in map(store.commit, range(len(store.log))):
+        span = commit.first_step, commit.first_step + commit.steps
+        windows |= dict.fromkeys(range(*span), span)
+    steps = []
     for step, entry in enumerate(entries, 1):
-        settings, samples = lives[life_of[step]], [by_id[index] for index in entry["samples"]]
-        texts = ["" if sample in settings["exclude"] else text_of(*sample) for sample in samples]
+        given, samples = lives[life_of[step]], [by_id[index] for index in entry["samples"]]
+        settings = as_modelled(given)
+        rows = ((s, sorted(documents_by_sample(s, *settings.stages)[n])) for s, n in samples)
+        texts = [
+            "".join(text_of(source, n) for n in row if (source, n) not in settings.exclude)
+            for source, row in rows
+        ]
         if sorted(texts) != sorted(fed[life_of[step], step]):
             yield f"step {step}: the model was not fed the ledger's samples, less the excluded"
-        if len(samples) != settings["batch"] or {s for s, _ in samples} - set(settings["weights"]):
-            yield f"step {step}: the batch size or the sources are not the config's"
-        if entry.get("skipped", False) != (step in settings["skip"]):
+        if entry.get("skipped", False) != (step in given["skip"]):
             yield f"step {step}: the ledger and train.skip_steps disagree"
-        counts.update(samples)
-        if step in ends and step >= len(entries) - LAST_STEPS + STEPS_TO_SETTLE:
-            for source, size in SIZES.items():
-                own = [counts[source, number] for number in range(size)]
-                if max(own) - min(own) > 1:
-                    yield f"step {step}: a sample of '{source}' was lost or repeated"
+        steps.append(Step(0, step - 1, samples, [], windows[step - 1], settings))
+    try:
+        ListModel(documents_by_sample, lambda source, document: {document}).follow(steps)
+    except AssertionError as fault:
+        yield str(fault)
     metrics = (run / "metrics.jsonl").read_text().splitlines()
     if [json.loads(line)["step"] for line in metrics] != list(range(1, len(entries) + 1)):
         yield "metrics.jsonl does not have each step once"
@@ -254,11 +278,11 @@ def warm_up() -> None:
     gc.freeze()
 
 
-def main(folder: Path, events: int, minutes: float, seed: int) -> None:
+def main(folder: Path, events: int, minutes: float, seed: int, pool: int) -> None:
     os.environ.update(DS_ACCELERATOR="cpu", MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     deadline = time.monotonic() + 60 * minutes
     warm_up()
-    soak = Soak(folder.absolute(), seed)
+    soak = Soak(folder.absolute(), seed, pool)
     while (soak.events.total() < events and time.monotonic() < deadline) or not soak.saved_steps():
         if soak.saved_steps() and soak.random.random() < 0.6:
             soak.rewind()
@@ -280,4 +304,5 @@ if __name__ == "__main__":
     parser.add_argument("--events", type=int, default=1000)
     parser.add_argument("--minutes", type=float, default=float("inf"), help="Audit by then.")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--pool", type=int, default=2, help="1 trains without a pool.")
     main(**vars(parser.parse_args()))

@@ -346,7 +346,9 @@ def _step(scheduler, stage, settings, sample):
     drawn, span = [each for _, each in drawn_by(step)], (window.first_step, window.end)
     planned = [drawn_by(each) for each in range(*span) if pieces > 1]
     samples, left_out = drawn[: len(ids)], drawn[len(ids) :]
-    return Step(stage, step, samples, left_out, span, settings, ids, pieces, planned)
+    return Step(
+        stage, step, samples, left_out, span, settings, list(map(samples_of, ids)), pieces, planned
+    )
 
 
 def _ramp(stage):
