@@ -153,7 +153,8 @@ class Amendment:
             return settings.progress
         saved = state_at(self._job, self._step, stages)
         state = order.begin(saved, settings.drawn_from)
-        assert state.joint is not None
+        if state.joint is None:  # its sources began out of step
+            return settings.progress
         known = saved.joint.epochs if saved.joint else {}
         has_ended = any(epoch > known[key] for key, epoch in state.joint.epochs.items())
         size = before.size if before.seq_len == settings.seq_len else settings.size
