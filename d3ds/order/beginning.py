@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from d3ds.order.cursor import Cursor
-from d3ds.order.reserving import release_all
+from d3ds.order.reserving import release_unplanned
 from d3ds.order.source import Source
 from d3ds.order.state import JointEpoch, OrderState
 from d3ds.pieces import samples_of
@@ -25,9 +25,7 @@ def cursors_for(
         if (before := state.cursors.get(source.key)) is None:
             former = state.cursors.get(source.former_key or "")
             before = fresh if former is None else replace(former, cut=source.cut)
-        cursor = before.switched_to(fresh)
-        if before.seed != seed or not reserves:  # another run has reserved for its own stages
-            cursor = release_all(cursor, source)
+        cursor = release_unplanned(before.switched_to(fresh), source, reserves)
         earlier = cursor.trained if is_new_stage else cursor.trained_earlier
         cursors[source.key] = replace(cursor, scan=0, horizon=0, trained_earlier=earlier)
     return cursors

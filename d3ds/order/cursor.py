@@ -161,6 +161,9 @@ class Cursor:
     def samples_at(self, places: np.ndarray, epoch: int) -> np.ndarray:
         return permute(places - epoch * self.size, self.size, key_of(self.shuffle, epoch))
 
+    def is_reserved(self, places: np.ndarray) -> np.ndarray:
+        return (self.reserved.start <= places) & (places < self.reserved.stop)
+
     def open_places(self, epoch: int) -> tuple[int, int]:
         """Return the first place of `epoch` that may be unmarked, and that epoch's end."""
         return max(self.offset, epoch * self.size), (epoch + 1) * self.size
@@ -228,9 +231,6 @@ class Cursor:
             is_marked |= np.isin(places, _places_in(found))
         return is_marked
 
-    def _is_reserved(self, places: np.ndarray) -> np.ndarray:
-        return (self.reserved.start <= places) & (places < self.reserved.stop)
-
     def _is_overlapped(self, source: Source, places: np.ndarray, samples: np.ndarray) -> np.ndarray:
         """Tell which samples, at places of one epoch, share a token that another cursor holds."""
         found = np.zeros(len(samples), bool)
@@ -240,9 +240,9 @@ class Cursor:
                 assert source.overlaps is not None
                 rows, theirs = source.overlaps(samples, self.cut, other.cut)
             their_places = other.places_of(theirs, int(places[0]) // self.size)
-            is_held = other._is_marked(their_places) | other._is_reserved(their_places)
+            is_held = other._is_marked(their_places) | other.is_reserved(their_places)
             if other.cut < self.cut:  # it has passed over our reserved places, not trained them
-                is_held &= ~self._is_reserved(places[rows])
+                is_held &= ~self.is_reserved(places[rows])
             found[rows[is_held]] = True
         return found
 

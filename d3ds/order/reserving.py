@@ -36,25 +36,38 @@ def reserve(cursor: Cursor, source: Source, count: int) -> Cursor:
 
 
 def release(cursor: Cursor, source: Source) -> Cursor:
-    """Give up what is still reserved in the current epoch, so that any cut may train it."""
-    holders = [o for o in cursor.others if o.reserved.stop > o.offset and _reserves_now(o)]
+    """Give up the reservations in the current epoch, so that any cut may train what is left."""
+    cursors = [cursor, *cursor.others]
+    holders = list(filter(_reserves_now, cursors))
     if not holders:
         return cursor
-    cursors = [cursor, *cursor.others]
     for holder in holders:
         cursors = [_without_passed(each, source, holder) for each in cursors]
-    return replace(cursors[0], others=tuple(cursors[1:]), scan=0)
+    own, *others = (replace(c, reserved=range(0)) if _reserves_now(c) else c for c in cursors)
+    return replace(own, others=tuple(others), scan=0)
 
 
-def release_all(cursor: Cursor, source: Source) -> Cursor:
-    """Also give up the reservations in later epochs, which no cursor has passed over yet."""
+def release_unplanned(cursor: Cursor, source: Source, heeds_them: bool) -> Cursor:
+    """Give up all reservations, if a stage begins that they were not made for."""
+    if heeds_them and all(_passes_over(cursor, o) for o in cursor.others if o.reserved):
+        return cursor
     cursor = release(cursor, source)
-    others = (o if _reserves_now(o) else replace(o, reserved=range(0)) for o in cursor.others)
-    return replace(cursor, others=tuple(others))
+    others = tuple(replace(other, reserved=range(0)) for other in cursor.others)
+    return replace(cursor, reserved=range(0), others=others)
 
 
 def _reserves_now(cursor: Cursor) -> bool:
-    return cursor.reserved.start // cursor.size == cursor.epoch
+    return bool(cursor.reserved) and cursor.reserved.start // cursor.size == cursor.epoch
+
+
+def _passes_over(cursor: Cursor, holder: Cursor) -> bool:
+    """Tell whether `cursor` is known to have marked nothing when `holder` made its reservation.
+
+    Only then can its marks on the reserved samples be taken back.
+    """
+    first = holder.reserved.start // holder.size * cursor.size
+    is_coarser = cursor.cut > holder.cut and cursor.seed == holder.seed
+    return cursor.cut < holder.cut or (is_coarser and first in cursor.reserved)
 
 
 def _with_reservations(cursor: Cursor, source: Source, epoch: int, share: float) -> Cursor:
@@ -77,18 +90,16 @@ def _with_reservations(cursor: Cursor, source: Source, epoch: int, share: float)
 
 def _without_passed(cursor: Cursor, source: Source, holder: Cursor) -> Cursor:
     """Unmark the places that `cursor` has passed over because `holder` had reserved them."""
-    kept = range(holder.reserved.start, max(holder.offset, holder.reserved.start))
-    if (cursor.cut, cursor.seed) == (holder.cut, holder.seed):
-        return replace(cursor, reserved=kept or range(0))
     first = cursor.epoch * cursor.size
-    if cursor.cut >= holder.cut or cursor.offset <= first:
+    if not cursor.has_marks(cursor.epoch) or not _passes_over(cursor, holder):
         return cursor
     assert source.overlaps is not None
-    ahead = cursor.ahead | BitMap64(range(first, cursor.offset))
-    for start in range(kept.stop, holder.reserved.stop, LONGEST_SCAN):
+    ahead = cursor.ahead | BitMap64(range(first, max(cursor.offset, first)))
+    for start in holder.reserved[::LONGEST_SCAN]:
         places = np.arange(start, min(start + LONGEST_SCAN, holder.reserved.stop))
-        _, samples = source.overlaps(
-            holder.samples_at(places, cursor.epoch), holder.cut, cursor.cut
-        )
-        ahead -= as_bitmap(cursor.places_of(samples, cursor.epoch))
+        theirs = holder.samples_at(places, cursor.epoch)
+        passed = cursor.places_of(source.overlaps(theirs, holder.cut, cursor.cut)[1], cursor.epoch)
+        if cursor.cut > holder.cut:  # its own reservation came first
+            passed = passed[~cursor.is_reserved(passed)]
+        ahead -= as_bitmap(passed)
     return replace(cursor, offset=first, ahead=ahead)
