@@ -116,7 +116,7 @@ class Lists:
     def __init__(self):
         self.datasets = {
             name: [
-                {"input_ids": np.array([ord(name[-1]), n, n * n % 7]), "sample": (name, n)}
+                {"input_ids": np.array([ord(name[-1]), n, n * n % 7, 0] * 2), "sample": (name, n)}
                 for n in range(size)
             ]
             for name, size in SIZES.items()
@@ -221,6 +221,8 @@ class Attach:
         [stage], steps, engine = settings.stages, [], PaperEngine()
         keywords = keywords_for(settings, self.folder) | _schedule(stage, EveryOther())
         keywords |= {"store": self._store, "batch_ramp": _ramp(stage)}
+        if stage.context_ramp:
+            keywords["context_ramp"] = {"start": 2, "steps": stage.context_ramp}
         keywords |= {"target": self.data.datasets["a"]} if stage.steer else {}
         datasets = {name: self.data.datasets[name] for name in stage.sources}
         saved = json.loads(self._states[max(self._states)]) if self._states else None
@@ -279,6 +281,8 @@ class Feed(Attach):
             state=arguments,
             train_dataset=Sources(datasets),
             model_wrapped=engine,
+            data_collator=_collate,
+            processing_class=None,
             optimizer=engine.optimizer,
             accelerator=SimpleNamespace(scaler=None),
             loss_is_scaled_for_ga=False,
@@ -303,7 +307,7 @@ def sampled(lists, folder, settings, ranks, epochs, first_step=0):
     keywords = keywords_for(settings, folder) | {"window": stage.window, "pool": stage.pool}
     for rank in range(ranks):
         sampler = d3ds.BalancedBatchSampler(
-            datasets, stage.batch_size, rank=rank, world_size=ranks, lane_tokens=6, **keywords
+            datasets, stage.batch_size, rank=rank, world_size=ranks, lane_tokens=16, **keywords
         )
         by_rank.append([])
         for epoch in epochs:

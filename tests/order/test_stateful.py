@@ -82,10 +82,10 @@ def any_stage(draw, entry, is_first=True, **fixed):
         values["ceiling"] = 1  # a lone source with weight could not stay below one
     if entry != "sampler":
         values["ramp"] = maybe(0.25, draw.choice([2, 6]), 0)
+        values["context_ramp"] = maybe(0.25, draw.randint(3, 12), 0)
     if entry == "train":
         values["seq_len"] = draw.choice([32, 32, 48, 64])
         values["packing"] = "chat" in sources and maybe(0.5, True, False)
-        values["context_ramp"] = maybe(0.25, draw.randint(3, 9), 0)
         values["unmixed"] = maybe(0.15, True, False)
     if not is_first:
         values |= {"replay": maybe(0.4, draw.choice([0.25, 0.5]), 0), "blend": maybe(0.2, 3, 0)}
