@@ -26,8 +26,9 @@ def cursors_for(
             former = state.cursors.get(source.former_key or "")
             before = fresh if former is None else replace(former, cut=source.cut)
         cursor = release_unplanned(before.switched_to(fresh), source, reserves)
-        earlier = cursor.trained if is_new_stage else cursor.trained_earlier
-        cursors[source.key] = replace(cursor, scan=0, horizon=0, trained_earlier=earlier)
+        cursors[source.key] = replace(cursor, scan=0, horizon=0)
+    if is_new_stage:  # also for the other sources, which an amendment may yet have it replay
+        cursors = {key: replace(own, trained_earlier=own.trained) for key, own in cursors.items()}
     return cursors
 
 

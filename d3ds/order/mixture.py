@@ -70,13 +70,15 @@ class Mixture(Order):
         has_epoch = self.epoch is not None
         joint = joint_epoch_for(sources, state, cursors, is_new_stage) if has_epoch else None
         earlier = OrderState() if is_new_stage else state
+        # Without a context ramp nothing may be cut, as there can be conversations.
+        pieces = earlier.unfinished if len(self.pieces) > 1 else []
         state = OrderState(
             cursors,
             joint,
             is_out_of_step=has_epoch and joint is None,
             phases=earlier.phases,
             tilts=earlier.tilts or (Tilts({}, step, step) if self.mix.steer else None),
-            unfinished=still_drawn(sources, self.first_ids, earlier.unfinished),
+            unfinished=still_drawn(sources, self.first_ids, pieces),
         )
         if not reserves or not any(source.later_cuts for source in sources):
             return state

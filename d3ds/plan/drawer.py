@@ -34,10 +34,10 @@ class Drawer:
         start = window.end
         if self._next is None or self._next[0] != (start, stop):
             state = self.state_at(window, start)
-            if state.unfinished and (drawn := self._unfinished(state, start, stop)):
+            if state.unfinished:
+                drawn = self._unfinished(state, start, stop)
                 self._next = (start, stop), drawn, start + len(drawn.samples)
             else:
-                state = replace(state, unfinished=[])
                 self._next = (start, stop), self._order.draw(state, start, stop, self._pool), start
         return self._next[1]
 
@@ -47,7 +47,7 @@ class Drawer:
         _, drawn, self._step = self._next
         self._state, self._next = drawn.state, None
 
-    def _unfinished(self, state: OrderState, start: int, stop: int) -> Draw | None:
+    def _unfinished(self, state: OrderState, start: int, stop: int) -> Draw:
         """Draw the pieces that an amendment has left. Their samples are marked already."""
         order, left = self._order, np.array(state.unfinished)
         pieces = pieces_in(left)
@@ -56,8 +56,6 @@ class Drawer:
         if steps:
             rows, left = np.split(left, [steps * width])
             return Draw(rows.reshape(steps, width), replace(state, unfinished=left.tolist()))
-        if len(order.segments.pieces) == 1:  # its samples may be conversations, which are never cut
-            return None
         # New samples fill the last step. Pieces that do not add up to a sample cannot fit.
         kept = left[: len(left) - len(left) % pieces]
         drawn = order.draw(replace(state, unfinished=[]), start, start + 1)

@@ -244,7 +244,9 @@ def _check_shares(window, stage, drawable, earlier, errors):
         drawn = Counter(name for name, _ in step.samples + step.left_out)
         for name in drawable:
             share = (1 - replay) * own.get(name, 0) + replay * earlier.get(name, 0)
-            assert share or not drawn[name] or stage.policy != "shuffle", f"{name} in {step}"
+            assert share or not drawn[name] or stage.policy != "shuffle" or step.pieces > 1, (
+                f"{name} in {step}"
+            )
             errors[name] += (drawn[name] - share * drawn.total()) / step.pieces
     # Each split between two shares rounds by less than one sample, or one unmixed batch.
     slack = (len(sizes) + len(earlier) - 1) * (stage.batch_size * width if stage.unmixed else 1)
