@@ -140,7 +140,10 @@ def test_trainer_and_trl_take_a_dict_of_datasets(ranks, tmp_path, kind):
     run = d3ds.open_run(tmp_path)
     assert (run.sources, run.ledger.shape) == (["web", "code"], (6, 8))
     assert (run.ledger_sources == 0).mean() == 0.75
-    assert (np.diff(run.ledger.ravel()) <= 0).all()
+    # Each source is sorted by itself within each of its epochs, so every batch has the shares.
+    web, code = (run.ledger[run.ledger_sources == source] for source in (0, 1))
+    assert web[:32].tolist() == 4 * [7, 6, 5, 4, 3, 2, 1, 0]
+    assert (np.diff(web[32:]) < 0).all() and (np.diff(code) < 0).all()
 
 
 @isolated

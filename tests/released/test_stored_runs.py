@@ -5,7 +5,6 @@ archive also holds the ledger that the release went on to write, which is the re
 """
 
 import json
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ from d3ds.errors import D3dsError
 from d3ds.job.job import Job
 from d3ds.run.manifest import checkpoint_step, checkpoints_in
 from d3ds.run.timeline import read_timeline
+from d3ds.store.reader import MIX_WEIGHTS, Store
 from tests.released import cases
 from tests.released.cases import FIRST, RELEASES, SECOND, trained_samples, unpack
 from tests.support.paper_runs import train_on_paper
@@ -31,6 +31,26 @@ def _in_own_folder(tmp_path, monkeypatch):
 
 def last_checkpoint(run):
     return checkpoint_step(checkpoints_in(run / "checkpoints")[0])
+
+
+def turns_by_source(run, entries, stage=""):
+    """How often the entries of this stage train each sample."""
+    sizes = [size for _, size in read_timeline(run).stages[stage]["sources"]]
+    ids = [sample for name, sample in trained_samples(entries) if (name or "") == stage]
+    return np.split(np.bincount(ids, minlength=sum(sizes)), np.cumsum(sizes)[:-1])
+
+
+def assert_none_lost_or_repeated(run, expected):
+    """The samples after a checkpoint's window are shuffled anew, so only the turns must agree."""
+    entries = cases.ledger(run)
+    assert [len(e["samples"]) for e in entries] == [len(e["samples"]) for e in expected]
+    for stage in read_timeline(run).stages:
+        turns, old = (turns_by_source(run, each, stage) for each in (entries, expected))
+        if np.ptp(np.concatenate(old)) <= 1:  # as when the sources have no weights
+            turns, old = [np.concatenate(turns)], [np.concatenate(old)]
+        for own, before in zip(turns, old, strict=True):
+            assert abs(own.sum() - before.sum()) <= 1
+            assert np.ptp(own) <= max(np.ptp(before), 1)
 
 
 def shown(run, step):
@@ -107,6 +127,7 @@ RUNS = [
     (FIRST, "megatron", 1),
     (SECOND, "megatron", 1),
     (SECOND, "amended-pool", 1),
+    (SECOND, "ramp", 1),
 ]
 
 
@@ -123,42 +144,25 @@ def test_a_killed_run_goes_on(release, name, size, ranks, tmp_path):
     assert "finished" in log
     ledger = cases.ledger(run)
     assert ledger[:step] == expected[:step]
-    if name == "amended-pool":  # it chooses the samples, and all in an epoch get their turn
-        turns = np.bincount([sample for _, sample in trained_samples(ledger)])
-        by_source = np.bincount([sample for _, sample in trained_samples(expected)])
-        for ids in (slice(0, 40), slice(40, None)):
-            assert np.ptp(turns[ids]) <= 1
-            assert turns[ids].sum() == by_source[ids].sum()
-    else:
+    if name != "amended-pool":
         assert ledger[step] == expected[step]
         assert metrics_of(run)[step]["loss"] == pytest.approx(metrics[step]["loss"], rel=1e-4)
-        assert Counter(trained_samples(ledger)) == Counter(trained_samples(expected))
+    assert_none_lost_or_repeated(run, expected)
     assert shown(run, step) == texts
     cases.command("store", "verify", run)
 
 
-def turns_by_source(run, entries):
-    turns = np.bincount([sample for _, sample in trained_samples(entries)])
-    [stage] = read_timeline(run).stages.values()
-    sizes = [size for _, size in stage["sources"]]
-    return np.split(np.pad(turns, (0, sum(sizes) - len(turns))), np.cumsum(sizes)[:-1])
-
-
-@pytest.mark.parametrize("name", ["ramp", "steered"])
-def test_a_run_goes_on_in_a_ramp_or_as_it_was_steered(name, ranks, tmp_path):
-    expected, run = unpack(SECOND, name, tmp_path), tmp_path / "run"
-    step = last_checkpoint(run)
-    steered = d3ds.open_run(run).mix_weights() if name == "steered" else {}
+def test_a_steered_run_keeps_what_it_has_learnt(ranks, tmp_path):
+    expected, run = unpack(SECOND, "steered", tmp_path), tmp_path / "run"
+    store = Store(run / "sketches.zarr")
+    learnt = store.read(store.commit(2), MIX_WEIGHTS)  # of the window after the checkpoint's
 
     assert "finished" in ranks[1].first(train_in, tmp_path)
 
-    ledger = cases.ledger(run)
-    assert ledger[: step + 1] == expected[: step + 1]
-    assert [len(entry["samples"]) for entry in ledger] == [len(e["samples"]) for e in expected]
-    turns = turns_by_source(run, ledger)
-    assert all(np.ptp(own) <= 1 for own in (turns if steered else [np.concatenate(turns)]))
-    for source, weights in steered.items():  # the release had planned the next window too
-        assert d3ds.open_run(run).mix_weights()[source][8] == pytest.approx(weights[8], rel=1e-3)
+    ledger, weights = cases.ledger(run), d3ds.open_run(run).mix_weights()
+    assert ledger[:8] == expected[:8]
+    assert [own[8] for own in weights.values()] == pytest.approx(learnt, rel=1e-3)
+    assert all(np.ptp(own) <= 1 for own in turns_by_source(run, ledger))
 
 
 @pytest.mark.parametrize(
@@ -167,7 +171,7 @@ def test_a_run_goes_on_in_a_ramp_or_as_it_was_steered(name, ranks, tmp_path):
 def test_a_new_run_from_a_released_checkpoint_repeats_no_sample(release, name, tmp_path):
     expected, run = unpack(release, name, tmp_path), tmp_path / "run"
     values = yaml.safe_load((tmp_path / "config.yaml").read_text())
-    values["model"] = {"checkpoint": str(checkpoints_in(run / "checkpoints")[0])}
+    values["model"]["checkpoint"] = str(checkpoints_in(run / "checkpoints")[0])
     values |= {"output": "new", "mix": {}, "schedule": {"policy": "shuffle"}}
     train_on_paper(values | {"train": {"steps": 12, "batch_size": 4}})
     entries = expected[: last_checkpoint(run)] + cases.ledger("new")

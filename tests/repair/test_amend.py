@@ -15,7 +15,8 @@ from d3ds.job.job import Job
 from d3ds.run.timeline import read_timeline
 from d3ds.store.contents import ledger
 from d3ds.store.watched import WatchLog
-from tests.released.cases import FIRST, trained_samples, unpack
+from tests.released.cases import FIRST, unpack
+from tests.released.test_stored_runs import assert_none_lost_or_repeated
 from tests.repair.conftest import write_plain_config
 from tests.support.runs import (
     assert_equal_to_rounding,
@@ -222,4 +223,4 @@ def test_a_run_of_the_first_release_can_be_amended(ranks, tmp_path, name, step):
     assert all(sample["documents"] for sample in shown(run, 1) + shown(run, step + 1))
     cli("rewind", run, "--step", step)
     assert "finished" in ranks[1].first(train_in, tmp_path)
-    assert Counter(trained_samples(ledger(run))) == Counter(trained_samples(expected))
+    assert_none_lost_or_repeated(run, expected)
