@@ -21,7 +21,7 @@ from d3ds.incident.first_release import recognised_parts
 from d3ds.job.job import Job
 from d3ds.job.stages import Stage
 from d3ds.order.cursor import Cursor
-from d3ds.order.migrations import completed
+from d3ds.order.migrations import with_joint_epoch, with_tilts
 from d3ds.order.source import Source
 from d3ds.order.state import JointEpoch, OrderState
 from d3ds.run.rewind import steps_by_stage
@@ -39,7 +39,8 @@ def scheduler_state(run: Path, step: int, stages: Sequence[Stage], saved: Any) -
     if stage.history[-1].drawn_from != position["step"]:  # else the window ends here
         for ids in store.ids(position["step"], end, store.drawn_arrays[1:]):
             state = stage.order.after(state, ids)
-    state = completed(stage.order, state, window, [0, *(each.drawn_from for each in stage.history)])
+    amended_at = [settings.drawn_from for settings in stage.history]
+    state = with_tilts(stage.order, state, window["memory"], amended_at)
     return dict(saved) | {"position": migrations.planner_state(position, state.to_json())}
 
 
@@ -57,7 +58,7 @@ def state_from_ledger(run: Path, step: int, stages: Sequence[Stage]) -> OrderSta
     state, nothing = order.begin(state, trained), np.empty(0, np.int64)
     # Only the real sources know of a subset, and so which epochs have ended.
     state = state.with_cursors({s.key: state.cursors[s.key].after(s, nothing) for s in listed})
-    return completed(order, state, {"memory": {}})
+    return with_joint_epoch(order, state)
 
 
 def state_from_parents_ledger(run: Path, step: int, stages: Sequence[Stage]) -> OrderState:

@@ -46,26 +46,31 @@ def order_state(order: Mixture, saved: dict[str, Any]) -> OrderState:
         untrained = np.array(rows[step - first :], np.int64)
         for ids in _less(_drawn(order, window, first + len(rows)), untrained):
             state = order.after(state, ids)
-    return completed(order, state, window)
+    return with_tilts(order, with_joint_epoch(order, state), window["memory"])
 
 
-def completed(
-    order: Mixture, state: OrderState, window: dict[str, Any], amended_at: Sequence[int] = (0,)
+def with_joint_epoch(order: Mixture, state: OrderState) -> OrderState:
+    """Find the joint epoch of cursors that were rebuilt from trained samples."""
+    if state.joint is None:
+        return state
+    listed = [source for source in order.sources if source.is_listed]
+    latest = max(state.cursors[source.key].epoch for source in listed)
+    epochs = {s.key: min(state.cursors[s.key].first_open_epoch(s), latest) for s in listed}
+    return replace(state, joint=JointEpoch(epochs))
+
+
+def with_tilts(
+    order: Mixture, state: OrderState, memory: dict[str, Any], amended_at: Sequence[int] = ()
 ) -> OrderState:
-    """Add the joint epoch and the steering to cursors that were rebuilt from trained samples."""
-    if state.joint is not None:
-        listed = [source for source in order.sources if source.is_listed]
-        latest = max(state.cursors[source.key].epoch for source in listed)
-        epochs = {s.key: min(state.cursors[s.key].first_open_epoch(s), latest) for s in listed}
-        state = replace(state, joint=JointEpoch(epochs))
-    if order.steering is not None and "mix_log_weights" in (memory := window["memory"]):
-        shares = order.segments.at(0).weights / order.segments.at(0).weights.sum()
-        triples = zip(order.sources, memory["mix_log_weights"], shares, strict=False)
-        logs = {source.key: log - np.log(share) for source, log, share in triples if share}
-        last_move = int(memory["mix_since"][0])
-        began = max(step for step in amended_at if step <= last_move)  # anew at each amendment
-        state = replace(state, tilts=Tilts(logs, began, last_move))
-    return state
+    """Take over what steering has learnt, which those releases kept in a window's `memory`."""
+    if order.steering is None or "mix_log_weights" not in memory:
+        return state
+    shares = order.segments.at(0).weights / order.segments.at(0).weights.sum()
+    triples = zip(order.sources, memory["mix_log_weights"], shares, strict=False)
+    logs = {source.key: log - np.log(share) for source, log, share in triples if share}
+    last_move = int(memory["mix_since"][0])
+    began = max(step for step in (0, *amended_at) if step <= last_move)  # anew at an amendment
+    return replace(state, tilts=Tilts(logs, began, last_move))
 
 
 def _less(pieces: list[Iterator[np.ndarray]], ids: np.ndarray) -> Iterator[np.ndarray]:

@@ -111,15 +111,18 @@ def test_show_gives_the_text_that_was_trained_or_none(release, ranks, tmp_path):
     assert "an earlier d3ds gave it other tokens" in first_step()
 
 
-def test_a_refusal_under_an_order_by_scores_names_the_source(ranks, tmp_path):
+def test_a_source_is_corrected_under_an_order_by_scores(ranks, tmp_path):
     order, train = {"method": "sort", "score": "compression"}, {"steps": 2}
     write_config(tmp_path, order=order, train=train, deepspeed="zero0")
     assert "finished" in ranks[1].first(train_in, tmp_path)
     record = tmp_path / "run" / "run.json"  # as if an earlier d3ds had read the file otherwise
     record.write_text(re.sub(r'"tokens_version": \d+', '"tokens_version": 0', record.read_text()))
     write_text(tmp_path / "data" / "digits.train.jsonl", "01", 17)
-    with pytest.raises(D3dsError, match=r"'digits' gives other tokens.*set `model\.checkpoint`"):
-        cli("check", "config.yaml", "--amend", "--ranks=1")
+    log = ranks[1].first(train_in, tmp_path, "train.steps=8", amend=True)
+    assert "'digits' gives other tokens" in log and "finished 8" in log
+    draws = draws_by_source(tmp_path / "run")
+    digits = draws.get("digits (uncorrected)", []) + draws["digits"]
+    assert len(set(digits)) + len(set(draws["letters"])) == 8 * 4
 
 
 def test_a_rewind_to_before_the_correction_asks_for_it_again(ranks, tmp_path):

@@ -44,13 +44,17 @@ def assert_none_lost_or_repeated(run, expected):
     """The samples after a checkpoint's window are shuffled anew, so only the turns must agree."""
     entries = cases.ledger(run)
     assert [len(e["samples"]) for e in entries] == [len(e["samples"]) for e in expected]
-    for stage in read_timeline(run).stages:
+    earlier = set()
+    for stage, listed in read_timeline(run).stages.items():
         turns, old = (turns_by_source(run, each, stage) for each in (entries, expected))
-        if np.ptp(np.concatenate(old)) <= 1:  # as when the sources have no weights
-            turns, old = [np.concatenate(turns)], [np.concatenate(old)]
-        for own, before in zip(turns, old, strict=True):
-            assert abs(own.sum() - before.sum()) <= 1
-            assert np.ptp(own) <= max(np.ptp(before), 1)
+        names = [name for name, _ in listed["sources"]]
+        for name, own, before in zip(names, turns, old, strict=True):
+            # A source of an earlier stage begins with the rest of its epoch.
+            assert np.ptp(own) <= 1 + (name in earlier)
+            assert abs(own.sum() - before.sum()) <= 1 or np.ptp(np.concatenate(turns)) <= 1
+        if not stage and np.ptp(np.concatenate(old)) <= 1:  # the sources have no weights
+            assert np.ptp(np.concatenate(turns)) <= 1
+        earlier |= set(names)
 
 
 def shown(run, step):

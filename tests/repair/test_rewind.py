@@ -81,13 +81,13 @@ def test_a_kill_at_any_point_loses_nothing(config, finished_run, tmp_path, monke
     assert fatal > 15
 
 
-def test_a_torn_window_and_stale_losses_are_set_aside(config):
+def test_a_torn_window_is_dropped(config):
     """As an earlier rewind and a kill inside the next commit leave them."""
     run = config.parent / "run"
     cli("rewind", run, "--step", 6)
     (run / "sketches.zarr" / "samples" / "c.2.0.0").write_bytes(b"torn")
     cli("rewind", run, "--step", 6)
-    assert (run / "rewound/2/sketches.zarr/samples/c.2.0.0").read_bytes() == b"torn"
+    assert not (run / "sketches.zarr" / "samples" / "c.2.0.0").exists()
     cli("store", "verify", run)
 
 

@@ -15,7 +15,7 @@ from d3ds.errors import D3dsError
 from d3ds.job.job import Job
 from d3ds.job.warnings import warnings_of
 from d3ds.order.segments import Segments
-from tests.support.orders import batches, windows
+from tests.support.orders import windows
 from tests.support.paper_runs import train_on_paper
 from tests.support.runs import (
     LLAMA,
@@ -159,8 +159,9 @@ def test_it_trains_as_plain_pytorch_would(ramped):
 
 
 def test_each_window_holds_the_next_samples_of_the_shuffle(ramped):
-    run, unramped = ramped[1], stage_of(ramped[0], "train.batch_ramp=null").order
-    steps, shuffled = samples_of(run), batches(unramped, 9).ravel().tolist()[:68]
+    run, steps = ramped[1], samples_of(ramped[1])
+    shuffled = np.concatenate(windows(stage_of(ramped[0]).order, 13)[0], axis=None).tolist()
+    assert sorted(shuffled[:34]) == sorted(shuffled[34:]) == list(range(34))
     assert list(map(len, steps)) == [line["batch_size"] for line in metrics_of(run)] == SIZES
     trained = [index for ids in steps for index in ids]
     ends = [sum(SIZES[: window.stop]) for window in open_run(run).windows()]

@@ -134,7 +134,7 @@ def test_a_larger_model_replays_the_order_without_a_probe(ranks, finished, tmp_p
     changes += ["schedule.policy=replay", f"schedule.replay_from={first}", f"output={tmp_path}"]
     log = ranks[1].first(train_on_rank, config, *changes, "train.steps=18")
     assert "cannot replay 18 steps" in log
-    assert "batch_size has changed" in ranks[1].first(
+    assert "its step 1 had 4 sequences, not 2" in ranks[1].first(
         train_on_rank, config, *changes, "train.batch_size=2"
     )
     passes_without_a_probe = 17 * 4 + 10 + 1  # training, validation, and the check of the export
