@@ -10,12 +10,14 @@ import transformers
 from d3ds import D3dsError
 from d3ds.config.loading import load_config
 from d3ds.job.job import Job
+from d3ds.order.mixture import Mixture
 from tests.support.runs import (
     LLAMA,
     assert_equal_to_rounding,
     assert_identical,
     cli,
     metrics_of,
+    samples_of,
     summary_of,
     train_on_rank,
     write_chats,
@@ -32,7 +34,7 @@ def config(tmp_path):
     return write_config(tmp_path, model=LLAMA, data=data, train=train, schedule={"window": 2})
 
 
-def test_every_layout_trains_alike_on_any_ranks(ranks, config, tmp_path):
+def test_every_layout_trains_alike_on_any_ranks(ranks, config, tmp_path, monkeypatch):
     def run(name, size, *overrides):
         log = ranks[size].first(train_on_rank, config, f"output={tmp_path / name}", *overrides)
         assert "finished" in log, log
@@ -45,6 +47,8 @@ def test_every_layout_trains_alike_on_any_ranks(ranks, config, tmp_path):
         assert_equal_to_rounding(other, fixed)
         assert summary_of(other)["valid_loss"] == pytest.approx(summary_of(fixed)["valid_loss"])
     assert summary_of(auto)["padding"] == 1 < summary_of(fixed)["padding"]
+    # `check` predicts from random samples. Given the trained ones, it must be exact.
+    monkeypatch.setattr(Mixture, "typical_ids", lambda *_: np.ravel(samples_of(fixed)))
     predicted = re.findall(r"padding (\S+), waiting ([\d.]+)", cli("check", config, "--ranks", 2))
     measured = [[summary_of(each)[key] for key in ("padding", "waiting")] for each in (auto, fixed)]
     np.testing.assert_allclose(np.array(predicted, float), measured, atol=0.006)

@@ -100,14 +100,14 @@ def test_the_loss_curves_and_their_marks_are_where_the_metrics_say(staged, open_
 
 def test_the_chosen_windows_matrix_is_the_stores(staged, open_page):
     page = open_page(staged[0] / "report.html")
-    page.select_option("#matrix select", label="late, window 1")
+    page.select_option("#matrix select", label="late, window 2")
     store = zarr.open_group(staged[0] / "sketches.zarr" / "late", mode="r")
-    advantage, order = store["advantage"][1], store["order"][1]
+    advantage, order = store["advantage"][2], store["order"][2]
     wanted = [advantage, advantage[np.ix_(order, order)]]
     for canvas, matrix in zip(page.locator("canvas.matrix").all(), wanted, strict=True):
         shown = np.reshape(canvas.evaluate(SIGNS), (4, 4)) / 255
         np.testing.assert_allclose(shown, matrix / abs(advantage).max(), atol=0.02)
-    assert page.inner_text("#matrix output").startswith("Steps 17 to 20:")
+    assert page.inner_text("#matrix output").startswith("Steps 18 to 21:")
     assert page.locator("#trust figure").count() == 4
     parts = page.locator("#time .name").all_text_contents()
     assert parts[:5] == ["training", "probes", "sketching", "solving", "store"]

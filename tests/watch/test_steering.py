@@ -85,8 +85,10 @@ def test_an_amendment_adds_a_source_and_another_ends_the_steering(ranks, steered
 
     assert samples_of(run)[:10] == samples_of(steered)[:10]
     assert len(np.unique(samples_of(run))) == 24 * 8
-    added = d3ds.open_run(run).mix_weights()["more"]
-    assert not added[:10].any() and added[10] == pytest.approx(0.25) and added[19] < 0.25
+    weights = d3ds.open_run(run).mix_weights()
+    added = weights["more"]
+    assert not added[:10].any() and added[19] < added[10] < 0.25 < 2 * added[10]
+    assert weights["sums"][10] / weights["words"][10] > weights["sums"][9] / weights["words"][9] > 1
     assert np.isnan(added[20:]).all()
 
 
