@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
+from itertools import zip_longest
 from typing import Any, TextIO
 
 from d3ds.safe_text import printable, safe_message
@@ -116,6 +117,6 @@ def counted(number: int, noun: str) -> str:
 def table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Format a plain-text table. The first column is left-aligned, and the others right-aligned."""
     cells = [list(map(one_line, row)) for row in (titles, *rows)]
-    first, *others = (max(map(len, column)) for column in zip(*cells, strict=True))
+    first, *others = (max(map(len, column)) for column in zip_longest(*cells, fillvalue=""))
     lines = ("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in cells)
     return "\n".join(line.rstrip() for line in lines)
