@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from d3ds.order.cursor import Cursor
-from d3ds.order.reserving import release_unplanned
+from d3ds.order.reserving import fits_reservations, release
 from d3ds.order.source import Source
 from d3ds.order.state import JointEpoch, OrderState
 from d3ds.pieces import samples_of
@@ -25,7 +25,9 @@ def cursors_for(
         if (before := state.cursors.get(source.key)) is None:
             former = state.cursors.get(source.former_key or "")
             before = fresh if former is None else replace(former, cut=source.cut)
-        cursor = release_unplanned(before.switched_to(fresh), source, reserves)
+        cursor = before.switched_to(fresh)
+        if not (reserves and fits_reservations(cursor)):
+            cursor = release(cursor, source)
         cursors[source.key] = replace(cursor, scan=0, horizon=0)
     if is_new_stage:  # also for the other sources, which an amendment may yet have it replay
         cursors = {key: replace(own, trained_earlier=own.trained) for key, own in cursors.items()}

@@ -93,8 +93,8 @@ class Mixture(Order):
             return drawn
         after = self.after(drawn.state, drawn.samples[:, : self._width(start)]).cursors
         ending = {s: now for s in recut if after[s.key].epoch > (now := state.cursors[s.key]).epoch}
-        released = {s.key: new for s, now in ending.items() if (new := release(now, s)) is not now}
-        if released:
+        released = {s.key: release(now, s, after[s.key].epoch) for s, now in ending.items()}
+        if any(cursor is not state.cursors[key] for key, cursor in released.items()):
             return self.draw(state.with_cursors(released).with_rest_put_back(), start, stop, pool)
         for source, cursor in ending.items():
             if cursor.shares_epoch_with_another_cut():

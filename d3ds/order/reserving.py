@@ -35,29 +35,25 @@ def reserve(cursor: Cursor, source: Source, count: int) -> Cursor:
     return cursor
 
 
-def release(cursor: Cursor, source: Source) -> Cursor:
-    """Give up the reservations in the current epoch, so that any cut may train what is left."""
+def release(cursor: Cursor, source: Source, until: float = math.inf) -> Cursor:
+    """Give up the reservations in the epochs before `until`, so that any cut may train them."""
+
+    def is_given_up(holder: Cursor) -> bool:
+        return bool(holder.reserved) and holder.reserved.start < until * holder.size
+
     cursors = [cursor, *cursor.others]
-    holders = list(filter(_reserves_now, cursors))
-    if not holders:
+    if not (holders := list(filter(is_given_up, cursors))):
         return cursor
     for holder in holders:
-        cursors = [_without_passed(each, source, holder) for each in cursors]
-    own, *others = (replace(c, reserved=range(0)) if _reserves_now(c) else c for c in cursors)
+        if holder.reserved.start // holder.size == cursor.epoch:  # else none was passed over yet
+            cursors = [_without_passed(each, source, holder) for each in cursors]
+    own, *others = (replace(c, reserved=range(0)) if is_given_up(c) else c for c in cursors)
     return replace(own, others=tuple(others), scan=0)
 
 
-def release_unplanned(cursor: Cursor, source: Source, heeds_them: bool) -> Cursor:
-    """Give up all reservations, if a stage begins that they were not made for."""
-    if heeds_them and all(_passes_over(cursor, o) for o in cursor.others if o.reserved):
-        return cursor
-    cursor = release(cursor, source)
-    others = tuple(replace(other, reserved=range(0)) for other in cursor.others)
-    return replace(cursor, reserved=range(0), others=others)
-
-
-def _reserves_now(cursor: Cursor) -> bool:
-    return bool(cursor.reserved) and cursor.reserved.start // cursor.size == cursor.epoch
+def fits_reservations(cursor: Cursor) -> bool:
+    """Tell whether a stage with this cursor could still release the reservations later."""
+    return all(_passes_over(cursor, other) for other in cursor.others if other.reserved)
 
 
 def _passes_over(cursor: Cursor, holder: Cursor) -> bool:

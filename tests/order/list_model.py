@@ -167,6 +167,8 @@ class ListModel:
                 continue
             if first == len(epochs):
                 epochs.append(_Epoch())
+            if not epochs[first].due([spans], True):
+                epochs[first].in_doubt |= spans
             epochs[first].trained |= spans
             reached = max(reached, epochs[first], key=epochs.index)
         for epoch in epochs if trained else ():
@@ -174,6 +176,7 @@ class ListModel:
             epoch.cuts += [cut] * (cut not in epoch.cuts)
         while trained and len(epochs) > 1 and not epochs[0].due(drawable, is_whole):
             ended = epochs.pop(0)
+            epochs[0].excluded |= ended.in_doubt
             if any(spans - ended.trained - ended.excluded for spans in drawable):
                 self.began_early.add(name)
         if is_whole and reached in epochs[1:]:
@@ -186,6 +189,8 @@ class _Epoch:
     trained: set = field(default_factory=set)
     excluded: set = field(default_factory=set)
     """The spans that were excluded at some time in it."""
+    in_doubt: set = field(default_factory=set)
+    """Trained spans that it may have passed over, so that their turn was in the next epoch."""
     cuts: list = field(default_factory=list)
     """The lists of samples that it was drawn from."""
 
