@@ -156,6 +156,8 @@ class TrainConfig(Section):
     """The most token positions in one pass on one rank. A step then takes the passes it needs."""
     layout: LayoutName | None = None
     """How a step's samples are shared among ranks and passes. Default: `auto`."""
+    context_parallel: PositiveInt = 1
+    """The ranks that share each sequence. They take a micro-batch together, as one rank would."""
     optimizer: Literal["adamw", "muon"] | None = None
     """`muon` trains linear layers, and AdamW the rest. Default: the JSON's type, or `adamw`."""
     lr: PositiveFloat = 3e-4
@@ -208,6 +210,7 @@ class TrainConfig(Section):
 
 # One optimizer and one model serve every stage, so a stage cannot change these.
 WHOLE_RUN_KEYS = (
+    "context_parallel",
     "optimizer",
     "weight_decay",
     "betas",
