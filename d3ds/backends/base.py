@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from d3ds.backends.context import Context
 from d3ds.backends.optimizers import Optimizers
 from d3ds.backends.ranks import world_size
 from d3ds.backends.shards import Group, ParamShard, local, rank_and_size
@@ -40,6 +41,8 @@ class Backend(ABC):
     """The elements of each trainable parameter of the unsplit model, where they are known."""
     data_group: Group = None
     """The ranks among which a batch is divided."""
+    context = Context()
+    """The ranks that share each of this rank's rows."""
     needs_even_parts = False
     """Whether all micro-batches of a pass, on all ranks, must have one size."""
     needs_whole_steps = False

@@ -9,6 +9,7 @@ from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from deepspeed.utils.timer import SynchronizedWallClockTimer
 
 from d3ds.backends.base import LARGEST_PROBE_SCALE, Backend, GradientAccess, LossFn, patched
+from d3ds.backends.context import context_of
 from d3ds.backends.deepspeed.loggers import write_figures
 from d3ds.backends.deepspeed.split import locate
 from d3ds.backends.ranks import from_all_ranks
@@ -26,7 +27,8 @@ class EngineLoop(Backend):
         self.model = self.engine = engine
         self.module = engine.module
         self.device = engine.device
-        self.data_group = engine.data_parallel_group
+        self.context = context_of(engine)
+        self.data_group = self.context.data_group or engine.data_parallel_group
         self.needs_even_parts |= engine.has_moe_layers  # experts exchange buffers of one size
 
     @property
@@ -35,7 +37,7 @@ class EngineLoop(Backend):
 
     @property
     def batch_size(self) -> int:
-        # Under AutoTP, `train_batch_size()` counts each tensor-parallel rank's copy of a batch.
+        # `train_batch_size()` counts each copy of a batch, under AutoTP and context parallelism.
         passes = vars(self.engine).get(_USUAL_PASSES) or self.engine.gradient_accumulation_steps()
         return int(self.micro_batch_size * passes * self.data_ranks)
 

@@ -34,6 +34,8 @@ def check_engine(engine: Any) -> None:
     except D3dsError as error:
         raise Unsupported(str(error)) from None
     check_private_names(engine, "losses", "timers")
+    if engine.sequence_parallel_size > 1:  # it sums gradients that a loop may have summed already
+        raise unsupported("an engine with sequence parallelism")
     stages = engine.num_stages if engine.pipeline_parallelism else 1
     tensor_ranks = max(engine.autotp_size(), 1)
     if engine.dp_world_size * stages * tensor_ranks != world_size():

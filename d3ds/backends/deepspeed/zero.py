@@ -42,6 +42,11 @@ def engine_backend(engine: Any) -> EngineBackend:
 def engine_loop(engine: Any) -> EngineLoop:
     if engine.optimizer is None:
         raise unsupported("an engine without an optimizer")
+    if engine.data_parallel_group is None:
+        raise unsupported(
+            "an engine with Ulysses' mpu, whose data loader adapter would train each sample once "
+            "for every rank that shares it. Use `d3ds train` with train.context_parallel"
+        )
     return (PipelinePasses if engine.pipeline_parallelism else EngineLoop)(engine)
 
 
@@ -209,7 +214,7 @@ class _Zero3(EngineBackend):
         self._coordinator = self.wrapper.parameter_offload.get_param_coordinator()
         check_private_names(self.wrapper, "_offload_grad_written_ids")
         check_private_names(self._coordinator, _ZERO3_RELEASE)
-        rank, _ = rank_and_size(self.data_group)
+        rank, _ = rank_and_size(engine.data_parallel_group)
         self.shards = []
         for held in self._held.values():
             length = _piece(held.parameter).ds_numel

@@ -1,0 +1,113 @@
+"""Context parallelism: the ranks of a group share each row of a micro-batch.
+
+All of them read the whole micro-batch, so the model builds its masks and positions as one rank
+would. From the first block on, each rank computes one stretch of every row. Around attention,
+Ulysses trades that stretch of all heads for the whole row of some heads. The tokens' losses are
+gathered at the end, so each rank has the whole loss, as under tensor parallelism.
+
+The engine is not told. It averages over all ranks, which cancels the factor that the gather's
+backward pass puts on each rank's part of the gradient.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from d3ds.backends.shards import Group
+
+_CONTEXT = "d3ds_context"
+"""The model's attribute, and the keyword that makes one call of the model a shared one."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """This rank's place among those that share its rows. By default it shares with none."""
+
+    rank: int = 0
+    ranks: int = 1
+    ulysses: Any = None
+    group: Group = None
+    data_group: Group = None
+    """The ranks that have this place in their groups, among which a batch is divided."""
+
+    def keywords(self, length: int) -> dict[str, Any]:
+        """Return what makes the model compute only this rank's stretch of rows of this length."""
+        return {_CONTEXT: (self, length)} if self.ulysses else {}
+
+    def stretch(self, length: int) -> int:
+        """Return the length of each rank's stretch. Those at the row's end are padded to it."""
+        return -(-length // self.ranks)
+
+    def own(self, rows: torch.Tensor, padding: int = 0) -> torch.Tensor:
+        """Cut this rank's stretch out of [rows, length, ...]."""
+        if self.ranks == 1:
+            return rows
+        size = self.stretch(rows.shape[1])
+        part = rows[:, self.rank * size : (self.rank + 1) * size]
+        widths = (0, 0) * (rows.ndim - 2) + (0, size - part.shape[1])
+        return torch.nn.functional.pad(part, widths, value=padding)
+
+    def own_lengths(self, lengths: Sequence[int]) -> list[int]:
+        """Count each sample's tokens in this rank's stretch of a row. The last has the padding."""
+        size = self.stretch(sum(lengths))
+        ends = np.clip(np.cumsum(lengths[:-1], dtype=int) - self.rank * size, 0, size)
+        return np.diff(ends, prepend=0, append=size).tolist()
+
+    def whole(self, own: torch.Tensor, length: int) -> torch.Tensor:
+        """Join the ranks' [rows, stretch] to [rows, length]. It can be differentiated."""
+        return own if self.ranks == 1 else self.ulysses.gathered(own)[:, :length]
+
+
+def context_of(model: Any) -> Context:
+    """Return the context of a model, or of an engine's."""
+    return getattr(getattr(model, "module", model), _CONTEXT, Context())
+
+
+def share_rows(model: torch.nn.Module, context: Context) -> None:
+    """Make a model of transformers take `Context.keywords`. Calls without them stay as they are."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    setattr(model, _CONTEXT, context)
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.register_forward_pre_hook(_cut_inputs, with_kwargs=True)
+    model.register_forward_pre_hook(_wrap_attention)
+
+
+def _cut_inputs(block: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+    """Cut what has a vector for each token: rotary angles, and the first block's hidden states."""
+    if _CONTEXT not in keywords:
+        return None
+    context, length = keywords[_CONTEXT]
+
+    def cut(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(cut, value))
+        has_vectors = torch.is_tensor(value) and value.is_floating_point() and value.ndim == 3
+        return context.own(value) if has_vectors and value.shape[1] == length else value
+
+    return cut(arguments), {key: cut(value) for key, value in keywords.items()}
+
+
+def _wrap_attention(model: Any, arguments: Any) -> None:
+    """Wrap the model's attention under its own name, by which transformers picks masks and kernels.
+
+    A layout may switch the attention at any time, so this looks before each pass.
+    """
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    name = model.config.get_text_config()._attn_implementation
+    attention = ALL_ATTENTION_FUNCTIONS[name]
+    if getattr(attention, "func", None) is not _attention:
+        ALL_ATTENTION_FUNCTIONS[name] = partial(_attention, attention)
+
+
+def _attention(attention: Any, *arguments: Any, **keywords: Any) -> Any:
+    if _CONTEXT not in keywords:
+        return attention(*arguments, **keywords)
+    context, length = keywords.pop(_CONTEXT)
+    return context.ulysses.attend(attention, length, *arguments, **keywords)
