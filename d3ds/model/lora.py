@@ -41,7 +41,8 @@ def with_adapters(network: Any, lora: LoraConfig, token_rows: Sequence[int]) -> 
         task_type="CAUSAL_LM",
     )
     with reraising("model.lora"):
-        adapted = peft.get_peft_model(network, settings)
+        # peft would make them fp32, which DeepSpeed undoes only if it partitions the model itself.
+        adapted = peft.get_peft_model(network, settings, autocast_adapter_dtype=False)
     if head in tables.values():  # some models read it, and peft's wrapper lacks it
         network.get_output_embeddings().out_features = head.out_features
     return adapted
