@@ -143,6 +143,9 @@ def complete(
     """What `deepspeed.initialize` gets. `train` is reconciled, and its precision is not `auto`."""
     settings = copy.deepcopy(given)
     settings.pop(_ACCUMULATION, None)  # it follows from the two sizes
+    # d3ds writes the checkpoints, so these writers would only hold processes and memory.
+    (settings.get("checkpoint") or {}).pop("writer", None)
+    settings.pop("datastates_ckpt", None)
     settings["train_batch_size"] = train.batch_size
     settings["train_micro_batch_size_per_gpu"] = train.micro_batch_size
     settings["gradient_clipping"] = train.clip

@@ -87,6 +87,23 @@ def test_other_ranks_load_the_same_and_write_nothing(ranks, tmp_path, setup, opt
     assert distance.mean() < (1e-6 if setup.precision == "fp32" else 2e-4)
 
 
+def resume_with_a_writer_of_deepspeed(stage, decoupled, folder):
+    writer = {"type": "python", "decoupled": decoupled, "data_parallel": "replica"}
+    setup = Setup(stage, more={"checkpoint": {"writer": writer}})
+    # The decoupled writer's process would take seconds to start. Without it nothing is written.
+    with (
+        mock.patch("torch.multiprocessing.Process"),
+        mock.patch("torch.multiprocessing.set_start_method"),
+    ):
+        return save_and_go_on(setup, adamw, folder), load_and_go_on(setup, adamw, folder)
+
+
+@pytest.mark.parametrize(("stage", "decoupled"), [(1, False), (2, True), (3, True)])
+def test_a_checkpoint_is_whole_whichever_writer_the_config_names(ranks, tmp_path, stage, decoupled):
+    saved, loaded = ranks[2].first(resume_with_a_writer_of_deepspeed, stage, decoupled, tmp_path)
+    np.testing.assert_equal(loaded, saved)
+
+
 def files_opened_by_a_load(folder):
     engine, _ = attached(Setup(3))
     with mock.patch.object(torch, "load", wraps=torch.load) as load:

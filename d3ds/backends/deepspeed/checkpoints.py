@@ -11,7 +11,13 @@ from typing import Any
 
 from d3ds.backends.deepspeed import client_state as shared
 from d3ds.backends.deepspeed.resharding import load_resharded
-from d3ds.backends.deepspeed.saving import find_not_finite, literal_path, saved_shapes, writes_of
+from d3ds.backends.deepspeed.saving import (
+    find_not_finite,
+    literal_path,
+    plain_files,
+    saved_shapes,
+    writes_of,
+)
 from d3ds.backends.deepspeed.state import as_a_new_run, layout_of
 from d3ds.backends.ranks import from_all_ranks, on_all_ranks, on_rank_zero, rank, world_size
 from d3ds.backends.shapes import check_shapes, shapes_of
@@ -55,7 +61,8 @@ def save_checkpoint(
         on_rank_zero(partial(_begin, final, keep))
         on_all_ranks(partial(_wait_to_see, draft))
         own, files = shared.split(client_state)
-        writes = writes_of(engine, draft, {_CLIENT_KEY: own})
+        with plain_files(engine):
+            writes = writes_of(engine, draft, {_CLIENT_KEY: own})
         written_by_others = set().union(*from_all_ranks(set(files))[: rank()])
         for name in files.keys() - written_by_others:
             writes.append(partial((draft / name).write_bytes, files[name]))
@@ -213,12 +220,13 @@ def _verify(checkpoint: Path) -> tuple[dict[str, Any], str | None]:
 def _load(engine: Any, checkpoint: Path, saved: dict[str, Any]) -> dict[str, Any]:
     check_layout(checkpoint, saved, layout_of(engine))
     checkpoint = checkpoint.absolute()
-    if saved["world_size"] != world_size() and saved["zero_stage"] > 0:
-        if rank() == 0:
-            log.info("resharding %s from %d ranks", checkpoint, saved["world_size"])
-        return load_resharded(engine, checkpoint, saved["world_size"])
-    with literal_path(checkpoint):
-        return dict(engine.load_checkpoint(str(checkpoint.parent), tag=checkpoint.name)[1])
+    with plain_files(engine):
+        if saved["world_size"] != world_size() and saved["zero_stage"] > 0:
+            if rank() == 0:
+                log.info("resharding %s from %d ranks", checkpoint, saved["world_size"])
+            return load_resharded(engine, checkpoint, saved["world_size"])
+        with literal_path(checkpoint):
+            return dict(engine.load_checkpoint(str(checkpoint.parent), tag=checkpoint.name)[1])
 
 
 def _fall_back(damaged: list[tuple[Path, str]], loaded: Path) -> None:

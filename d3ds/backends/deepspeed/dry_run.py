@@ -154,8 +154,6 @@ def _check_combinations(config: Any) -> None:
     if config.log_level is not None:
         with _reported_as("log_level"):
             get_log_level_from_string(config.log_level)
-    if config.datastates_config.enabled:
-        _require("datastates", "datastates_ckpt")
 
 
 def _check_data_types(config: Any) -> None:

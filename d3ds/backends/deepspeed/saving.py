@@ -9,8 +9,26 @@ from typing import Any
 
 import torch
 from deepspeed.checkpoint.utils import torch_load_mmap
+from deepspeed.runtime import engine as engine_module
+from deepspeed.runtime.checkpoint_engine import TorchCheckpointEngine
 
 from d3ds.backends.base import patched
+
+
+@contextmanager
+def plain_files(engine: Any) -> Iterator[None]:
+    """Inside, the engine saves and loads with torch, whichever writer its config names.
+
+    The other writers return before the bytes are written, or spread one file over several ranks.
+    """
+    plain = TorchCheckpointEngine()
+    plain.zipfile_serialization = True
+    with (
+        patched(engine_module, create_checkpoint_engine=lambda **_: plain),
+        patched(engine, checkpoint_engine=plain, save_non_zero_checkpoint=False),
+    ):
+        engine._configure_checkpointing()  # it asks the writer which ranks save the model
+        yield
 
 
 def writes_of(
