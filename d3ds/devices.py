@@ -1,12 +1,29 @@
-"""What this machine's GPUs can do. torch is imported late, so that commands start quickly."""
+"""This machine's GPUs and cores. torch is imported late, so that commands start quickly."""
 
 import os
+import sys
 from pathlib import Path
 
 from d3ds.console import log
 from d3ds.errors import D3dsError
 
 DEVICE_FILES = Path("/dev")
+
+
+def usable_cores(pid: int = 0) -> int:
+    """Count the cores of a process, which Slurm or a container may have limited."""
+    return len(os.sched_getaffinity(pid)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def cores_per_rank() -> int:
+    """Count this rank's share of its node's cores, whether or not it is bound to them."""
+    variable = os.environ.get
+    if variable("SLURM_CPUS_PER_TASK") and variable("SLURM_NTASKS") == variable("WORLD_SIZE"):
+        return min(usable_cores(), int(os.environ["SLURM_CPUS_PER_TASK"]))
+    # The launcher has the cores of all its ranks, also where it has bound each to a few.
+    local_ranks = int(variable("LOCAL_SIZE") or variable("LOCAL_WORLD_SIZE") or 1)
+    shared = max(usable_cores(), usable_cores(os.getppid()))
+    return max(min(usable_cores(), shared // local_ranks), 1)
 
 
 def gpu_count() -> int:

@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -36,6 +37,14 @@ def sync(path: Path) -> None:
 def sync_tree(folder: Path) -> None:
     for path in [*folder.rglob("*"), folder]:
         sync(path)
+
+
+def refresh(folder: Path) -> None:
+    """Make what other nodes have written into `folder` visible here.
+
+    NFS remembers for up to a minute that a name was absent, unless it sees the folder change.
+    """
+    tempfile.NamedTemporaryFile(dir=folder, prefix=".").close()  # noqa: SIM115
 
 
 def partial_name(path: Path) -> Path:

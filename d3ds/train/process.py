@@ -15,7 +15,7 @@ from typing import NoReturn
 import click
 
 from d3ds.console import log, show_logs, stacked
-from d3ds.devices import check_gpus
+from d3ds.devices import check_gpus, cores_per_rank, usable_cores
 from d3ds.errors import D3dsError
 from d3ds.train.stopping import STOPPED_EXIT_CODE, Stopped, StopRequest
 
@@ -51,9 +51,12 @@ def run_rank(work: Callable[[StopRequest], None]) -> NoReturn:
 
 
 def join_ranks() -> None:
-    """Set up threads and logging for this rank, and join the process group."""
+    """Set up the allocator, threads and logging for this rank, and join the process group."""
     if "RANK" not in os.environ:
         raise D3dsError("start this with `deepspeed --module`, or use `d3ds train`")
+    if not any(f"PYTORCH_{kind}ALLOC_CONF" in os.environ for kind in ("", "CUDA_", "HIP_")):
+        # Rows of varying length would fragment the GPU's memory.
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     gc.disable()  # collections would take a third of the imports' time, and find nothing
     import torch
 
@@ -64,8 +67,7 @@ def join_ranks() -> None:
         with suppress(AttributeError, OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if "OMP_NUM_THREADS" not in os.environ:
-        local_ranks = int(os.environ.get("LOCAL_SIZE", 1))
-        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
+        torch.set_num_threads(max(1, torch.get_num_threads() * cores_per_rank() // usable_cores()))
 
     import transformers.modeling_utils
 

@@ -1,5 +1,6 @@
 """Each rank selects its own device first, and GPUs are never passed over in silence."""
 
+import os
 import re
 import subprocess
 import sys
@@ -65,3 +66,33 @@ def test_a_torch_without_cuda_is_warned_of_unless_the_cpu_is_wanted(
     with logged_messages() as messages:
         launcher.launch_command("d3ds.train", [], 1)
     assert ("this runs on the CPU" in "".join(messages)) == (asked is None)
+
+
+SLURM = {"SLURM_CPUS_PER_TASK": "8", "SLURM_NTASKS": "16"}
+
+
+@pytest.mark.parametrize(
+    ("own", "parents", "variables", "share"),
+    [
+        pytest.param(8, 2, SLURM, 8, id="the shipped Slurm script"),
+        pytest.param(64, 128, SLURM, 8, id="a Slurm that binds no task"),
+        pytest.param(64, 64, {"SLURM_CPUS_PER_TASK": "64", "SLURM_NTASKS": "2"}, 8, id="a node"),
+        pytest.param(16, 128, {}, 16, id="mpirun or numactl"),
+        pytest.param(32, 32, {}, 4, id="a container"),
+        pytest.param(2, 2, {}, 1, id="more ranks than cores"),
+    ],
+)
+def test_a_rank_takes_its_share_of_the_cores(monkeypatch, own, parents, variables, share):
+    monkeypatch.setattr(os, "environ", {"WORLD_SIZE": "16", "LOCAL_SIZE": "8"} | variables)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(parents if pid else own))
+    monkeypatch.setattr(os, "getppid", lambda: 1)
+    assert devices.cores_per_rank() == share
+
+
+def allocator_settings():
+    return torch._C._accelerator_getAllocatorSettings()
+
+
+@pytest.mark.skipif(any("ALLOC_CONF" in name for name in os.environ), reason="the user has set it")
+def test_torch_takes_the_allocator_settings_of_a_rank(ranks):
+    assert ranks[1].first(allocator_settings) == "expandable_segments:True"

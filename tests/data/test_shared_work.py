@@ -3,8 +3,10 @@
 import errno
 import fcntl
 import logging
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -84,7 +86,7 @@ def test_a_waiting_rank_gets_the_error_without_reading_again(write, parts, monke
 def test_processes_give_the_same_tokens_warnings_and_errors(
     shards, write, parts, warned, monkeypatch
 ):
-    monkeypatch.setattr(cache_workers, "usable_cores", lambda: 2)
+    monkeypatch.setattr(cache_workers, "cores_per_rank", lambda: 2)
     monkeypatch.setattr(cache_workers, "_BYTES_WORTH_A_PROCESS", 1)
     monkeypatch.delattr(cache, "prepare")  # so only another process can tokenise
     folder, tokens = shards
@@ -94,6 +96,52 @@ def test_processes_give_the_same_tokens_warnings_and_errors(
     assert warned().count("skipped set/a.2.jsonl, line 2") == 1
     with pytest.raises(D3dsError, match=r"a\.2\.jsonl, line 2"):
         parts(folder)
+
+
+def entries_in(folder):
+    return {path: path.stat().st_ino for path in folder.glob(".cache/*/tokens/*")}
+
+
+def test_a_node_that_remembers_an_entry_as_absent_does_not_replace_it(
+    shards, parts, tmp_path, monkeypatch
+):
+    """As under NFS, the names stay absent until this node creates a file in their folder."""
+    folder, tokens = shards
+    [mapped] = parts(folder)
+    before, real_stat, real_open = entries_in(tmp_path), os.stat, os.open
+    absent = {str(path) for path in before if path.suffix == ".idx"}
+    assert len(absent) == 4
+
+    def stat(path, **options):
+        if str(path) in absent:
+            raise FileNotFoundError(errno.ENOENT, "remembered", path)
+        return real_stat(path, **options)
+
+    def open_file(path, flags, *rest, **options):
+        if flags & os.O_EXCL and Path(path).parent.name == "tokens":
+            absent.clear()
+        return real_open(path, flags, *rest, **options)
+
+    monkeypatch.setattr(os, "stat", stat)
+    monkeypatch.setattr(os, "open", open_file)
+    assert stream(parts(folder)[0]) == stream(mapped) == tokens
+    assert entries_in(tmp_path) == before
+
+
+@pytest.mark.parametrize("kind", ["tokens", "samples"])
+def test_an_entry_that_cannot_be_read_just_now_is_not_replaced(write, parts, monkeypatch, kind):
+    path, read = write("a.jsonl", [{"question": "Q?", "answer": "A"}]), Path.read_bytes
+    [mapped] = parts(path, seq_len=99)
+
+    def read_bytes(file):
+        if file.parent.name == kind:
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+        return read(file)
+
+    monkeypatch.setattr(Path, "read_bytes", read_bytes)
+    with pytest.raises(D3dsError, match=r"cannot read .*Stale file handle"):
+        parts(path, seq_len=99)
+    assert len(mapped[0].input_ids) > 3
 
 
 def test_a_silent_rank_leaves_its_warnings_for_the_others(write, parts, warned):

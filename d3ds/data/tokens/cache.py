@@ -34,7 +34,7 @@ from d3ds.data.tokens.prepare import ORIGIN, prepare
 from d3ds.data.tokens.token_file import LOCATIONS, TokenFile, open_token_file
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
-from d3ds.files import Lock, lock, reading, replacing, write_atomically, writing_to
+from d3ds.files import Lock, lock, reading, refresh, replacing, write_atomically, writing_to
 
 VERSION = 3
 """Raise this whenever a file would give other tokens than before."""
@@ -73,6 +73,7 @@ class Cache:
         if (found := load(path)) is not None:
             return found
         with writing_to(path), closing(self._lock(path)):
+            refresh(path.parent)  # or this node would replace files that another has mapped
             if (found := load(path)) is None:
                 self._build(path, build)
                 found = load(path)
@@ -190,6 +191,9 @@ class Cache:
             file = open_token_file(prefix, self._hash_files)
             table_bytes = member(prefix, LOCATIONS).stat().st_size
         except (D3dsError, FileNotFoundError) as error:
+            cause = error.__cause__
+            if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
+                raise  # a failed read shows no damage
             log.debug("a cache entry is damaged, and is made again: %s", error)
             return None
         return file if table_bytes == len(file.index.lengths) * LOCATION.itemsize else None
@@ -219,10 +223,10 @@ def _for_shard(shard: InputFiles, file: TokenFile, *, repeat_warnings: bool) -> 
 
 
 def load_json(path: Path) -> Any:
-    try:
+    """Return None if the file is absent or damaged, which a failed read does not show."""
+    with reading(path), suppress(FileNotFoundError, NotADirectoryError, ValueError):
         return json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return None
+    return None
 
 
 def _file_states(files: Sequence[DataPath]) -> list[tuple[Any, ...]]:

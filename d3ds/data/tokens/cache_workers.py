@@ -9,6 +9,7 @@ a rank that dies is taken up, and a cache that is local to each node is filled a
 import logging
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
@@ -21,10 +22,10 @@ from d3ds.data.readers.records import EmptyShard, ReadOptions
 from d3ds.data.readers.sources import InputFiles
 from d3ds.data.remote.url import Url
 from d3ds.data.tokens.cache import Busy, Cache
-from d3ds.data.tokens.prepare import usable_cores
 from d3ds.data.tokens.progress import showing_progress
 from d3ds.data.tokens.token_file import TokenFile
-from d3ds.data.tokens.tokenizer import Tokenizer, load_tokenizer
+from d3ds.data.tokens.tokenizer import Tokenizer
+from d3ds.devices import cores_per_rank
 from d3ds.errors import D3dsError
 
 ShardRequest = tuple[InputFiles, ReadOptions]
@@ -41,8 +42,7 @@ def open_shards(
     requests: list[ShardRequest], tokenizer: Tokenizer, cache: Cache
 ) -> dict[ShardRequest, TokenFile | EmptyShard]:
     """Return `cache.tokens` of each request. An empty shard's error is returned, not raised."""
-    local_ranks = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    workers = min(max(usable_cores() // local_ranks, 1), _MOST_WORKERS)
+    workers = min(cores_per_rank(), _MOST_WORKERS)
     non_blocking = cache.without_waiting()
     found: dict[ShardRequest, TokenFile | EmptyShard] = {}
 
@@ -84,9 +84,9 @@ def _tokenise_in_processes(
     context = multiprocessing.get_context("spawn")  # a fork could inherit a lock that is held
     from_parent, to_workers = context.Pipe(duplex=False)
     label = f"tokenising {len(sizes):,} files in {workers} processes"
-    pool = ProcessPoolExecutor(
-        workers, context, _start_worker, (from_parent, tokenizer.name, cache)
-    )
+    # It goes as bytes, or each start would wait for the last worker to import transformers.
+    pickled = pickle.dumps(tokenizer)
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (from_parent, pickled, cache))
     try:
         with showing_progress(label, sum(sizes.values())) as advance:
             largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
@@ -105,7 +105,7 @@ def _tokenise_in_processes(
         pool.shutdown()
 
 
-def _start_worker(from_parent: Connection, tokenizer_name: str, cache: Cache) -> None:
+def _start_worker(from_parent: Connection, tokenizer: bytes, cache: Cache) -> None:
     global _worker
 
     def end_with_parent() -> None:
@@ -115,7 +115,7 @@ def _start_worker(from_parent: Connection, tokenizer_name: str, cache: Cache) ->
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     log.addHandler(logging.NullHandler())  # the parent shows the warnings, from the cache
     threading.Thread(target=end_with_parent, daemon=True).start()
-    _worker = load_tokenizer(tokenizer_name), cache
+    _worker = pickle.loads(tokenizer), cache
 
 
 def _tokenise(request: ShardRequest) -> None:

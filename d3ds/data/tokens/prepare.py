@@ -4,8 +4,6 @@ One thread reads and writes while others wait on the tokenizer, which runs on al
 GIL. Only a few batches exist at a time, so memory does not grow with the input.
 """
 
-import os
-import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -26,6 +24,7 @@ from d3ds.data.tokens.token_file import TokenFile, open_token_file
 from d3ds.data.tokens.token_writer import Encoded, writing_tokens
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.data.tokens.unique import UniqueReader
+from d3ds.devices import usable_cores
 from d3ds.errors import D3dsError
 
 ORIGIN = "<input>"
@@ -105,11 +104,6 @@ def mixed_kinds(*, text: object, conversations: object) -> D3dsError:
         f"{text} has plain text and {conversations} has conversations, which cannot be one "
         "source. Keep them apart, under different names"
     )
-
-
-def usable_cores() -> int:
-    """Count the cores of this process, which Slurm or a container may have limited."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _encoded(reader: DocumentReader, shard: InputFiles, tokenizer: Tokenizer) -> Iterator[Encoded]:
