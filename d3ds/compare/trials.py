@@ -23,6 +23,7 @@ from d3ds.job.job import Job
 from d3ds.job.naming import run_mark
 from d3ds.job.resume import Resume
 from d3ds.run.comparison import COMPARISON
+from d3ds.train.opening import answers_of_rank_zero
 from d3ds.train.stopping import StopRequest
 
 _DIVERGED = "diverged.txt"
@@ -135,7 +136,8 @@ def _lengthened(base: dict[str, Any], job: Job, share: float) -> dict[str, Any]:
 def train_all(request: CompareOptions, stop: StopRequest) -> Trials:
     """Every rank calls this. All the runs share one launch."""
     while True:
-        trials = on_all_ranks(lambda: Trials(request, world_size()))
+        with answers_of_rank_zero(RunConfig.parse(next(iter(request.entries().values())))):
+            trials = on_all_ranks(lambda: Trials(request, world_size()))
         todo, is_tuning = on_rank_zero(partial(_next_runs, trials))
         for number, trial in enumerate(todo, 1):
             log.info("run %d of %d: %s", number, len(todo), trial.label)

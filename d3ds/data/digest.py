@@ -20,7 +20,7 @@ def sampled_hash(path: DataPath) -> str:
     That is quick for weights of any size, but misses an edit between the blocks.
     """
     if isinstance(path, Url):
-        return digest_of(str(path), path.entry)
+        return digest_of(str(path), path.entry.identity)
     state, size = hashlib.blake2b(digest_size=16), path.stat().st_size
     with path.open("rb") as file:
         for start in range(0, size, max(size // 256, 4096)):

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from d3ds.backends.ranks import on_all_ranks, on_rank_zero, sum_over_ranks, world_size
+from d3ds.backends.ranks import on_rank_zero, sum_over_ranks, world_size
 from d3ds.config.run import RunConfig
 from d3ds.data.samples.sample import IGNORED
 from d3ds.experimental.proxies import proxy_config, source_names, train_proxy
-from d3ds.job.job import Job
 from d3ds.job.stages import Stage
 from d3ds.loading.batches import MicroBatch
 from d3ds.loading.losses import token_losses
 from d3ds.order.weights import write_weights
 from d3ds.train.objectives import Objective
+from d3ds.train.opening import open_job
 from d3ds.train.stopping import StopRequest
 
 _STEP_SIZE = 1.0
@@ -26,7 +26,7 @@ _SMOOTHING = 1e-4
 
 def run(config: RunConfig, stop: StopRequest, output: Path) -> None:
     """Train the reference and then the proxy, and write the proxy's mean weights."""
-    job = on_all_ranks(lambda: Job(config, world_size()))
+    job = open_job(config)
     names = source_names(job)
     reference = proxy_config(config, job, "doremi-reference", None)
     seconds = train_proxy(reference, stop)["train_seconds"]

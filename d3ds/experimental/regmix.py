@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from d3ds.backends.ranks import on_all_ranks, on_rank_zero, world_size
+from d3ds.backends.ranks import on_all_ranks, on_rank_zero
 from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.errors import D3dsError
@@ -15,6 +15,7 @@ from d3ds.experimental.proxies import proxy_config, source_names, train_proxy
 from d3ds.extras import require
 from d3ds.job.job import Job
 from d3ds.order.weights import write_weights
+from d3ds.train.opening import open_job
 from d3ds.train.stopping import StopRequest
 
 Predictor = Callable[[np.ndarray], np.ndarray]
@@ -33,7 +34,7 @@ def check(job: Job, runs: int) -> list[str]:
 
 
 def run(config: RunConfig, stop: StopRequest, output: Path, runs: int) -> None:
-    job = on_all_ranks(lambda: Job(config, world_size()))
+    job = open_job(config)
     names, prior = on_all_ranks(lambda: check(job, runs)), np.array(job.listed[0].draws())
     tried, summaries = mixtures(prior, runs, config.train.seed), []
     for number, weights in enumerate(tried.tolist()):

@@ -8,6 +8,7 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig, load_state_dict
+from transformers.utils import cached_file
 
 from d3ds.errors import D3dsError
 from d3ds.files import read_users_json
@@ -15,6 +16,32 @@ from d3ds.model.errors import reraising
 
 # DistributedDataParallel and torch.compile add these prefixes to the names of parameters.
 _UNWRAPPED = {r"^module\.": "", r"_orig_mod\.": ""}
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+
+def download(name: str, commit: str | None = None) -> Path:
+    """Fetch what `from_pretrained` needs of a hub model. Return its folder, named by the commit.
+
+    At a given commit, what the cache has seen takes no request, not even an absent file.
+    """
+
+    def fetch(file: str, needed: bool = False) -> str | None:
+        options = {"revision": commit, "_raise_exceptions_for_missing_entries": needed}
+        return cached_file(name, file, **options)
+
+    with reraising(f"model.name: cannot load {name}"):
+        folder = Path(str(fetch("config.json", needed=True))).parent
+        commit = folder.name
+        fetch("generation_config.json")
+        named = read_users_json(folder / "config.json").get("transformers_weights")
+        for weights in [named.removesuffix(".index.json")] if named else _WEIGHTS:
+            if fetch(weights):
+                break
+            if index := fetch(f"{weights}.index.json"):
+                for shard in sorted(set(read_users_json(Path(index))["weight_map"].values())):
+                    fetch(shard, needed=True)
+                break
+    return folder
 
 
 def load_trained(name: str, *, strict: bool = True, **keywords: Any) -> Any:
@@ -42,7 +69,7 @@ def check_weights(name: str, saved: dict[str, torch.Tensor], skeleton: Any) -> N
 
 def read_headers(folder: Path) -> dict[str, torch.Tensor]:
     """Read the names and shapes of the weights in `folder`, as tensors on the meta device."""
-    for name in ("model.safetensors", "pytorch_model.bin"):
+    for name in _WEIGHTS:
         files = set(folder.glob(name))
         if not files and (index := folder / f"{name}.index.json").is_file():
             files = {folder / shard for shard in read_users_json(index)["weight_map"].values()}

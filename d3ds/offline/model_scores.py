@@ -10,12 +10,11 @@ import numpy as np
 import torch
 
 from d3ds.backends.choose import backend_for
-from d3ds.backends.ranks import on_all_ranks, on_rank_zero, rank, world_size
+from d3ds.backends.ranks import on_rank_zero, rank
 from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.data.samples.corpus import Corpus
 from d3ds.errors import D3dsError
-from d3ds.job.job import Job
 from d3ds.job.layout import loader_for
 from d3ds.measure.gradients import GroupGradients
 from d3ds.measure.losses import SampleLosses
@@ -23,6 +22,7 @@ from d3ds.measure.prober import Prober, Tensors
 from d3ds.model.loss import language_loss
 from d3ds.offline.pool import chosen_ids, pool_of, target_of, write_scores
 from d3ds.train.engine import build_engine
+from d3ds.train.opening import open_job
 from d3ds.train.stopping import StopRequest
 from d3ds.watch.batched import BatchedSketcher
 from d3ds.window import ArraySpec, Measurement, Window
@@ -75,7 +75,7 @@ def run(
     batched: bool = False,
 ) -> None:
     """Score the config's samples by `method`, and write them to `output`. Every rank calls this."""
-    job = on_all_ranks(lambda: Job(config, world_size()))
+    job = open_job(config)
     pool, seed = pool_of(job), config.train.seed
     ids, engine = chosen_ids(pool, limit, seed), build_engine(job)
     backend = backend_for(engine)

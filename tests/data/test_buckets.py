@@ -3,9 +3,12 @@
 import gc
 import gzip
 import json
+import os
+import shlex
 import shutil
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -263,6 +266,7 @@ def test_expired_keys_give_one_message_and_renewed_ones_are_taken_up(
     with monkeypatch.context() as patched:
         patched.setenv("AWS_SHARED_CREDENTIALS_FILE", str(write_keys()))
         patched.delenv("AWS_ACCESS_KEY_ID")
+        patched.setattr(access, "_MISTAKE_SECONDS", 0)
         [part] = parts(there)
         server.stop()
         server.key, server.secret = "renewedkey", "renewedsecret"
@@ -275,6 +279,37 @@ def test_expired_keys_give_one_message_and_renewed_ones_are_taken_up(
         assert raised.value.__context__ is None
         write_keys()
         assert part[0].input_ids.tolist() == tokens[:4].tolist()
+
+
+@pytest.mark.parametrize("lookup", ["fails", "finds nothing"])
+def test_a_throttled_lookup_of_credentials_is_repeated(
+    server, write, parts, upload, monkeypatch, tmp_path, lookup
+):
+    """Local files stand in for a role's lookup, which ends in one of these two errors."""
+    path, tokens = random_tokens(write, "set/a.bin", 64)
+    there, waits = upload(path.parent), []
+    keys = {"Version": 1, "AccessKeyId": server.key, "SecretAccessKey": server.secret}
+    profile = f"[default]\ncredential_process=cat {shlex.quote(str(tmp_path / 'keys'))}\n"
+
+    def wait(seconds):
+        waits.append(seconds)
+        if len(waits) == 3:
+            write("config", profile)
+            write("keys", json.dumps(keys))
+
+    with monkeypatch.context() as patched:
+        for name in list(os.environ):
+            if name.startswith(("AWS_ACCESS", "AWS_CONTAINER", "AWS_WEB_IDENTITY")):
+                patched.delenv(name)
+        assert os.environ["AWS_EC2_METADATA_DISABLED"] == "true"
+        patched.setenv("AWS_CONFIG_FILE", str(write("config", profile * (lookup == "fails"))))
+        patched.setenv("WORLD_SIZE", "512")
+        patched.setattr(access, "_MISTAKE_SECONDS", 0)
+        patched.setattr(access, "_answered", set())
+        patched.setattr("tenacity.nap.time", SimpleNamespace(sleep=wait))
+        [part] = parts(there)
+    assert len(waits) == 3
+    assert part[0].input_ids.tolist() == tokens[:4].tolist()
 
 
 def train_from(environment, config, *overrides, **keywords):

@@ -1,19 +1,15 @@
 """The real `datasets` on local folders, and on a stand-in for the hub at the loopback address."""
 
-import hashlib
-import json
 import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
 
 import pyarrow as pa
 import pytest
 
 from d3ds.data.tokens.token_file import open_token_file
 from d3ds.errors import D3dsError
+from tests.support.hub import local_hub
 
 datasets = pytest.importorskip("datasets")
 
@@ -117,55 +113,6 @@ def test_only_what_cannot_be_a_path_is_looked_for_on_the_hub(repository, texts):
             texts(typo)
 
 
-class Hub(BaseHTTPRequestHandler):
-    """As much of the hub's API as reading a dataset takes. The tag v1 lacks the second shard."""
-
-    def do_GET(self):
-        route = unquote(self.path.partition("?")[0]).partition("/owner/name")[2].strip("/")
-        kind, revision, name = [*route.split("/", 2), "", ""][:3]
-        commit = "1" * 40 if revision in ("v1", "1" * 40) else "2" * 40
-        root = self.server.root
-        paths = [p for p in root.rglob("*") if commit[0] == "2" or p.name != "train-1.jsonl"]
-        if kind in ("", "revision"):
-            return self.answer(json.dumps({"id": "owner/name", "sha": commit}).encode(), commit)
-        if kind == "tree":
-            is_deep = "recursive=true" in self.path.lower()
-            inside = [p for p in paths if root / name in (p.parents if is_deep else [p.parent])]
-            return self.answer(json.dumps(list(map(self.describe, inside))).encode(), commit)
-        if root / name not in paths:
-            return self.answer(b"", commit, 404)
-        content = (root / name).read_bytes()
-        if wanted := self.headers.get("Range"):
-            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
-            return self.answer(content[first : last + 1], commit, 206)
-        return self.answer(content, commit)
-
-    do_HEAD = do_GET
-
-    def describe(self, path):
-        content = path.read_bytes() if path.is_file() else b""
-        return {
-            "type": "file" if path.is_file() else "directory",
-            "path": str(path.relative_to(self.server.root)),
-            "size": len(content),
-            "oid": hashlib.sha1(content).hexdigest(),
-        }
-
-    def answer(self, content, commit, status=200):
-        self.send_response(status)
-        headers = {"Content-Length": len(content), "X-Repo-Commit": commit}
-        headers["ETag"] = hashlib.sha1(content).hexdigest()
-        for header in (
-            headers | {"X-Error-Code": "EntryNotFound"} if status == 404 else headers
-        ).items():
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else content)
-
-    def log_message(self, *arguments):
-        pass
-
-
 CLIENT = """
 import sys
 import datasets
@@ -191,16 +138,11 @@ def test_a_name_and_a_url_on_a_hub(repository, tmp_path):
         "hf://datasets/owner/name/web/train-*.jsonl": WORDS[:8],
         "hf://datasets/owner/name@v1/**/train-*": WORDS[:4],
     }
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.root = repository
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+    with local_hub(repository) as hub:
         environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
         environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": "home"}
         environment["HF_HUB_DISABLE_TELEMETRY"] = "1"
-        try:
-            subprocess.run([sys.executable, "-c", CLIENT, *expected], env=environment, check=True)
-        finally:
-            hub.shutdown()
+        subprocess.run([sys.executable, "-c", CLIENT, *expected], env=environment, check=True)
     for number, words in enumerate(expected.values()):
         tokens = open_token_file(tmp_path / str(number)).tokens[:].tolist()
         assert tokens == [token for word in words for token in (*word.encode(), 256)]

@@ -3,6 +3,7 @@
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -120,6 +121,19 @@ def test_each_fault_of_a_web_server_has_its_message(server, write, parts, monkey
     write("b.bin", b"c\0d\0" * 65)
     with pytest.raises(D3dsError, match="changed while it was in use"):
         part[0]
+
+
+def test_clients_that_are_throttled_together_come_back_apart(server, write, monkeypatch):
+    """Even their first request is repeated for long, since a 429 shows the address to be right."""
+    write("a.jsonl", TEXT)
+    waits = []
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setattr(access, "_MISTAKE_SECONDS", 0)
+    for _ in range(4):
+        monkeypatch.setattr(access, "_answered", set())
+        server.faults += [429] * 8
+        assert url.located(f"{server.url}/a.jsonl").is_file()
+    assert len(set(waits)) == len(waits) >= 16
 
 
 def test_no_range_of_a_replaced_file_is_handed_out(server, write):

@@ -14,6 +14,7 @@ from d3ds.config.data import SourceConfig
 from d3ds.config.section import unknown_key_hint
 from d3ds.console import log
 from d3ds.data.readers.suffixes import RECORD_SUFFIXES, suffix_of
+from d3ds.data.remote.answers import ask_once
 from d3ds.data.remote.url import DataPath, Url, located
 from d3ds.errors import D3dsError
 from d3ds.extras import require
@@ -67,7 +68,9 @@ def named_files(source: SourceConfig, default: str | None) -> list[DataPath]:
     import datasets
 
     try:
-        builder = datasets.load_dataset_builder(str(path), source.config, revision=source.revision)
+        builder = ask_once(
+            datasets.load_dataset_builder, str(path), source.config, revision=source.revision
+        )
         by_split = {str(name): files for name, files in builder.config.data_files.items()}
         split = _split(source, list(by_split), default)
         files = [located(str(file)) for file in by_split[split]]

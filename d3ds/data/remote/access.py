@@ -10,9 +10,7 @@ fsspec's file systems send the requests. Three of their defaults would spoil a r
 """
 
 import os
-import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -22,6 +20,8 @@ import tenacity
 
 from d3ds.config.urls import scheme_of
 from d3ds.console import log
+from d3ds.data.remote import hub
+from d3ds.data.remote.answers import ask_once
 from d3ds.errors import D3dsError
 from d3ds.extras import require
 
@@ -38,9 +38,9 @@ CONNECTIONS = 32
 RETRY_VARIABLE = "D3DS_RETRY_SECONDS"
 
 _RETRY_SECONDS = 120.0
-_FIRST_RETRY_SECONDS = 5.0
-"""Before any answer has come, the address is more likely wrong than the server down."""
-_AT_A_COMMIT = re.compile(r"hf://[^@]*@[0-9a-f]{40}/")
+_HUB_RETRY_SECONDS = 330.0  # it limits the requests in each 5 minutes
+_MISTAKE_SECONDS = 5.0
+"""A lone process gives up this soon on what is more likely a wrong address or key than a fault."""
 _VERSION_KEYS = ("ETag", "generation", "blob_id", "xet_hash", "Last-Modified")
 _CREDENTIALS = {
     "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or ~/.aws/credentials. "
@@ -61,6 +61,13 @@ class ObjectInfo(NamedTuple):
     version: str
     """An ETag or the like, which changes when the object is rewritten. It may be empty."""
     is_folder: bool = False
+    pinned: str = ""
+    """On the hub, the URL at the commit that was listed."""
+
+    @property
+    def identity(self) -> tuple[int, str, bool]:
+        """Runs store a hash of this, so it stays the same when another file is committed."""
+        return self.size, self.version, self.is_folder
 
 
 class Missing(D3dsError):
@@ -75,6 +82,10 @@ class _Refused(D3dsError):
     """The server does not accept the credentials."""
 
 
+class _NoCredentials(D3dsError):
+    """No credentials were found. A role's lookup fails like this when it is throttled."""
+
+
 class _NoAnswer(D3dsError):
     """The request failed in a way that may pass, such as a cut connection or HTTP 503."""
 
@@ -87,20 +98,30 @@ def look_up(url: str) -> ObjectInfo | None:
     """Return None if nothing is there."""
     if url.startswith("http") and "?" in url:  # a wildcard, which a server would take for a query
         return None
+    return ask_once(_look_up, url)
+
+
+def _look_up(url: str) -> ObjectInfo | None:
     try:
-        details = _ask(url, lambda fs: fs.info(url))
+        pinned = _pinned(url)
+        details = _ask(url, lambda fs: fs.info(pinned or url))
     except Missing:
         return None
-    if (info := _info_of(details)) is None:
+    if (info := _info_of(details, pinned)) is None:
         raise D3dsError(f"{url}: the server does not give its size. Download the file instead")
     return info
 
 
 def list_folder(url: str) -> dict[str, ObjectInfo | None]:
     """Map each name to its info, or to None if a web server's index page gives only the name."""
+    return ask_once(_list_folder, url)
+
+
+def _list_folder(url: str) -> dict[str, ObjectInfo | None]:
     is_web = url.startswith("http")
     try:
-        listed = _ask(url, lambda fs: fs.ls(url + "/" * is_web, detail=True))
+        pinned = _pinned(url)
+        listed = _ask(url, lambda fs: fs.ls(pinned or url + "/" * is_web, detail=True))
     except Missing:
         return {}
     found: dict[str, ObjectInfo | None] = {}
@@ -111,7 +132,7 @@ def list_folder(url: str) -> dict[str, ObjectInfo | None]:
         else:  # a bucket may list the folder itself, as an empty object
             is_inside = folder and details["name"].rstrip("/") != url.partition("://")[2]
         if is_inside:
-            found[name] = _info_of(details)
+            found[name] = _info_of(details, pinned and f"{pinned}/{name}")
     return found
 
 
@@ -120,6 +141,8 @@ def read_range(url: str, info: ObjectInfo, start: int, stop: int, *, retry: bool
     scheme = scheme_of(url)
 
     def read(fs: Any) -> bytes:
+        if info.pinned:
+            return hub.read_range(info.pinned, start, stop)
         options = {}
         if scheme in ("http", "https"):  # or the range would be one of the compressed bytes
             options["headers"] = fs.kwargs.get("headers", {}) | {"Accept-Encoding": "identity"}
@@ -139,7 +162,7 @@ def read_range(url: str, info: ObjectInfo, start: int, stop: int, *, retry: bool
 
 def check_unchanged(url: str, info: ObjectInfo, *, retry: bool = True) -> None:
     """Look the object up again. S3 checks each read itself, and a commit cannot change."""
-    if scheme_of(url) == "s3" or _AT_A_COMMIT.match(url):
+    if scheme_of(url) == "s3" or info.pinned:
         return
 
     def fresh_details(fs: Any) -> Any:
@@ -162,13 +185,18 @@ def forget_connections() -> None:
 os.register_at_fork(after_in_child=forget_connections)
 
 
-def _info_of(details: dict[str, Any]) -> ObjectInfo | None:
+def _pinned(url: str) -> str:
+    has_commits = url.startswith("hf://") and not url.startswith("hf://buckets/")
+    return _ask(url, lambda _: hub.at_a_commit(url)) if has_commits else ""
+
+
+def _info_of(details: dict[str, Any], pinned: str = "") -> ObjectInfo | None:
     if details["type"] == "directory" or str(details.get("url", "")).endswith("/"):
         return ObjectInfo(0, "", is_folder=True)
     if details["size"] is None:
         return None
     version = next((details[key] for key in _VERSION_KEYS if details.get(key)), "")
-    return ObjectInfo(int(details["size"]), str(version))
+    return ObjectInfo(int(details["size"]), str(version), pinned=pinned)
 
 
 @cache
@@ -184,28 +212,29 @@ def _file_system(scheme: str) -> Any:
 
 
 def _ask(url: str, request: Callable[[Any], T], retry: bool = True) -> T:
-    """Call `request` with the URL's file system, and repeat it while the server does not answer."""
-    if not retry:
-        return _ask_once(url, request)
+    """Call `request` with the URL's file system, and repeat it while the failure may pass."""
 
-    def warn(state: tenacity.RetryCallState) -> None:
-        if state.attempt_number == 5:
-            log.warning("%s: no answer; trying again", url)
+    def is_late(state: Any) -> bool:
+        seconds = _retry_seconds(url, state.outcome.exception())
+        return state.attempt_number > 1 and state.seconds_since_start >= seconds
+
+    def prepare_retry(state: Any) -> None:
+        if not isinstance(error := state.outcome.exception(), _NoAnswer):
+            forget_connections()  # a client keeps its credentials, or its lack of them
+        if state.attempt_number == 8:
+            log.warning("still trying: %s", str(error).partition(". ")[0])
 
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(_NoAnswer),
-        stop=tenacity.stop_after_delay(_retry_seconds(url)),
-        wait=tenacity.wait_exponential(0.05, max=5),
-        before_sleep=warn,
+        retry=tenacity.retry_if_exception_type((_NoAnswer, _NoCredentials, _Refused)),
+        stop=is_late if retry else tenacity.stop_after_attempt(1),
+        wait=tenacity.wait_random_exponential(0.05, max=10),  # so that ranks do not ask in step
+        before_sleep=prepare_retry,
         reraise=True,
     )
-    with suppress(_Refused):
-        return retrying(_ask_once, url, request)
-    forget_connections()  # the keys may have been renewed meanwhile
-    return retrying(_ask_once, url, request)
+    return retrying(_attempt, url, request)
 
 
-def _ask_once(url: str, request: Callable[[Any], T]) -> T:
+def _attempt(url: str, request: Callable[[Any], T]) -> T:
     try:
         answer = request(_file_system(scheme_of(url)))
         _answered.add(scheme_of(url))
@@ -217,8 +246,11 @@ def _ask_once(url: str, request: Callable[[Any], T]) -> T:
     raise failure  # with no chained error: that can quote a key, or the signed URL of a redirect
 
 
-def _retry_seconds(url: str) -> float:
-    default = _RETRY_SECONDS if scheme_of(url) in _answered else _FIRST_RETRY_SECONDS
+def _retry_seconds(url: str, error: BaseException) -> float:
+    default = _HUB_RETRY_SECONDS if scheme_of(url) == "hf" else _RETRY_SECONDS
+    is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
+    if is_alone and (isinstance(error, _Refused) or scheme_of(url) not in _answered):
+        default = _MISTAKE_SECONDS
     try:
         return float(os.environ.get(RETRY_VARIABLE) or default)
     except ValueError:
@@ -239,7 +271,7 @@ def _translate(url: str, error: BaseException) -> D3dsError:
     if status in (412, 416):
         return changed(url)
     if status in (400, 401, 403) or isinstance(cause, PermissionError) or "Credential" in name:
-        return _Refused(
+        return (_NoCredentials if "Credential" in name else _Refused)(
             f"{url}: access is refused ({reason}). The credentials are missing, wrong or expired; "
             f"they come from {_CREDENTIALS[str(scheme_of(url))]}. Mend them, then run the same "
             "command again"
@@ -249,6 +281,8 @@ def _translate(url: str, error: BaseException) -> D3dsError:
     is_misuse = isinstance(cause, ValueError | TypeError) or "Validation" in name
     if is_misuse or (0 < status < 500 and status not in (408, 429)):
         return D3dsError(f"cannot read {url} ({reason}). Check the URL and the library's settings")
+    if status in (429, 503):  # the server is there, and asks for patience
+        _answered.add(scheme_of(url))
     return _NoAnswer(
         f"cannot read {url}: the server has not answered ({reason}). "
         "Once it does, run the same command again"

@@ -55,7 +55,7 @@ class Checksum:
 
     def __call__(self, blocks: int = WHOLE) -> str:
         if isinstance(self.files[0], Url):
-            return digest_of([path.entry for path in self.files if isinstance(path, Url)])
+            return digest_of([url.entry.identity for url in self.files if isinstance(url, Url)])
         return self.hasher(self.files, self.dtype, blocks).digest
 
 

@@ -17,6 +17,7 @@ from d3ds.data.chat.control_tokens import ESCAPE, ControlTokens, find_control_to
 from d3ds.data.chat.template import ChatTemplate, Span
 from d3ds.data.digest import digest_of
 from d3ds.data.readers.records import BrokenRecord
+from d3ds.data.remote.answers import ask_once
 from d3ds.errors import D3dsError
 
 DEFAULT_TEMPLATE = Path(__file__).parents[1] / "chat" / "default_template.jinja"
@@ -296,7 +297,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     """Load `bytes`, or the tokenizer in a folder or on the hub."""
     if name == "bytes":
         return ByteTokenizer()
-    loaded = _from_pretrained(name)
+    loaded = ask_once(_from_pretrained, name)
     if not hasattr(loaded, "backend_tokenizer"):
         raise D3dsError(f"tokenizer {name}: it has no tokenizer.json form, which d3ds needs")
     # For a model saved without its tokenizer, transformers makes one with no vocabulary.
