@@ -2,22 +2,25 @@
 
 All of them read the whole micro-batch, so the model builds its masks and positions as one rank
 would. From the first block on, each rank computes one stretch of every row. Around attention,
-Ulysses trades that stretch of all heads for the whole row of some heads. The tokens' losses are
-gathered at the end, so each rank has the whole loss, as under tensor parallelism.
+Ulysses trades that stretch of all heads for the whole row of some heads. The losses are gathered
+at the end, so each rank has the whole loss, as under tensor parallelism.
 
-The engine is not told. It averages over all ranks, which cancels the factor that the gather's
-backward pass puts on each rank's part of the gradient.
+The engine is not told. It averages over all ranks, so each rank's part of the gradient is
+multiplied by the size of its group.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
+from torch.nn.functional import pad
 
 from d3ds.backends.shards import Group
+from d3ds.data.samples.sample import IGNORED
 
 _CONTEXT = "d3ds_context"
 """The model's attribute, and the keyword that makes one call of the model a shared one."""
@@ -34,9 +37,16 @@ class Context:
     data_group: Group = None
     """The ranks that have this place in their groups, among which a batch is divided."""
 
-    def keywords(self, length: int) -> dict[str, Any]:
-        """Return what makes the model compute only this rank's stretch of rows of this length."""
-        return {_CONTEXT: (self, length)} if self.ulysses else {}
+    def keywords(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what makes the model compute only this rank's stretch, and its part of the loss."""
+        if self.ulysses is None:
+            return {}
+        keywords: dict[str, Any] = {_CONTEXT: (self, batch["input_ids"].shape[1])}
+        if batch.get("labels") is not None:
+            targets = pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+            keywords["labels"] = keywords["shift_labels"] = self.own(targets, IGNORED)
+            keywords["num_items_in_batch"] = (targets != IGNORED).sum().clamp(min=1)
+        return keywords
 
     def stretch(self, length: int) -> int:
         """Return the length of each rank's stretch. Those at the row's end are padded to it."""
@@ -49,7 +59,7 @@ class Context:
         size = self.stretch(rows.shape[1])
         part = rows[:, self.rank * size : (self.rank + 1) * size]
         widths = (0, 0) * (rows.ndim - 2) + (0, size - part.shape[1])
-        return torch.nn.functional.pad(part, widths, value=padding)
+        return pad(part, widths, value=padding)
 
     def own_lengths(self, lengths: Sequence[int]) -> list[int]:
         """Count each sample's tokens in this rank's stretch of a row. The last has the padding."""
@@ -58,8 +68,34 @@ class Context:
         return np.diff(ends, prepend=0, append=size).tolist()
 
     def whole(self, own: torch.Tensor, length: int) -> torch.Tensor:
-        """Join the ranks' [rows, stretch] to [rows, length]. It can be differentiated."""
-        return own if self.ranks == 1 else self.ulysses.gathered(own)[:, :length]
+        """Join the ranks' [rows, stretch] to [rows, length]."""
+        if self.ranks == 1:
+            return own
+        parts = [torch.empty_like(own) for _ in range(self.ranks)]
+        dist.all_gather(parts, own.detach().contiguous(), group=self.group)
+        parts[self.rank] = _WithGradientOf.apply(parts[self.rank], own, self.ranks)
+        return torch.cat(parts, dim=1)[:, :length]
+
+    def summed(self, own: torch.Tensor) -> torch.Tensor:
+        """Add up the ranks' parts."""
+        if self.ranks == 1:
+            return own
+        total = own.detach().clone()
+        dist.all_reduce(total, group=self.group)
+        return _WithGradientOf.apply(total, own, self.ranks)
+
+
+class _WithGradientOf(torch.autograd.Function):
+    """Sends the gradient of a result that all ranks have to this rank's part of it, once for each."""
+
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, own: torch.Tensor, ranks: int) -> torch.Tensor:
+        ctx.ranks = ranks
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor, None]:
+        return None, gradient * ctx.ranks, None
 
 
 def context_of(model: Any) -> Context:

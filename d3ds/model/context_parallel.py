@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.nn.functional import cross_entropy
 
 from d3ds.backends.context import Context, share_rows
 from d3ds.config.train import ModelConfig
@@ -64,19 +65,24 @@ class _Trial:
         transformers.AttentionInterface.register(_TRIAL, _unshared_attention)
         network.eval().config._attn_implementation = _TRIAL
         ids = torch.randint(VOCABULARY, [1, _TRIAL_LENGTH])
+        batch = {"input_ids": ids, "labels": ids, "use_cache": False}
         share_rows(network, Context())
         try:
             whole, last = (
-                network(input_ids=ids, use_cache=False, **context.keywords(_TRIAL_LENGTH)).logits
+                network(**batch | context.keywords(batch))
                 for context in (Context(0, 1, self), Context(1, 2, self))
             )
-            wanted = whole[:, -(_TRIAL_LENGTH // 2) :]
-            errors = (last[:, :-1] - wanted).norm(dim=2) / wanted.norm(dim=2)
+            wanted = whole.logits[0, -(_TRIAL_LENGTH // 2) :]
+            errors = (last.logits[0, :-1] - wanted).norm(dim=1) / wanted.norm(dim=1)
         except D3dsError as error:
             return str(error)
         except Exception:  # it has passed the dry run, so it is the stretch that it cannot take
             return _MIXES
-        return None if self.heads and errors.max() < 1e-4 else _MIXES
+        if not (self.heads and errors.max() < 1e-4):
+            return _MIXES
+        loss = cross_entropy(wanted[:-1], ids[0, 1 - len(wanted) :], reduction="sum")
+        is_part = torch.isclose(last.loss * (_TRIAL_LENGTH - 1), loss, rtol=1e-4)
+        return None if is_part else "it cannot compute the loss of a part of a sequence"
 
     def attend(self, attention: Any, length: int, module: Any, *given: Any, **keywords: Any) -> Any:
         query, key, value, *others = *given, *keywords.values()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
-from deepspeed.sequence.layer import _dim_zero_all_to_all, register_all_to_all_group
+from deepspeed.sequence.layer import register_all_to_all_group
 
 from d3ds.backends.context import Context
 from d3ds.backends.shards import Group
@@ -67,11 +67,6 @@ class Ulysses:
         padded = torch.nn.functional.pad(output, (0, 0, 0, stretch * ranks - length))
         own = _to_stretches(sizes, padded.transpose(0, 1))
         return own.transpose(0, 1).unflatten(2, (heads, size)).contiguous(), None
-
-    def gathered(self, own: torch.Tensor) -> torch.Tensor:
-        """Join the ranks' [rows, stretch]. The backward pass sums over the ranks."""
-        by_rank = _dim_zero_all_to_all(self._group, own.expand(self._group.size(), -1, -1))
-        return by_rank.transpose(0, 1).flatten(1)
 
 
 class _WithOneKeyHead:
