@@ -13,7 +13,7 @@ from d3ds.loading.positions import row_limit
 from d3ds.loading.unpadded import has_router_loss
 from d3ds.model.meta_model import VOCABULARY, build_meta_model
 
-_TRIAL, _TRIAL_LENGTH = "d3ds_context_trial", 23
+_TRIAL, _LENGTH = "d3ds_context_trial", 23
 _MIXES = "its layers need the whole sequence outside transformers' attention function"
 
 
@@ -22,7 +22,7 @@ def check_context_parallel(ranks: int, model: ModelConfig, architecture: Any) ->
     if ranks == 1:
         return
     trial = _Trial()
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         network = build_meta_model(model, architecture).network
         reason = _why_not_shared(network, architecture) or trial.why_it_fails(network)
@@ -63,26 +63,35 @@ class _Trial:
 
     def why_it_fails(self, network: Any) -> str | None:
         transformers.AttentionInterface.register(_TRIAL, _unshared_attention)
-        network.eval().config._attn_implementation = _TRIAL
-        ids = torch.randint(VOCABULARY, [1, _TRIAL_LENGTH])
-        batch = {"input_ids": ids, "labels": ids, "use_cache": False}
+        network.eval().requires_grad_(False).config._attn_implementation = _TRIAL
         share_rows(network, Context())
         try:
-            whole, last = (
-                network(**batch | context.keywords(batch))
-                for context in (Context(0, 1, self), Context(1, 2, self))
-            )
-            wanted = whole.logits[0, -(_TRIAL_LENGTH // 2) :]
-            errors = (last.logits[0, :-1] - wanted).norm(dim=1) / wanted.norm(dim=1)
+            return self._compare(network)
         except D3dsError as error:
             return str(error)
         except Exception:  # it has passed the dry run, so it is the stretch that it cannot take
             return _MIXES
-        if not (self.heads and errors.max() < 1e-4):
+
+    def _compare(self, network: Any) -> str | None:
+        ids = torch.randint(VOCABULARY, [1, _LENGTH])
+        batch = {"input_ids": ids, "labels": ids, "use_cache": False}
+        nudges = torch.zeros(_LENGTH, 1, requires_grad=True)  # a gradient shows the weakest leak
+        network.get_input_embeddings().register_forward_hook(
+            lambda _, __, output: output + nudges * torch.randn_like(output)
+        )
+        whole, last = (
+            network(**batch | context.keywords(batch))
+            for context in (Context(0, 1, self), Context(1, 2, self))
+        )
+        start = last.logits.shape[1]
+        wanted = whole.logits[0, start:]
+        loss = cross_entropy(wanted[:-1], ids[0, start + 1 :], reduction="sum") / (_LENGTH - 1)
+        errors = (last.logits[0, :-1] - wanted).norm(dim=1) / wanted.norm(dim=1)
+        if torch.autograd.grad(loss, nudges)[0][:start].any() or not errors.max() < 1e-4:
             return _MIXES
-        loss = cross_entropy(wanted[:-1], ids[0, 1 - len(wanted) :], reduction="sum")
-        is_part = torch.isclose(last.loss * (_TRIAL_LENGTH - 1), loss, rtol=1e-4)
-        return None if is_part else "it cannot compute the loss of a part of a sequence"
+        if not torch.isclose(last.loss, loss, rtol=1e-4):
+            return "it cannot compute the loss of a part of a sequence"
+        return None
 
     def attend(self, attention: Any, length: int, module: Any, *given: Any, **keywords: Any) -> Any:
         query, key, value, *others = *given, *keywords.values()
