@@ -79,6 +79,8 @@ class Recorder:
             loss, terms = loss.mean(), nan_as_infinite(loss)
         elif terms is None:
             terms = token_losses_behind(loss)
+            if terms is not None and (context := self._backend.context).ranks > 1:
+                terms = context.whole(terms.view(part.shape[0], -1), part.shape[1])
         if terms is None and weight is None and len(part.places) == 1:
             terms = nan_as_infinite(loss)
         self._losses.add(part, loss * (part.share if weight is None else weight), terms)

@@ -79,11 +79,12 @@ def _open_job(source: Path, overrides: tuple[str, ...]) -> "Job":
             f"--tokens needs a config or a run of `d3ds train`, and {source} is neither"
         )
     loaded = load_config(config, overrides)
+    ranks = loaded.train.context_parallel  # the fewest that can train it
     if source.is_file():
         if any(len(history) > 1 for history in read_settings(loaded.output).values()):
             raise D3dsError(f"{loaded.output} has been amended; export that run, not its config")
-        return Job(loaded, ranks=1)
-    return Job(loaded.for_reading().model_copy(update={"output": source}), ranks=1)
+        return Job(loaded, ranks)
+    return Job(loaded.for_reading().model_copy(update={"output": source}), ranks)
 
 
 def _trained(path: Path, job: "Job | None") -> dict[str, list[_Stretch]]:
