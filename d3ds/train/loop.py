@@ -39,6 +39,7 @@ from d3ds.train.export import export_model
 from d3ds.train.guard import RECENT_STEPS, Guard
 from d3ds.train.metrics import Metrics
 from d3ds.train.objectives import Objective
+from d3ds.train.opening import open_job
 from d3ds.train.progress import stage_progress
 from d3ds.train.state import Checkpoints
 from d3ds.train.stopping import Stopped, StopRequest
@@ -51,7 +52,7 @@ def train(
     config: RunConfig, stop: StopRequest, objective: Objective | None = None, amend: bool = False
 ) -> None:
     """Start the run, or go on with it, taking changed data settings if `amend`. For every rank."""
-    job = on_all_ranks(lambda: Job(config, world_size()))
+    job = open_job(config)
     with closing(Resume(job, amend)) as resume:
         on_rank_zero(job.check)
         parts = [part for stage in job.listed for part in stage.corpus.parts]
