@@ -44,7 +44,7 @@ def refresh(folder: Path) -> None:
 
     NFS remembers for up to a minute that a name was absent, unless it sees the folder change.
     """
-    tempfile.NamedTemporaryFile(dir=folder, prefix=".").close()  # noqa: SIM115
+    tempfile.NamedTemporaryFile(dir=folder, prefix=".").close()
 
 
 def partial_name(path: Path) -> Path:
