@@ -38,7 +38,7 @@ class Context:
     """The ranks that have this place in their groups, among which a batch is divided."""
 
     def keywords(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """Return what makes the model compute only this rank's stretch, and its part of the loss."""
+        """Return what makes the model compute only this rank's stretch, and that one's loss."""
         if self.ulysses is None:
             return {}
         keywords: dict[str, Any] = {_CONTEXT: (self, batch["input_ids"].shape[1])}
@@ -86,7 +86,7 @@ class Context:
 
 
 class _WithGradientOf(torch.autograd.Function):
-    """Sends the gradient of a result that all ranks have to this rank's part of it, once for each."""
+    """Passes the gradient of a result that all ranks share to this rank's part, times the ranks."""
 
     @staticmethod
     def forward(ctx: Any, result: torch.Tensor, own: torch.Tensor, ranks: int) -> torch.Tensor:
