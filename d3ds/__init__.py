@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from d3ds.integrations.attach import attach
     from d3ds.integrations.samplers import BalancedBatchSampler, MegatronBatchSampler
     from d3ds.integrations.scheduler import Scheduler
+    from d3ds.loading.head import without_logits
     from d3ds.plan.schedule import ScheduleWarning
     from d3ds.policies.base import Plan, Policy
     from d3ds.run.reader import open_run
@@ -34,6 +35,7 @@ __all__ = [
     "load_checkpoint",
     "open_run",
     "save_checkpoint",
+    "without_logits",
 ]
 
 # Imported on first use, so that the command line starts without torch.
@@ -46,6 +48,7 @@ _HOMES = {
     "Scheduler": "d3ds.integrations.scheduler",
     "attach": "d3ds.integrations.attach",
     "open_run": "d3ds.run.reader",
+    "without_logits": "d3ds.loading.head",
 }
 
 

@@ -24,7 +24,7 @@ from d3ds.integrations.attach import attach
 from d3ds.integrations.numbering import NumberedSource, continued, list_sources
 from d3ds.integrations.ordering import Ordering
 from d3ds.integrations.scheduler import Scheduler
-from d3ds.integrations.trainer_loss import ProbeLoss, why_not_laid_out
+from d3ds.integrations.trainer_loss import ProbeLoss, only_the_loss, why_not_laid_out
 from d3ds.loading.datasets import Sources, has_sources, is_map_style
 from d3ds.order.mixture import Mixture
 from d3ds.order.state import OrderState
@@ -119,7 +119,7 @@ class ScheduleMixin:
         scheduler = self._d3ds.scheduler
         if scheduler is None:
             return super().training_step(model, *args, **kwargs)  # type: ignore[misc]
-        with scheduler._recorder.watching(self.accelerator, model):
+        with scheduler._recorder.watching(self.accelerator, model), only_the_loss(self, model):
             return super().training_step(model, *args, **kwargs)  # type: ignore[misc]
 
     def _maybe_log_save_evaluate(self, loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """`train.reweight`: Dynamic Loss, which weights a batch's samples by their loss."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,12 @@ import torch
 
 from d3ds.backends.ranks import sum_over_ranks, world_size
 from d3ds.config.train import TrainConfig
+from d3ds.data.samples.sample import IGNORED
 from d3ds.job.rates import warmup_steps
 from d3ds.job.stages import Stage
 from d3ds.loading.batches import MicroBatch
-from d3ds.loading.losses import losses_from_logits, token_losses
-from d3ds.model.loss import router_loss, run_model
+from d3ds.loading.losses import token_losses, with_token_losses
+from d3ds.model.loss import forward, router_loss
 from d3ds.train.objectives import Objective
 
 
@@ -30,9 +32,10 @@ class DynamicLoss(Objective):
                 self._weigh(
                     engine, settings, parts, [token_losses(engine, p.inputs) for p in parts]
                 )
-        output = run_model(engine, part.inputs | {"labels": None})
-        losses, counted = losses_from_logits(output.logits, part.inputs["labels"])
+        unlabelled = partial(forward, engine, part.inputs | {"labels": None})
+        output, losses = with_token_losses(engine, unlabelled, part.inputs)
         if len(parts) == 1:
+            counted = part.inputs["labels"][:, 1:] != IGNORED
             self._weigh(engine, settings, parts, [(losses.detach(), counted)])
         passes = len(parts) * world_size()
         sums, balancing = part.sum_by_sample(losses) * passes, router_loss(engine, output)

@@ -7,6 +7,7 @@ is the same for every sample at the first step. So only the libraries' own losse
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,13 @@ from d3ds.backends.base import Backend
 from d3ds.backends.ranks import from_all_ranks
 from d3ds.data.samples.sample import IGNORED
 from d3ds.loading.datasets import is_map_style
+from d3ds.loading.head import without_logits
 from d3ds.loading.unpadded import trial_pass
 from d3ds.randomness import seeded
 
 _TRAINERS = ("transformers.trainer", "trl.trainer.sft_trainer", "d3ds.hf")
-_SHAPE_THE_LOSS = ("compute_loss", "training_step", "get_batch_samples", "_get_num_items_in_batch")
+_CALLERS = ("compute_loss", "training_step")
+_SHAPE_THE_LOSS = (*_CALLERS, "get_batch_samples", "_get_num_items_in_batch")
 _SAMPLES_TRIED = 16
 
 
@@ -40,7 +43,7 @@ class ProbeLoss:
         trainer, items = self._copy, self._items(batch)
         inputs = trainer._prepare_inputs(batch)  # a copy, which compute_loss may change
         items = None if items is None else items.clamp(min=1).to(trainer.args.device)
-        with trainer.compute_loss_context_manager():
+        with trainer.compute_loss_context_manager(), only_the_loss(trainer, model):
             return trainer.compute_loss(model, inputs, num_items_in_batch=items)
 
     def count(self, batch: Any) -> int:
@@ -55,6 +58,15 @@ class ProbeLoss:
             return None
         labels = batch["labels"][..., 1:] if trainer._loss_shifts_labels else batch["labels"]
         return batch.get("shift_labels", labels).ne(IGNORED).sum()
+
+
+def only_the_loss(trainer: Any, model: Any) -> AbstractContextManager[None]:
+    """Tile the head, if Trainer reads nothing but the model's loss. TRL tiles it by itself."""
+    methods = [vars(owner).get(n) for owner in (trainer, *type(trainer).__mro__) for n in _CALLERS]
+    homes = {getattr(method, "__module__", "") for method in methods if method is not None}
+    has_own_loss = trainer.compute_loss_func is not None or trainer.label_smoother is not None
+    is_stock = homes <= {"transformers.trainer", "d3ds.hf"} and not has_own_loss
+    return without_logits(model) if is_stock else nullcontext()
 
 
 def why_not_laid_out(

@@ -1,12 +1,15 @@
 """The default losses, which suit a model of transformers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.functional import cross_entropy, pad
 
 from d3ds.data.samples.sample import IGNORED, ROUTER_MASK
 from d3ds.errors import D3dsError
+from d3ds.loading.head import replacing_logits, without_logits
 
 
 def token_losses(model: Any, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -16,18 +19,23 @@ def token_losses(model: Any, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
             "selecting by loss needs labels in the batch, or a sample_loss_fn(engine, batch)"
         )
     inputs = {key: batch[key] for key in batch if key not in ("labels", ROUTER_MASK)}
-    return losses_from_logits(model(**inputs | {"use_cache": False}).logits, batch["labels"])
+    _, losses = with_token_losses(model, lambda: model(**inputs | {"use_cache": False}), batch)
+    return losses, batch["labels"][:, 1:] != IGNORED
 
 
-def losses_from_logits(
-    logits: torch.Tensor, labels: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the results of `token_losses` from logits. Both are [rows, length - 1]."""
-    targets = labels[:, 1:]
-    losses = torch.nn.functional.cross_entropy(
-        logits[:, :-1].float().flatten(0, 1), targets.ravel(), reduction="none"
-    )
-    return losses.view_as(targets), targets != IGNORED
+def with_token_losses(model: Any, forward: Callable[[], Any], batch: Any) -> tuple[Any, Any]:
+    """Return the output of `forward`, which calls `model`, and the losses of `token_losses`."""
+    losses_of = partial(losses_from_logits, labels=batch["labels"])
+    with replacing_logits(model, losses_of):  # within the pass, so that an engine's hooks see them
+        output = forward()
+    return output, output.logits if output.logits.ndim == 2 else losses_of(output.logits)
+
+
+def losses_from_logits(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Return the loss on each next token, [rows, length - 1]. It is 0 where that is no target."""
+    targets = pad(labels[:, 1:], (0, 1), value=IGNORED)
+    losses = cross_entropy(logits.float().flatten(0, 1), targets.ravel(), reduction="none")
+    return losses.view_as(targets)[:, :-1]
 
 
 def default_sample_loss(model: Any, batch: Any) -> torch.Tensor:
@@ -38,7 +46,8 @@ def default_sample_loss(model: Any, batch: Any) -> torch.Tensor:
 def default_loss(model: Any, batch: Any) -> torch.Tensor:
     """Call a model that takes the batch's fields and returns a loss, as in transformers."""
     if isinstance(batch, Mapping):
-        output = model(**batch)
+        with without_logits(model):
+            output = model(**batch)
     else:
         output = model(*batch) if isinstance(batch, list | tuple) else model(batch)
     if isinstance(output, Mapping):

@@ -15,9 +15,13 @@ def token_losses_behind(loss: torch.Tensor) -> torch.Tensor | None:
     """Return the flat terms of the cross-entropy behind `loss`, with NaN for ignored labels.
 
     Autograd holds the log-probabilities until the backward pass, so this is one gather, and the
-    pass stays as it was. It returns None for a fused or compiled loss, and for offloaded tensors.
+    pass stays as it was. A tiled loss keeps its terms. The result is None for another fused or a
+    compiled loss, and for offloaded tensors.
     """
     node = _nearest_cross_entropy(loss)
+    if hasattr(node, "token_losses"):
+        known = nan_as_infinite(node.token_losses[node.trained])
+        return torch.full_like(node.token_losses, torch.nan).index_put_((node.trained,), known)
     if node is None or getattr(node._raw_saved_self, "unpack_hook", None):
         return None
     log_probabilities, targets = node._saved_self.detach(), node._saved_target
@@ -38,7 +42,7 @@ def _nearest_cross_entropy(loss: torch.Tensor) -> Any:
     nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     for _ in range(_MOST_OPERATIONS):
         for node in nodes:
-            if node.name() in ("NllLossBackward0", "NllLoss2DBackward0"):
+            if node.name() in ("NllLossBackward0", "NllLoss2DBackward0", "_TiledLossesBackward"):
                 return node
         earlier = (
             parent for node in nodes for parent, _ in node.next_functions if parent is not None

@@ -22,7 +22,7 @@ from d3ds.loading.unpadded import language_model_in, why_padding_is_needed
 from d3ds.model.build import build_model, uses_flash_attention
 from d3ds.model.errors import reraising
 from d3ds.model.lora import check_targets
-from d3ds.model.loss import router_loss, run_model
+from d3ds.model.loss import forward, router_loss
 from d3ds.model.meta_model import VOCABULARY, build_meta_model
 from d3ds.model.settings import check_settings
 from d3ds.model.weights import check_weights, read_headers
@@ -132,13 +132,13 @@ def _why_not_causal(network: Any, collate: Collate, ids: np.ndarray) -> str | No
     """Say why the model is no causal language model, or return None if it is one."""
     batch, half = collate([Sample(ids, ids)]), len(ids) // 2
     with _embedding_outputs(network) as embedded:
-        output = run_model(network, batch)
+        output = forward(network, batch)
         early = output.logits[:, :half]
         (early * torch.randn_like(early)).sum().backward()
     if _reached(embedded, len(ids))[half:].any():
         advice = "; set model.settings.is_decoder" if hasattr(network.config, "is_decoder") else ""
         return f"a token's prediction depends on later tokens{advice}"
-    wanted = losses_from_logits(output.logits, batch["labels"])[0].mean()
+    wanted = losses_from_logits(output.logits, batch["labels"]).mean()
     if not torch.isclose(output.loss - router_loss(network, output), wanted, rtol=1e-5):
         return "its loss is not the cross-entropy of the next token"
     return None
@@ -159,14 +159,14 @@ def _keeps_conversations_apart(network: Any, collate: Collate, ids: np.ndarray) 
     network.eval()  # no dropout
     with _embedding_outputs(network) as embedded:
         try:
-            logits = run_model(network, collate([Sample(ids, ids, positions)])).logits[:, start:end]
+            logits = forward(network, collate([Sample(ids, ids, positions)])).logits[:, start:end]
         except Exception:  # it ran without packing, so it does not take these arguments
             return False
         (logits * torch.randn_like(logits)).sum().backward()
     reached = _reached(embedded, len(ids))
     if reached[:start].any() or reached[end:].any() or not reached[start:end].any():
         return False
-    alone = run_model(network, collate([Sample(ids[start:end], ids[start:end])])).logits
+    alone = forward(network, collate([Sample(ids[start:end], ids[start:end])])).logits
     return bool((logits - alone).norm(dim=2).median() <= 1e-3 * alone.norm(dim=2).median())
 
 

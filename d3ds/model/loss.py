@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from d3ds.data.samples.sample import IGNORED, ROUTER_MASK
+from d3ds.loading.head import without_logits
 
 
 def language_loss(engine: Any, batch: dict[str, Any]) -> torch.Tensor:
@@ -13,14 +14,19 @@ def language_loss(engine: Any, batch: dict[str, Any]) -> torch.Tensor:
 
 
 def run_model(engine: Any, batch: dict[str, Any]) -> Any:
-    """Run a forward pass of an engine or a bare model, and return the model's output."""
-    output = _forward(engine, batch)
+    """Run a forward pass of an engine or a bare model, and return the model's output.
+
+    It has no logits, unless the head cannot be tiled.
+    """
+    with without_logits(engine):
+        output = forward(engine, batch)
     if batch.get("labels") is not None:  # masks can leave no target, and the mean is then 0 / 0
         output.loss = output.loss.masked_fill((batch["labels"][:, 1:] == IGNORED).all(), 0)
     return output
 
 
-def _forward(engine: Any, batch: dict[str, Any]) -> Any:
+def forward(engine: Any, batch: dict[str, Any]) -> Any:
+    """Call the model on a batch of the trainer's collator. The output has its whole logits."""
     if ROUTER_MASK not in batch:
         return engine(**batch | {"use_cache": False})
     # A router's loss skips padding only by the attention mask. But given a mask, the decoder would

@@ -55,7 +55,7 @@ def _totals(loader: Loader, limit: int | None) -> tuple[float, float]:
             if part.count:  # else it is a dummy batch
                 means.append(output.loss - router_loss(model, output))
                 counts.append(part.count)
-            del output  # its logits are large
+            del output  # it has the logits, if the head is not tiled
     if not means:
         return 0.0, 0.0
     pairs = list(zip(torch.stack(means).tolist(), counts, strict=True))

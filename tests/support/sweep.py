@@ -4,6 +4,7 @@ The reference is transformers' own model with eager attention, and PyTorch's cro
 """
 
 from functools import cached_property
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -135,7 +136,8 @@ class Sweep:
         optimizer = torch.optim.SGD([p for p in network.parameters() if p.requires_grad], lr=0)
         backend = backend_for(network, optimizer, len(samples), len(samples))
         parts = loader_for(backend, job, samples).load(np.arange(len(samples)))
-        loss = sum(part.share * language_loss(network, part.inputs) for part in parts)
+        with patch("d3ds.loading.head.FEWEST_TOKENS", 0):  # so that a tiny head is tiled too
+            loss = sum(part.share * language_loss(network, part.inputs) for part in parts)
         return loss_and_gradients(network, loss)
 
     def layout(self):
