@@ -42,11 +42,14 @@ class Context:
         if self.ulysses is None:
             return {}
         keywords: dict[str, Any] = {_CONTEXT: (self, batch["input_ids"].shape[1])}
-        if batch.get("labels") is not None:
-            targets = pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
-            keywords["labels"] = keywords["shift_labels"] = self.own(targets, IGNORED)
-            keywords["num_items_in_batch"] = (targets != IGNORED).sum().clamp(min=1)
+        if (labels := batch.get("labels")) is not None:
+            keywords["labels"] = keywords["shift_labels"] = self.targets(labels)
+            keywords["num_items_in_batch"] = (labels[:, 1:] != IGNORED).sum().clamp(min=1)
         return keywords
+
+    def targets(self, labels: torch.Tensor) -> torch.Tensor:
+        """Return the next token's label at each position of this rank's stretch."""
+        return self.own(pad(labels[:, 1:], (0, 1), value=IGNORED), IGNORED)
 
     def stretch(self, length: int) -> int:
         """Return the length of each rank's stretch. Those at the row's end are padded to it."""
@@ -85,6 +88,9 @@ class Context:
         return _WithGradientOf.apply(total, own, self.ranks)
 
 
+ALONE = Context()
+
+
 class _WithGradientOf(torch.autograd.Function):
     """Passes the gradient of a result that all ranks share to this rank's part, times the ranks."""
 
@@ -100,7 +106,7 @@ class _WithGradientOf(torch.autograd.Function):
 
 def context_of(model: Any) -> Context:
     """Return the context of a model, or of an engine's."""
-    return getattr(getattr(model, "module", model), _CONTEXT, Context())
+    return getattr(getattr(model, "module", model), _CONTEXT, ALONE)
 
 
 def share_rows(model: torch.nn.Module, context: Context) -> None:

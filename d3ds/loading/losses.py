@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy
 
+from d3ds.backends.context import ALONE, Context, context_of
 from d3ds.data.samples.sample import IGNORED, ROUTER_MASK
 from d3ds.errors import D3dsError
 from d3ds.loading.head import replacing_logits, without_logits
@@ -19,23 +20,26 @@ def token_losses(model: Any, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
             "selecting by loss needs labels in the batch, or a sample_loss_fn(engine, batch)"
         )
     inputs = {key: batch[key] for key in batch if key not in ("labels", ROUTER_MASK)}
-    _, losses = with_token_losses(model, lambda: model(**inputs | {"use_cache": False}), batch)
+    inputs |= {"use_cache": False} | context_of(model).keywords(inputs)
+    _, losses = with_token_losses(model, lambda: model(**inputs), batch)
     return losses, batch["labels"][:, 1:] != IGNORED
 
 
 def with_token_losses(model: Any, forward: Callable[[], Any], batch: Any) -> tuple[Any, Any]:
     """Return the output of `forward`, which calls `model`, and the losses of `token_losses`."""
-    losses_of = partial(losses_from_logits, labels=batch["labels"])
+    losses_of = partial(losses_from_logits, labels=batch["labels"], context=context_of(model))
     with replacing_logits(model, losses_of):  # within the pass, so that an engine's hooks see them
         output = forward()
     return output, output.logits if output.logits.ndim == 2 else losses_of(output.logits)
 
 
-def losses_from_logits(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+def losses_from_logits(
+    logits: torch.Tensor, labels: torch.Tensor, context: Context = ALONE
+) -> torch.Tensor:
     """Return the loss on each next token, [rows, length - 1]. It is 0 where that is no target."""
-    targets = pad(labels[:, 1:], (0, 1), value=IGNORED)
+    targets = context.targets(labels)
     losses = cross_entropy(logits.float().flatten(0, 1), targets.ravel(), reduction="none")
-    return losses.view_as(targets)[:, :-1]
+    return context.whole(losses.view_as(targets), labels.shape[1])[:, :-1]
 
 
 def default_sample_loss(model: Any, batch: Any) -> torch.Tensor:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from d3ds.backends.context import context_of
 from d3ds.data.samples.sample import IGNORED, ROUTER_MASK
 from d3ds.loading.head import without_logits
 
@@ -21,14 +22,18 @@ def run_model(engine: Any, batch: dict[str, Any]) -> Any:
     with without_logits(engine):
         output = forward(engine, batch)
     if batch.get("labels") is not None:  # masks can leave no target, and the mean is then 0 / 0
-        output.loss = output.loss.masked_fill((batch["labels"][:, 1:] == IGNORED).all(), 0)
+        loss = context_of(engine).summed(output.loss)
+        output.loss = loss.masked_fill((batch["labels"][:, 1:] == IGNORED).all(), 0)
     return output
 
 
 def forward(engine: Any, batch: dict[str, Any]) -> Any:
-    """Call the model on a batch of the trainer's collator. The output has its whole logits."""
+    """Call the model on a batch of the trainer's collator. The output has its whole logits.
+
+    Under context parallelism, its logits and its loss are those of this rank's stretch.
+    """
     if ROUTER_MASK not in batch:
-        return engine(**batch | {"use_cache": False})
+        return engine(**batch | {"use_cache": False} | context_of(engine).keywords(batch))
     # A router's loss skips padding only by the attention mask. But given a mask, the decoder would
     # let packed conversations see each other. So the model gets one, and its decoder does not.
     inputs = dict(batch)

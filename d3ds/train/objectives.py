@@ -28,6 +28,6 @@ class Objective:
         The second is the plain next-token loss. Each is scaled so that its mean over all the step's
         micro-batches is the global batch's loss.
         """
-        part = parts[index]
-        output, scale = run_model(engine, part.inputs), part.share * len(parts) * world_size()
+        part, data_ranks = parts[index], world_size() // stage.config.train.context_parallel
+        output, scale = run_model(engine, part.inputs), part.share * len(parts) * data_ranks
         return output.loss * scale, (output.loss - router_loss(engine, output)) * scale
