@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from d3ds.errors import D3dsError
-from d3ds.pieces import pieces_in
+from d3ds.rows import pieces_in
 
 Arrays = dict[str, np.ndarray]
 ReadTokens = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]

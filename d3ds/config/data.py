@@ -75,8 +75,10 @@ class DataConfig(Section):
     """Fill each sample with several conversations, which do not attend to each other."""
     separate_documents: bool = False
     """Plain text: no token attends across the end of a document, or is predicted across it."""
+    shift_cuts: bool = True
+    """Plain text: cut it at new places in each epoch, unless scores or a subset name samples."""
     unmixed_batches: bool = False
-    """Fill each batch from one source. Not with weights or stages."""
+    """Fill each batch from one source."""
     skip_broken: bool = False
     """Skip and count the records that cannot be read, instead of stopping at the first."""
     exclude: Path | None = None

@@ -14,7 +14,7 @@ import numpy as np
 from d3ds.incident.peers import STANDS_OUT
 from d3ds.incident.spikes import BUMP, SPIKE
 from d3ds.incident.suspects import ExaminedStep, Suspect, suspects_in
-from d3ds.pieces import samples_of
+from d3ds.rows import codes_of, row_ids, samples_of
 
 MOST_SUSPECTS = 5000
 
@@ -135,7 +135,8 @@ class _BlameRule:
         needed = 0 if height >= SPIKE else _EVIDENCE_AT_A_BUMP if height >= BUMP else None
         by_sample: dict[int, float] = defaultdict(float)  # a second epoch is no new evidence
         for suspect in document.suspects:
-            by_sample[suspect.sample] = max(by_sample[suspect.sample], suspect.outlier_score)
+            row = row_ids(samples_of(suspect.sample), codes_of(suspect.sample))
+            by_sample[row] = max(by_sample[row], suspect.outlier_score)
         is_enough = sum(by_sample.values()) >= (self._at_no_rise if needed is None else needed)
         return is_enough and self._is_mostly_odd(document.worst)
 

@@ -13,7 +13,7 @@ from d3ds.data.samples.prefetch import fetching_ahead
 from d3ds.errors import D3dsError
 from d3ds.incident.samples import Samples
 from d3ds.incident.texts import Texts
-from d3ds.pieces import piece_of, pieces_in, samples_of
+from d3ds.rows import piece_of, pieces_in, samples_of, shifts_of
 from d3ds.run.settings import StageSettings, read_settings
 from d3ds.run.timeline import read_timeline
 from d3ds.store.losses import LossLog
@@ -54,13 +54,9 @@ class StageHistory:
         """Return the documents in a sample or piece, less those that the step had excluded."""
         assert self.samples is not None
         settings = next((t for t in reversed(self._settings) if t.first_step <= step), None)
-        excluded = settings.excluded_in(samples_of(sample)) if settings else []
-        first = self.samples.span(sample).start
-        return [
-            piece
-            for piece in self.samples.pieces(sample)
-            if not any(span.start <= first + piece.start < span.stop for span in excluded)
-        ]
+        if settings is None:
+            return self.samples.pieces(sample)
+        return self.samples.pieces(sample, settings.excluded_in)
 
     @cached_property
     def _settings(self) -> list[StageSettings]:
@@ -84,8 +80,9 @@ class StageHistory:
 
     def identify(self, sample: int) -> dict[str, Any]:
         """Return a sample's id and source, and in a user's loop its index in that dataset."""
-        (number, count), sample = piece_of(sample), samples_of(sample)
+        (number, count), shift, sample = piece_of(sample), shifts_of(sample), samples_of(sample)
         piece = {"piece": number, "pieces_per_sample": count} if count > 1 else {}
+        piece |= {"shift": shift} if shift else {}
         if self.samples is not None:  # which spares `show` the timeline of a long run
             return {"sample": sample, "source": self.samples.source(sample)} | piece
         which = int(self.source_of(np.array(sample)))

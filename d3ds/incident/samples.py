@@ -32,7 +32,7 @@ from d3ds.data.tokens.tokenizer import Tokenizer, decoder_of, load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.files import check_version, write_atomically, writing_to
 from d3ds.incident.first_release import ANY_VOCABULARY, recognised_parts
-from d3ds.pieces import piece_of, samples_of
+from d3ds.rows import piece_of, samples_of, spans_of
 from d3ds.store.arrays import read_json
 from d3ds.store.reader import LOG, SOURCES, Store
 
@@ -169,11 +169,6 @@ class Samples:
         whole = int(self._record["sources"][self._locate(sample)[0]]["seq_len"])
         return whole // piece_of(sample)[1]
 
-    def span(self, sample: int) -> slice:
-        """Return the tokens of its sample that an id names: all, or those of a piece."""
-        (number, _), length = piece_of(sample), self.seq_len(sample)
-        return slice(number * length, (number + 1) * length)
-
     def is_lost(self, sample: int) -> bool:
         """Whether an amendment has removed its source, and that can no longer be read."""
         which = self._locate(sample)[0]
@@ -187,7 +182,7 @@ class Samples:
 
     def tokens(self, sample: int) -> np.ndarray:
         which, place = self._locate(sample)
-        return self._open(which)[0][place].input_ids[self.span(sample)]
+        return self._open(which)[0][place + sample - samples_of(sample)].input_ids
 
     @cached_property
     def is_remote(self) -> bool:
@@ -196,19 +191,27 @@ class Samples:
 
     def fetch_ahead(self, sample: int) -> None:
         which, place = self._locate(sample)
-        self._open(which)[0].fetch_ahead(place)
+        self._open(which)[0].fetch_ahead(place + sample - samples_of(sample))
 
-    def pieces(self, sample: int) -> list[DocumentSpan]:
-        """Return where each document lies in the tokens that `tokens` gives."""
-        (which, place), span = self._locate(sample), self.span(sample)
-        return [
-            piece._replace(
-                start=max(piece.start, span.start) - span.start,
-                stop=min(piece.stop, span.stop) - span.start,
-            )
-            for piece in self._open(which)[1].in_sample(place)
-            if piece.start < span.stop and span.start < piece.stop
-        ]
+    def pieces(
+        self, sample: int, excluded_in: Callable[[int], list[slice]] = lambda _: []
+    ) -> list[DocumentSpan]:
+        """Return where each document lies in the tokens that `tokens` gives, less excluded ones."""
+        which, place = self._locate(sample)
+        (part, origins), first = self._open(which), 0
+        found: list[DocumentSpan] = []
+        for holder, held in spans_of(sample, place, len(part), part.seq_len):
+            excluded = excluded_in(samples_of(sample) - place + holder)
+            for piece in origins.in_sample(holder):
+                start, stop = max(piece.start, held.start), min(piece.stop, held.stop)
+                if start >= stop or any(span.start <= start < span.stop for span in excluded):
+                    continue
+                start, stop = start + first - held.start, stop + first - held.start
+                if found and (found[-1].origin, found[-1].stop) == (piece.origin, start):
+                    start = found.pop().start  # it goes on from the sample before
+                found.append(piece._replace(start=start, stop=stop))
+            first += held.stop - held.start
+        return found
 
     def holding(self, sample: int, origin: Origin) -> tuple[np.ndarray, np.ndarray]:
         """Return all samples that hold a document of `sample`, and its tokens in each."""

@@ -27,7 +27,7 @@ from d3ds.data.tokens.cache import default_folder
 from d3ds.data.tokens.tokenizer import decoder_of, load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
-from d3ds.pieces import codes_of, samples_of
+from d3ds.rows import codes_of, samples_of
 from d3ds.store.arrays import read_json
 from d3ds.store.reader import LOG, TEXTS
 

@@ -25,7 +25,7 @@ from d3ds.job.cursors import state_at
 from d3ds.job.job import Job
 from d3ds.job.migrations import first_release_settings
 from d3ds.order.state import OrderState
-from d3ds.pieces import pieces_in
+from d3ds.rows import pieces_in
 from d3ds.run.rewind import set_aside_after, steps_by_stage, without_amendments
 from d3ds.run.settings import SourceRecord, StageSettings, open_sources, settings_in
 from d3ds.store.reader import LOG, SOURCES, STORE_NAME, Store, open_stages

@@ -18,7 +18,8 @@ Identity = dict[str, dict[str, Any]]
 _ORDER, _ORDERS_LENGTH = "order or its scores", "the length, which that order depends on,"
 _DRAWING = (
     *("data.train", "the weights of data.train", "data.seq_len", "data.packing"),
-    *("data.unmixed_batches", "data.exclude", "mix", _ORDER, _ORDERS_LENGTH, "order.subset"),
+    *("data.shift_cuts", "data.unmixed_batches", "data.exclude"),
+    *("mix", _ORDER, _ORDERS_LENGTH, "order.subset"),
     *("train.batch_size", "train.batch_ramp", "train.context_ramp", "replay", "blend_steps"),
 )
 """The keys that change which samples a step holds."""
@@ -49,6 +50,7 @@ def stage_identity(stage: Stage, data: OpenedData) -> dict[str, Any]:
         "data.seq_len": config.data.seq_len,
         "data.packing": config.data.packing,
         "data.separate_documents": config.data.separate_documents or None,
+        "data.shift_cuts": None if config.data.shift_cuts else False,
         "data.unmixed_batches": config.data.unmixed_batches,
         "data.train": digest_of([part.fingerprint for part in parts]),
         "the weights of data.train": digest_of([part.weight for part in parts]),

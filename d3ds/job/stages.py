@@ -15,7 +15,7 @@ from d3ds.config.run import StageConfig
 from d3ds.data.digest import keys_of
 from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.masking import Masks, masked
-from d3ds.data.samples.parts import ChatDataset, Cut, SourceDataset
+from d3ds.data.samples.parts import ChatDataset, Cut, SourceDataset, TextDataset
 from d3ds.data.samples.scores import read_per_sample, scores_for
 from d3ds.data.tokens.cache import VERSION as TOKENS_VERSION
 from d3ds.data.tokens.cache import Cache
@@ -94,7 +94,7 @@ def plan_stage(
 ) -> Stage:
     """Plan a stage. If it was amended, `recorded` is its history, which `config` must end."""
     schedule = Schedule(config.schedule, f"{_where(config)}schedule.")
-    parts, sources = _listed_sources(config, earlier, data)
+    parts, sources = _listed_sources(config, earlier, data, schedule.code() is not None)
     own = [part for part, source in zip(parts, sources, strict=True) if source.is_listed]
     _check_size(config, sources, config.train.batch_size * schedule.oversample)
     mean_tokens = Fraction(sum(part.sample_tokens for part in own), sum(map(len, own)))
@@ -129,21 +129,29 @@ def plan_stage(
 
 
 def with_later_cuts(stages: list[Stage]) -> list[Stage]:
-    """Tell each stage's sources how many samples later stages will draw at coarser cuts."""
+    """Tell each stage's sources how many samples later stages will draw at coarser cuts.
+
+    A source is not shifted before a stage that could not go on with a shifted epoch.
+    """
     needs: dict[str, dict[Cut, tuple[int, int]]] = {}
+    tied: set[str] = set()
     told = []
     for stage in reversed(stages):
         sources = []
         for source, drawn in zip(stage.order.sources, stage.draws().tolist(), strict=True):
             by_cut = needs.setdefault(source.key, {})
             later = {cut: need for cut, need in by_cut.items() if cut > source.cut}
-            sources.append(replace(source, later_cuts=later) if later else source)
+            shifts = source.shifts and source.key not in tied and by_cut.keys() <= {source.cut}
+            is_same = not later and shifts == source.shifts
+            sources.append(source if is_same else replace(source, later_cuts=later, shifts=shifts))
             if source.is_drawn:
                 _, needed = by_cut.get(source.cut, (0, 0))
                 by_cut[source.cut] = source.size, needed + math.ceil(drawn - 1e-6)
-        is_told = any(source.later_cuts for source in sources)
+                if source.is_tied_to_cut:
+                    tied.add(source.key)
+        is_same = sources == list(stage.order.sources)
         told.append(
-            replace(stage, order=replace(stage.order, sources=sources)) if is_told else stage
+            stage if is_same else replace(stage, order=replace(stage.order, sources=sources))
         )
     return told[::-1]
 
@@ -169,7 +177,7 @@ def _by_content(parts: list[SourceDataset]) -> dict[str, SourceDataset]:
 
 
 def _listed_sources(
-    config: StageConfig, earlier: EarlierStages, data: OpenedData
+    config: StageConfig, earlier: EarlierStages, data: OpenedData, has_own_policy: bool
 ) -> tuple[list[SourceDataset], list[Source]]:
     """List the stage's own sources and then those that it replays, with their datasets."""
     own = _by_content(data.train(config.data))
@@ -186,6 +194,7 @@ def _listed_sources(
     subsets: Sequence[np.ndarray | None] = [None] * len(listed)
     if config.order.subset is not None:
         subsets = Corpus(listed).by_part(read_per_sample(config.order.subset, "selection", listed))
+    is_tied = config.order.needs_scores or config.order.subset is not None or has_own_policy
     return listed, [
         Source(
             name=part.name,
@@ -198,6 +207,8 @@ def _listed_sources(
             subset=subset,
             excluded=data.exclusions.blank_samples(part),
             cut=part.cut,
+            shifts=config.data.shift_cuts and isinstance(part, TextDataset) and not is_tied,
+            is_tied_to_cut=is_tied,
             overlaps=partial(_overlaps, part),
             former_key=earlier.former_keys.get(key, record_key),
         )

@@ -18,7 +18,7 @@ from d3ds.loading.datasets import Sizes, sizes_of
 from d3ds.loading.layout import Layout, Passes, Work, sequential_passes
 from d3ds.loading.unpadded import SAMPLE_LENGTHS
 from d3ds.loading.workers import Collator, ReadRequest, Workers, read_ahead
-from d3ds.pieces import pieces_in, samples_of
+from d3ds.rows import pieces_in, samples_of
 from d3ds_kernels.hashing import key_of
 
 

@@ -9,8 +9,8 @@ import torch
 from d3ds.data.samples.targets import read_targets
 from d3ds.errors import D3dsError
 from d3ds.loading.datasets import Sizes, length_of
-from d3ds.pieces import piece_of, pieces_in, samples_of
 from d3ds.randomness import seeded
+from d3ds.rows import piece_of, pieces_in, samples_of
 
 
 class CutDataset:

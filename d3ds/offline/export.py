@@ -20,7 +20,7 @@ from d3ds.data.tokens.token_writer import Encoded, TokenWriter, writing_tokens
 from d3ds.errors import D3dsError
 from d3ds.files import partial_name, publish, sync, writing_to
 from d3ds.incident.samples import check_unedited
-from d3ds.pieces import pieces_in
+from d3ds.rows import pieces_in, samples_of
 from d3ds.run.settings import open_sources, read_settings, require_files
 from d3ds.store.identity import check_identity
 from d3ds.store.reader import open_stages
@@ -191,7 +191,7 @@ def _write(
                         "--tokens; `d3ds ledger` lists each step's pieces"
                     )
                 if add_ids:
-                    add_ids(ids)
+                    add_ids(samples_of(ids))
                 if writer and order.corpus:
                     _add_samples(writer, list(read_samples(order.corpus, ids.tolist())), is_masked)
         if writer and job:

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from d3ds.console import log
 from d3ds.order.cursor import Cursor
 from d3ds.order.reserving import fits_reservations, release
+from d3ds.order.segments import ENDLESS
 from d3ds.order.source import Source
 from d3ds.order.state import JointEpoch, OrderState
-from d3ds.pieces import samples_of
+from d3ds.rows import samples_of
 from d3ds_kernels.hashing import key_of
 
 
@@ -25,13 +27,40 @@ def cursors_for(
         if (before := state.cursors.get(source.key)) is None:
             former = state.cursors.get(source.former_key or "")
             before = fresh if former is None else replace(former, cut=source.cut)
+        before = _without_shifts_in_the_way(before, source)
         cursor = before.switched_to(fresh)
         if not (reserves and fits_reservations(cursor)):
             cursor = release(cursor, source)
-        cursors[source.key] = replace(cursor, scan=0, horizon=0)
+        shifted = _shifted_epochs(before.shifted, cursor.first_untouched_epoch(), source.shifts)
+        cursors[source.key] = replace(cursor, scan=0, horizon=0, shifted=shifted)
     if is_new_stage:  # also for the other sources, which an amendment may yet have it replay
         cursors = {key: replace(own, trained_earlier=own.trained) for key, own in cursors.items()}
     return cursors
+
+
+def _without_shifts_in_the_way(cursor: Cursor, source: Source) -> Cursor:
+    """End a shifted epoch under another cut, or scores. Neither can tell what it has trained."""
+    if cursor.cut == source.cut and not source.is_tied_to_cut:
+        return cursor
+    epoch = cursor.first_untouched_epoch()
+    if max(cursor.epoch, cursor.shifted.start) < min(epoch, cursor.shifted.stop):
+        log.warning(
+            "the source '%s' begins a new epoch, as its samples were shifted in this one, and no "
+            "longer can be",
+            source.name,
+        )
+        cursor = cursor.at_epoch(epoch)
+    return replace(cursor, shifted=range(0))
+
+
+def _shifted_epochs(so_far: range, untouched: int, shifts: bool) -> range:
+    """Start or stop shifting at the first untouched epoch, so that each keeps one set of cuts."""
+    start = max(untouched, 1)
+    if so_far and so_far.start < start <= so_far.stop:
+        start = so_far.start
+    elif not shifts:
+        return so_far if so_far.stop < start else range(0)
+    return range(start, ENDLESS if shifts else untouched)
 
 
 def joint_epoch_for(

@@ -11,7 +11,7 @@ import numpy as np
 from d3ds.config.train import ContextRampConfig
 from d3ds.order.segments import ByStep, Segments
 from d3ds.order.shuffle import permute
-from d3ds.pieces import MOST_PIECES, piece_ids
+from d3ds.rows import MOST_PIECES, row_ids
 from d3ds_kernels.hashing import key_of
 
 
@@ -45,4 +45,4 @@ def spread(samples: np.ndarray, pieces: int, key: int | None) -> np.ndarray:
         shifts = np.argsort(noise.reshape(width, steps), axis=1)[:, np.arange(pieces) % steps]
     rows = (np.arange(steps)[:, None, None] + shifts) % steps
     taken = samples[rows, np.arange(width)[:, None]]
-    return piece_ids(taken, pieces + np.arange(pieces)).reshape(steps, -1)
+    return row_ids(taken, pieces + np.arange(pieces)).reshape(steps, -1)

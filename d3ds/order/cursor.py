@@ -21,6 +21,7 @@ from pyroaring import BitMap64
 from d3ds.data.samples.parts import Cut
 from d3ds.order.shuffle import permute
 from d3ds.order.source import Source
+from d3ds.rows import SHIFTS, row_ids, samples_of, shift_of_epoch, shifts_of
 from d3ds_kernels.hashing import key_of
 
 ABSENT = -1
@@ -48,6 +49,8 @@ class Cursor:
     """The marked places after `offset`. They are few, except with a pool, scores or a subset."""
     reserved: range = range(0)
     """Places that finer cuts leave alone, so that a later stage finds whole samples there."""
+    shifted: range = range(0)
+    """The epochs in which the samples are shifted along the text. Never the first."""
     others: tuple["Cursor", ...] = ()
     """The source's cursors under other cuts or seeds, while they hold places of this epoch."""
     trained: int = 0
@@ -76,17 +79,30 @@ class Cursor:
             )
             places, samples = _first(found, wanted)
             if len(samples):
-                blocks.append(as_candidates(samples, count, pool))
+                rows = row_ids(samples, shifts=self.shift_in(epoch))
+                blocks.append(as_candidates(rows, count, pool))
                 count, scan = count - len(blocks[-1]), int(places[-1]) + 1
             epoch += 1
         return np.concatenate(blocks), replace(self, scan=scan)
 
-    def after(self, source: Source, samples: np.ndarray, may_repeat: bool = False) -> Self:
-        """Mark each of `samples` in the first epoch that has not had it.
+    def after(self, source: Source, rows: np.ndarray, may_repeat: bool = False) -> Self:
+        """Mark each of `rows` in the first epoch that has its shift, and has not had it.
 
         With `may_repeat`, as for a curriculum, nothing is marked beyond the current epoch.
         """
-        ahead, epoch, trained = self.ahead.copy(), self.epoch, self.trained + len(samples)
+        if not self.shifted:
+            return self._marked(source, rows, self.epoch, may_repeat)._compacted(source)
+        cursor, shifts, epochs = self, shifts_of(rows), range(self.epoch, self.epoch + SHIFTS)
+        for shift in np.flatnonzero(np.bincount(shifts)):
+            epoch = next((e for e in epochs if self.shift_in(e) == shift), self.epoch)
+            cursor = cursor._marked(source, samples_of(rows[shifts == shift]), epoch, may_repeat)
+        return cursor._compacted(source)
+
+    def shift_in(self, epoch: int) -> int:
+        return shift_of_epoch(epoch) if epoch in self.shifted else 0
+
+    def _marked(self, source: Source, samples: np.ndarray, epoch: int, may_repeat: bool) -> Self:
+        ahead, trained = self.ahead.copy(), self.trained + len(samples)
         (samples, turns), offset = np.unique(samples, return_counts=True), self.offset
         while len(samples):
             places = self.places_of(samples, epoch)
@@ -98,7 +114,7 @@ class Cursor:
                 ahead |= as_bitmap(new)
             turns = turns * (not may_repeat) - is_new
             samples, turns, epoch = samples[turns > 0], turns[turns > 0], epoch + 1
-        return replace(self, offset=offset, ahead=ahead, trained=trained)._compacted(source)
+        return replace(self, offset=offset, ahead=ahead, trained=trained)
 
     def skip(self, source: Source, count: int, estimate: bool = False) -> Self:
         """Pass over the next `count` due samples, in a time that does not grow with the epochs."""
@@ -192,6 +208,7 @@ class Cursor:
             "cut": list(self.cut),
             "ahead": base64.b64encode(ahead.serialize()).decode(),
             "reserved": [self.reserved.start, self.reserved.stop],
+            "shifted": [self.shifted.start, self.shifted.stop],
             "others": [other.to_json() for other in self.others],
         }
 
@@ -201,6 +218,7 @@ class Cursor:
             "cut": Cut(*values["cut"]),
             "ahead": BitMap64.deserialize(base64.b64decode(values["ahead"])),
             "reserved": range(*values["reserved"]),
+            "shifted": range(*values["shifted"]),
             "others": tuple(map(cls.from_json, values["others"])),
         }
         return cls(**values | parsed)
@@ -274,6 +292,14 @@ class Cursor:
         others = (other.at_epoch(epoch) for other in self.others)
         held = tuple(o for o in others if o.has_marks(epoch) or o.reserved.stop > epoch * o.size)
         return replace(self, epoch=epoch, others=held)._at_offset(epoch * self.size)
+
+    def first_untouched_epoch(self) -> int:
+        """Return the first epoch from which on no cut or seed has marked or reserved a place."""
+        cursors = (self, *self.others)
+        ends = (
+            max(c.offset, c.reserved.stop, c.ahead.max() + 1 if c.ahead else 0) for c in cursors
+        )
+        return max(-(-end // cursor.size) for end, cursor in zip(ends, cursors, strict=True))
 
     def has_marks(self, epoch: int) -> bool:
         """Tell whether it has marked a place of `epoch` or of a later one."""

@@ -20,6 +20,7 @@ from d3ds.order.source import Source
 from d3ds.order.state import JointEpoch, OrderState, Tilts
 from d3ds.order.steering import Steering
 from d3ds.order.weights import source_weights
+from d3ds.rows import samples_of
 from d3ds.store.reader import MIX_WEIGHTS
 
 
@@ -130,8 +131,8 @@ class Mixture(Order):
         return Draw(samples, state.with_cursors(searched), arrays, cache_key)
 
     def after(self, state: OrderState, ids: np.ndarray) -> OrderState:
-        ids = np.sort(ids, axis=None)
-        by_source = np.split(ids, np.searchsorted(ids, self.first_ids[1:-1]))
+        ids = ids.ravel()[np.argsort(samples_of(ids), axis=None)]
+        by_source = np.split(ids, np.searchsorted(samples_of(ids), self.first_ids[1:-1]))
         repeats = self.order.is_curriculum
         return state.with_cursors(
             {

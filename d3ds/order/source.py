@@ -34,6 +34,10 @@ class Source:
     excluded: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     """The samples that are never drawn, in ascending order."""
     cut: Cut = field(default_factory=Cut)
+    shifts: bool = False
+    """Whether later epochs shift its samples along the text."""
+    is_tied_to_cut: bool = False
+    """Whether something names its samples, such as scores, so that none may be shifted."""
     overlaps: Overlaps | None = None
     later_cuts: Mapping[Cut, tuple[int, int]] = field(default_factory=dict)
     """For each coarser cut that later stages use: its size, and how many samples they draw."""

@@ -2,26 +2,19 @@
 
 import re
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from d3ds.errors import D3dsError
 from d3ds.policies.base import Plan
-from d3ds.store.reader import PIECE_ARRAYS
+from d3ds.store.reader import CODE_ARRAYS
 from d3ds.window import Arrays, ArraySpec
 
 _BY_STEP = ArraySpec(("steps",), "int64")
 _OWN_ARRAYS = dict.fromkeys(
-    (
-        "samples",
-        "order",
-        "shadow_order",
-        "grouping",
-        "selection",
-        *PIECE_ARRAYS.values(),
-        "left_out",
-    ),
+    ("order", "shadow_order", "grouping", "selection", *CODE_ARRAYS, *chain(*CODE_ARRAYS.values())),
     _BY_STEP,
 )
 

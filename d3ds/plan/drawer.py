@@ -7,8 +7,8 @@ import numpy as np
 from d3ds.order.base import Draw, Order
 from d3ds.order.context import spread
 from d3ds.order.state import OrderState
-from d3ds.pieces import pieces_in
 from d3ds.plan.position import PlannedWindow
+from d3ds.rows import pieces_in
 
 
 class Drawer:

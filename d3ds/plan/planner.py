@@ -12,13 +12,13 @@ from d3ds.order.base import Draw, Order
 from d3ds.order.context import spread
 from d3ds.order.cursor import ABSENT
 from d3ds.order.state import OrderState
-from d3ds.pieces import pieces_in
 from d3ds.plan.builder import PlanBuilder
 from d3ds.plan.drawer import Drawer
 from d3ds.plan.plan_store import PlanStore
 from d3ds.plan.position import PlannedWindow, Position, digest
 from d3ds.plan.runner import PolicyRunner
 from d3ds.policies.diagnostics import diagnose
+from d3ds.rows import pieces_in
 from d3ds.window import Arrays, Window, window_seed
 
 _TIMED = ("probe", "sketch", "all_reduce", "solve")

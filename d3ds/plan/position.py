@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from d3ds.pieces import first_pieces, pieces_in
+from d3ds.rows import first_pieces, pieces_in
 from d3ds.window import Arrays
 
 

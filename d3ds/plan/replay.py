@@ -11,7 +11,7 @@ from d3ds.errors import D3dsError
 from d3ds.order.base import Draw, Order
 from d3ds.order.segments import Segments
 from d3ds.order.state import OrderState
-from d3ds.pieces import pieces_in
+from d3ds.rows import pieces_in, samples_of
 from d3ds.store.identity import check_identity
 from d3ds.store.reader import Store, find_root
 
@@ -57,7 +57,7 @@ class ReplayedOrder(Order):
         return self._own.begin(state, step)
 
     def after(self, state: OrderState, ids: np.ndarray) -> OrderState:
-        return self._own.after(state, ids)
+        return self._own.after(state, samples_of(ids))
 
     @cached_property
     def _store(self) -> Store:

@@ -10,7 +10,6 @@ import numpy as np
 
 from d3ds import randomness
 from d3ds.console import log
-from d3ds.pieces import pieces_in
 from d3ds.plan.builder import PlanBuilder
 from d3ds.plan.lanes import Lanes
 from d3ds.plan.position import digest
@@ -18,6 +17,7 @@ from d3ds.plan.schedule import NamedPolicy, Schedule
 from d3ds.plan.team import Team
 from d3ds.plan.tokens import TokenReader, in_background
 from d3ds.policies.base import Plan
+from d3ds.rows import pieces_in
 from d3ds.stopwatch import Stopwatch
 from d3ds.window import Arrays, Measurement, Window
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from d3ds import randomness
 from d3ds.data.samples.targets import TokensFn, read_targets
-from d3ds.pieces import pieces_in
 from d3ds.plan.team import Team
+from d3ds.rows import pieces_in
 
 T = TypeVar("T")
 TRIAL_SAMPLES = 32

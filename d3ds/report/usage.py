@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from d3ds.incident.history import StageHistory
-from d3ds.pieces import pieces_in, samples_of
+from d3ds.rows import pieces_in, samples_of
 
 _SPAN = 64  # steps that are read at once
 _MOST_SPANS, _FEWEST_SPANS = 400, 50

@@ -14,7 +14,7 @@ import numpy as np
 
 from d3ds.config.section import local_path, unknown_key_hint
 from d3ds.errors import D3dsError
-from d3ds.pieces import codes_of, pieces_in, samples_of
+from d3ds.rows import codes_of, pieces_in, samples_of
 from d3ds.run.timeline import read_timeline
 from d3ds.run.watched import Watched
 from d3ds.store.log import Commit, DamageError

@@ -137,7 +137,7 @@ def by_key(parts: Sequence[SourceDataset]) -> dict[str, SourceDataset]:
 
 def data_section(data: DataConfig) -> dict[str, Any]:
     """Return what it takes to open a section's training sources again."""
-    unread = {"valid", "target", "exclude", "mask_repeats"}
+    unread = {"valid", "target", "exclude", "mask_repeats", "shift_cuts"}
     section = data.model_dump(mode="json", exclude=unread, exclude_defaults=True)
     return section | {"seq_len": data.seq_len}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from d3ds.pieces import codes_of, pieces_in, samples_of
+from d3ds.rows import codes_of, pieces_in, samples_of, shifts_of
 from d3ds.store.log import DamageError
 from d3ds.store.reader import LEFT_OUT, LOG, Store, open_stages
 from d3ds.store.sample_sketches import watch_damage
@@ -28,6 +28,8 @@ def ledger(path: Path) -> Iterator[dict[str, Any]]:
             entry: dict[str, Any] = {"step": step, **dict(zip(names, ids, strict=True))}
             if (count := pieces_in(row[0])) > 1:
                 entry |= {"pieces": (codes_of(row[0]) - count).tolist(), "pieces_per_sample": count}
+            if (shifts := shifts_of(row[0])).any():
+                entry["shifts"] = shifts.tolist()
             entry |= {"stage": stage} if stage else {}
             yield entry | ({"skipped": True} if stage_step in skipped else {})
 

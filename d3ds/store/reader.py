@@ -13,15 +13,15 @@ import numpy as np
 from d3ds import migrations
 from d3ds.errors import D3dsError
 from d3ds.files import check_version
-from d3ds.pieces import first_pieces, piece_ids, samples_of
+from d3ds.rows import first_pieces, row_ids, samples_of
 from d3ds.store.arrays import METADATA, WindowArray, read_json
 from d3ds.store.log import Commit, CommitLog, DamageError, checksum
 
 FORMAT_VERSION = 3
 STORE_NAME = "sketches.zarr"
 MIX_WEIGHTS = "mix_weights"  # the array of a steered window's weights
-PIECE_ARRAYS = {"samples": "pieces", "left_out": "left_out_pieces"}
-"""For each array of ids, the array that says which piece of each sample a row held."""
+CODE_ARRAYS = {"samples": ("pieces", "shifts"), "left_out": ("left_out_pieces", "left_out_shifts")}
+"""For each array of sample ids, the arrays of its rows' codes. A window without any lacks them."""
 LOG = "log"
 LEFT_OUT = "left_out.npy"
 PROGRESS = "progress.json"
@@ -112,9 +112,9 @@ class Store:
             raise DamageError(f"window {commit.window}: {error}") from None
 
     def read_ids(self, commit: Commit, name: str = "samples") -> np.ndarray:
-        """Read an array of sample ids. Where the samples were cut, give the pieces' ids."""
-        ids, codes = self.read(commit, name), PIECE_ARRAYS[name]
-        return piece_ids(ids, self.read(commit, codes)) if codes in commit.chunks else ids
+        """Read an array of sample ids, and join them with their codes into the rows' ids."""
+        codes = (self.read(commit, own) if own in commit.chunks else 0 for own in CODE_ARRAYS[name])
+        return row_ids(self.read(commit, name), *codes)
 
     def is_prunable(self, name: str) -> bool:
         """Whether `keep_sketches` deletes this array from old windows."""
@@ -165,7 +165,7 @@ class Store:
         return map(samples_of, self.rows(start, stop, name))
 
     def rows(self, start: int, stop: int, name: str = "samples") -> Iterator[np.ndarray]:
-        """Yield what `batches` does, with the pieces' ids where a step's samples were cut."""
+        """Yield what `batches` does, as the rows' ids, which tell their pieces and shifts."""
         window = self.windows_before(start + 1) - 1
         while start < stop:
             commit = self.commit(max(window, 0))
@@ -183,7 +183,7 @@ class Store:
         """Yield the samples that these arrays hold for these steps, in chunks of bounded size."""
         for batches in (self.rows(start, stop, name) for name in names):
             while rows := list(islice(batches, _STEPS_PER_PIECE)):
-                yield first_pieces(np.concatenate(rows))
+                yield samples_of(first_pieces(np.concatenate(rows)))
 
 
 def open_stages(path: Path) -> dict[str, Store]:

@@ -13,14 +13,14 @@ import numpy as np
 
 from d3ds.errors import D3dsError
 from d3ds.files import PARTIAL, copy_once, link_once, lock, sync, write_atomically, writing_to
-from d3ds.pieces import codes_of, pieces_in, samples_of
+from d3ds.rows import codes_of, samples_of, shifts_of
 from d3ds.store.arrays import METADATA, WindowArray, write_group
 from d3ds.store.log import OVERFLOW, Commit, DamageError
 from d3ds.store.reader import (
+    CODE_ARRAYS,
     FORMAT_VERSION,
     LEFT_OUT,
     LOG,
-    PIECE_ARRAYS,
     PROGRESS,
     SKIPPED,
     Store,
@@ -123,7 +123,7 @@ class StoreWriter(Store):
             self.discard_from(commit.window)
             earlier = [entry for entry in self.batch_sizes() if entry[0] < commit.first_step]
             self._record_sizes([*earlier, (commit.first_step, arrays["samples"].shape[1])])
-            for name, value in _with_pieces_apart(arrays).items():
+            for name, value in _with_codes_apart(arrays).items():
                 array = self._array_for(name, value, specs.get(name), commit.steps)
                 array.grow(max(self._capacity, commit.window + 1), value.shape)
                 commit.chunks[name] = [array.write(commit.window, value), *value.shape]
@@ -142,7 +142,9 @@ class StoreWriter(Store):
         if kept >= len(self.log) and steps >= self.trained_steps:
             return
         for chunk in self.root.glob("*/c.*"):  # the last kept window's ledger may go on
-            if int(chunk.name.split(".")[1]) >= kept - (chunk.parent.name in ("samples", "pieces")):
+            if int(chunk.name.split(".")[1]) >= kept - (
+                chunk.parent.name in ("samples", *CODE_ARRAYS["samples"])
+            ):
                 link_once(chunk, aside / chunk.relative_to(self.root))
         logs = (
             self.root / LOG / name for name in (self.log.path.name, OVERFLOW, PROGRESS, SKIPPED)
@@ -240,12 +242,13 @@ class StoreWriter(Store):
                     array.remove(window)
 
 
-def _with_pieces_apart(arrays: Arrays) -> Arrays:
-    """Split the ids of pieces into their samples' ids and their codes, for any reader of Zarr."""
+def _with_codes_apart(arrays: Arrays) -> Arrays:
+    """Split the rows' ids into sample ids and codes, for any reader of Zarr."""
     apart = dict(arrays)
-    for name, codes in PIECE_ARRAYS.items():
-        if name in arrays and pieces_in(arrays[name]) > 1:
-            apart[name], apart[codes] = samples_of(arrays[name]), codes_of(arrays[name])
+    for name in filter(arrays.__contains__, CODE_ARRAYS):
+        apart[name] = samples_of(ids := arrays[name])
+        pairs = zip(CODE_ARRAYS[name], (codes_of(ids), shifts_of(ids)), strict=True)
+        apart |= {own: codes for own, codes in pairs if codes.any()}
     return apart
 
 

@@ -14,7 +14,7 @@ from d3ds.integrations.recording import RecordedStep
 from d3ds.job.job import Job
 from d3ds.job.stages import Stage
 from d3ds.loading.layout import Work
-from d3ds.pieces import pieces_in, samples_of
+from d3ds.rows import pieces_in, samples_of
 from d3ds.run.folder import RunFolder
 from d3ds.run.timeline import append_event
 from d3ds.train.progress import log_validation, monitored

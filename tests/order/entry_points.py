@@ -19,7 +19,7 @@ from d3ds.data.samples import corpus
 from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.hf import _Feed
 from d3ds.loading.datasets import Sources
-from d3ds.pieces import pieces_in, samples_of
+from d3ds.rows import pieces_in, samples_of, shifts_of
 from d3ds.run import manifest
 from d3ds.run.rewind import rewind
 from d3ds.store.contents import ledger
@@ -192,6 +192,7 @@ class Train:
             "target": [self.data.target] * stage.steer,
             "seq_len": stage.seq_len,
             "packing": stage.packing,
+            "shift_cuts": stage.shift_cuts,
             "unmixed_batches": stage.unmixed,
         }
         train = {"steps": stage.steps, "batch_size": stage.batch_size, "batch_ramp": _ramp(stage)}
@@ -343,16 +344,14 @@ def _step(scheduler, stage, settings, sample):
     ids, pieces = window.samples[step - window.first_step].tolist(), pieces_in(window.samples)
 
     def drawn_by(step):
-        return [
-            (index, sample(samples_of(index))) for index in window.rows(step, step + 1).tolist()
-        ]
+        rows = window.rows(step, step + 1).tolist()
+        return [(row, sample(samples_of(row)), shifts_of(row)) for row in rows]
 
-    drawn, span = [each for _, each in drawn_by(step)], (window.first_step, window.end)
+    (_, drawn, shifts), span = zip(*drawn_by(step), strict=True), (window.first_step, window.end)
     planned = [drawn_by(each) for each in range(*span) if pieces > 1]
-    samples, left_out = drawn[: len(ids)], drawn[len(ids) :]
-    return Step(
-        stage, step, samples, left_out, span, settings, list(map(samples_of, ids)), pieces, planned
-    )
+    samples, left_out = list(drawn[: len(ids)]), list(drawn[len(ids) :])
+    ids = list(map(samples_of, ids))
+    return Step(stage, step, samples, left_out, span, settings, ids, pieces, planned, shifts)
 
 
 def _ramp(stage):

@@ -6,7 +6,7 @@ row of spans: runs of 16 tokens, or conversations. A sample is the set of its sp
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 CURRICULA = ("easy_to_hard", "hard_to_easy")
 
@@ -30,6 +30,7 @@ class Stage:
     """Steps in which samples are cut into pieces."""
     seq_len: int = 32
     packing: bool = False
+    shift_cuts: bool = True
     unmixed: bool = False
     replay: float = 0
     blend: int = 0
@@ -45,6 +46,10 @@ class Stage:
 
     def keeps(self, number):
         return number % 4 != self.subset
+
+    @property
+    def names_samples(self):
+        return self.method != "shuffle" or self.subset is not None or self.policy == "select"
 
     @property
     def has_weights(self):
@@ -83,7 +88,13 @@ class Step:
     pieces: int = 1
     """How many pieces a sample is cut into. Each has an entry in `samples`, and its own id."""
     planned: list = field(default=(), compare=False, repr=False)
-    """With pieces: for each step of its window, the pairs of an id and a sample that it draws."""
+    """With pieces: for each step of its window, the id, sample and shift of each that it draws."""
+    shifts: list = ()
+    """The shift of each of `samples` and `left_out`, from 1 to 15, or 0 for none."""
+
+    @property
+    def drawn(self):
+        return list(zip_longest(self.samples + self.left_out, self.shifts, fillvalue=0))
 
 
 class ListModel:
@@ -113,7 +124,7 @@ class ListModel:
             stage = settings.stages[index]
             names = dict.fromkeys([*stage.sources, *settings.replayed(index)])
             drawable = {name: self._drawable(name, stage, settings) for name in names}
-            drawn = [sample for step in window for sample in step.samples + step.left_out]
+            drawn = [each for step in window for each in step.drawn]
             has_shares = is_whole
             if window[0].pieces > 1:  # its samples count as trained from its first step on
                 has_shares &= not waiting[index]
@@ -123,7 +134,7 @@ class ListModel:
             for step in window:
                 self._check_batch(step, stage, drawable)
             for name, samples in drawable.items():
-                own = [samples[number] for source, number in drawn if source == name]
+                own = [(samples[n], shift) for (source, n), shift in drawn if source == name]
                 self._train(name, own, list(samples.values()), stage, settings, is_whole)
 
             if (index, settings) != before:
@@ -134,7 +145,7 @@ class ListModel:
                 _check_shares(window, stage, drawable, earlier, errors)
             else:
                 errors.clear()
-            by_stage[index].update(name for name, _ in drawn)
+            by_stage[index].update(name for (name, _), _ in drawn)
 
     def _excluded(self, name, settings):
         documents = (document for source, document in settings.exclude if source == name)
@@ -160,13 +171,23 @@ class ListModel:
             self._cut(name, stage),
             self._excluded(name, settings),
         )
-        reached = epochs[0]
-        for spans in trained:
-            first = next((n for n, e in enumerate(epochs) if not spans & e.trained), len(epochs))
+        if any(e.shift and (stage.names_samples or e.cuts[-1:] not in ([], [cut])) for e in epochs):
+            if epochs[-1].due(drawable, True):
+                self.began_early.add(name)
+            epochs[:] = [_Epoch()]
+        reached, now = epochs[0], epochs[0].shift or 0
+        for spans, shift in sorted(trained, key=lambda each: (each[1] - now) % 16):
+            assert not (shift and stage.names_samples)
+            while shift and epochs[-1].shift and all(e.shift != shift for e in epochs):
+                epochs.append(_Epoch(shift=epochs[-1].shift % 15 + 1))
+            fits = (not spans & e.trained and e.shift in (None, shift) for e in epochs)
+            first = next((n for n, does_fit in enumerate(fits) if does_fit), len(epochs))
             if first and stage.method in CURRICULA:
                 continue
             if first == len(epochs):
+                assert not shift or shift != epochs[-1].shift, "two epochs have the same cuts"
                 epochs.append(_Epoch())
+            epochs[first].shift = shift
             if not epochs[first].due([spans], True):
                 epochs[first].in_doubt |= spans
             epochs[first].trained |= spans
@@ -186,6 +207,7 @@ class ListModel:
 
 @dataclass(eq=False)
 class _Epoch:
+    shift: int | None = None
     trained: set = field(default_factory=set)
     excluded: set = field(default_factory=set)
     """The spans that were excluded at some time in it."""
@@ -219,8 +241,8 @@ def _samples_begun(window, waiting):
     waiting.update({} if new else rest)
     waiting.update(piece for row in rows[len(window) :] for piece in row)
     turns = defaultdict(list)
-    for (_, sample), count in new.items():
-        turns[sample].append(count)
+    for (_, sample, shift), count in new.items():
+        turns[sample, shift].append(count)
     for sample, counts in turns.items():
         assert counts == counts[:1] * window[0].pieces, f"{sample} has its pieces {counts} times"
     return [sample for sample, counts in turns.items() for _ in range(counts[0])]

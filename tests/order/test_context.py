@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import d3ds
 from d3ds.order.context import ramped_pieces, spread
-from d3ds.pieces import codes_of, samples_of
+from d3ds.rows import codes_of, samples_of
 from d3ds.store.contents import ledger
 from tests.support.loops import VOCABULARY, Loop
 

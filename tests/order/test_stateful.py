@@ -86,6 +86,7 @@ def any_stage(draw, entry, is_first=True, **fixed):
     if entry == "train":
         values["seq_len"] = draw.choice([32, 32, 48, 64])
         values["packing"] = "chat" in sources and maybe(0.5, True, False)
+        values["shift_cuts"] = maybe(0.15, False, True)
         values["unmixed"] = maybe(0.15, True, False)
     if not is_first:
         values |= {"replay": maybe(0.4, draw.choice([0.25, 0.5]), 0), "blend": maybe(0.2, 3, 0)}
@@ -114,7 +115,7 @@ def amended(draw, entry, settings, current):
         ("sources", "weights", "at", "steer", "ceiling", "packing"),
         ("batch_size", "ramp"),
         *(("seq_len",), ("method",), ("subset",), ("unmixed",), ("context_ramp",)),
-        ("replay", "blend"),
+        *(("replay", "blend"), ("shift_cuts",)),
     ]
     keys = [key for group in groups if draw.random() < 0.4 for key in group]
     stages[index] = replace(old, **{key: getattr(new, key) for key in keys})

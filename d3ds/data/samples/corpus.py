@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 
 import numpy as np
 
@@ -16,7 +15,6 @@ from d3ds.data.samples.copies import HeldOut, without_copies
 from d3ds.data.samples.parts import (
     ChatDataset,
     Concatenation,
-    Cut,
     Extent,
     SourceDataset,
     Stats,
@@ -29,19 +27,18 @@ from d3ds.data.tokens.prepare import mixed_kinds
 from d3ds.data.tokens.token_file import TokenFile, warn_of_notes
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
-from d3ds.pieces import codes_of, piece_of, pieces_in, samples_of
+from d3ds.rows import samples_of
 
 __all__ = ["Corpus", "SourceDataset", "Stats", "open_parts"]
 
 
 class Corpus:
-    """The samples of several parts, numbered one part after another. It also reads pieces."""
+    """The samples of several parts, numbered one part after another. It reads any row's id."""
 
     def __init__(self, parts: Sequence[SourceDataset]) -> None:
         self.parts = list(parts)
         self.fingerprint = digest_of([part.fingerprint for part in parts])
         self._samples = Concatenation(map(len, parts))
-        self._shorter: dict[tuple[int, int], SourceDataset] = {}
         self.is_remote = any(part.is_remote for part in parts)
 
     def __len__(self) -> int:
@@ -66,37 +63,21 @@ class Corpus:
         return [(part.name, len(part)) for part in self.parts]
 
     def locate(self, index: int) -> tuple[SourceDataset, int]:
-        """Return the source of a sample or a piece, cut to that length, and the index in it."""
-        (which, place), (number, count) = self._samples.locate(samples_of(index)), piece_of(index)
-        return self._cut_into(which, count), place * count + number
+        """Return a row's source, and its index there, which keeps the row's codes."""
+        which, place = self._samples.locate(samples_of(index))
+        return self.parts[which], place + index - samples_of(index)
 
     def lengths(self, ids: np.ndarray) -> np.ndarray:
-        count = pieces_in(ids)
-        measures = [partial(self._lengths, which, count) for which in range(len(self.parts))]
-        numbers = np.maximum(codes_of(ids) - count, 0)
-        ends = np.multiply(self._samples.ends, count).tolist()
-        return across(measures, ends, samples_of(ids) * count + numbers)
+        return across([part.lengths for part in self.parts], self._samples.ends, ids)
 
     def part_of(self, index: int) -> int:
-        return self._samples.locate(index)[0]
+        return self._samples.locate(samples_of(index))[0]
 
     def parts_of(self, ids: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._samples.ends, ids, side="right")
+        return np.searchsorted(self._samples.ends, samples_of(ids), side="right")
 
     def by_part(self, per_sample: np.ndarray) -> list[np.ndarray]:
         return np.split(per_sample, np.cumsum([len(part) for part in self.parts])[:-1])
-
-    def _lengths(self, which: int, count: int, ids: np.ndarray) -> np.ndarray:
-        return self._cut_into(which, count).lengths(ids)
-
-    def _cut_into(self, which: int, count: int) -> SourceDataset:
-        """Piece j of sample i is sample i * count + j of the same text at the shorter length."""
-        if count == 1:
-            return self.parts[which]
-        if (which, count) not in self._shorter:
-            part = self.parts[which]
-            self._shorter[which, count] = part.recut(Cut(part.seq_len // count))
-        return self._shorter[which, count]
 
 
 def open_parts(

@@ -14,7 +14,7 @@ import numpy as np
 from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.parts import SourceDataset
 from d3ds.data.samples.sample import IGNORED, Sample
-from d3ds.pieces import piece_of, samples_of
+from d3ds.rows import piece_of, row_ids, samples_of, shifts_of, spans_of
 
 _LONGEST_NGRAM = 13  # as in OLMo 2 (arXiv 2501.00656)
 
@@ -45,16 +45,20 @@ class MaskedCorpus(Corpus):
                 self._excluded[fingerprint, sample].append(slice(start, stop))
 
     def __getitem__(self, index: int) -> Sample:
-        sample, (part, place) = super().__getitem__(index), self.locate(samples_of(index))
-        ids, labels = sample.input_ids.copy(), sample.labels.copy()
-        number, count = piece_of(index)
-        start = number * len(ids)
-        for span in self._excluded.get((part.fingerprint, place), ()):
-            own = slice(max(span.start - start, 0), max(span.stop - start, 0))
-            ids[own], labels[own] = self._blank, IGNORED
+        part, row = self.locate(index)
+        sample, (number, count), place = part[row], piece_of(row), samples_of(row)
+        ids, labels, first = sample.input_ids.copy(), sample.labels.copy(), 0
+        for holder, held in spans_of(row, place, len(part), part.seq_len):
+            for span in self._excluded.get((part.fingerprint, holder), ()):
+                start, stop = (
+                    min(max(end, held.start), held.stop) for end in (span.start, span.stop)
+                )
+                own = slice(first + start - held.start, first + stop - held.start)
+                ids[own], labels[own] = self._blank, IGNORED
+            first += held.stop - held.start
         if self._repeats:  # a repeat may be longer than a piece
-            whole = sample if count == 1 else part[place]
-            masked = in_repeats(whole.input_ids, self._repeats)[start : start + len(ids)]
+            whole = sample if count == 1 else part[row_ids(place, shifts=shifts_of(row))]
+            masked = in_repeats(whole.input_ids, self._repeats)[number * len(ids) :][: len(ids)]
             if lost := int((masked & (labels != IGNORED))[1:].sum()):
                 self.repeated[index] = lost
             labels[masked] = IGNORED

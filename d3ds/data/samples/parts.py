@@ -21,6 +21,7 @@ from d3ds.data.samples.sample import IGNORED, Sample, across
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.flat import FlatIndex
 from d3ds.data.tokens.token_file import Domain, TokenFile, checksums_of
+from d3ds.rows import pieces_in, samples_of, spans_of
 
 
 class Extent(NamedTuple):
@@ -202,31 +203,38 @@ class TextDataset(SourceDataset):
         return self._stream.total // self.seq_len
 
     def __getitem__(self, index: int) -> Sample:
-        ids, filled = np.empty(self.seq_len, np.int64), 0
+        """Read a sample. `index` may carry the codes of a shift and a piece."""
+        pieces = []
         for file, span in self._spans(index):
-            piece = file.tokens[span]
+            pieces.append(file.tokens[span])
             if file.manifest is None or file.is_remote:  # only a part of the file has been seen
-                file.check_ids(int(piece.min()), int(piece.max()), self._vocab_size)
-            ids[filled : filled + len(piece)] = piece
-            filled += len(piece)
+                file.check_ids(int(pieces[-1].min()), int(pieces[-1].max()), self._vocab_size)
+        ids = np.concatenate(pieces, dtype=np.int64, casting="unsafe")
         if not self.packed:
             return Sample(ids, ids.copy())
         bounds = self._document_bounds(index)
-        positions = np.arange(self.seq_len) - np.repeat(bounds[:-1], np.diff(bounds))
+        positions = np.arange(len(ids)) - np.repeat(bounds[:-1], np.diff(bounds))
         return Sample(ids, np.where(positions == 0, IGNORED, ids), positions)
 
     def _spans(self, index: int) -> Iterator[tuple[TokenFile, slice]]:
-        start = _within(index, len(self)) * self.seq_len
-        stop = start + self.seq_len
-        while start < stop:
-            which, place = self._stream.locate(start)
-            file, domain, *_ = self.extents[which]
-            count, first = min(stop - start, domain.tokens - place), domain.first_token + place
-            yield file, slice(first, first + count)
-            start += count
+        size, length = len(self), self.seq_len
+        ranges: list[list[int]] = []
+        for sample, span in spans_of(index, _within(samples_of(index), size), size, length):
+            if ranges and sample:  # it follows on, so one read serves both
+                ranges[-1][1] += span.stop
+            else:
+                ranges.append([sample * length + span.start, sample * length + span.stop])
+        for start, stop in ranges:
+            while start < stop:
+                which, place = self._stream.locate(start)
+                file, domain, *_ = self.extents[which]
+                count, first = min(stop - start, domain.tokens - place), domain.first_token + place
+                yield file, slice(first, first + count)
+                start += count
 
     def lengths(self, ids: np.ndarray) -> np.ndarray:
-        sizes = np.tile([self.seq_len, self.seq_len**2], (len(ids), 1))
+        length = self.seq_len // pieces_in(ids)
+        sizes = np.tile([length, length**2], (len(ids), 1))
         for row, index in enumerate(ids.tolist() if self.packed else ()):
             # Every rank asks this of every sample, so a file with no index is not read for it.
             if not any(isinstance(file.index, FlatIndex) for file, _ in self._spans(index)):

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from d3ds.rows import samples_of
+
 if TYPE_CHECKING:
     import torch
 
@@ -57,7 +59,10 @@ def across(
     measures: Sequence[Callable[[np.ndarray], np.ndarray]], ends: Sequence[int], ids: np.ndarray
 ) -> np.ndarray:
     """Look up two numbers for each id of concatenated datasets, from its dataset's `measures`."""
-    which, found = np.searchsorted(ends, ids, side="right"), np.empty((len(ids), 2), np.int64)
+    which, found = (
+        np.searchsorted(ends, samples_of(ids), side="right"),
+        np.empty((len(ids), 2), np.int64),
+    )
     for number in np.unique(which).tolist():
         rows = which == number
         found[rows] = measures[number](ids[rows] - (ends[number - 1] if number else 0))
