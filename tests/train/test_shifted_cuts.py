@@ -96,15 +96,15 @@ def test_another_length_ends_a_shifted_epoch_and_says_so(tmp_path):
 
 def test_a_stage_is_not_shifted_before_one_of_another_length(tmp_path):
     stages = [
-        {"name": "short", "train": {"steps": 4}},
-        {"name": "shorter", "train": {"steps": 4}, "data": {"seq_len": 8}},
+        {"name": "short"},
+        {"name": "shorter", "data": {"seq_len": 8}},
     ]
-    rows = trained(config_in(tmp_path, train={"epochs": None}, stages=stages))
+    rows = trained(config_in(tmp_path, train={"epochs": None, "steps": 4}, stages=stages))
     assert Counter("".join(rows)) == Counter(STREAM * 2)
 
 
 def test_show_and_export_give_the_shifted_text_less_what_is_excluded(tmp_path):
-    exclude = write_records(tmp_path / "out.jsonl", [{"file": tmp_path / "web.jsonl", "line": 3}])
+    exclude = write_records(tmp_path / "out.jsonl", [{"file": f"{tmp_path}/web.jsonl", "line": 3}])
     config = config_in(tmp_path, data={"exclude": str(exclude)}, train={"epochs": None, "steps": 9})
     rows, run = trained(config), tmp_path / "run"
     assert not set("".join(rows)) & set(TEXTS[2])
