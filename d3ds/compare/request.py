@@ -20,7 +20,8 @@ from d3ds.errors import D3dsError
 
 # These would give an entry another start or other samples, and the pairing would be lost.
 _FIXED = re.compile(
-    r"(model|data|output|stages)\b.*|train(\.(seed|steps|epochs|tokens|batch_size|batch_ramp.*))?"
+    r"(model|data(?!\.shift_cuts)|output|stages)\b.*"
+    r"|train(\.(seed|steps|epochs|tokens|batch_size|batch_ramp.*))?"
 )
 
 
