@@ -9,6 +9,7 @@ from d3ds.config.deepspeed_file import PRESETS as PRESETS
 from d3ds.config.deepspeed_file import DeepSpeedFile
 from d3ds.config.run import RunConfig
 from d3ds.config.train import TrainConfig
+from d3ds.console import counted
 from d3ds.errors import D3dsError
 from d3ds.job.rates import warmup_steps
 
@@ -38,7 +39,12 @@ def reconcile(config: RunConfig, settings: dict[str, Any], ranks: int) -> RunCon
     if config.stages and "scheduler" in settings:
         raise D3dsError(f"{config.deepspeed}: scheduler: each stage has its own; remove this one")
     _check_hpz(config, settings, ranks)
-    fixed = fixed_by(settings)
+    if ranks % (shared := config.train.context_parallel):
+        raise D3dsError(
+            f"train.context_parallel: {shared} does not divide {counted(ranks, 'rank')}. "
+            "Change it, or the number of ranks (--ranks)"
+        )
+    fixed, ranks = fixed_by(settings), ranks // shared
     passes = _fixed(settings, _ACCUMULATION)
     stages = [
         stage.model_copy(update={"train": _resolve(config, index, fixed, passes, ranks)})
@@ -91,6 +97,7 @@ def _resolve(
         given.setdefault("clip", 0.0)
     train = TrainConfig.parse(given, where=f"{config.deepspeed}: ")
     batch, micro = train.batch_size, train.micro_batch_size
+    takers = describe_data_ranks(ranks, train.context_parallel)
     if passes is not None:
         if not isinstance(passes, int) or passes < 1:
             raise D3dsError(f"{config.deepspeed}: gradient_accumulation_steps cannot be {passes!r}")
@@ -98,16 +105,20 @@ def _resolve(
         micro = micro or max(batch // (passes * ranks), 1)
         if batch != micro * passes * ranks:
             raise D3dsError(
-                f"{where}.batch_size is {batch}, which is not {ranks} ranks x {micro} sequences x "
+                f"{where}.batch_size is {batch}, which is not {takers} x {micro} sequences x "
                 f"the gradient_accumulation_steps of {config.deepspeed} ({passes})"
             )
     if batch % (ranks * (micro or 1)):
         parts = f" x micro_batch_size {micro}" if micro else ""
-        raise D3dsError(f"{where}.batch_size: {batch} does not divide by {ranks} ranks{parts}")
+        raise D3dsError(f"{where}.batch_size: {batch} does not divide by {takers}{parts}")
     fitting = (m for m in range(_LARGEST_DEFAULT_MICRO_BATCH, 0, -1) if batch % (ranks * m) == 0)
     return train.model_copy(
         update={"batch_size": batch, "micro_batch_size": micro or next(fitting)}
     )
+
+
+def describe_data_ranks(count: int, shared: int) -> str:
+    return f"{count} ranks" if shared == 1 else f"{counted(count, 'group')} of {shared} ranks"
 
 
 def _fixed(settings: dict[str, Any], key: str) -> Any:
@@ -146,7 +157,7 @@ def complete(
     # d3ds writes the checkpoints, so these writers would only hold processes and memory.
     (settings.get("checkpoint") or {}).pop("writer", None)
     settings.pop("datastates_ckpt", None)
-    settings["train_batch_size"] = train.batch_size
+    settings["train_batch_size"] = train.batch_size * train.context_parallel  # with the copies
     settings["train_micro_batch_size_per_gpu"] = train.micro_batch_size
     settings["gradient_clipping"] = train.clip
     for precision in ("fp16", "bf16"):
