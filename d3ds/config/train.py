@@ -12,12 +12,14 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
 from d3ds.config.section import Section
 
 LayoutName = Literal["auto", "unpadded", "grouped", "fixed"]
+Checkpointing = bool | Literal["selective"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 LENGTH_KEYS = ("steps", "epochs", "tokens")
@@ -80,12 +82,22 @@ class ModelConfig(Section):
     """A run or a DeepSpeed checkpoint of this model, whose weights and optimizer to start from."""
     partitioned: bool | None = None
     """ZeRO-3: build the model already partitioned. Default: from a billion parameters on."""
-    activation_checkpointing: bool = False
-    """Recompute activations in the backward pass, to save memory."""
+    activation_checkpointing: Checkpointing | Literal["auto"] = False
+    """Recompute all blocks, every second one (`selective`), or as few as the GPU needs (`auto`)."""
+    compile: bool = False
+    """Compile each block with `torch.compile`, which needs a C compiler where you train."""
     freeze: list[str] = []
     """Parameters to leave untrained, as patterns such as `*.embed_tokens.*`."""
     lora: LoraConfig | None = None
     """Train LoRA adapters only. `{}` takes the defaults."""
+
+    @field_validator("activation_checkpointing", mode="wrap")
+    @classmethod
+    def _one_of_four(cls, value: Any, parse: Any) -> Any:
+        try:
+            return parse(value)
+        except ValueError:  # pydantic would name the first branch of the union alone
+            raise ValueError("should be true, false, selective or auto") from None
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -151,7 +163,7 @@ class TrainConfig(Section):
     context_ramp: ContextRampConfig | None = None
     """From fresh weights: start with short rows of text. `{}` takes the defaults."""
     micro_batch_size: PositiveInt | None = None
-    """Sequences per pass on one rank. Default: the most that divides the batch, up to 8."""
+    """Sequences per pass on one rank. Default: as many as fit the GPU, and up to 8 on a CPU."""
     micro_batch_tokens: PositiveInt | None = None
     """The most token positions in one pass on one rank. A step then takes the passes it needs."""
     layout: LayoutName | None = None

@@ -13,7 +13,7 @@ from d3ds.order.steering import Steering
 from d3ds.plan.position import PlannedWindow, Position
 from d3ds.plan.schedule import Schedule
 from d3ds.watch.keeping import SketchWriter
-from d3ds.watch.projection import Projection, why_compiled, why_not_watched_on
+from d3ds.watch.projection import Projection, why_not_watched_on
 from d3ds.watch.recent import RecentSketches
 from d3ds.watch.steering import Scorer
 from d3ds.watch.watcher import Watcher
@@ -34,7 +34,7 @@ class Watching:
         steering: Steering | None,
     ) -> None:
         backend, settings, steers = prober.backend, schedule.settings, steering is not None
-        reason = why_not_watched_on(backend) or why_compiled(engine)
+        reason = why_not_watched_on(backend)
         if reason := reason or (backend.why_no_gradients if steers else ""):
             raise D3dsError(f"{'mix.steer' if steers else 'watch'} cannot work here: {reason}")
         projection = Projection(backend.module, settings.watch_dim, seed)

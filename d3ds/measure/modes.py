@@ -112,6 +112,7 @@ def _dropout_switches(module: Module) -> dict[str, Any]:
         switches["_gradient_checkpointing_func"] = lambda forward, *args, **kwargs: checkpoint(
             partial(evaluate, forward), *args, **kwargs
         )
+        switches["_compiled_call_impl"] = None  # `module.compile()` could not trace `evaluate`
     return switches
 
 

@@ -29,6 +29,8 @@ _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 # Reentrant checkpointing loses the gradient of a layer's side outputs, such as shared keys and
 # values or a router's logits. The determinism check would trip on weights that ZeRO-3 has freed.
 _CHECKPOINTING = {"use_reentrant": False, "determinism_check": "none"}
+RECOMPUTES_EVERY: dict[bool | str, int] = {True: 1, "selective": 2}
+"""One block in this many is recomputed, by the value of `model.activation_checkpointing`."""
 
 
 def load_architecture(model: ModelConfig, tokenizer: Tokenizer, seq_len: int) -> Any:
@@ -133,9 +135,9 @@ def base_model(
 def make_trainable(network: Any, model: ModelConfig, token_rows: Sequence[int]) -> Any:
     """Apply the config's activation checkpointing, LoRA and frozen parameters."""
     rotate_by_own_length(network)
-    if model.activation_checkpointing:
+    if every := RECOMPUTES_EVERY.get(model.activation_checkpointing):
         with reraising("model.activation_checkpointing"):
-            network.activation_checkpointing_enable(_CHECKPOINTING)
+            network.activation_checkpointing_enable(_CHECKPOINTING, every_n_layers=every)
     if model.lora is not None:
         network = with_adapters(network, model.lora, token_rows)
     freeze(network, model.freeze)

@@ -19,6 +19,7 @@ from d3ds.devices import has_native_bf16
 from d3ds.errors import D3dsError
 from d3ds.job.job import Job
 from d3ds.model.build import DTYPES, base_model, load_architecture, make_trainable
+from d3ds.model.compiling import compile_blocks
 from d3ds.model.lora import chat_tokens, untrained_rows
 from d3ds.model.parameters import Choices
 from d3ds.randomness import seed_all
@@ -38,6 +39,8 @@ def build_engine(job: Job, resumes: bool = False) -> Any:
     if start is not None and not keeps_optimizer:
         log.info("%s gives the weights; the optimizer starts afresh", start.checkpoint)
         load_whole_state_dict(model, start.weights)
+    if config.model.compile:
+        compile_blocks(model)
     if uses_muon := config.train.optimizer == "muon":
         muon.run_uncompiled()
     with muon.left_to_adam(model, choices.not_for_muon) if uses_muon else nullcontext():

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from d3ds.backends.base import patched
 from d3ds.loading.batches import MicroBatch
+from d3ds.watch.compiled import ticket_for, watched_in_graph
 from d3ds.watch.projection import Layer, Projection
 
 _JOINED = (
@@ -34,6 +36,7 @@ class PassSketches:
         self.samples, self._tokens = samples, tokens
         self._chunks = _Chunks(lengths) if lengths and samples > 1 else None
         self._sums: torch.Tensor | None = None
+        self.ticket = ticket_for(self)
         self.saw_backward = False
         self.has_fp16_gradients = False
         self.problem = ""
@@ -80,7 +83,7 @@ class PassSketches:
             return self.problem
         return (
             "no backward pass of a micro-batch was seen. Pass each one through the attached model, "
-            "forward and backward, outside torch.compile"
+            "forward and backward"
         )
 
     def sketches(self) -> torch.Tensor:
@@ -118,29 +121,26 @@ class _Chunks:
 
 
 class Hooks:
-    """Forward hooks that make each backward pass add to the `current` of its forward pass.
+    """Wraps each layer's `forward`, so that a backward pass adds to the `current` of its forward.
 
     They only read, so the passes stay bit for bit the same. Under activation checkpointing, the
-    forward pass that counts is whichever has the graph that is differentiated.
+    forward pass that counts is whichever has the graph that is differentiated. A module's own hooks
+    would not do: `torch.compile` overlooks those that come after it has traced the module.
     """
 
     def __init__(self, projection: Projection) -> None:
-        self._projection = projection
+        self._layers = [(layer, ticket_for(layer).requires_grad_()) for layer in projection.layers]
         self._handles: ExitStack | None = None
         self.current: PassSketches | None = None
 
     def install(self) -> ExitStack:
-        """Register the hooks. Closing the result removes them, as `remove` does."""
+        """Wrap the layers. Closing the result unwraps them, as `remove` does."""
         if self._handles is None:
             self._handles = ExitStack()
             self._handles.callback(setattr, self, "_handles", None)
-            for layer in self._projection.layers:
-                # It goes first, since ZeRO-3's and FSDP's own hooks replace the output.
-                self._handles.enter_context(
-                    layer.module.register_forward_hook(
-                        partial(self._forward, layer), prepend=True, with_kwargs=True
-                    )
-                )
+            for layer, ticket in self._layers:
+                forward = self._wrapped(layer.module.forward, layer, ticket)
+                self._handles.enter_context(patched(layer.module, forward=forward))
         return self._handles
 
     def remove(self) -> None:
@@ -151,22 +151,30 @@ class Hooks:
     def are_installed(self) -> bool:
         return self._handles is not None
 
-    def _forward(
-        self, layer: Layer, module: Any, arguments: Any, keywords: Any, output: torch.Tensor
-    ) -> None:
+    def _wrapped(self, forward: Any, layer: Layer, ticket: torch.Tensor) -> Any:
+        """Return a closure. The compiler knows it by its code, and a `partial` by its identity."""
+
+        def watched(*arguments: Any, **keywords: Any) -> torch.Tensor:
+            inputs = (*arguments, *keywords.values())[0].detach()
+            return self._watched(layer, ticket, inputs, forward(*arguments, **keywords))
+
+        return watched
+
+    def _watched(
+        self, layer: Layer, ticket: torch.Tensor, inputs: torch.Tensor, output: torch.Tensor
+    ) -> torch.Tensor:
         sketches = self.current
-        if torch.compiler.is_compiling():  # the step then has no sketches, which is reported
-            return
         if sketches is None or not output.requires_grad:
-            return
-        inputs = (*arguments, *keywords.values())[0].detach()
-        with torch.autocast(inputs.device.type, enabled=False):
-            folded = layer.inputs(inputs)
+            return output
+        if torch.compiler.is_compiling():
+            return watched_in_graph(inputs, output, layer.inputs.side, ticket, sketches.ticket)
         # An operation in place on a view, such as ReLU(inplace=True), drops the view's hooks.
         base = output._base
         is_whole = base is not None and base.requires_grad and base.numel() == output.numel()
         hooked: Any = base if is_whole else output
-        hooked.register_hook(partial(_backward, layer, sketches, [folded]))
+        with torch.autocast(inputs.device.type, enabled=False):
+            hooked.register_hook(partial(_backward, layer, sketches, [layer.inputs(inputs)]))
+        return output
 
 
 def _backward(

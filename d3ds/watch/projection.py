@@ -22,6 +22,12 @@ _SIDES = (128, 64, 32)
 _SHARE_OF_FLOPS = 0.015  # that the outer products may add, where the size is left to d3ds
 
 
+def folded_dtype(values: torch.Tensor) -> torch.dtype:
+    """fp16 gives fp32, since its sums could overflow."""
+    is_kept = values.dtype == torch.bfloat16 and values.device.type != "cpu"
+    return torch.bfloat16 if is_kept else torch.float32
+
+
 class Fold:
     """A CountSketch from `width` to `side` numbers: random signs, then index i goes to i mod side.
 
@@ -37,10 +43,8 @@ class Fold:
         self._signs = torch.from_numpy(1 - 2 * bits.astype(np.float32))
 
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
-        """Fold [..., width] to [..., side]. fp16 gives fp32, since its sums could overflow."""
-        is_kept = values.dtype == torch.bfloat16 and values.device.type != "cpu"
-        dtype = torch.bfloat16 if is_kept else torch.float32
-        self._signs = self._signs.to(values.device, dtype)
+        """Fold [..., width] to [..., side]."""
+        self._signs = self._signs.to(values.device, folded_dtype(values))
         if values.device.type == "cpu":
             return self._in_one_pass(values)
         signed, rest = values * self._signs, self.width % self.side
@@ -157,13 +161,7 @@ def why_not_watched(model: Module) -> str:
 def why_not_watched_on(backend: Backend) -> str:
     if backend.copies > 1 or backend.needs_whole_steps:
         return "under tensor, sequence or pipeline parallelism, no rank sees a sample's whole pass"
-    return why_compiled(backend.module) or why_not_watched(backend.module)
-
-
-def why_compiled(model: Module) -> str:
-    if any(hasattr(m, "_orig_mod") or m._compiled_call_impl for m in model.modules()):
-        return "the model is compiled, and torch.compile does not run its hooks"
-    return ""
+    return why_not_watched(backend.module)
 
 
 def _contiguous(shard: ParamShard, piece: torch.Tensor) -> tuple[int, torch.Tensor]:

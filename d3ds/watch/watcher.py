@@ -108,7 +108,7 @@ class Watcher:
         self._handed_out += count
         if not self._hooks.are_installed:
             follow = self._backend.module.register_forward_pre_hook(
-                self._find_micro_batch, prepend=True, with_kwargs=True
+                torch.compiler.disable(self._find_micro_batch), prepend=True, with_kwargs=True
             )
             self._hooks.install().enter_context(follow)
 
@@ -154,7 +154,7 @@ class Watcher:
 
     def _find_micro_batch(self, module: Any, arguments: Any, keywords: Any) -> None:
         """Find the micro-batch that the model is called on. A loop may hold all of a step's."""
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
             return
         given, out = storages([arguments, keywords]), range(self._handed_out)
         same = [self._passes[n] for n in out if self._storages[n] & given]

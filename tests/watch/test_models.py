@@ -159,8 +159,6 @@ def test_the_head_and_frozen_layers_are_left_out():
 
 
 def test_what_cannot_work_is_refused_by_attach(tmp_path):
-    with pytest.raises(d3ds.D3dsError, match="the model is compiled"):
-        attached(torch.compile(model(), backend="eager"), tmp_path)
     with pytest.raises(d3ds.D3dsError, match=r"trains no torch\.nn\.Linear"):
         attached(nn.Embedding(3, 3), tmp_path)
 
