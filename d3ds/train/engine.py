@@ -9,9 +9,11 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 
+from d3ds.backends.context import share_rows
 from d3ds.backends.deepspeed import muon
 from d3ds.backends.deepspeed.checkpoints import start_from
 from d3ds.backends.deepspeed.state import load_whole_state_dict
+from d3ds.backends.deepspeed.ulysses import ulysses_context
 from d3ds.backends.ranks import on_rank_zero, rank
 from d3ds.console import log
 from d3ds.data.samples.parts import ChatDataset
@@ -41,6 +43,8 @@ def build_engine(job: Job, resumes: bool = False) -> Any:
         load_whole_state_dict(model, start.weights)
     if config.model.compile:
         compile_blocks(model)
+    if config.train.context_parallel > 1:
+        share_rows(model, ulysses_context(config.train.context_parallel))
     if uses_muon := config.train.optimizer == "muon":
         muon.run_uncompiled()
     with muon.left_to_adam(model, choices.not_for_muon) if uses_muon else nullcontext():
