@@ -13,6 +13,7 @@ import transformers
 from d3ds.config.section import unknown_key_hint
 from d3ds.config.train import ModelConfig
 from d3ds.data.digest import digest_of, sampled_hash
+from d3ds.data.remote.answers import ask_once
 from d3ds.data.samples.sample import Collate
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
@@ -37,7 +38,7 @@ def load_architecture(model: ModelConfig, tokenizer: Tokenizer, seq_len: int) ->
     """Load the transformers config, and check that it takes samples of `seq_len` tokens."""
     if model.name is not None:
         with reraising(f"model.name: cannot load {model.name}"):
-            architecture = transformers.AutoConfig.from_pretrained(model.name)
+            architecture = ask_once(transformers.AutoConfig.from_pretrained, model.name)
     elif model.architecture in transformers.CONFIG_MAPPING:
         with reraising(f"model.architecture: a {model.architecture} model has no defaults"):
             architecture = transformers.AutoConfig.for_model(model.architecture)
@@ -52,7 +53,7 @@ def load_architecture(model: ModelConfig, tokenizer: Tokenizer, seq_len: int) ->
             settings = _fresh_settings(architecture, tokenizer, seq_len, settings)
             architecture = transformers.AutoConfig.for_model(model.architecture, **settings)
         elif settings:
-            architecture = transformers.AutoConfig.from_pretrained(model.name, **settings)
+            architecture = ask_once(transformers.AutoConfig.from_pretrained, model.name, **settings)
     if seq_len > (positions := position_limit(architecture) or seq_len):
         advice = "Lower it"
         if model.name and getattr(architecture.get_text_config(), "rope_parameters", None):

@@ -26,6 +26,7 @@ from d3ds.model.lora import chat_tokens, untrained_rows
 from d3ds.model.parameters import Choices
 from d3ds.randomness import seed_all
 from d3ds.run.manifest import checkpoints_in, read_manifest
+from d3ds.train.opening import weights_folder
 from d3ds_kernels.hashing import key_of
 
 _PARTITIONED_FROM = 1_000_000_000  # parameters: in fp32, 8 ranks would take 32 GB of their host
@@ -68,12 +69,13 @@ def _model_and_choices(
         recorded = on_rank_zero(lambda: Choices.recorded(*checkpoints_in(folder)))
         if (in_effect := recorded.in_effect(model)).settings != model.settings:
             log.info("this run goes on without %s, as it began", recorded.unused_settings)
-            job.architecture = load_architecture(in_effect, job.tokenizer, 1)
+            job.architecture = on_rank_zero(lambda: load_architecture(in_effect, job.tokenizer, 1))
     elif job.start is not None:
         recorded = Choices.recorded(job.start.checkpoint)
+    origin = weights_folder(model.name)
     seed_all(job.config.train.seed)
     with _partitioning(settings) if _is_partitioned(job) else nullcontext():
-        network = base_model(model.name, job.architecture, dtype, strict=recorded is None)
+        network = base_model(origin, job.architecture, dtype, strict=recorded is None)
     tables = (network.get_input_embeddings(), network.get_output_embeddings())
     with deepspeed.zero.GatheredParameters([m.weight for m in tables if model.lora]):
         rows = recorded.token_rows if recorded else on_rank_zero(lambda: _token_rows(job, network))
