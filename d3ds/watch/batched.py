@@ -39,8 +39,12 @@ class BatchedSketcher:
         self.projection = Projection(prober.backend.module, dim, prober.seed)
 
     def _local_sketches(self, batch: Batch) -> tuple[list[int], torch.Tensor]:
-        """Return the batch indices of this rank's samples, and their sketches as in `watch`."""
-        hooks, passes = Hooks(self.projection), list(map(PassSketches.of, batch.parts))
+        """Return the batch indices of this rank's samples, and their sketches as in `watch`.
+
+        Under context parallelism, these are parts that add up over the ranks.
+        """
+        hooks, context = Hooks(self.projection), self._prober.backend.context
+        passes = [PassSketches.of(part, context) for part in batch.parts]
         unfinished, factors = iter(passes), list[torch.Tensor]()
 
         def loss_of(model: Any, part: MicroBatch) -> torch.Tensor:
@@ -57,7 +61,7 @@ class BatchedSketcher:
         if problem := next(filter(None, from_all_ranks(next(filter(None, problems), ""))), ""):
             raise D3dsError(f"batched sketches cannot work here: {problem}")
         rows = [
-            p.sketches() * (part.share * batch.size / factor.float())
+            p.sketches() * (part.share * batch.size / context.ranks / factor.float())
             for p, part, factor in zip(passes, batch.parts, factors, strict=True)
             if p.samples
         ]

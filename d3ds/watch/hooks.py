@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from d3ds.backends.base import patched
+from d3ds.backends.context import Context
 from d3ds.loading.batches import MicroBatch
 from d3ds.watch.compiled import ticket_for, watched_in_graph
 from d3ds.watch.projection import Layer, Projection
@@ -43,11 +44,14 @@ class PassSketches:
         """The reason why sketching failed. A hook must not raise, which would end the pass."""
 
     @classmethod
-    def of(cls, part: MicroBatch) -> "PassSketches":
+    def of(cls, part: MicroBatch, context: Context) -> "PassSketches":
         shape, samples = part.shape, len(part.places)
         is_joined = len(shape) == 2 and samples > 1 and shape[0] != samples
         starts = part.starts_by_position() if is_joined and not part.lengths else None
         lengths = part.lengths if starts is None else np.diff(starts, append=shape[1]).tolist()
+        if context.ranks > 1:
+            shape = shape[0], context.stretch(shape[1])
+            lengths = lengths and context.own_lengths(lengths)
         sketches = cls(samples, math.prod(shape) if shape else None, lengths)
         sketches.problem = _JOINED if is_joined and not lengths else ""
         return sketches

@@ -159,7 +159,7 @@ def why_not_watched(model: Module) -> str:
 
 
 def why_not_watched_on(backend: Backend) -> str:
-    if backend.copies > 1 or backend.needs_whole_steps:
+    if backend.copies > backend.context.ranks or backend.needs_whole_steps:
         return "under tensor, sequence or pipeline parallelism, no rank sees a sample's whole pass"
     return why_not_watched(backend.module)
 

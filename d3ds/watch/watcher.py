@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from d3ds.backends.ranks import all_reduced, from_all_ranks, rank
+from d3ds.backends.ranks import all_reduced, from_all_ranks, rank, world_size
 from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.loading.batches import MicroBatch
@@ -99,7 +99,8 @@ class Watcher:
     def begin(self, step: int, parts: list[MicroBatch]) -> None:
         self._step, self._parts, self._scale = step, parts, self._loss_scale()
         self.pieces = parts[0].pieces
-        self._passes, self._handed_out = list(map(PassSketches.of, parts)), 0
+        self._passes = [PassSketches.of(part, self._backend.context) for part in parts]
+        self._handed_out = 0
         self._storages = [storages(part.inputs) for part in parts]
 
     def hand_out(self, count: int) -> None:
@@ -133,8 +134,11 @@ class Watcher:
         sketches = torch.zeros(len(ids), dim, device=backend.device)
         if passes and not problem:  # the engine will average the ranks' gradients
             scale = 1 if self._scale is None else self._scale
-            factor = backend.batch_size * self.pieces / backend.data_ranks / scale
+            factor = backend.batch_size * self.pieces / world_size() / scale
             sketches = torch.cat([p.sketches() for p in passes]) * factor
+        sketches = backend.context.summed(sketches)
+        if backend.context.rank > 0:  # the first of the ranks that share a sample reports it
+            places, ids, sketches = places[:0], ids[:0], sketches[:0]
 
         sources = np.searchsorted(self._source_starts, ids, side="right")
         members = torch.from_numpy(np.arange(len(self._source_starts) + 1)[:, None] == sources)
