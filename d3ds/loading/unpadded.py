@@ -1,14 +1,13 @@
 """Running a micro-batch of a transformers model as one row, with no padding.
 
-FlashAttention takes the bounds of the samples. With SDPA, a mask over the whole row would make
-attention cost the square of the row, so each sample's part of the row is computed by itself.
+The batch carries the bounds of its documents. FlashAttention takes them as they are, and a model
+with SDPA gets the function of `attention.py`.
 """
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,12 +17,12 @@ from d3ds.backends.base import Backend
 from d3ds.backends.ranks import from_all_ranks
 from d3ds.console import log
 from d3ds.data.samples.sample import IGNORED
+from d3ds.loading.attention import ATTENTION, registered_attention
 from d3ds.loading.positions import row_limit
 from d3ds.randomness import seeded
 
 SAMPLE_LENGTHS = "sample_lengths"
 """The field that `unpad` adds for the loader. The model does not get it."""
-_ATTENTION = "d3ds_sdpa"
 _VERDICT = "_d3ds_why_padded"
 _MIXES_TOKENS = re.compile(r"Conv[1-3]d|Conv$|Mamba|Recurrent|RNN|Rwkv|Delta|LinearAtt|Lightning")
 
@@ -46,10 +45,9 @@ def unpad(batch: Any, lengths: list[int], flash_attention: bool) -> Any:
     if "labels" in fields:  # or a sample's last token would have to predict the next sample
         fields["labels"][0, firsts] = IGNORED
     bounds = np.append(starts, kept_lengths.sum())
-    if flash_attention:
-        fields["cu_seq_lens_q"] = fields["cu_seq_lens_k"] = torch.from_numpy(bounds).int()
-        fields["max_length_q"] = fields["max_length_k"] = int(np.diff(bounds).max())
-    else:
+    fields["cu_seq_lens_q"] = fields["cu_seq_lens_k"] = torch.from_numpy(bounds).int()
+    fields["max_length_q"] = fields["max_length_k"] = int(np.diff(bounds).max())
+    if not flash_attention:  # on the host, for the loop over the documents
         fields["segment_lengths"] = tuple(np.diff(bounds).tolist())
     return fields | {"use_cache": False, SAMPLE_LENGTHS: tuple(kept_lengths.tolist())}
 
@@ -80,7 +78,7 @@ def why_padding_is_needed(network: Any, attention: str | None = None) -> str | N
     if network is None or not network.can_generate() or network.config.is_encoder_decoder:
         return "the model is no causal language model of transformers"
     attention = attention or network.config._attn_implementation
-    if attention not in ("sdpa", _ATTENTION) and "flash" not in attention:
+    if attention not in ("sdpa", ATTENTION) and "flash" not in attention:
         return f"its attention is '{attention}', and not SDPA or FlashAttention"
     takes_positions = "position_ids" in inspect.signature(type(network).forward).parameters
     if not (network._supports_attention_backend and takes_positions):
@@ -108,7 +106,7 @@ def prepare_model(backend: Backend) -> str | None:
 def _switch_attention(backend: Backend, network: Any) -> str | None:
     before = network.config._attn_implementation
     if "flash" not in before:
-        network.config._attn_implementation = _registered()
+        network.config._attn_implementation = registered_attention()
     if all(from_all_ranks(_keeps_samples_apart(backend, network, "flash" in before))):
         return None
     network.config._attn_implementation = before
@@ -145,59 +143,3 @@ def _keeps_samples_apart(backend: Backend, network: Any, flash_attention: bool) 
         return False
     rounding = 0.05 if backend.dtype_of(next(network.parameters())).itemsize < 4 else 1e-3
     return bool((one == other).all() & ((one - alone).norm() <= rounding * one.norm()))
-
-
-@cache
-def _registered() -> str:
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    AttentionInterface.register(_ATTENTION, partial(_attention, AttentionInterface()["sdpa"]))
-    AttentionMaskInterface.register(_ATTENTION, partial(_mask, AttentionMaskInterface()["sdpa"]))
-    return _ATTENTION
-
-
-class _RowMask:
-    """A row's attention mask. It builds only the blocks that are used, once for all layers."""
-
-    def __init__(self, build: Any, kwargs: Mapping[str, Any]) -> None:
-        self._build, self._kwargs = build, kwargs
-        self._blocks: dict[tuple[int, int] | None, torch.Tensor] = {}
-
-    def whole(self) -> torch.Tensor:
-        if None not in self._blocks:
-            self._blocks[None] = self._build(**self._kwargs)
-        return self._blocks[None]
-
-    def block(self, start: int, length: int) -> torch.Tensor | None:
-        """Return one sample's mask, or None if it is plain causal, which SDPA runs fastest."""
-        kwargs = self._kwargs
-        if not kwargs.get("use_vmap") and length <= (kwargs.get("local_size") or length):
-            return None
-        if (start, length) not in self._blocks:
-            span = {"q_offset": start, "kv_offset": start, "q_length": length, "kv_length": length}
-            self._blocks[start, length] = self._build(**{**kwargs, **span})
-        return self._blocks[start, length]
-
-
-def _mask(build: Any, **kwargs: Any) -> Any:
-    is_one_row = kwargs["batch_size"] == 1 and kwargs["q_length"] == kwargs["kv_length"]
-    if is_one_row and kwargs.get("attention_mask") is None and not kwargs["allow_is_causal_skip"]:
-        return _RowMask(build, kwargs)
-    return build(**kwargs)
-
-
-def _attention(
-    sdpa: Any, module: Any, query: Any, key: Any, value: Any, mask: Any, **keywords: Any
-) -> tuple[torch.Tensor, None]:
-    """Run transformers' SDPA on each of `segment_lengths` alone. Tensors are [1, heads, L, d]."""
-    lengths = keywords.pop("segment_lengths", None)
-    if not isinstance(mask, _RowMask):
-        return sdpa(module, query, key, value, mask, **keywords)
-    if lengths is None or keywords.get("position_bias") is not None:
-        return sdpa(module, query, key, value, mask.whole(), **keywords)
-    outputs, start = [], 0
-    for pieces in zip(*(t.split(lengths, dim=2) for t in (query, key, value)), strict=True):
-        length = pieces[0].shape[2]
-        outputs.append(sdpa(module, *pieces, mask.block(start, length), **keywords)[0])
-        start += length
-    return torch.cat(outputs, dim=1), None

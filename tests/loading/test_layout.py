@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -148,6 +149,23 @@ def test_attention_is_computed_for_each_sample_and_not_for_the_row(monkeypatch):
     for batch in batches:
         model(**batch)
     assert sorted(seen) == sorted(2 * [len(sample["labels"]) for sample in data])
+
+
+def test_tokens_that_see_later_ones_still_do_in_a_row():
+    from transformers.masking_utils import create_causal_mask
+
+    def with_an_image(**keywords):
+        is_image = (keywords["position_ids"] > 0) & (keywords["position_ids"] < 4)
+        return create_causal_mask(**keywords, block_sequence_ids=is_image.long() - 1)
+
+    model, reference, data = network("llama"), network("llama"), uneven(4)
+    [batch] = next(attach(model, data, batch_size=4).by_step())
+    with mock.patch("transformers.models.llama.modeling_llama.create_causal_mask", with_an_image):
+        found = model(**batch).logits[0]
+        wanted = [reference(sample["input_ids"][None]).logits[0] for sample in data]
+    order = [int(n) for n in batch["cu_seq_lens_q"].diff()]
+    wanted.sort(key=lambda logits: order.index(len(logits)))
+    torch.testing.assert_close(found, torch.cat(wanted))
 
 
 def test_auto_moves_no_sample_of_a_model_with_a_routers_loss():

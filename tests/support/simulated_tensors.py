@@ -12,6 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from d3ds.loading.logits import LazyLogits
+
 HOST = torch.device("cpu")
 _TORCH_FOLDER = os.path.dirname(torch.__file__)  # noqa: PTH120
 
@@ -20,7 +22,7 @@ _READS |= {"__repr__", "equal", "allclose", "nonzero", "masked_select", "unique"
 _DRAWS = {"dropout", "scaled_dot_product_attention", "rand", "randn", "randint", "randperm"}
 _DRAWS |= {"rand_like", "randn_like", "normal_", "uniform_", "bernoulli", "bernoulli_"}
 _FOLLOW_FIRST = {"copy_", "_foreach_copy_", "view_as", "expand_as", "reshape_as"}
-_NO_KERNEL = {"__set__", "backward", "grad", "_parse_to", "_has_compatible_shallow_copy_type"}
+_NO_KERNEL = {"__set__", "backward", "_parse_to", "_has_compatible_shallow_copy_type"}
 
 
 class Refused(RuntimeError):
@@ -67,10 +69,14 @@ class Placement(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if LazyLogits in types and torch._C._is_torch_function_enabled():
+            return NotImplemented  # it goes first, so that the calls that it makes are checked
         if name == "__get__":
             return self._attribute(func, args[0])
         if name in ("backward", "grad"):
             self._place_of_loss = self.place_of(tree_leaves(args)[0])
+        if name == "grad":
+            return self._label(func(*args, **kwargs), self._place_of_loss)
         if name in _NO_KERNEL or func.__class__.__name__ in ("OpOverload", "OpOverloadPacket"):
             return func(*args, **kwargs)
         if name in ("to", "cpu", "cuda", "type_as"):
