@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from d3ds.loading.opaque_attention import attend_by_document
+
 ATTENTION = "d3ds_sdpa"
 # In between, some GPUs have no backward pass.
 _FLASH_HEAD_WIDTHS = (*range(8, 193, 8), 256)
@@ -88,6 +90,9 @@ def _attention(
     is_plain = mask.is_causal and keywords.get("softcap") is None
     if is_plain and mask.has_flash and not keywords.get("dropout") and _fits_flash(key, value):
         return _in_one_call(query, key, value, mask.window, keywords), None
+    if is_plain and torch.compiler.is_compiling():
+        settings = keywords.get("scaling"), mask.window, keywords.get("dropout", 0.0)
+        return attend_by_document(query, key, value, keywords["cu_seq_lens_q"], *settings), None
     lengths, outputs, start = keywords["segment_lengths"], [], 0
     with _without_cudnn():
         for pieces in zip(*(t.split(lengths, dim=2) for t in (query, key, value)), strict=True):
