@@ -3,14 +3,17 @@
 A collective ends the job when one rank is late by its time-out, and no signal handler runs inside
 it. So ranks wait on two counters in the process group's key-value store instead: how many have
 finished, and a heartbeat from those that still work. The time-out then applies to the heartbeat,
-which tells a slow rank from a dead one.
+which tells a slow rank from a dead one. The death of a rank on the same machine shows at once.
 
 The work stays in the calling thread, since a dataset may work in no other. A second thread talks
 to the store, since a request to a store whose host has frozen never returns.
 """
 
 import logging
+import os
+import pickle
 import signal
+import socket
 import sys
 import threading
 import time
@@ -18,10 +21,14 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from types import FrameType
 from typing import Any, TypeVar
 
+import psutil
+
 from d3ds.console import log
+from d3ds.errors import D3dsError
 
 T = TypeVar("T")
 
@@ -45,8 +52,31 @@ class Counters:
     """The counters that the ranks of one process group wait on."""
 
     store: Any
+    prefix: str = ""
     due: int = 0
     """The value that `finished` reaches once all ranks have caught up with this one."""
+
+    def __post_init__(self) -> None:
+        # A process id means the same to the children of one parent. Its hash has its start time.
+        self._neighbours = f"processes/{socket.gethostname()}/{hash(psutil.Process().parent())}"
+        self.store.append(self._neighbours, f"{os.getpid()} ")
+
+    @cached_property
+    def background(self) -> "Counters":
+        """Counters of their own, for waits that run beside those of the training's thread."""
+        return Counters(self.store, "background/")
+
+    def dead_neighbour(self) -> int | None:
+        """Return the process id of a rank that has ended, among those of this rank's launcher."""
+        pids = map(int, self.store.get(self._neighbours).split())
+        return next((pid for pid in pids if not _is_alive(pid)), None)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
 
 
 @dataclass
@@ -128,7 +158,7 @@ class Wait:
             self._work_done.set()
 
     def join(self) -> None:
-        """Return once all workers have finished. Raise if they fall silent for the time-out."""
+        """Return once all workers have finished. Raise if one has died, or all are silent."""
         if self._counters is None:
             return
         limit = self._counters.store.timeout.total_seconds()
@@ -151,7 +181,7 @@ class Wait:
                     _stopping.is_due = True
                     signal.pthread_kill(self._caller, _INTERRUPT_SIGNAL)
             self._poll()
-        except Exception as error:  # the store is gone with its host
+        except Exception as error:  # a rank has died, or the store is gone with its host
             self._error = error
         self._all_done.set()
 
@@ -167,6 +197,9 @@ class Wait:
                 before, beats, checked = beats, self._add("beats", 0), time.monotonic()
                 if beats != before:
                     self._last_heartbeat = checked
+                dead = self._counters and self._counters.dead_neighbour()
+                if dead and self._add("finished", 0) < self._due:  # else it may have ended in time
+                    raise D3dsError(f"another rank (process {dead}) has ended, so this one stops")
                 if self._is_requested and self._is_requested():
                     self._add(self._stop_key, 1)
                 self._report(f"waiting for {left} of {self._workers} ranks")
@@ -176,7 +209,8 @@ class Wait:
         return self._add(self._stop_key, int(is_asked)) > 0 or is_asked
 
     def _add(self, key: str, amount: int) -> int:
-        return 0 if self._counters is None else int(self._counters.store.add(key, amount))
+        counters = self._counters
+        return 0 if counters is None else int(counters.store.add(counters.prefix + key, amount))
 
     @property
     def _seconds(self) -> float:
@@ -195,3 +229,23 @@ class Wait:
         frames = _frames_of_work(sys._current_frames()[self._caller])[1:]
         names = [f.f_code.co_qualname for f in frames if not f.f_code.co_name.startswith("<")]
         return " > ".join(dict.fromkeys(names[:2] + names[-1:])) or "in a library"
+
+
+class BackgroundGather(Wait):
+    """A wait that brings every rank's result to rank 0, with no collective and no interruption."""
+
+    def __init__(self, counters: Counters | None, rank: int, workers: int) -> None:
+        super().__init__(counters and counters.background, rank, workers)
+        self._is_requested = None
+
+    def gather(self, work: Callable[[], Any]) -> list[Any]:
+        """Do the work, and wait for all ranks. Rank 0 gets their results, and the others none."""
+        if self._counters is None:
+            return [work()]
+        store, keys = self._counters.store, [f"result/{n}" for n in range(self._workers)]
+        self.run(lambda: store.set(keys[self._rank], pickle.dumps(work())))
+        self.join()
+        return list(map(pickle.loads, store.multi_get(keys))) if self._rank == 0 else []
+
+    def _report(self, doing: str) -> None:
+        """Nobody is held up. Whoever comes to wait for this work reports that wait."""

@@ -16,6 +16,7 @@ SCENES = {
     "long_work_in_a_users_loop": ("0 0", 0, "slow_tokens)"),
     "uneven_work": ("0 0", 0, "rank 0 is still waiting for 1 of 2 ranks"),
     "rank_0_is_killed": ("-9 1", 1, "Error"),
+    "rank_1_is_killed": ("1 -9", 0, "has ended, so this one stops"),
     "rank_0_freezes": ("frozen 1", 1, "rank 0 has shown no sign of life for 5 s"),
     "rank_1_freezes": ("1 frozen", 0, "another rank has shown no sign of life for 5 s"),
     "rank_0_is_asked_to_stop": ("0 0", 0, "rank 0 is still working"),

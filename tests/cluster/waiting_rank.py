@@ -63,6 +63,10 @@ def rank_0_is_killed():
     on_rank_zero(lambda: signal_self(signal.SIGKILL))
 
 
+def rank_1_is_killed():
+    on_all_ranks(lambda: rank() == 1 and signal_self(signal.SIGKILL))
+
+
 def rank_0_freezes():
     """As when its node loses power: no connection is closed, and the store is silent too."""
     on_rank_zero(lambda: signal_self(signal.SIGSTOP))

@@ -1,7 +1,8 @@
 """Two ranks that are forked from a process which has done the imports, for tests that kill them.
 
 Each line of standard input is a doom and a command line. As the launcher does, this waits for the
-first rank to end, terminates the other, and gives the exit code of the first.
+first rank to end, terminates the other, and gives the exit code of the first. It sends no SIGKILL:
+the other must end by itself.
 """
 
 import json
@@ -9,7 +10,6 @@ import os
 import runpy
 import signal
 import sys
-import time
 from pathlib import Path
 
 import transformers.models.gpt2.modeling_gpt2  # noqa: F401
@@ -41,7 +41,5 @@ while line := sys.stdin.readline():
     first, status = os.wait()
     [other] = pids - {first}
     os.kill(other, signal.SIGTERM)
-    time.sleep(1)  # the launcher gives it 30 s, which a rank that waits for its peer uses up
-    os.kill(other, signal.SIGKILL)
     os.wait()
     print(os.waitstatus_to_exitcode(status), flush=True)
