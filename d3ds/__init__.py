@@ -10,6 +10,7 @@ from d3ds.errors import D3dsError
 
 if TYPE_CHECKING:
     from d3ds.backends.deepspeed.checkpoints import load_checkpoint, save_checkpoint
+    from d3ds.backends.deepspeed.writing import wait_for_checkpoint
     from d3ds.integrations.attach import attach
     from d3ds.integrations.samplers import BalancedBatchSampler, MegatronBatchSampler
     from d3ds.integrations.scheduler import Scheduler
@@ -35,6 +36,7 @@ __all__ = [
     "load_checkpoint",
     "open_run",
     "save_checkpoint",
+    "wait_for_checkpoint",
     "without_logits",
 ]
 
@@ -44,6 +46,7 @@ _HOMES = {
     **dict.fromkeys(["Plan", "Policy"], "d3ds.policies.base"),
     **dict.fromkeys(["BalancedBatchSampler", "MegatronBatchSampler"], "d3ds.integrations.samplers"),
     **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "d3ds.backends.deepspeed.checkpoints"),
+    "wait_for_checkpoint": "d3ds.backends.deepspeed.writing",
     "ScheduleWarning": "d3ds.plan.schedule",
     "Scheduler": "d3ds.integrations.scheduler",
     "attach": "d3ds.integrations.attach",

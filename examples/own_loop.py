@@ -51,9 +51,10 @@ def train(output: Path, steps: int) -> None:
         engine.step()
         if ends_step and (scheduler.step % 5 == 0 or scheduler.step == steps):
             state = {"scheduler": scheduler.state_dict()}
-            d3ds.save_checkpoint(engine, output / "checkpoints", state)
+            d3ds.save_checkpoint(engine, output / "checkpoints", state, background=True)
             if engine.global_rank == 0:
                 print(f"step {scheduler.step}: loss {loss.item():.6f}", flush=True)
+    d3ds.wait_for_checkpoint()
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from d3ds.backends.waiting import Counters, Interrupted, Stopped, Wait
+from d3ds.backends.waiting import BackgroundGather, Counters, Interrupted, Stopped, Wait
 from d3ds.errors import D3dsError, DivergedError
 
 T = TypeVar("T")
@@ -81,6 +81,11 @@ def on_all_ranks(work: Callable[[], T]) -> T:
     if (first := _first_given(failure)) is not None:
         raise first
     return result
+
+
+def background_gather() -> BackgroundGather:
+    """Prepare a gather that any thread may run, one at a time. Every rank calls this."""
+    return BackgroundGather(_counters(), rank(), workers=world_size())
 
 
 def _counters() -> Counters | None:

@@ -206,6 +206,8 @@ class TrainConfig(Section):
     """Steps between checkpoints; the last step gets one too. Default: 500, or fewer if short."""
     keep_checkpoints: PositiveInt | None = None
     """Keep this many of the latest. Default: the latest two, and four at doubling distances."""
+    checkpoint_in_background: bool = True
+    """Write checkpoints from a copy in host memory, while training goes on."""
     eval_every: PositiveInt | None = None
     """Steps between validations. Default: only at the end of each stage."""
     eval_samples: PositiveInt | None = None

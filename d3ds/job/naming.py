@@ -10,7 +10,13 @@ from d3ds.job.defaults import with_defaults
 from d3ds.job.job import Job
 from d3ds.plan.schedule import Schedule
 
-_HARMLESS = {"checkpoint_every", "keep_checkpoints", "log_every", "eval_every"}
+_HARMLESS = {
+    "checkpoint_every",
+    "keep_checkpoints",
+    "checkpoint_in_background",
+    "log_every",
+    "eval_every",
+}
 
 
 def run_mark(config: RunConfig, job: Job, *, with_seed: bool) -> str:

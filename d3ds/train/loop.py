@@ -12,6 +12,7 @@ import torch
 import d3ds
 from d3ds.backends.choose import backend_for
 from d3ds.backends.deepspeed.loggers import close_loggers
+from d3ds.backends.deepspeed.writing import has_write_failed, let_write_end
 from d3ds.backends.ranks import on_all_ranks, on_rank_zero, rank, sum_over_ranks, world_size
 from d3ds.config.run import RunConfig
 from d3ds.console import log
@@ -112,6 +113,7 @@ class _Run:
         )
 
     def close(self) -> None:
+        let_write_end()  # after an error too, and before the run's lock is released
         close_loggers(self._engine)
         self._engine.destroy()
 
@@ -157,13 +159,16 @@ class _Run:
                         on_rank_zero(partial(record_skip, folder.store / stage.name, step - 1))
                     state.work = tuple(scheduler.work.plus(Work(*state.work)))
                     waited = scheduler.figures["seconds"]
+                    wants_stop = self._stop.requested or has_write_failed()  # the save raises that
                     line, stops = metrics.record(
-                        stage, totals, recorded, scheduler.rows, rate, waited, self._stop.requested
+                        stage, totals, recorded, scheduler.rows, rate, waited, wants_stop
                     )
                     guard.remember(line)
                     show(step, line)
                     if step == stage.steps or engine.global_steps % interval == 0:
-                        self._checkpoints.save(state, scheduler)
+                        goes_on = step < stage.steps and not stops
+                        background = goes_on and settings.checkpoint_in_background
+                        self._checkpoints.save(state, scheduler, background)
                     if stops:
                         raise Stopped
                     if step == stop:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from d3ds.backends.deepspeed.checkpoints import load_checkpoint, save_checkpoint
+from d3ds.backends.deepspeed.writing import wait_for_checkpoint
 from d3ds.backends.ranks import on_rank_zero
 from d3ds.console import log
 from d3ds.errors import D3dsError
@@ -62,13 +63,15 @@ class Checkpoints:
             migrated = partial(scheduler_state, run, self._saved_step, stages, state.scheduler)
             state.scheduler = on_rank_zero(migrated)
 
-    def save(self, state: State, scheduler: Scheduler) -> None:
+    def save(self, state: State, scheduler: Scheduler, background: bool = False) -> None:
+        """Save this step, once. Without `background`, it is on the disk when this returns."""
+        wait_for_checkpoint()
         if self._engine.global_steps == self._saved_step:
             return
         state.scheduler = scheduler.state_dict()
         state.metrics_bytes = on_rank_zero(self._folder.sync_metrics)
-        keep = self._job.config.train.keep_checkpoints
-        save_checkpoint(self._engine, self._folder.checkpoints, asdict(state), keep=keep)
+        folder, keep = self._folder.checkpoints, self._job.config.train.keep_checkpoints
+        save_checkpoint(self._engine, folder, asdict(state), keep=keep, background=background)
         self._saved_step = self._engine.global_steps
 
     def _check_stages(self, state: State) -> None:

@@ -125,7 +125,7 @@ class _Metrics:
         return {}, False
 
 
-def _save(engine, folder, values, keep):
+def _save(engine, folder, values, **_):
     own, files = client_state.split(values)
     checkpoint = folder / manifest.checkpoint_name(engine.global_steps)
     checkpoint.mkdir(parents=True)

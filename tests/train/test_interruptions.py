@@ -70,13 +70,28 @@ def run_doomed():
 def test_sigkill_in_a_store_write_a_probe_and_a_checkpoint(ranks, run_doomed, tmp_path):
     config, run = write_config(tmp_path), tmp_path / "run"
     ranks[2].run(train_on_rank, config, f"output={tmp_path / 'whole'}")
-    for doom, steps in [("store write", 3), ("probe", 3), ("checkpoint", 6)]:
+    for doom, steps in [("store write", 3), ("probe", 3), ("file of rank 1", 8)]:
         assert run_doomed(doom, "d3ds.train", config) == -signal.SIGKILL
         assert len(metrics_of(run)) == steps
         assert "verified" in cli("store", "verify", run)
-    ranks[2].run(train_on_rank, config)
+    assert "after step 4" in ranks[2].first(train_on_rank, config)
     assert_identical(run, tmp_path / "whole")
     assert not list(run.rglob("*.partial"))
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize(
+    ("stage", "doom"),
+    [(0, "file of rank 0"), (1, "file of rank 1"), (2, "manifest"), (3, "file of rank 0")],
+)
+def test_sigkill_in_a_write_leaves_the_checkpoint_before(ranks, run_doomed, tmp_path, stage, doom):
+    config = write_config(tmp_path, deepspeed=f"zero{stage}", train={"keep_checkpoints": 1})
+    ranks[2].run(train_on_rank, config, f"output={tmp_path / 'whole'}")
+    assert run_doomed(doom, "d3ds.train", config) == -signal.SIGKILL
+    saved = sorted(path.name for path in (tmp_path / "run").glob("checkpoints/*"))
+    assert saved == ["step-00000004", "step-00000006.partial"]
+    assert "after step 4" in ranks[2].first(train_on_rank, config)
+    assert_identical(tmp_path / "run", tmp_path / "whole")
 
 
 def test_an_error_on_one_rank_ends_all_and_is_told_once(tmp_path):

@@ -1,36 +1,40 @@
 """DeepSpeed checkpoints that survive a kill, a full disk, damage and another world size."""
 
-import errno
 import os
-import shutil
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from d3ds.backends.deepspeed import client_state as shared
+from d3ds.backends.deepspeed import writing
 from d3ds.backends.deepspeed.resharding import load_resharded
 from d3ds.backends.deepspeed.saving import (
+    files_of,
     find_not_finite,
     literal_path,
     plain_files,
     saved_shapes,
-    writes_of,
 )
 from d3ds.backends.deepspeed.state import as_a_new_run, layout_of
-from d3ds.backends.ranks import from_all_ranks, on_all_ranks, on_rank_zero, rank, world_size
+from d3ds.backends.ranks import (
+    background_gather,
+    from_all_ranks,
+    on_all_ranks,
+    on_rank_zero,
+    rank,
+    world_size,
+)
 from d3ds.backends.shapes import check_shapes, shapes_of
-from d3ds.backends.waiting import uninterrupted
+from d3ds.backends.waiting import BackgroundGather, uninterrupted
 from d3ds.config.section import local_path
 from d3ds.console import log
 from d3ds.errors import D3dsError, DivergedError
-from d3ds.files import partial_name, publish, sync, writing_to
+from d3ds.files import partial_name, publish, writing_to
 from d3ds.run import manifest, retention
 from d3ds.store.log import DamageError
 
 _CLIENT_KEY = "d3ds_client_state"
-_NEARLY_FULL = 1 << 20
 _SECONDS_TO_APPEAR = 90  # NFS may remember for a minute that a folder was missing
 
 
@@ -40,13 +44,17 @@ def save_checkpoint(
     client_state: dict[str, Any],
     *,
     keep: int | None = None,
+    background: bool = False,
 ) -> None:
     """Save the engine and `client_state` as `folder/step-N`, then delete old checkpoints.
 
-    The latest `keep` stay. By default the latest two do, and four older ones at doubling distances,
-    which go first when the disk is short of room.
-
     Call it on every rank, between optimizer steps. All ranks must see the same `folder`.
+
+    Args:
+        keep: How many of the latest stay. By default the latest two do, and four older ones at
+            doubling distances, which go first when the disk is short of room.
+        background: Return once the state is copied to host memory, and write it in a thread.
+            The next save, a load and `wait_for_checkpoint` wait for that, and raise its error.
 
     Raises:
         D3dsError: On every rank, with the latest checkpoints as they were, if the disk is full or
@@ -54,30 +62,22 @@ def save_checkpoint(
     """
     if keep is not None and keep < 1:
         raise D3dsError(f"save_checkpoint: keep should be at least 1, not {keep}")
+    if engine.zero_nvme_offload_optimizer():  # DeepSpeed copies those files past the checksums
+        raise D3dsError("save_checkpoint: under NVMe offload, use engine.save_checkpoint")
     final = local_path(folder, "save_checkpoint") / manifest.checkpoint_name(engine.global_steps)
-    draft = partial_name(final)
+    writing.wait_for_checkpoint()
     with uninterrupted():
         on_all_ranks(partial(_check_finite, engine, final))
         on_rank_zero(partial(_begin, final, keep))
-        on_all_ranks(partial(_wait_to_see, draft))
-        own, files = shared.split(client_state)
-        with plain_files(engine):
-            writes = writes_of(engine, draft, {_CLIENT_KEY: own})
-        written_by_others = set().union(*from_all_ranks(set(files))[: rank()])
-        for name in files.keys() - written_by_others:
-            writes.append(partial((draft / name).write_bytes, files[name]))
-        try:
-            on_all_ranks(partial(_write, writes, draft))
-            checksums = from_all_ranks(on_all_ranks(partial(_flush, draft)))
-            content = {
-                "layout": layout_of(engine),
-                "shapes": shapes_of(engine.module),
-                "files": {name: crc for share in checksums for name, crc in share.items()},
-            }
-            on_rank_zero(partial(_publish, final, content, keep))
-        except D3dsError:  # all ranks have it
-            on_rank_zero(partial(manifest.remove_leftovers, final.parent))
-            raise
+        on_all_ranks(partial(_wait_to_see, partial_name(final)))
+        files = _own_files(engine, partial_name(final), client_state)
+        content = {"layout": layout_of(engine), "shapes": shapes_of(engine.module)}
+        finish = partial(_finish, background_gather(), final.absolute(), content, keep)
+        if background and (copy := writing.copy_to_host(engine, files)) is not None:
+            writing.start_write(partial(finish, copy))
+        else:
+            writing.free_host_copy(engine)
+            on_all_ranks(partial(finish, files))
 
 
 def load_checkpoint(engine: Any, folder: str | os.PathLike[str]) -> dict[str, Any] | None:
@@ -87,6 +87,7 @@ def load_checkpoint(engine: Any, folder: str | os.PathLike[str]) -> dict[str, An
     Call it on every rank.
     """
     folder = local_path(folder, "load_checkpoint")
+    writing.wait_for_checkpoint()
     damaged: list[tuple[Path, str]] = []
     for checkpoint in on_rank_zero(lambda: manifest.checkpoints_in(folder)):
         layout, damage = _verify(checkpoint)
@@ -166,26 +167,43 @@ def _wait_to_see(draft: Path) -> None:
         time.sleep(0.5)
 
 
-def _write(writes: list[Callable[[], Any]], draft: Path) -> None:
-    with writing_to(draft.parent):
-        try:
-            for write in writes:
-                write()
-        except RuntimeError as error:  # how torch.save reports a full disk, without saying so
-            if shutil.disk_usage(draft).free < _NEARLY_FULL:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
-            problem = f"{str(error).splitlines()[0]} (is the disk or a quota full?)"
-            raise OSError(errno.EIO, problem) from error
+def _own_files(engine: Any, draft: Path, client_state: dict[str, Any]) -> dict[str, Any]:
+    """Return what this rank writes. A file that several ranks have is left to the lowest."""
+    own, shared_files = shared.split(client_state)
+    files = files_of(engine, draft, {_CLIENT_KEY: own}) | shared_files
+    written_by_others = set().union(*from_all_ranks(set(files))[: rank()])
+    return {name: content for name, content in files.items() if name not in written_by_others}
 
 
-def _flush(draft: Path) -> dict[str, int]:
-    """Flush this rank's share of the files to the disk, and return their checksums."""
-    checksums = {}
-    with writing_to(draft.parent):
-        for path in sorted(draft.iterdir())[rank() :: world_size()]:
-            sync(path)
-            checksums[path.name] = manifest.file_checksum(path)
-    return checksums
+def _finish(
+    ranks: BackgroundGather,
+    final: Path,
+    content: dict[str, Any],
+    keep: int | None,
+    files: dict[str, Any],
+) -> None:
+    """Write this rank's files. Rank 0 then publishes those of all, or raises the first error."""
+    shares = ranks.gather(partial(_write, partial_name(final), files))
+    if not shares:
+        return
+    try:
+        if errors := [share for share in shares if isinstance(share, D3dsError)]:
+            raise errors[0]
+        checksums = {name: crc for share in shares for name, crc in share.items()}
+        _publish(final, content | {"files": checksums}, keep)
+    finally:
+        manifest.remove_leftovers(final.parent)
+
+
+def _write(draft: Path, files: dict[str, Any]) -> dict[str, int] | D3dsError:
+    """Return the files' checksums, or else the error: rank 0 must learn of either."""
+    try:
+        with writing_to(draft.parent):
+            return {name: writing.write_file(draft / name, files[name]) for name in files}
+    except D3dsError as error:
+        return D3dsError(str(error))
+    except Exception as error:  # such as a `client_state` that cannot be pickled
+        return D3dsError(f"cannot write {draft}: {error!r}")
 
 
 def _publish(final: Path, content: dict[str, Any], keep: int | None) -> None:

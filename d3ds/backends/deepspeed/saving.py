@@ -1,9 +1,8 @@
 """Helpers that control how DeepSpeed writes and finds a checkpoint's files."""
 
 import glob
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,6 @@ def plain_files(engine: Any) -> Iterator[None]:
     The other writers return before the bytes are written, or spread one file over several ranks.
     """
     plain = TorchCheckpointEngine()
-    plain.zipfile_serialization = True
     with (
         patched(engine_module, create_checkpoint_engine=lambda **_: plain),
         patched(engine, checkpoint_engine=plain, save_non_zero_checkpoint=False),
@@ -31,28 +29,26 @@ def plain_files(engine: Any) -> Iterator[None]:
         yield
 
 
-def writes_of(
-    engine: Any, checkpoint: Path, client_state: dict[str, Any]
-) -> list[Callable[[], Any]]:
-    """Go through a save, and return this rank's writes instead of making them.
+def files_of(engine: Any, checkpoint: Path, client_state: dict[str, Any]) -> dict[str, Any]:
+    """Go through a save, and return what this rank would write, by the file's name.
 
     DeepSpeed writes between barriers, where a slow disk trips the time-out and a full one leaves
-    the other ranks waiting. The writes refer to the live tensors: make them before the next step.
+    the other ranks waiting. The result holds the live tensors: use it before the next step.
     """
-    writes: list[Callable[[], Any]] = []
-    save = engine.checkpoint_engine.save
+    files: dict[str, Any] = {}
 
-    def postpone(*arguments: Any, **keywords: Any) -> None:
-        writes.append(partial(save, *arguments, **keywords))
+    def keep(state_dict: Any, path: str) -> None:
+        files[Path(path).name] = state_dict
 
     with (
-        patched(engine.checkpoint_engine, save=postpone),
+        plain_files(engine),
+        patched(engine.checkpoint_engine, save=keep),
         patched(engine, _copy_recovery_script=lambda *_: None),  # it writes outside the checkpoint
     ):
         engine.save_checkpoint(
             str(checkpoint.parent), checkpoint.name, client_state, save_latest=False
         )
-    return writes
+    return files
 
 
 def find_not_finite(engine: Any) -> str | None:
