@@ -33,6 +33,7 @@ from d3ds.model.build import (
     position_limit,
 )
 from d3ds.model.checkpoint import SourceCheckpoint, refuse_as_name
+from d3ds.model.context_parallel import check_context_parallel
 from d3ds.model.dry_run import check_layout, check_model
 from d3ds.plan.schedule import Schedule
 from d3ds.run.folder import LOGS, RunFolder
@@ -47,7 +48,8 @@ class Job:
     """A config with its tokenizer, architecture and data opened, and its stages planned."""
 
     def __init__(self, config: RunConfig, ranks: int) -> None:
-        self.ranks = ranks
+        self.ranks, self.data_ranks = ranks, ranks // config.train.context_parallel
+        """A batch is divided among the `data_ranks`, each of which may be a group of ranks."""
         self.deepspeed = deepspeed_json.read_settings(config.deepspeed)
         written = config
         config = deepspeed_json.reconcile(with_defaults(config), self.deepspeed, ranks)
@@ -190,6 +192,8 @@ class Job:
     def check(self) -> None:
         """Make the checks that opening has not made already."""
         check_model(self.config, self.architecture, self.skeleton, self.collate)
+        shared = self.config.train.context_parallel
+        check_context_parallel(shared, self.config.model, self.architecture)
         if self.start is not None and not RunFolder(self.config.output).latest_step():
             self.start.check(self.skeleton)
         if self.config.model.partitioned and self.zero_stage != 3:
@@ -201,11 +205,12 @@ class Job:
 
     def check_batch_sizes(self, stage: Stage, trained: int) -> None:
         """Refuse a batch of a later step that the ranks cannot share."""
+        ranks = deepspeed_json.describe_data_ranks(self.data_ranks, self.ranks // self.data_ranks)
         for steps in stage.order.segments.of_one_size(trained, stage.steps):
-            if (size := stage.order.segments.at(steps.start).batch_size) % self.ranks:
+            if (size := stage.order.segments.at(steps.start).batch_size) % self.data_ranks:
                 raise D3dsError(
                     f"{stage.where}the batch of step {steps.start + 1} has {size} sequences, which "
-                    f"do not divide by {self.ranks} ranks. Use other ranks, or make the start and "
+                    f"do not divide by {ranks}. Use other ranks, or make the start and "
                     "the increment of train.batch_ramp multiples of them."
                 )
 

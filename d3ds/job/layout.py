@@ -90,4 +90,4 @@ def _predicted_steps(job: Job, stage: Stage, layout: Layout) -> Iterator[tuple[n
         ids = stage.order.typical_ids(steps * train.batch_size, stage.steps - 1)
         by_step = np.split(stage.corpus.lengths(ids), steps)
     for sizes in by_step:
-        yield sizes, layout.arrange(sizes, job.ranks, train.micro_batch_size)
+        yield sizes, layout.arrange(sizes, job.data_ranks, train.micro_batch_size)
