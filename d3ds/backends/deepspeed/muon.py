@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import deepspeed
@@ -10,6 +11,8 @@ import torch
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from d3ds.backends.base import patched
+from d3ds.backends.deepspeed.support import check_private_names
+from d3ds.backends.shards import rank_and_size
 
 BY_WEIGHT, BY_MATRIX = "momentum by weight", "momentum by whole matrix"
 
@@ -47,6 +50,37 @@ def left_to_adam(model: Any, names: list[str]) -> Iterator[None]:
 
     with patched(deepspeed, set_optimizer_flags=tag_and_correct):
         yield
+
+
+def update_on_every_rank(engine: Any) -> None:
+    """Keep the memory of ZeRO-3's Muon from growing with the number of ranks.
+
+    Every rank gathers a matrix's gradient and momentum. DeepSpeed then lets one of them compute,
+    and gathers two padded copies from each: 120 GB for an 8B model on 512 ranks. Here each
+    computes, as under DeepSpeed's offloading, in the time that it would have waited.
+    """
+    if engine.zero_optimization_stage() == 3 and momentum_layout(engine):
+        check_private_names(engine.optimizer, "_muon_update_sub_group")
+        engine.optimizer._muon_update_sub_group = partial(_update, engine.optimizer)
+
+
+def _update(wrapper: Any, group: int, matrices: list[Any], dtype: torch.dtype) -> None:
+    """Replace each whole gradient by its update, and advance this rank's piece of the momentum."""
+    from deepspeed.runtime.zero.muon.original_muon import muon_update
+
+    master = wrapper.fp32_partitioned_groups_flat[group]
+    if "momentum_buffer" not in wrapper.optimizer.state.get(master, {}):
+        wrapper._create_momentum_buffer(master.numel(), group, master.ds_id)
+    momenta = wrapper.optimizer.state[master]["momentum_buffer"]
+    rank, _ = rank_and_size(wrapper._get_sub_group_process_group(group))
+    options = {"beta": wrapper.muon_beta, "ns_method": wrapper.muon_ns_method}
+    for parameter, offset, gradient in matrices:
+        piece = momenta[offset : offset + parameter.partition_numel()]
+        [momentum] = wrapper._partitioned_buffers_all_gather([parameter], [piece], dtype)
+        heads = getattr(parameter, "muon_num_heads", None)
+        gradient.copy_(muon_update(gradient, momentum, num_heads=heads, **options))
+        own = momentum.view(-1)[rank * len(piece) :][: len(piece)]
+        piece[: len(own)] = own
 
 
 def run_uncompiled() -> None:
