@@ -25,6 +25,7 @@ from d3ds.job.opened import OpenedData
 from d3ds.job.replaying import check_replay
 from d3ds.job.seq_len import describe_cuts, has_seq_len, with_bounded_passes, with_seq_len
 from d3ds.job.stages import EarlierStages, Stage, plan_stage, with_later_cuts, with_ramp_length
+from d3ds.job.sums import with_fp32_sums
 from d3ds.model.build import (
     build_model,
     collate_for,
@@ -137,7 +138,7 @@ class Job:
 
     def deepspeed_settings(self, precision: str, on_gpu: bool) -> dict[str, Any]:
         first = self.listed[0]
-        return deepspeed_json.complete(
+        settings = deepspeed_json.complete(
             self.deepspeed,
             first.config.train.model_copy(update={"precision": precision}),
             steps=first.steps,
@@ -145,6 +146,7 @@ class Job:
             on_gpu=on_gpu,
             logs=self.config.output / LOGS,
         )
+        return with_fp32_sums(settings, self.config.output)
 
     def schedule(self, stage: Stage) -> ScheduleConfig:
         """Return the stage's `schedule` section, with what only the trainer knows filled in."""

@@ -10,7 +10,7 @@ from tests.backends.deepspeed_engines import Split, Zero
 from tests.backends.fsdp_engine import Fsdp
 from tests.backends.megatron_engine import Megatron
 from tests.backends.torch_engines import Ddp, Engine, OneProcess
-from tests.support.engines import OFFLOAD, SETUPS, Setup
+from tests.support.engines import FP32_SUMS, OFFLOAD, SETUPS, Setup
 
 ESTIMATORS = ("hutchinson", "secant", "lookahead", "commutator", "adam", "fisher", "first_order")
 TRACE, FAILED_PROBE, RESUME = "trace", "failed probe", "resume"
@@ -38,7 +38,8 @@ def _zero_checks(setup):
         return (TRACE, *ESTIMATORS)
     if setup == Setup(setup.stage):  # it accumulates, so a probe can fail in the middle of that
         return (TRACE, FAILED_PROBE)
-    resumed = [Setup(0, "bf16"), Setup(1, "fp16"), Setup(2, zero=OFFLOAD), Setup(3, "bf16")]
+    resumed = [Setup(0, "bf16"), Setup(1, "fp16"), Setup(2, zero=OFFLOAD)]
+    resumed.append(Setup(3, "bf16", more=FP32_SUMS))
     return (TRACE, RESUME) if setup in resumed else (TRACE,)
 
 

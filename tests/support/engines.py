@@ -138,12 +138,18 @@ def logged_messages():
 
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
-FP32_SUMS = {"data_types": {"grad_accum_dtype": "fp32"}}
+FP32_SUMS = {
+    "data_types": {"grad_accum_dtype": "fp32"},
+    "communication_data_type": "fp32",
+    "bf16": {"enabled": True, "immediate_grad_update": True},
+}
+"""As `d3ds train` sets bf16 up."""
 SETUPS = [
     *(Setup(stage, precision) for stage in range(4) for precision in ("fp32", "bf16", "fp16")),
     *(Setup(stage, micro=3) for stage in range(4)),
     *(Setup(stage, zero=OFFLOAD) for stage in (1, 2, 3)),
     *(Setup(stage, "bf16", more=FP32_SUMS) for stage in (1, 2, 3)),
+    Setup(1, "bf16", more={"data_types": FP32_SUMS["data_types"]}),
     *(Setup(stage, recompute=True) for stage in (2, 3)),
     Setup(3, zero=OFFLOAD | {"offload_param": {"device": "cpu"}}),
     Setup(3, zero={"sub_group_size": 200}),

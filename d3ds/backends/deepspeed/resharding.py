@@ -127,7 +127,7 @@ def _stage12(engine: Any, saved: _OldCheckpoint) -> dict[str, Any]:
         raise saved.refusal("it was saved with elastic_checkpoint")
     _check_parameters(saved, engine._get_zero_param_shapes())
     # BF16_Optimizer saves its master weights with their padding, and the other class without.
-    is_padded = hasattr(engine.optimizer, "bf16_groups")
+    is_padded = "zero_stage" not in nearest  # which only the other class saves
 
     def vector(group: int, key: str | None) -> torch.Tensor:
         def old(old_rank: int) -> torch.Tensor:

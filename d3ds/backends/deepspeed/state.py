@@ -8,6 +8,7 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime import bf16_optimizer
 from deepspeed.runtime.base_optimizer import place_restored_optimizer_step
 
 from d3ds.backends.deepspeed.muon import momentum_layout
@@ -28,6 +29,8 @@ def init_distributed() -> None:
     accelerator.set_device(local_rank)
     # On a CPU this op compiles for a minute, and leaves its buffers in /dev/shm.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # ZeRO-1's class for fp32 sums would print the memory in use, several times over.
+    bf16_optimizer.see_memory_usage = lambda *_, **__: None
     deepspeed.init_distributed(verbose=False)
 
 
@@ -79,6 +82,7 @@ def layout_of(engine: Any) -> dict[str, Any]:
     """What decides how a checkpoint's files are laid out."""
     stage = int(engine.zero_optimization_stage())
     precision = "fp16" if engine.fp16_enabled() else "bf16" if engine.bfloat16_enabled() else "fp32"
+    sums = {"passes": engine.get_data_types()[1], "ranks": engine.communication_data_type}
     return {
         "world_size": world_size(),
         "model_parallelism": _model_parallelism(engine),
@@ -86,6 +90,7 @@ def layout_of(engine: Any) -> dict[str, Any]:
         "precision": precision,
         "muon": momentum_layout(engine),
         "round_robin_gradients": stage in (1, 2) and bool(engine.zero_round_robin_gradients()),
+        "fp32_sums": [over for over, dtype in sums.items() if dtype == torch.float32],
         "choices": getattr(engine, "d3ds_choices", None),  # `d3ds train` sets them
     }
 
