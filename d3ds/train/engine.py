@@ -53,6 +53,7 @@ def build_engine(job: Job, resumes: bool = False) -> Any:
             model=model, model_parameters=choices.groups(model), config=settings
         )
     engine.d3ds_choices = asdict(choices)
+    muon.update_on_every_rank(engine)
     if start is not None and keeps_optimizer:
         start_from(engine, start.checkpoint)
     seed_all(key_of("dropout", config.train.seed, rank()))

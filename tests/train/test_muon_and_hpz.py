@@ -1,6 +1,8 @@
 """`d3ds train` with Muon, and with ZeRO++'s hpZ."""
 
 import json
+from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -89,6 +91,35 @@ def test_the_momentum_follows_to_another_number_of_ranks(ranks, tmp_path, deepsp
     for name in (name for name in wanted if wanted[name].ndim == 2):
         # Newton-Schulz runs in 16 bits. A lost momentum would move a weight by 5e-3.
         np.testing.assert_allclose(found[name], wanted[name], atol=5e-4, err_msg=name)
+
+
+def copies_gathered(config, as_deepspeed):
+    """Train, and count the tensors that DeepSpeed gathers whole from every rank."""
+    import deepspeed.comm
+
+    own = mock.patch("d3ds.backends.deepspeed.muon.update_on_every_rank")
+    with (
+        own if as_deepspeed else nullcontext(),
+        mock.patch.object(deepspeed.comm, "all_gather", wraps=deepspeed.comm.all_gather) as gather,
+    ):
+        train_on_rank(config)
+    return sum(len(call.args[0]) for call in gather.call_args_list)
+
+
+@pytest.mark.parametrize(
+    ("size", "precision"), [(2, "bf16"), pytest.param(3, "fp32", marks=pytest.mark.variant)]
+)
+def test_zero3_takes_deepspeeds_steps_without_its_copies_from_every_rank(
+    ranks, tmp_path, size, precision
+):
+    train, copies = {"steps": 3, "batch_size": 6, "precision": precision}, {}
+    for name in ("ours", "theirs"):
+        config = config_in(tmp_path / name, train=train)
+        copies[name] = ranks[size].first(copies_gathered, config, name == "theirs")
+    assert metrics_of(tmp_path / "ours" / "run") == metrics_of(tmp_path / "theirs" / "run")
+    weights = (tmp_path / name / "run" / "model" / "model.safetensors" for name in copies)
+    assert len({path.read_bytes() for path in weights}) == 1
+    assert copies["ours"] == 0 < copies["theirs"]
 
 
 def test_muon_takes_only_the_weights_of_an_adamw_checkpoint(ranks, tmp_path):
