@@ -4,6 +4,9 @@ IN_PROCESS = (
     *("sketch", "solvers", "balance", "store", "report"),
     *("spikes", "prepare", "scale", "check"),
 )
-ON_RANKS = ("step", "record", "layout", "watch", "steer", "select", "memory", "sizing", "bucket")
+ON_RANKS = (
+    *("pretraining", "sft", "step", "record", "layout", "watch"),
+    *("steer", "select", "memory", "sizing", "bucket"),
+)
 ON_ONE_RANK = ("fidelity", "estimates")
 BENCHMARKS = IN_PROCESS + ON_RANKS + ON_ONE_RANK

@@ -3,27 +3,23 @@
 Every rival runs the same samples through the same loop, so only the micro-batches differ.
 """
 
-import json
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import on_rank_zero, rank, sum_over_ranks, world_size
 from d3ds.bench.figures import Figure, Options, figure, seconds_of
-from d3ds.bench.workload import Workload, llama, workload
+from d3ds.bench.workload import Workload, llama, workload, write_chats
 from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.sample import Sample
 from d3ds.loading.layout import Layout
-from d3ds.loading.unpadded import SAMPLE_LENGTHS, prepare_model, unpad
 from d3ds.model.loss import language_loss
 
 _PER_RANK = 8
@@ -34,7 +30,7 @@ WeightedBatches = Iterable[tuple[Any, float]]
 
 def run(options: Options) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory(dir=".") as scratch, ExitStack() as stack:
-        chats = on_rank_zero(partial(_write_chats, Path(scratch, "made_up.jsonl")))
+        chats = on_rank_zero(partial(write_chats, Path(scratch)))
         config = {
             "model": llama(16, 1, 16) if options.quick else llama(128, 1, 344),
             "data": {"train": chats, "seq_len": 128 if options.quick else 2048},
@@ -44,14 +40,6 @@ def run(options: Options) -> Iterator[Figure]:
         fixed, auto, other = (stack.enter_context(workload(options, config)) for _ in range(3))
         yield from _timed(fixed, auto, other, options.quick)
         yield _planning_time(auto.stage.corpus, ranks=512, rounds=3 if options.quick else 21)
-
-
-def _write_chats(path: Path) -> str:
-    """Write synthetic questions and answers, whose lengths are skewed as real ones are."""
-    lengths = np.random.default_rng(0).lognormal([3, 5], 0.7, (2000, 2)).astype(int) + 1
-    lines = (json.dumps({"question": "q" * q, "answer": "a" * a}) + "\n" for q, a in lengths)
-    path.write_text("".join(lines))
-    return str(path)
 
 
 def _draw(corpus: Corpus, count: int, seed: int) -> np.ndarray:
@@ -69,8 +57,6 @@ def _timed(fixed: Workload, auto: Workload, other: Workload, quick: bool) -> Ite
             "auto": (auto, _attached(auto, samples, "auto")),
             "Trainer's group_by_length": (other, _grouped_by_length(other, samples)),
         }
-        if find_spec("trl"):
-            rivals["TRL's packing"] = (other, _packed(other, samples, splits_attention=False))
         losses: dict[str, list[float]] = defaultdict(list)
         for name, (load, batches) in rivals.items():
             seconds[name].append(seconds_of(partial(_train, load, batches, losses[name])))
@@ -78,10 +64,6 @@ def _timed(fixed: Workload, auto: Workload, other: Workload, quick: bool) -> Ite
     ours, where = np.array(seconds.pop("auto")[1:]), f"{world_size()} ranks"
     for name, rounds in seconds.items():
         yield figure(f"{where}: speed over {name}", rounds[1:] / ours)
-    if find_spec("trl"):  # last, since this changes the model's attention
-        prepare_model(backend_for(other.engine))
-        packed = seconds_of(partial(_train, other, _packed(other, samples, True), []))
-        yield figure(f"{where}: speed over TRL's packing with auto's attention", packed / ours[-1])
     yield figure(f"{where}: largest relative difference from fixed's loss", differences)
 
 
@@ -111,26 +93,6 @@ def _grouped_by_length(load: Workload, samples: list[Sample]) -> WeightedBatches
     order = list(LengthGroupedSampler(_PER_RANK, lengths=lengths, generator=generator))
     batches = np.reshape(order, (-1, world_size(), _PER_RANK))[:, rank()]
     return ((load.job.collate([samples[n] for n in ids]), 1.0) for ids in batches)
-
-
-def _packed(load: Workload, samples: list[Sample], splits_attention: bool) -> WeightedBatches:
-    """Each rank takes one pack a step. Packs that fill no step are dropped, in TRL's favour."""
-    import datasets
-    from trl.data_utils import pack_dataset
-
-    datasets.disable_progress_bars()
-    columns = {key: [getattr(s, key) for s in samples] for key in ("input_ids", "labels")}
-    packs = pack_dataset(datasets.Dataset.from_dict(columns), load.stage.config.data.seq_len)
-    batches = []
-    for pack in packs.select(range(rank(), len(packs) - len(packs) % world_size(), world_size())):
-        positions = np.concatenate([np.arange(length) for length in pack["seq_lengths"]])
-        sample = Sample(np.array(pack["input_ids"]), np.array(pack["labels"]), positions)
-        batch = load.job.collate([sample])
-        if splits_attention:
-            batch = unpad(batch, [len(positions)], flash_attention=False)
-            del batch[SAMPLE_LENGTHS]
-        batches.append((batch, 1.0))
-    return batches
 
 
 def _planning_time(corpus: Corpus, ranks: int, rounds: int) -> Figure:

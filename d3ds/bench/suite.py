@@ -13,6 +13,7 @@ from d3ds.train.launcher import choose_ranks
 _SHARED_MODULES = {
     **dict.fromkeys(("step", "select", "record"), "steps"),
     **dict.fromkeys(("spikes", "report"), "spikes"),
+    **dict.fromkeys(("pretraining", "sft"), "race"),
     **dict.fromkeys(("memory", "sizing"), "memory"),
     **dict.fromkeys(("fidelity", "estimates"), "estimators"),
 }

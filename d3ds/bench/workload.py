@@ -1,5 +1,6 @@
 """A model and data for the benchmarks that train, and a bare loop around them."""
 
+import json
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,8 @@ from functools import partial
 from glob import escape
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from d3ds.backends.ranks import on_all_ranks, on_rank_zero, world_size
 from d3ds.bench.figures import Options
@@ -37,6 +40,14 @@ def _demo_text() -> Path:
 def demo_target() -> str:
     """Return a `data.target` for the built-in text."""
     return f"{escape(str(_demo_text()))}/arithmetic.valid.jsonl"
+
+
+def write_chats(folder: Path) -> str:
+    """Write synthetic questions and answers, whose lengths are skewed as real ones are."""
+    lengths = np.random.default_rng(0).lognormal([3, 5], 0.7, (2000, 2)).astype(int) + 1
+    lines = (json.dumps({"question": "q" * q, "answer": "a" * a}) + "\n" for q, a in lengths)
+    (path := folder / "made_up.jsonl").write_text("".join(lines))
+    return str(path)
 
 
 class Workload:
@@ -79,9 +90,8 @@ class Workload:
         scheduler.record_step()
 
 
-@contextmanager
-def workload(options: Options, built_in: dict[str, Any], *overrides: str) -> Iterator[Workload]:
-    """Build the user's config, or else the benchmark's own on the demo's text."""
+def config_of(options: Options, built_in: dict[str, Any], *overrides: str) -> RunConfig:
+    """Return the user's config, or else the benchmark's own on the demo's text."""
     text = _demo_text()
     on_rank_zero(partial(write_demo_text, text))
     values = {"output": "unused", **built_in}
@@ -91,7 +101,13 @@ def workload(options: Options, built_in: dict[str, Any], *overrides: str) -> Ite
         values = read_values(Path(options.config), ())
     for override in (*options.overrides, *overrides):
         apply_override(values, override)
-    load = Workload(on_all_ranks(lambda: Job(RunConfig.parse(values), world_size())))
+    return RunConfig.parse(values)
+
+
+@contextmanager
+def workload(options: Options, built_in: dict[str, Any], *overrides: str) -> Iterator[Workload]:
+    config = config_of(options, built_in, *overrides)
+    load = Workload(on_all_ranks(lambda: Job(config, world_size())))
     try:
         yield load
     finally:

@@ -1,5 +1,6 @@
 """The benchmarks' figures are right. Where they are times, a clock that counts work stands in."""
 
+import contextlib
 import json
 import statistics
 from unittest import mock
@@ -15,6 +16,7 @@ from d3ds.bench.suite import run_here
 from d3ds.config.loading import load_config
 from d3ds.job.job import Job
 from d3ds.loading.layout import Layout
+from tests.support.neighbours import isolated
 from tests.support.runs import cli, write_config
 
 QUICK = Options(quick=True)
@@ -104,8 +106,28 @@ def test_the_layout_trains_as_fixed_does_on_fewer_tokens(ranks):
     found = ranks[2].first(in_tokens, "layout", QUICK)
     assert max(found["2 ranks: largest relative difference from fixed's loss"]) < 1e-5
     assert found["2 ranks: speed over fixed"][0] > 1
-    packing = "2 ranks: speed over TRL's packing"
-    assert found[packing] == found[f"{packing} with auto's attention"]
+
+
+@isolated
+def race_in_tokens(name, folder):
+    with contextlib.chdir(folder):
+        return in_tokens(name, QUICK)
+
+
+def test_the_race_counts_each_loops_tokens_once(ranks, tmp_path):
+    """No loop pads, so on two ranks each trains two tokens for each tick of a rank's clock."""
+    found = ranks[2].first(race_in_tokens, "pretraining", tmp_path)
+    assert next(iter(found.values())) == [2] and found["speed over a plain loop"] == [1]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.variant
+def test_trl_trains_the_same_packs_with_either_attention(ranks, tmp_path):
+    found = ranks[2].first(race_in_tokens, "sft", tmp_path)
+    assert 1.5 < next(iter(found.values()))[0] <= 2
+    assert (
+        0.75 < found["speed over TRL"][0] == found["speed over TRL with d3ds's attention"][0] < 1.1
+    )
 
 
 def test_memory_names_its_shards_and_each_estimator(ranks):
