@@ -111,10 +111,7 @@ def sft_trainer(job: Job, seed: int, folder: Path, passing: Passing, lends_atten
     collate = trainer.data_collator
 
     def collate_and_count(packs: list[Any]) -> Any:
-        batch = collate(packs) | {"tokens": sum(len(each["input_ids"]) for each in packs)}
-        if lends_attention:
-            batch["segment_lengths"] = tuple(filter(None, batch["cu_seq_lens_q"].diff().tolist()))
-        return batch
+        return collate(packs) | {"tokens": sum(len(each["input_ids"]) for each in packs)}
 
     trainer.data_collator = collate_and_count
     trainer.train()

@@ -82,10 +82,10 @@ def _mask(build: Any, **kwargs: Any) -> Any:
 def _attention(
     sdpa: Any, module: Any, query: Any, key: Any, value: Any, mask: Any, **keywords: Any
 ) -> tuple[torch.Tensor, None]:
-    """Attend within each document that `unpad` has marked. Tensors are [1, heads, L, d]."""
+    """Attend within each document that `cu_seq_lens_q` marks. Tensors are [1, heads, L, d]."""
     if not isinstance(mask, _RowMask):
         return sdpa(module, query, key, value, mask, **keywords)
-    if "segment_lengths" not in keywords or keywords.get("position_bias") is not None:
+    if keywords.get("cu_seq_lens_q") is None or keywords.get("position_bias") is not None:
         return sdpa(module, query, key, value, mask.whole(), **keywords)
     is_plain = mask.is_causal and keywords.get("softcap") is None
     if is_plain and mask.has_flash and not keywords.get("dropout") and _fits_flash(key, value):
@@ -93,7 +93,9 @@ def _attention(
     if is_plain and torch.compiler.is_compiling():
         settings = keywords.get("scaling"), mask.window, keywords.get("dropout", 0.0)
         return attend_by_document(query, key, value, keywords["cu_seq_lens_q"], *settings), None
-    lengths, outputs, start = keywords["segment_lengths"], [], 0
+    # `unpad` gives the lengths on the host. TRL's collator only has bounds, and some repeat.
+    lengths = keywords.get("segment_lengths") or keywords["cu_seq_lens_q"].unique().diff().tolist()
+    outputs, start = [], 0
     with _without_cudnn():
         for pieces in zip(*(t.split(lengths, dim=2) for t in (query, key, value)), strict=True):
             length = pieces[0].shape[2]
