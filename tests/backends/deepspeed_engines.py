@@ -33,7 +33,8 @@ class DeepSpeedLoop(Loop):
         return weights_of(self.model)
 
     def save(self, folder, state):
-        d3ds.save_checkpoint(self.model, folder / "checkpoints", state)
+        d3ds.save_checkpoint(self.model, folder / "checkpoints", state, background=True)
+        d3ds.wait_for_checkpoint()
 
     def load(self, folder):
         return d3ds.load_checkpoint(self.model, folder / "checkpoints")

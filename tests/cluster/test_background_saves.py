@@ -1,5 +1,6 @@
 """Checkpoints that are written while training goes on. Kills are in test_interruptions.py."""
 
+import os
 import resource
 import subprocess
 import sys
@@ -17,6 +18,8 @@ import torch
 import d3ds
 from d3ds.backends.deepspeed import writing
 from d3ds.backends.ranks import from_all_ranks, rank
+from d3ds.bench.figures import Options
+from d3ds.bench.suite import run_here
 from d3ds.run import manifest
 from tests.support.engines import (
     FP32_SUMS,
@@ -227,3 +230,25 @@ start_write(fail)
     ended = subprocess.run(command, cwd=ROOT, env=cpu_environment(), capture_output=True, text=True)
     assert ended.returncode == 1
     assert "the last checkpoint was not saved: the disk is full" in ended.stderr
+
+
+def bench_on_a_clock_that_counts_flushes(folder):
+    """Flushes in any thread but that of training take no time."""
+    flushes, fsync = [], os.fsync
+
+    def count(descriptor):
+        flushes.append(threading.current_thread() is threading.main_thread())
+        fsync(descriptor)
+
+    with (
+        mock.patch("os.fsync", count),
+        mock.patch("time.perf_counter", lambda: float(sum(flushes))),
+        mock.patch("d3ds.bench.checkpoint.default_folder", lambda: folder),
+    ):
+        return [figure["samples"] for figure in run_here("checkpoint", Options(quick=True))]
+
+
+def test_the_benchmark_sets_the_pause_against_a_save_in_the_foreground(ranks, tmp_path):
+    foreground, pause, *_ = ranks[2].first(bench_on_a_clock_that_counts_flushes, tmp_path)
+    assert (foreground, pause) == ([2], [0])  # a rank's share of four files, and none
+    assert names_in(tmp_path) == []
