@@ -6,7 +6,7 @@ IN_PROCESS = (
 )
 ON_RANKS = (
     *("pretraining", "sft", "step", "record", "layout", "watch"),
-    *("steer", "select", "memory", "sizing", "bucket"),
+    *("steer", "select", "memory", "sizing", "bucket", "checkpoint"),
 )
 ON_ONE_RANK = ("fidelity", "estimates")
 BENCHMARKS = IN_PROCESS + ON_RANKS + ON_ONE_RANK
