@@ -134,7 +134,7 @@ def measure(data: str, *comparisons: str) -> None:
 
 def against(arm: dict[str, np.ndarray], base: dict[str, np.ndarray]) -> list[str]:
     return [
-        "× " + with_interval(values / base[key])
+        "x " + with_interval(values / base[key])
         if key == "seconds"
         else with_interval(values - base[key], "+")
         for key, values in arm.items()
