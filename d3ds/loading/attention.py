@@ -4,6 +4,7 @@ On a GPU the row goes to torch's `varlen_attn` in one call. Where that cannot se
 goes to SDPA by itself: a mask over the whole row would make attention cost the square of the row.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
@@ -33,13 +34,15 @@ class _RowMask:
 
     def __init__(self, build: Any, kwargs: Mapping[str, Any]) -> None:
         self._build, self._kwargs = build, kwargs
-        self._blocks: dict[tuple[int, int] | None, torch.Tensor] = {}
+        self._blocks: dict[tuple[int, int] | None, torch.Tensor | None] = {}
         device = torch.device(kwargs.get("device") or "cpu")
         self.window: int | None = kwargs.get("local_size")
         """How many tokens each one sees, counting itself."""
         self.is_causal = not kwargs.get("use_vmap") and not _looks_ahead(kwargs, device)
         """Whether the documents' bounds and the window are all that there is to the mask."""
         self.has_flash = _has_flash_attention(device)
+        if kwargs["allow_is_causal_skip"] and kwargs["q_length"] <= (self.window or math.inf):
+            self._blocks[None] = None  # inside a compiled block, transformers would build one
 
     def whole(self) -> torch.Tensor | None:
         if None not in self._blocks:

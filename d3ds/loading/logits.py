@@ -6,14 +6,15 @@ model needs a rule of its own, and none gets a wrong result.
 """
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch.nn.functional import cross_entropy, linear
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from d3ds.loading.tiles import Factors, by_layer, gradients_of, tiled_cross_entropy
+from d3ds.loading.tiles import Combine, Factors, by_layer, gradients_of, tiled_cross_entropy
 
 _METADATA = {"shape", "size", "ndim", "dim", "dtype", "device"}
 _BY_ELEMENT = {"add", "mul", "div", "tanh", "float", "to", "contiguous"}
@@ -76,7 +77,7 @@ class _Call:
     def with_factors(self, factors: Factors) -> Any:
         """Return the lazy logits that the same calls make of other factors."""
         outputs = [LazyLogits.of_layer(*layer) for layer in by_layer(factors)]
-        return self._repeat(dict(zip(self._layers(), outputs, strict=True)), reshapes=True)
+        return self._repeated(self._layers(), reshapes=True)(outputs)
 
     def whole(self) -> torch.Tensor:
         """Make the call. Those that use it are made too, before anything can change it in place."""
@@ -91,10 +92,7 @@ class _Call:
         return self.result
 
     def loss(self, targets: torch.Tensor, ignore_index: int, reduction: str) -> torch.Tensor:
-        def combine(outputs: Sequence[torch.Tensor]) -> Any:
-            return self._repeat(dict(zip(self._layers(), outputs, strict=True)), reshapes=False)
-
-        factors = self.factors
+        factors, combine = self.factors, self._repeated(self._layers(), reshapes=False)
         factors[::3] = [inputs.flatten(0, -2) for inputs in factors[::3]]
         return tiled_cross_entropy(factors, combine, targets, ignore_index, reduction)
 
@@ -102,15 +100,20 @@ class _Call:
         found = (layer for source in self._sources for layer in source._layers())
         return list(dict.fromkeys(found)) or [self]
 
-    def _repeat(self, outputs: Mapping["_Call", Any], reshapes: bool) -> Any:
-        """Make the calls again, from other `outputs` of the layers."""
-        if self in outputs:
-            return outputs[self]
+    def _repeated(self, layers: list["_Call"], reshapes: bool) -> Combine:
+        """Return a function that makes the calls again, from other outputs of the `layers`.
+
+        It holds no tensor, since it lives as long as the loss does.
+        """
+        if self in layers:
+            return itemgetter(layers.index(self))
+        function = self._function
         given = [
-            a._repeat(outputs, reshapes) if isinstance(a, _Call) else a for a in self._arguments
+            a._repeated(layers, reshapes) if isinstance(a, _Call) else a for a in self._arguments
         ]
-        is_skipped = not reshapes and self._function.__name__ in _RESHAPES
-        return given[0] if is_skipped else self._function(*given)
+        if not reshapes and function.__name__ in _RESHAPES:
+            return given[0]
+        return lambda outputs: function(*(a(outputs) if callable(a) else a for a in given))
 
 
 class _Placeholder(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """The tiled head gives the losses and gradients of plain PyTorch, and builds no whole logits."""
 
 import copy
+import weakref
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -14,6 +15,7 @@ from torch.nn.functional import cross_entropy, linear
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from d3ds.loading import tiles
 from d3ds.loading.head import FEWEST_TOKENS as VOCABULARY
 from d3ds.loading.logits import LazyLogits
 from d3ds.loading.losses import default_loss, token_losses
@@ -152,6 +154,23 @@ def test_a_pass_without_targets_gives_every_weight_a_zero_gradient():
     loss = language_loss(model, batch_of(trained=0))
     loss.backward()
     assert loss == 0 and not any(p.grad.any() for p in model.parameters())
+
+
+def test_a_loss_that_is_kept_holds_nothing_of_the_head():
+    model, inputs = network("capped"), []
+    note = lambda _, given: inputs.append(weakref.ref(given[0].untyped_storage()))  # noqa: E731
+    with model.lm_head.register_forward_pre_hook(note):
+        loss = language_loss(model, batch_of())
+    assert inputs[0]() is not None
+    loss.backward()
+    assert inputs[0]() is None
+
+
+def test_a_pass_in_inference_mode_is_tiled():
+    model, batch = network("capped"), batch_of()
+    with torch.inference_mode(), patch.object(tiles, "_sweep", wraps=tiles._sweep) as sweep:
+        assert_close(token_losses(model, batch)[0], each_token(model, batch))
+    assert sweep.call_count == 1
 
 
 def test_a_gradient_can_be_taken_twice_and_differentiated():
