@@ -1,6 +1,7 @@
 """This machine's GPUs and cores. torch is imported late, so that commands start quickly."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -8,6 +9,18 @@ from d3ds.console import log
 from d3ds.errors import D3dsError
 
 DEVICE_FILES = Path("/dev")
+# The makers' dense 16-bit TFLOPS, by a pattern of the device's name. The first match counts.
+_PEAK_TFLOPS = {
+    r"MIG": None,
+    r"H[128]00 NVL": 835,
+    r"H[18]00 PCIe": 756,
+    r"G?H[128]00": 989,
+    r"A[18]00": 312,
+    r"GB200": 2500,
+    r"B200": 2250,
+    r"L40S": 362,
+    r"MI3(00|25)X": 1307,
+}
 
 
 def usable_cores(pid: int = 0) -> int:
@@ -37,6 +50,25 @@ def has_native_bf16() -> bool:
     import torch
 
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def gpu_bytes() -> int | None:
+    """The memory of the GPU that this process uses, or None without one."""
+    import torch
+
+    if not (gpu_count() and torch.cuda.is_available()):
+        return None
+    return int(torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory)
+
+
+def peak_flops() -> float | None:
+    """That GPU's most 16-bit operations a second, or None if they are not known."""
+    import torch
+
+    name = torch.cuda.get_device_name() if gpu_bytes() else ""
+    found = (peak for pattern, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{pattern}\b", name))
+    tflops = next(found, None)
+    return tflops and tflops * 1e12
 
 
 def check_gpus() -> None:

@@ -19,12 +19,13 @@ from d3ds.train.engine import choose_precision
 _NARROW = ("model.settings.hidden_size=128", "model.settings.intermediate_size=344")
 _LONG = (*_NARROW, "data.seq_len=2048")
 _D3 = ("schedule.policy=d3", "schedule.estimator=hutchinson")
-# Each case is a ZeRO stage and overrides. In the last three, activations outweigh the model.
+# Each case is a ZeRO stage and overrides. In the last four, activations outweigh the model.
 _CASES: dict[str, tuple[int, *tuple[str, ...]]] = {
     **{f"ZeRO-{n}, {p}": (n, f"train.precision={p}") for p in ("fp32", "bf16") for n in range(4)},
     "ZeRO-3, d3 with hutchinson": (3, *_D3),
     "ZeRO-2, long samples": (2, *_LONG),
     "ZeRO-2, recomputed": (2, *_LONG, "model.activation_checkpointing=true"),
+    "ZeRO-2, half recomputed": (2, *_LONG, "model.activation_checkpointing=selective"),
     "ZeRO-2, many logits": (2, *_NARROW, "model.settings.vocab_size=16384", "data.seq_len=512"),
 }
 
@@ -84,7 +85,7 @@ def _compare(name: str, options: Options, config: dict[str, Any], *overrides: st
         load.train(steps, policy=load.stage.config.schedule.policy, window=2)
         measured = max(from_all_ranks(peak()))
     precision = choose_precision(load.job.config.train.precision)
-    estimate = estimate_memory(load.job, load.stage, precision, on_gpu).peak
+    estimate = estimate_memory(load.job, load.job.listed[0], precision, on_gpu).peak
     where = f"{world_size()} {'GPU' if on_gpu else 'CPU'} ranks, {name}"
     title = f"{where}: the estimate over the peak of {measured / 1e6:,.0f} MB"
     return figure(title, estimate / measured)

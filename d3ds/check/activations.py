@@ -1,18 +1,17 @@
 """The activations that a forward pass saves for backward, counted on a cheap copy of the model."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from d3ds.config.train import ModelConfig
+from d3ds.config.train import Checkpointing, ModelConfig
 from d3ds.data.samples.sample import Collate, Sample
 from d3ds.integrations.laying_out import width_of
+from d3ds.model.build import RECOMPUTES_EVERY
 from d3ds.model.loss import language_loss
 from d3ds.model.meta_model import VOCABULARY, build_meta_model
 
@@ -20,49 +19,50 @@ _MOST_TOKENS = 256
 _PRODUCTS = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
 
 
-@dataclass(frozen=True)
 class Activations:
-    """The bytes of activations in one pass."""
-
-    kept: float
-    """The bytes held when the backward pass begins, without the logits."""
-    layer: float
-    """The bytes of the largest layer, whether they are kept or recomputed."""
-
-
-def activations_of(
-    model: ModelConfig,
-    architecture: Any,
-    dtype: torch.dtype,
-    rows: int,
-    length: int,
-    seq_len: int,
-    has_fused_attention: bool,
-) -> Activations:
-    """Count a short sample's saved tensors, and scale them to `rows` rows of `length` tokens.
+    """Counts a short sample's saved tensors once, and scales them to a pass of any shape.
 
     Attention scores grow with the square of the length, and fused attention keeps none.
     """
-    counted = (min(seq_len, _MOST_TOKENS) - 1) | 1  # odd, so that it is unlike any width
-    ids = np.arange(counted) % VOCABULARY
-    with torch.random.fork_rng(devices=[]), torch.enable_grad(), _WithoutProducts():
-        plain = model.model_copy(update={"activation_checkpointing": False})
-        network, _, layers = build_meta_model(plain, architecture, dtype)
-        with _saved_by_layer(network, list(layers)) as saved:
-            language_loss(network, Collate(0)([Sample(ids, ids)]))
-    by_layer: dict[Any, float] = defaultdict(float)
-    for layer, tensor in saved.values():
-        is_scores = tensor.ndim > 2 and tensor.shape[-2:] == (counted, counted)
-        if not (is_scores and has_fused_attention):
-            growth = (length / counted) ** (2 if is_scores else 1)
-            by_layer[layer] += rows * growth * tensor.untyped_storage().nbytes()
-    by_layer[None] -= rows * length * VOCABULARY * torch.float32.itemsize  # the copy's logits
-    inputs = rows * length * width_of(architecture) * dtype.itemsize
-    kept = by_layer[None] + sum(
-        count * (inputs if model.activation_checkpointing else by_layer[layer])
-        for layer, count in layers.items()
-    )
-    return Activations(kept, max((by_layer[layer] for layer in layers), default=0))
+
+    def __init__(
+        self,
+        model: ModelConfig,
+        architecture: Any,
+        dtype: torch.dtype,
+        seq_len: int,
+        has_fused_attention: bool,
+    ) -> None:
+        counted = (min(seq_len, _MOST_TOKENS) - 1) | 1  # odd, so that it is unlike any width
+        ids = np.arange(counted) % VOCABULARY
+        with torch.random.fork_rng(devices=[]), torch.enable_grad(), _WithoutProducts():
+            plain = model.model_copy(update={"activation_checkpointing": False})
+            network, _, layers = build_meta_model(plain, architecture, dtype)
+            with _saved_by_layer(network, list(layers)) as saved:
+                language_loss(network, Collate(0)([Sample(ids, ids)]))
+        rates = {layer: np.zeros(2) for layer in (None, *layers)}  # for a token, and for a pair
+        for layer, tensor in saved.values():
+            is_scores = tensor.ndim > 2 and tensor.shape[-2:] == (counted, counted)
+            if not (is_scores and has_fused_attention):
+                size = tensor.untyped_storage().nbytes()
+                rates[layer] += (0, size / counted**2) if is_scores else (size / counted, 0)
+        self._outside = rates[None] - (VOCABULARY * torch.float32.itemsize, 0)  # the copy's logits
+        self._layers = [(rates[layer], count) for layer, count in layers.items()]
+        self._inputs = np.array([width_of(architecture) * dtype.itemsize, 0])
+
+    def kept(self, rows: float, length: int, checkpointing: Checkpointing) -> float:
+        """Return the bytes held when the backward pass begins, without the logits."""
+        every = RECOMPUTES_EVERY.get(checkpointing)
+        rates = self._outside.copy()
+        for rate, count in self._layers:
+            recomputed = count // every if every else 0
+            rates += recomputed * self._inputs + (count - recomputed) * rate
+        return float(rates @ (rows * length, rows * length**2))
+
+    def layer(self, rows: float, length: int) -> float:
+        """Return the bytes of the largest layer, whether they are kept or recomputed."""
+        sizes = (rate @ (rows * length, rows * length**2) for rate, _ in self._layers)
+        return float(max(sizes, default=0))
 
 
 @contextmanager

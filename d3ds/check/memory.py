@@ -4,18 +4,23 @@ The peak comes in a backward pass or in the optimizer's step. `d3ds bench sizing
 estimate with measured peaks. It counts tensors, and not the driver's or the allocator's reserves.
 """
 
+from copy import copy
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
-from d3ds.check.activations import Activations, activations_of
+from d3ds.check.activations import Activations
 from d3ds.config.deepspeed import lookup
+from d3ds.config.train import Checkpointing
+from d3ds.integrations.laying_out import width_of
 from d3ds.job.job import Job
-from d3ds.job.layout import largest_pass
+from d3ds.job.layout import Pass, largest_pass
 from d3ds.job.stages import Stage
+from d3ds.loading.head import tiled_network
+from d3ds.loading.tiles import tokens_in_a_tile
 from d3ds.measure.curvature import Commutator, Lookahead, Secant
 from d3ds.measure.hutchinson import Hutchinson
 from d3ds.model.build import DTYPES
+from d3ds.model.compiling import blocks_of
 
 _FP32 = 4
 _LOGIT_BYTES = 3 * _FP32  # the log-probabilities, their gradient, and that of the logits
@@ -32,7 +37,7 @@ class ModelSizes:
     parameters: int
     trained: int
     largest: int
-    """The number of parameters in the largest tensor."""
+    """The parameters in the largest tensor, or in a compiled block, which is gathered whole."""
     itemsize: int
     """The bytes of one weight."""
     moments: int
@@ -52,7 +57,9 @@ class ModelSizes:
         if name == "sgd" and not lookup(job.deepspeed, "optimizer.params.momentum"):
             moments = 0
         sizes = [p.numel() for p in parameters]
-        return cls(sum(sizes), trained, max(sizes), DTYPES[precision].itemsize, moments)
+        blocks = blocks_of(job.skeleton) if job.config.model.compile else ()
+        largest = max(*sizes, *(sum(p.numel() for p in block.parameters()) for block in blocks))
+        return cls(sum(sizes), trained, largest, DTYPES[precision].itemsize, moments)
 
     def optimizer_bytes(self, zero_stage: int) -> int:
         """The moments and the fp32 master weights, which only ZeRO-0 in fp32 does without."""
@@ -75,35 +82,70 @@ class Memory:
 
 
 def estimate_memory(job: Job, stage: Stage, precision: str, on_gpu: bool = True) -> Memory:
-    """Take the largest of four points in a step: three of the backward pass, and the update."""
-    sizes, settings = ModelSizes.of(job, precision), job.deepspeed_settings(precision, on_gpu)
-    zero = _Zero(sizes, settings, job.ranks)
-    rows, length, is_repeated = largest_pass(job, stage)
-    # On a CPU, attention with dropout is not fused.
-    is_fused = on_gpu and job.architecture._attn_implementation != "eager"
-    shape = rows, length, stage.config.data.seq_len
-    saved = _activations(job, precision, shape, is_fused)
-    logits = _LOGIT_BYTES * rows * length * job.architecture.get_text_config().vocab_size
-    layer = saved.layer * (_WORKING_SHARE + job.config.model.activation_checkpointing)
-    in_a_pass = {"buffers": zero.pass_buffers(), "probes": _probe_copies(stage) * zero.shard()}
-    early = {"gradients": zero.gradients()} if is_repeated or zero.stage == 3 else {}
-    points = [
-        early | {"activations": saved.kept, "logits": logits} | in_a_pass,
-        early | {"activations": saved.kept + layer} | in_a_pass,
-        {"gradients": zero.gradients(), "activations": layer} | in_a_pass,
-        {"gradients": zero.reduced_gradients(), "buffers": zero.step_buffers()},
-    ]
-    parts = {"weights": zero.weights(), "optimizer": zero.optimizer()}
-    parts |= max(points, key=lambda held: sum(held.values()))
-    return Memory({name: size for name, size in parts.items() if size}, zero.offloaded())
+    return Estimator(job, precision, on_gpu).as_configured(stage)
 
 
-@lru_cache(8)
-def _activations(
-    job: Job, precision: str, shape: tuple[int, int, int], is_fused: bool
-) -> Activations:
-    """It builds a model, and most stages of a job have the same shape."""
-    return activations_of(job.config.model, job.architecture, DTYPES[precision], *shape, is_fused)
+class Estimator:
+    """Estimates a job's memory for any pass. It runs a copy of the model once, when it is made."""
+
+    def __init__(self, job: Job, precision: str, on_gpu: bool = True) -> None:
+        self.job, self._precision, self._on_gpu = job, precision, on_gpu
+        self._sizes = ModelSizes.of(job, precision)
+        self._zero = self._zero_of(job)
+        # On a CPU, attention with dropout is not fused.
+        is_fused = on_gpu and job.architecture._attn_implementation != "eager"
+        longest = max(phase.data.seq_len for phase in job.phases.values())
+        model, dtype = job.config.model, DTYPES[precision]
+        self._saved = Activations(model, job.architecture, dtype, longest, is_fused)
+        self._is_tiled = tiled_network(job.skeleton) is not None
+
+    def under(self, zero: dict[str, int]) -> "Estimator":
+        """Return one for the same job with this `zero_optimization`."""
+        other, job = copy(self), copy(self.job)
+        job.deepspeed = job.deepspeed | {"zero_optimization": zero}
+        other._zero = self._zero_of(job)
+        return other
+
+    def as_configured(self, stage: Stage) -> Memory:
+        given = self.job.config.model.activation_checkpointing
+        return self.memory(stage, largest_pass(self.job, stage), given != "auto" and given)
+
+    def memory(self, stage: Stage, shape: Pass, checkpointing: Checkpointing) -> Memory:
+        """Take the largest of four points in a step: three of the backward pass, and the update."""
+        zero, shared, length = self._zero, stage.config.train.context_parallel, shape.length
+        rows = shape.rows / shared
+        kept = self._saved.kept(rows, length, checkpointing)
+        if shared > 1:  # each rank embeds whole rows, and has their gradient
+            kept += 2 * shape.rows * length * width_of(self.job.architecture) * self._sizes.itemsize
+        layer = self._saved.layer(rows, length) * (_WORKING_SHARE + bool(checkpointing))
+        in_a_pass = {"buffers": zero.pass_buffers(), "probes": _probe_copies(stage) * zero.shard()}
+        early = {"gradients": zero.gradients()} if shape.is_repeated or zero.keeps_sums else {}
+        points = [
+            early | {"activations": kept, "logits": self._logits(stage, rows * length)} | in_a_pass,
+            early | {"activations": kept + layer} | in_a_pass,
+            {"gradients": zero.gradients(), "activations": layer} | in_a_pass,
+            {"gradients": zero.gradients_at_update(), "buffers": zero.step_buffers()},
+        ]
+        parts = {"weights": zero.weights(), "optimizer": zero.optimizer()}
+        parts |= max(points, key=lambda held: sum(held.values()))
+        return Memory({name: size for name, size in parts.items() if size}, zero.offloaded())
+
+    def _logits(self, stage: Stage, tokens: float) -> float:
+        """The head holds all logits, or one tile and the fp32 gradients that it adds up."""
+        job, itemsize = self.job, self._sizes.itemsize
+        vocabulary = job.architecture.get_text_config().vocab_size
+        head = job.skeleton.get_output_embeddings()
+        is_watched = stage.schedule.watches or stage.config.mix.steer
+        if not self._is_tiled or (is_watched and hasattr(head, "lora_A")):
+            return _LOGIT_BYTES * tokens * vocabulary
+        cast = itemsize if itemsize < _FP32 else 0
+        tile = min(tokens, tokens_in_a_tile(vocabulary, self._on_gpu)) * vocabulary
+        trained = sum(p.numel() for p in head.parameters() if p.requires_grad)
+        of_inputs = _FP32 * tokens * width_of(job.architecture)
+        return 2 * (_FP32 + cast) * tile + (_FP32 + cast) * trained + of_inputs
+
+    def _zero_of(self, job: Job) -> "_Zero":
+        return _Zero(self._sizes, job.deepspeed_settings(self._precision, self._on_gpu), job.ranks)
 
 
 def _probe_copies(stage: Stage) -> float:
@@ -123,7 +165,16 @@ class _Zero:
         self._offloads_weights = self.stage == 3 and self._get("offload_param.device") == "cpu"
         summed_as = DTYPES.get(lookup(settings, "data_types.grad_accum_dtype"))
         self._gradient_bytes = sizes.trained * (summed_as.itemsize if summed_as else sizes.itemsize)
+        self._sums_in_fp32 = summed_as is DTYPES["fp32"] and sizes.itemsize < _FP32
+        self._has_whole_sums = (
+            self.stage == 1 and self._sums_in_fp32 and not self._offloads_optimizer
+        )
+        self.keeps_sums = self.stage == 3 or self._has_whole_sums
+        """Whether the gradients' buffer stays between steps."""
         self._bucket = sizes.itemsize * self._get("reduce_bucket_size")
+        is_widened = settings.get("communication_data_type") == "fp32" and sizes.itemsize < _FP32
+        # What is reduced gets a copy in fp32, which ZeRO-3 copies again to join it.
+        self._sent_copies = is_widened * (2 if self.stage == 3 else 1) * _FP32 / sizes.itemsize
 
     def shard(self) -> float:
         """Return the part of the trained weights that this rank probes, in fp32."""
@@ -143,18 +194,23 @@ class _Zero:
 
     def gradients(self) -> float:
         """The gradients that are kept between micro-batches."""
-        return self._gradient_bytes if self.stage < 2 else self.reduced_gradients()
+        if self._has_whole_sums and not lookup(self._settings, "bf16.immediate_grad_update"):
+            return self._gradient_bytes + self._sizes.trained * self._sizes.itemsize
+        return self._gradient_bytes if self.stage < 2 else self.gradients_at_update()
 
-    def reduced_gradients(self) -> float:
+    def gradients_at_update(self) -> float:
+        if self._has_whole_sums:
+            return self.gradients()
         return 0 if self._offloads_optimizer else self._gradient_bytes / self._shards
 
     def pass_buffers(self) -> float:
         """The gradients on their way to other ranks, and the weights that ZeRO-3 has gathered."""
         sizes = self._sizes
-        if self.stage == 0:
+        if self.stage == 0 or self._has_whole_sums:
             return sizes.itemsize * sizes.largest
         buckets = self._bucket * (2 if self._get("overlap_comm") and self.stage < 3 else 1)
-        buffers = buckets + sizes.itemsize * sizes.largest
+        largest = sizes.itemsize * sizes.largest
+        buffers = buckets + largest + self._sent_copies * max(self._bucket, largest)
         if self.stage < 3:
             return buffers
         # The last layers stay gathered, as the backward pass needs them within that distance.
@@ -168,13 +224,16 @@ class _Zero:
         sizes = self._sizes
         if self._offloads_optimizer:
             return 0
+        if self._has_whole_sums:
+            return _FP32 * min(sizes.trained, _ALL_REDUCED_AT_ONCE)
         at_once = sizes.trained / self._shards
         if self.stage == 3:
             at_once = min(at_once, self._get("sub_group_size", _BILLION) or at_once)
         if self.stage == 0:
             flat = sizes.itemsize * min(at_once, _ALL_REDUCED_AT_ONCE)
             return flat if sizes.itemsize == _FP32 else _FP32 * at_once
-        copies = at_once * (_FP32 + (sizes.itemsize if sizes.itemsize < _FP32 else 0))
+        is_cast = sizes.itemsize < _FP32 and not self._sums_in_fp32
+        copies = at_once * (_FP32 + (sizes.itemsize if is_cast else 0))
         return copies + (self._bucket if self.stage == 3 else 0)
 
     def offloaded(self) -> float:

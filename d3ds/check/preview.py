@@ -6,12 +6,14 @@ from itertools import groupby
 import numpy as np
 
 from d3ds.check.needs import Needs
+from d3ds.check.timing import relative_cost
 from d3ds.config.deepspeed import lookup
 from d3ds.config.run import RunConfig
 from d3ds.console import counted, table
 from d3ds.data.samples.parts import SourceDataset, TextDataset
 from d3ds.data.samples.sample import IGNORED, Sample
 from d3ds.data.tokens.tokenizer import Tokenizer
+from d3ds.job.deepspeed_json import describe_data_ranks
 from d3ds.job.defaults import describe_recorded
 from d3ds.job.job import Job
 from d3ds.job.layout import predicted_layout, predicted_work
@@ -23,7 +25,6 @@ from d3ds.job.validation import validation_ids, validation_sources
 from d3ds.loading.layout import Layout
 from d3ds.run.retention import save_interval
 from d3ds.watch.keeping import describe_watch
-from d3ds.watch.steering import PROBE_SHARE
 
 _EXAMPLE_CHARACTERS = 1500
 _STEERED = "mix: those are the starting shares; steering will move them toward data.target"
@@ -31,13 +32,19 @@ _COLUMNS = ("documents", "tokens", "samples", "share", "epochs", "truncated", "d
 
 
 def preview(
-    config: RunConfig, ranks: int, amend: bool, gpu_gb: float | None, logged: Collection[str]
+    config: RunConfig,
+    ranks: int,
+    amend: bool,
+    gpu_gb: float | None,
+    logged: Collection[str],
+    gpu_tflops: float | None = None,
 ) -> str:
     """`logged` collects the warnings that go to the log meanwhile, for the verdict to count."""
     job = Job(config, ranks)
     job.check()
     resume = Resume(job, amend)
     resume.check()
+    needs = Needs(job, gpu_gb, gpu_tflops)
     parameters = list(job.skeleton.parameters())
     lines = [
         f"model: {job.architecture.model_type}, {sum(p.numel() for p in parameters):,} parameters, "
@@ -53,7 +60,6 @@ def preview(
         lines.append("stages: shown as listed; influence will choose their order")
     for stage in job.listed:
         lines += ["", *_describe(job, stage)]
-    needs = Needs(job, gpu_gb)
     lines += ["", *needs.describe(), *(f"not checked: {what}" for what in needs.unchecked())]
     warnings = [*resume.warnings(), *needs.warnings]
     lines += [f"warning: {warning}" for warning in warnings]
@@ -73,12 +79,12 @@ def _verdict(warnings: int, has_cuts: bool, may_not_fit: bool) -> str:
 def _describe(job: Job, stage: Stage) -> list[str]:
     train, schedule = stage.config.train, stage.schedule
     assert train.micro_batch_size is not None
-    passes = train.batch_size // (train.micro_batch_size * job.ranks)
+    passes = train.batch_size // (train.micro_batch_size * job.data_ranks)
     windows = schedule.count_windows(stage.order, 0, stage.steps)
-    share, longest = schedule.measured_share(train.batch_size), min(schedule.window, stage.steps)
-    cost = 1 + share * schedule.passes(train.batch_size, job.ranks, longest)
-    if stage.order.steering is not None:
-        cost += PROBE_SHARE
+    share, cost = schedule.measured_share(train.batch_size), relative_cost(job, stage)
+    ranks = counted(job.ranks, "rank")
+    if train.context_parallel > 1:
+        ranks = describe_data_ranks(job.data_ranks, train.context_parallel)
     method = f", probing {share:.0%} of the windows" if share < 1 else ""
     valid = ", ".join(
         f"{name} ({len(validation_ids(part, train.eval_samples)):,})"
@@ -88,7 +94,7 @@ def _describe(job: Job, stage: Stage) -> list[str]:
     first_part, _ = stage.corpus.locate(example)
     return [
         *([f"stage {stage.name}"] if stage.name else []),
-        f"batch: {counted(train.batch_size, 'sequence')} = {counted(job.ranks, 'rank')} x "
+        f"batch: {counted(train.batch_size, 'sequence')} = {ranks} x "
         f"{train.micro_batch_size} per micro-batch x {counted(passes, 'accumulation step')}, "
         f"of up to {stage.config.data.seq_len} tokens",
         *_ramp(stage),
@@ -104,7 +110,7 @@ def _describe(job: Job, stage: Stage) -> list[str]:
         f"validation samples: {valid or 'none'}",
         f"schedule: {schedule.describe()}{method}; "
         f"expected cost {cost:.2f} times plain training, counting model passes",
-        f"first plan: {_first_wait(stage, job.ranks)}",
+        f"first plan: {_first_wait(stage, job.data_ranks)}",
         *([_watched(job, stage)] if schedule.watches else []),
         f"example from {first_part.name}, with the trained tokens in [[ ]]:",
         _example(stage.corpus[example], job.tokenizer),

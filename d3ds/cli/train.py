@@ -49,12 +49,19 @@ def train(config: Path, ranks: int | None, overrides: tuple[str, ...], amend: bo
     metavar="GB",
     help="Of each GPU that will train.  [default: this machine's, or 80]",
 )
+@click.option(
+    "--gpu-tflops",
+    type=click.FloatRange(min=0, min_open=True, max=1e6),
+    metavar="N",
+    help="The peak of each, for the run's time.  [default: this machine's, or 989]",
+)
 def check(
     config: Path,
     ranks: int | None,
     overrides: tuple[str, ...],
     amend: bool,
     gpu_memory: float | None,
+    gpu_tflops: float | None,
 ) -> None:
     """Show what CONFIG would do, and fail on anything that would fail later. Needs no GPU."""
     from d3ds.job.loading import load_and_warn
@@ -65,7 +72,8 @@ def check(
         from d3ds.check.preview import preview
         from d3ds.train.launcher import choose_ranks
 
-        click.echo(preview(loaded, ranks or choose_ranks(None), amend, gpu_memory, logged))
+        ranks = ranks or choose_ranks(None)
+        click.echo(preview(loaded, ranks, amend, gpu_memory, logged, gpu_tflops))
 
 
 @contextmanager

@@ -82,7 +82,7 @@ class ModelConfig(Section):
     """A run or a DeepSpeed checkpoint of this model, whose weights and optimizer to start from."""
     partitioned: bool | None = None
     """ZeRO-3: build the model already partitioned. Default: from a billion parameters on."""
-    activation_checkpointing: Checkpointing | Literal["auto"] = False
+    activation_checkpointing: Checkpointing | Literal["auto"] = "auto"
     """Recompute all blocks, every second one (`selective`), or as few as the GPU needs (`auto`)."""
     compile: bool = False
     """Compile each block with `torch.compile`, which needs a C compiler where you train."""

@@ -142,6 +142,10 @@ def fixed_by(settings: dict[str, Any]) -> dict[str, tuple[str, Any]]:
     return {key: entry for key, entry in fixed.items() if entry[1] is not None}
 
 
+def fixes_micro_batch(settings: dict[str, Any]) -> bool:
+    return "micro_batch_size" in fixed_by(settings) or _fixed(settings, _ACCUMULATION) is not None
+
+
 def complete(
     given: dict[str, Any],
     train: TrainConfig,

@@ -12,8 +12,9 @@ import numpy as np
 
 from d3ds.config.deepspeed import lookup
 from d3ds.config.loading import read_values
-from d3ds.config.run import RunConfig
+from d3ds.config.run import RunConfig, StageConfig
 from d3ds.config.schedule import ScheduleConfig
+from d3ds.config.train import Checkpointing
 from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.parts import TextDataset
 from d3ds.data.tokens.tokenizer import load_tokenizer
@@ -62,7 +63,7 @@ class Job:
         self.architecture = load_architecture(config.model, self.tokenizer, longest)
         config = with_seq_len(config, self.tokenizer, position_limit(self.architecture))
         self.config = config = with_bounded_passes(config, written, self.deepspeed)
-        """With its defaults filled in, as the run records it."""
+        """With its defaults filled in."""
         self.phases = {p.name: p for p in config.phases}
         self.collate = collate_for(self.architecture, self.tokenizer)
         checkpoint = config.model.checkpoint
@@ -81,6 +82,8 @@ class Job:
         self.listed = self.as_new = self.plan(list(self.phases))
         """The stages in the config's order. `as_new` has them without the run's amendments."""
         self.config = config.with_phases(list(map(with_ramp_length, self.listed)))
+        self.recorded = _with_written_micro_batches(self.config, written)
+        """As the run records it: without what depends on the ranks or their devices."""
         self.data.exclusions.check(lambda: _recorded_files(config.output))
         if config.stage_order == "influence":  # any stage may come to replay any other
             self.plan(list(self.phases)[::-1])
@@ -90,6 +93,29 @@ class Job:
         if history != self._history:
             self._history, self._plans = history, {}
             self.listed = self.plan(list(self.phases))
+
+    def leaves_passes_open(self, stage: Stage) -> bool:
+        """Whether nothing in the config or DeepSpeed's JSON sets the size of the stage's passes."""
+        train = next(phase.train for phase in self.recorded.phases if phase.name == stage.name)
+        is_sized = train.micro_batch_size or train.micro_batch_tokens
+        return not (is_sized or deepspeed_json.fixes_micro_batch(self.deepspeed))
+
+    def resize(self, checkpointing: Checkpointing, sizes: Mapping[str, dict[str, int]]) -> None:
+        """Take what was chosen for the device. `sizes` has keys of `train`, by stage."""
+
+        def resized(phase: StageConfig) -> StageConfig:
+            train = phase.train.model_copy(update=sizes.get(phase.name))
+            return phase.model_copy(update={"train": train})
+
+        def replanned(stages: list[Stage]) -> list[Stage]:
+            return [replace(stage, config=resized(stage.config)) for stage in stages]
+
+        model = self.config.model.model_copy(update={"activation_checkpointing": checkpointing})
+        config = self.config.with_phases(list(map(resized, self.config.phases)))
+        self.config = config.model_copy(update={"model": model})
+        self.phases = {name: resized(phase) for name, phase in self.phases.items()}
+        self._plans = {names: replanned(stages) for names, stages in self._plans.items()}
+        self.listed = replanned(self.listed)
 
     def plan(
         self, order: Sequence[str], history: Mapping[str, list[StageSettings]] | None = None
@@ -264,6 +290,14 @@ class Job:
         except Exception as error:  # DeepSpeed asserts, and raises every kind of error
             problem = " ".join(str(error).split("For further information")[0].split())
             raise D3dsError(f"{self.config.deepspeed}: {problem}") from error
+
+
+def _with_written_micro_batches(config: RunConfig, written: RunConfig) -> RunConfig:
+    phases = []
+    for phase, given in zip(config.phases, written.phases, strict=True):
+        train = phase.train.model_copy(update={"micro_batch_size": given.train.micro_batch_size})
+        phases.append(phase.model_copy(update={"train": train}))
+    return config.with_phases(phases)
 
 
 def _has_left_start(config: RunConfig) -> bool:

@@ -119,7 +119,7 @@ class Resume:
             self._write_record(record)
             for name, history in settings_in(record).items():
                 restate_store(self.folder.store / name, history)
-            write_atomically(self._path / "config.yaml", dump_config(self._job.config))
+            write_atomically(self._path / "config.yaml", dump_config(self._job.recorded))
             for outdated in (self.folder.summary, self._path / REPORT):
                 outdated.unlink(missing_ok=True)
         self.folder.open_metrics(metrics_bytes)

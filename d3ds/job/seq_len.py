@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from d3ds.config.data import DataConfig
-from d3ds.config.deepspeed import lookup
 from d3ds.config.run import RunConfig, StageConfig
 from d3ds.data.samples.corpus import open_extents
 from d3ds.data.samples.parts import ChatDataset, Extent, SourceDataset
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
-from d3ds.job.deepspeed_json import fixed_by
+from d3ds.job.deepspeed_json import fixes_micro_batch
 
 _MOST_CUT = 0.01
 _TOKENS_IN_A_PASS = 4096
@@ -49,8 +48,7 @@ def with_bounded_passes(config: RunConfig, written: RunConfig, in_json: Any) -> 
 
     Else a few long conversations could put 8 times the model's context into one pass.
     """
-    passes = lookup(in_json, "gradient_accumulation_steps")
-    if "micro_batch_size" in fixed_by(in_json) or passes not in (None, "auto"):
+    if fixes_micro_batch(in_json):
         return config
     phases = []
     for phase, given in zip(config.phases, written.phases, strict=True):

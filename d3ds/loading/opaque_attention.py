@@ -35,7 +35,7 @@ def _attend(
     bounds: list[int], scale: float | None, window: int | None, dropout: float, *inputs: Tensor
 ) -> Tensor:
     attend = partial(scaled_dot_product_attention, dropout_p=dropout, scale=scale)
-    heads, lengths, outputs = inputs[0].shape[1], np.diff(bounds).tolist(), []
+    heads, lengths, outputs = inputs[0].shape[1], np.diff(np.unique(bounds)).tolist(), []
     split = (t.repeat_interleave(heads // t.shape[1], dim=1).split(lengths, dim=2) for t in inputs)
     for length, *pieces in zip(lengths, *split, strict=True):
         mask = None

@@ -14,10 +14,12 @@ from d3ds.backends.deepspeed import muon
 from d3ds.backends.deepspeed.checkpoints import start_from
 from d3ds.backends.deepspeed.state import load_whole_state_dict
 from d3ds.backends.deepspeed.ulysses import ulysses_context
-from d3ds.backends.ranks import on_rank_zero, rank
+from d3ds.backends.ranks import from_all_ranks, on_rank_zero, rank
+from d3ds.check.fitting import choose
+from d3ds.check.memory import Estimator
 from d3ds.console import log
 from d3ds.data.samples.parts import ChatDataset
-from d3ds.devices import has_native_bf16
+from d3ds.devices import gpu_bytes, has_native_bf16
 from d3ds.errors import D3dsError
 from d3ds.job.job import Job
 from d3ds.model.build import DTYPES, base_model, load_architecture, make_trainable
@@ -34,8 +36,9 @@ _PARTITIONED_FROM = 1_000_000_000  # parameters: in fp32, 8 ranks would take 32 
 
 def build_engine(job: Job, resumes: bool = False) -> Any:
     """Build the engine with the run's initial weights. If it `resumes`, the caller loads others."""
+    precision = choose_precision(job.config.train.precision)
+    _fit_to_gpus(job, precision)
     config, on_gpu = job.config, get_accelerator().device_name() != "cpu"
-    precision = choose_precision(config.train.precision)
     settings, start = job.deepspeed_settings(precision, on_gpu), None if resumes else job.start
     model, choices = _model_and_choices(job, settings, DTYPES[precision], resumes)
     keeps_optimizer = not resumes and _keeps_optimizer(job, precision, choices)
@@ -58,6 +61,17 @@ def build_engine(job: Job, resumes: bool = False) -> Any:
         start_from(engine, start.checkpoint)
     seed_all(key_of("dropout", config.train.seed, rank()))
     return engine
+
+
+def _fit_to_gpus(job: Job, precision: str) -> None:
+    """Settle what the config leaves to the device, for the smallest GPU of any rank."""
+    is_auto = job.recorded.model.activation_checkpointing == "auto"
+    if not (is_auto or any(map(job.leaves_passes_open, job.listed))) or not (own := gpu_bytes()):
+        return
+    smallest = min(from_all_ranks(own))
+    fit = on_rank_zero(lambda: choose(Estimator(job, precision), smallest))
+    job.resize(fit.checkpointing, fit.sizes)
+    log.info("for GPUs of %.0f GB: %s", smallest / 1e9, fit.describe())
 
 
 def _model_and_choices(

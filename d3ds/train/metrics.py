@@ -18,6 +18,7 @@ from d3ds.rows import pieces_in, samples_of
 from d3ds.run.folder import RunFolder
 from d3ds.run.timeline import append_event
 from d3ds.train.progress import log_validation, monitored
+from d3ds.train.speed import Speedometer
 from d3ds.train.state import State
 from d3ds.train.totals import StepTotals, source_losses
 from d3ds.train.validation import validate
@@ -33,6 +34,7 @@ class Metrics:
         self._valid: dict[str, Any] | None = None  # of the current weights, if measured
         self._initial: dict[str, Any] = {}
         self._started = self._waited = 0.0
+        self._speed = Speedometer(engine, job)
 
     def start_clock(self, seconds_waited: float) -> None:
         """Call it before a step is loaded. `seconds_waited` is the scheduler's total so far."""
@@ -59,6 +61,7 @@ class Metrics:
         # Only now has a GPU finished the step.
         seconds, waited = time.perf_counter() - self._started, seconds_waited - self._waited
         loss /= world_size() * engine.gradient_accumulation_steps()
+        tokens //= stage.config.train.context_parallel  # each rank of a group counts them all
         if not totals.skipped:
             self._require_finite("loss", loss)
             state.tokens += int(tokens)
@@ -87,9 +90,11 @@ class Metrics:
         self._valid = self._validate(settings.eval_samples) if is_due or is_last else None
         line |= self._valid or {}
         if rank() == 0:
-            self._folder.log_metrics(line)
+            self._folder.log_metrics(line)  # with no timing, so that a resume gives the same file
+            line |= self._speed.add(stage.corpus.lengths(rows), tokens, seconds - waited)
             if is_last or self._valid or line["step"] % _STEPS_PER_READING == 0:
-                append_event(self._folder.path, "clock", step=line["step"], **self._clock())
+                figures = self._clock() | self._speed.since_last_reading()
+                append_event(self._folder.path, "clock", step=line["step"], **figures)
             write_figures(engine, monitored(line, tokens / (seconds - waited)))
         return line, bool(stops)
 
@@ -100,6 +105,7 @@ class Metrics:
             "steps": self._engine.global_steps,
             "tokens": state.tokens,
             **self._clock(),
+            **self._speed.since_start(),
             **(Work(*state.work).ratios() if state.work else {}),
             "valid_loss": None,
             **(self._valid or self._validate(last.train.eval_samples)),

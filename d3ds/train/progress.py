@@ -33,6 +33,9 @@ def stage_progress(stage: Stage, done: int) -> Iterator[Callable[[int, dict[str,
     def show(step: int, metrics: dict[str, Any]) -> None:
         figures = f"loss {metrics['loss']:.4f}  lr {metrics['lr']:.2e}"
         figures += f"  batch {metrics['batch_size']}" if "batch_size" in metrics else ""
+        if "tokens_per_second_per_gpu" in metrics:
+            figures += f"  {metrics['tokens_per_second_per_gpu']:,.0f} tokens/s a rank"
+        figures += f"  MFU {metrics['mfu']:.1%}" if "mfu" in metrics else ""
         bar.update(task, completed=step, description=figures)
         if not has_bar and (step % stage.config.train.log_every == 0 or step == stage.steps):
             log.info("%s %d/%d  %s", label, step, stage.steps, figures)
@@ -54,7 +57,8 @@ def log_validation(when: str, metrics: dict[str, Any]) -> None:
 def monitored(metrics: dict[str, Any], tokens_per_second: float) -> dict[str, float]:
     """Return the figures for DeepSpeed's loggers, whose own `train_loss` covers only rank 0."""
     figures = {"Train/loss": metrics["loss"], "Train/tokens_per_second": tokens_per_second}
-    figures |= {"Train/grad_norm": metrics["grad_norm"]} if "grad_norm" in metrics else {}
+    optional = ("grad_norm", "tokens_per_second_per_gpu", "mfu")
+    figures |= {f"Train/{name}": metrics[name] for name in optional if name in metrics}
     figures |= {f"Train/loss/{name}": loss for name, loss in metrics.get("train", {}).items()}
     figures |= {f"Valid/loss/{name}": v["loss"] for name, v in metrics.get("valid", {}).items()}
     return figures | ({"Valid/loss": metrics["valid_loss"]} if "valid" in metrics else {})

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from d3ds import open_run
-from d3ds.check.activations import activations_of
+from d3ds.check.activations import Activations
 from d3ds.check.disk import estimate_disk
 from d3ds.check.memory import estimate_memory
 from d3ds.config.loading import load_config
@@ -54,7 +54,7 @@ def test_more_ranks_and_offloading_lower_the_estimate(seven_b, tmp_path):
 
     on_8 = memory(8)
     state = [on_8.parts[name] for name in ("weights", "gradients", "optimizer")]
-    assert state == [size * PARAMETERS / 8 for size in (2, 2, 12)]  # as in the ZeRO paper
+    assert state == [size * PARAMETERS / 8 for size in (2, 4, 12)]  # gradients add up in fp32
     assert on_8.peak < 60e9
     (path := tmp_path / "offload.json").write_text(
         '{"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}'
@@ -75,6 +75,7 @@ def test_the_size_of_the_gpus_can_be_given(tmp_path):
         small("llama", num_hidden_layers=3),
         small("llama", num_hidden_layers=3, attn_implementation="eager"),
         small("llama", num_hidden_layers=3) | {"lora": {}},
+        small("llama", num_hidden_layers=4) | {"activation_checkpointing": "selective"},
         small("mixtral", num_hidden_layers=2, **EXPERTS),
     ],
 )
@@ -89,8 +90,10 @@ def test_activations_are_those_that_the_whole_model_saves(model):
         language_loss(network, collate(conversations(400, 400), pad_id=0))
     kept = [t for address, t in saved.items() if address not in weights and t.shape[-1:] != (257,)]
     real = sum(tensor.untyped_storage().nbytes() for tensor in kept)
-    found = activations_of(ModelConfig(**model), network.config, torch.float32, 2, 400, 400, False)
-    assert found.kept == pytest.approx(real, rel=0.1)
+    found = Activations(ModelConfig(**model), network.config, torch.float32, 400, False)
+    assert found.kept(2, 400, model.get("activation_checkpointing", False)) == pytest.approx(
+        real, rel=0.1
+    )
 
 
 def bytes_in(folder):

@@ -1,0 +1,48 @@
+"""How long a run would take, if its GPUs reached a usual share of their peak."""
+
+from d3ds.job.job import Job
+from d3ds.job.stages import Stage
+from d3ds.model.build import RECOMPUTES_EVERY
+from d3ds.model.flops import Flops
+from d3ds.watch.steering import PROBE_SHARE
+
+_SHARE_OF_PEAK = 0.35
+_SAMPLES = 4096  # from which the lengths of a stage's documents are taken
+_UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
+
+
+def describe_time(job: Job, peak: float | None) -> str:
+    """`peak` is one GPU's operations a second."""
+    if not peak:
+        return "not estimated, as the GPUs' peak in this precision is unknown; give --gpu-tflops"
+    flops, every = Flops.of(job.skeleton), job.config.model.activation_checkpointing
+    total = sum(relative_cost(job, stage) * _flops_of(stage, flops) for stage in job.listed)
+    recomputed = 1 / (3 * RECOMPUTES_EVERY[every]) if every in RECOMPUTES_EVERY else 0
+    seconds = total * (1 + recomputed) / (job.ranks * _SHARE_OF_PEAK * peak)
+    unit = next((name for name, size in _UNITS.items() if seconds >= 2 * size), "seconds")
+    rate = sum(stage.tokens() for stage in job.listed) / seconds / job.ranks
+    return (
+        f"about {seconds / _UNITS[unit]:,.1f} {unit} for the whole run, with probes and "
+        f"recomputation, if each GPU reaches {_SHARE_OF_PEAK:.0%} of its peak of "
+        f"{peak / 1e12:,g} TFLOPS (--gpu-tflops); that is {rate:,.0f} tokens a second for each"
+    )
+
+
+def relative_cost(job: Job, stage: Stage) -> float:
+    """Return the model passes of a stage with its probes, over those of plain training."""
+    schedule, size = stage.schedule, stage.config.train.batch_size
+    passes = schedule.passes(size, job.data_ranks, min(schedule.window, stage.steps))
+    steering = PROBE_SHARE if stage.order.steering is not None else 0
+    return 1 + schedule.measured_share(size) * passes + steering
+
+
+def _flops_of(stage: Stage, flops: Flops) -> float:
+    """Every token counts as trained. A context ramp's pieces shorten attention."""
+    ids = stage.order.typical_ids(_SAMPLES, stage.steps - 1)
+    tokens, pairs = stage.corpus.lengths(ids).sum(axis=0, dtype=float)
+    total = samples = 0.0
+    for segment, steps in stage.order.segments.between(0, stage.steps):
+        seen = min(pairs / tokens, stage.config.data.seq_len / segment.pieces)
+        total += steps * segment.batch_size * flops.total(1, 1, seen)
+        samples += steps * segment.batch_size
+    return stage.tokens() * total / samples
