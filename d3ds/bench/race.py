@@ -45,8 +45,8 @@ def sft(options: Options) -> Iterator[Figure]:
     if find_spec("trl") is None:
         raise D3dsError("bench sft races TRL. Run: pip install trl")
     rivals = {
-        "TRL": partial(sft_trainer, lends_attention=False),
-        "TRL with d3ds's attention": partial(sft_trainer, lends_attention=True),
+        "TRL": partial(sft_trainer, lends_head=False),
+        "TRL with d3ds's head": partial(sft_trainer, lends_head=True),
     }
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         built_in = _built_in(options)
@@ -73,7 +73,7 @@ def _race(
     options: Options, built_in: dict[str, Any], rivals: Mapping[str, Loop], has_even_samples: bool
 ) -> Iterator[Figure]:
     """Each loop starts afresh in each round. The timed steps are one window, with its planning."""
-    rounds = 1 if options.quick else 3
+    rounds = 1 if options.quick else 3 if _on_gpu() or len(rivals) == 1 else 2
     warm, timed = (4, 16) if _on_gpu() and not options.quick else (1, 3)
     steps = warm + timed + 1
     lengths = f"train.steps={steps}", f"train.checkpoint_every={steps}", f"schedule.window={timed}"

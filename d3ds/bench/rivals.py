@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from d3ds.backends.ranks import world_size
 from d3ds.job.job import Job
 from d3ds.loading.attention import registered_attention
+from d3ds.loading.head import without_logits
 from d3ds.model.build import build_model
 from d3ds.train.engine import choose_precision
 
@@ -57,11 +58,12 @@ def plain_loop(job: Job, seed: int, folder: Path, passing: Passing) -> None:
         optimizer.zero_grad()
 
 
-def sft_trainer(job: Job, seed: int, folder: Path, passing: Passing, lends_attention: bool) -> None:
+def sft_trainer(job: Job, seed: int, folder: Path, passing: Passing, lends_head: bool) -> None:
     """Run TRL with packing and its fused head, and without its default activation checkpointing.
 
     Its packs are as long as d3ds's longest pass, and its steps hold at least as many tokens.
-    Without the flash-attn package it attends over a whole pack, unless d3ds `lends_attention`.
+    Where FlashAttention cannot run, d3ds's attention stands in, since SDPA would attend over the
+    whole pack. TRL's head is slow without a GPU, so `lends_head` puts d3ds's in its place.
     """
     import datasets
     import transformers
@@ -75,15 +77,22 @@ def sft_trainer(job: Job, seed: int, folder: Path, passing: Passing, lends_atten
     pack = train.micro_batch_tokens or stage.config.data.seq_len
     tokens = np.mean(list(map(len, columns["input_ids"]))) * train.batch_size / world_size()
     network = build_model(job.config.model, job.architecture)
-    if lends_attention:
-        network.config._attn_implementation = registered_attention()
-    elif on_gpu and _is_bf16(job) and transformers.utils.is_flash_attn_2_available():
-        network.set_attn_implementation("flash_attention_2")
+    has_flash = on_gpu and _is_bf16(job) and transformers.utils.is_flash_attn_2_available()
+    network.config._attn_implementation = (
+        "flash_attention_2" if has_flash else registered_attention()
+    )
 
     class Timed(trl.SFTTrainer):
         def training_step(self, model: Any, inputs: Any, *args: Any, **keywords: Any) -> Any:
             passing(self.state.global_step, inputs.pop("tokens"))
             return super().training_step(model, inputs, *args, **keywords)
+
+        def compute_loss(self, model: Any, inputs: Any, *args: Any, **keywords: Any) -> Any:
+            if not lends_head:
+                return super().compute_loss(model, inputs, *args, **keywords)
+            with without_logits(model):
+                inputs = {**inputs, "use_cache": False}
+                return transformers.Trainer.compute_loss(self, model, inputs, *args, **keywords)
 
     datasets.disable_progress_bars()
     arguments = trl.SFTConfig(

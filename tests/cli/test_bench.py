@@ -122,10 +122,10 @@ def test_the_race_counts_each_loops_tokens_once(ranks, tmp_path):
 
 
 @pytest.mark.variant
-def test_trl_trains_the_same_packs_with_either_attention(ranks, tmp_path):
+def test_trl_trains_the_same_packs_with_either_head(ranks, tmp_path):
     found = ranks[2].first(race_in_tokens, "sft", tmp_path)
     assert 1.5 < next(iter(found.values()))[0] <= 2
-    assert found["speed over TRL"] == found["speed over TRL with d3ds's attention"]
+    assert found["speed over TRL"] == found["speed over TRL with d3ds's head"]
     assert 0.75 < found["speed over TRL"][0] < 1.1
     assert not list(tmp_path.iterdir())
 
