@@ -1,6 +1,7 @@
 """The tiled head gives the losses and gradients of plain PyTorch, and builds no whole logits."""
 
 import copy
+import platform
 import weakref
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -15,6 +16,7 @@ from torch.nn.functional import cross_entropy, linear
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from d3ds.bench.figures import peak_bytes
 from d3ds.loading import tiles
 from d3ds.loading.head import FEWEST_TOKENS as VOCABULARY
 from d3ds.loading.logits import LazyLogits
@@ -164,6 +166,16 @@ def test_a_loss_that_is_kept_holds_nothing_of_the_head():
     assert inputs[0]() is not None
     loss.backward()
     assert inputs[0]() is None
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it reads the peak from /proc")
+def test_a_step_takes_less_memory_than_half_a_copy_of_its_logits():
+    """Whole logits are held three times over."""
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES | {"vocab_size": 10**5}))
+    ids = torch.randint(10**5, (16, 256))
+    with peak_bytes() as peak:
+        language_loss(model, {"input_ids": ids, "labels": ids}).backward()
+        assert peak() < 4096 * 10**5 * 4 / 2
 
 
 def test_a_pass_in_inference_mode_is_tiled():
