@@ -25,7 +25,7 @@ _UNSUPPORTED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "zero_optimization.zero_quantized_weights": (bool, "ZeRO++'s quantization"),
     "zero_optimization.zero_quantized_gradients": (bool, "ZeRO++'s quantization"),
     "zero_optimization.zenflow": (lambda _: True, "ZenFlow"),
-    "sequence_parallel_size": (_above_one, "sequence parallelism"),
+    "sequence_parallel_size": (_above_one, "this key; `d3ds train` has train.context_parallel"),
     "expert_parallel.enabled": (bool, "AutoEP; it does support deepspeed.moe.layer.MoE"),
     "compile.deepcompile": (bool, "DeepCompile"),
     "data_efficiency.enabled": (bool, "DeepSpeed's own data scheduling"),
