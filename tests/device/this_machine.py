@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import zarr
 
+from d3ds import open_run
 from d3ds.train.launcher import gpu_count, launch_command
 from tests.device.test_attach import plain_run
 from tests.device.test_trainer import assert_same_run, cut_short
@@ -25,6 +26,7 @@ from tests.support.runs import (
     train_on_rank,
     write_config,
 )
+from tests.train.test_context_parallel import config_of
 
 STAGES = pytest.mark.parametrize("stage", range(4), ids="zero{}".format)
 SETTINGS = {"steps": 6, "window": 3, "sketch_dim": 50}
@@ -79,6 +81,20 @@ def test_probes_leave_no_trace(machine, stage):
     for estimator in ("hutchinson", "secant", "commutator"):
         settings = SETTINGS | {"shadow": True, "estimator": estimator}
         np.testing.assert_equal(shuffled, machine.run(exactly, scheduled_run, setup, **settings))
+
+
+@pytest.mark.skipif(gpu_count() == 1, reason="sharing a sequence needs 2 GPUs")
+@pytest.mark.parametrize("stage", [1, 3], ids="zero{}".format)
+def test_two_ranks_that_share_each_row_train_as_they_do_apart(machine, ranks, tmp_path, stage):
+    pair, config = machine if gpu_count() else ranks[2], config_of("chats", tmp_path, stage)
+    for shared in (1, 2):
+        settings = ["train.precision=bf16", "train.lr=1e-4", "model.settings.hidden_size=64"]
+        settings += [f"train.context_parallel={shared}", f"output={tmp_path / str(shared)}"]
+        assert "finished 4" in pair.first(train_on_rank, config, *settings)
+    wanted, found = (open_run(tmp_path / name) for name in "12")
+    np.testing.assert_allclose(found.metrics["loss"][0], wanted.metrics["loss"][0], rtol=1e-2)
+    found, wanted = (run.array("gradient", window=0) for run in (found, wanted))
+    assert np.linalg.norm(found - wanted) < 0.05 * np.linalg.norm(wanted)
 
 
 def kill():
