@@ -127,7 +127,7 @@ def _cut_inputs(block: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
     context, length = keywords[_CONTEXT]
 
     def cut(value: Any) -> Any:
-        if isinstance(value, tuple):
+        if type(value) is tuple:
             return tuple(map(cut, value))
         has_vectors = torch.is_tensor(value) and value.is_floating_point() and value.ndim == 3
         return context.own(value) if has_vectors and value.shape[1] == length else value
