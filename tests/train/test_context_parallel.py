@@ -96,6 +96,15 @@ def assert_same_run(run, alone):
         assert_close(found.watched().sketches(step), wanted.watched().sketches(step), step)
 
 
+def train_shared(config, shared):
+    """Return the log, and how many graphs were compiled. A break in one is an error."""
+    counts = torch._dynamo.utils.counters["stats"]
+    before = counts["unique_graphs"]
+    with torch._dynamo.error_on_graph_break(True):
+        log = train_on_rank(config, f"train.context_parallel={shared}")
+    return log, counts["unique_graphs"] - before
+
+
 @pytest.mark.parametrize(
     ("case", "stage", "size", "shared"),
     [
@@ -124,8 +133,9 @@ def test_it_trains_and_sketches_as_one_rank_would(ranks, tmp_path, case, stage, 
     config, run, alone = config_of(case, tmp_path, stage), tmp_path / "run", tmp_path / "alone"
     plain = ["model.compile=false"] * (case == "compiled")
     assert "finished 4" in ranks[1].first(train_on_rank, config, f"output={alone}", *plain)
-    log = ranks[size].first(train_on_rank, config, f"train.context_parallel={shared}")
+    log, graphs = ranks[size].first(train_shared, config, shared)
     assert "finished 4" in log, log
+    assert (0 < graphs <= 3) == (case == "compiled"), graphs
     assert_same_run(run, alone)
     if case not in ("ramp", "reweighted", "lora", "compiled"):
         assert_matches_plain_training(config, run)
