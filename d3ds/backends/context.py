@@ -32,14 +32,15 @@ class Context:
 
     rank: int = 0
     ranks: int = 1
-    ulysses: Any = None
+    attend: Any = None
+    """Takes an attention function, the rows' length and that function's arguments."""
     group: Group = None
     data_group: Group = None
     """The ranks that have this place in their groups, among which a batch is divided."""
 
     def keywords(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Return what makes the model compute only this rank's stretch, and that one's loss."""
-        if self.ulysses is None:
+        if self.attend is None:
             return {}
         keywords: dict[str, Any] = {_CONTEXT: (self, batch["input_ids"].shape[1])}
         if (labels := batch.get("labels")) is not None:
@@ -152,4 +153,4 @@ def _attention(attention: Any, *arguments: Any, **keywords: Any) -> Any:
     if _CONTEXT not in keywords:
         return attention(*arguments, **keywords)
     context, length = keywords.pop(_CONTEXT)
-    return context.ulysses.attend(attention, length, *arguments, **keywords)
+    return context.attend(attention, length, *arguments, **keywords)

@@ -81,7 +81,7 @@ class _Trial:
         )
         whole, last = (
             network(**batch | context.keywords(batch))
-            for context in (Context(0, 1, self), Context(1, 2, self))
+            for context in (Context(0, 1, self.attend), Context(1, 2, self.attend))
         )
         start = last.logits.shape[1]
         wanted = whole.logits[0, start:]
