@@ -62,8 +62,8 @@ class Context:
             return rows
         size = self.stretch(rows.shape[1])
         part = rows[:, self.rank * size : (self.rank + 1) * size]
-        widths = (0, 0) * (rows.ndim - 2) + (0, size - part.shape[1])
-        return pad(part, widths, value=padding)
+        rest = rows.new_full((len(rows), size - part.shape[1], *rows.shape[2:]), padding)
+        return torch.cat([part, rest], dim=1)
 
     def own_lengths(self, lengths: Sequence[int]) -> list[int]:
         """Count each sample's tokens in this rank's stretch of a row. The last has the padding."""
