@@ -17,6 +17,7 @@ from d3ds import open_run
 from d3ds.train.launcher import gpu_count, launch_command
 from tests.device.test_attach import plain_run
 from tests.device.test_trainer import assert_same_run, cut_short
+from tests.device.test_unpadded import IN_ONE_CALL, ROWS, one_call_for_a_row
 from tests.support.engines import Setup, logged_messages, scheduled_run
 from tests.support.ranks import Ranks
 from tests.support.runs import (
@@ -95,6 +96,12 @@ def test_two_ranks_that_share_each_row_train_as_they_do_apart(machine, ranks, tm
     np.testing.assert_allclose(found.metrics["loss"][0], wanted.metrics["loss"][0], rtol=1e-2)
     found, wanted = (run.array("gradient", window=0) for run in (found, wanted))
     assert np.linalg.norm(found - wanted) < 0.05 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_an_unpadded_row_and_a_tiled_head_give_the_gradient_of_the_cpu(machine, name):
+    calls = machine.first(one_call_for_a_row, "cuda" if gpu_count() else "cpu", name)
+    assert bool(calls) == (gpu_count() > 0 and name in IN_ONE_CALL)
 
 
 def kill():
