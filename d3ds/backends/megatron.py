@@ -165,7 +165,10 @@ def _check(model: Any) -> None:
     config = model.config
     refused = {
         "pipeline parallelism": config.pipeline_model_parallel_size > 1,
-        "context parallelism": config.context_parallel_size > 1,
+        "context parallelism": (
+            config.context_parallel_size > 1 or getattr(config, "dynamic_context_parallel", False)
+        ),
+        "tensor_parallel_num_weight_shards": getattr(config, "gtp_weight_remat_size", 1) > 1,
         "mixture-of-experts layers": config.num_moe_experts,
         "multi-token prediction": config.mtp_num_layers,
         "fp8 and fp4": config.fp8 or config.fp4,

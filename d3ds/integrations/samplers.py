@@ -142,7 +142,8 @@ class MegatronBatchSampler(torch.utils.data.Sampler[list[int]]):
     """In place of `MegatronPretrainingSampler`: its sequence of samples, balanced or as `order`.
 
     Megatron's datasets are shuffled and blended already, so samples move within a window only.
-    It resumes from `consumed_samples` alone.
+    It resumes from `consumed_samples` alone. Megatron builds its validation and test loaders with
+    the same call, so a dataset of one of those splits keeps Megatron's order.
 
     Args:
         dataset: Where Megatron's sampler takes `total_samples`.
@@ -172,6 +173,9 @@ class MegatronBatchSampler(torch.utils.data.Sampler[list[int]]):
         **schedule: Any,
     ) -> None:
         where, ranks = "MegatronBatchSampler", data_parallel_size
+        split = getattr(dataset, "split", None) or getattr(dataset, "index_split", None)
+        if getattr(split, "name", None) in ("valid", "test"):
+            order, global_batch_size = np.arange(len(dataset)), micro_batch_size * ranks
         _micro_batch_size(where, global_batch_size, micro_batch_size, data_parallel_rank, ranks)
         self._order = None if order is None else _checked(order, len(dataset), where)
         self.total_samples = len(dataset if self._order is None else self._order)

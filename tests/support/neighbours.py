@@ -85,6 +85,7 @@ def megatron_without_cuda():
         for owner, name, stub in [
             (torch.cuda, "current_device", lambda: "cpu"),
             (torch.cuda, "synchronize", lambda *_: None),
+            (torch.cuda, "current_stream", lambda *_: mock.Mock()),
             (CudaRNGStatesTracker, "fork", lambda *_: ExitStack()),
             (tensor_parallel, "model_parallel_cuda_manual_seed", lambda _: None),
         ]:
