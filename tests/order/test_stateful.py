@@ -148,7 +148,8 @@ class History:
                 break
             assert old == again, "a step was trained again under the same settings, and differs"
         self.steps = before[:start] + new
-        self.may_amend &= not new
+        # A run records an amendment at once, and a user's loop in its next checkpoint.
+        self.may_amend &= not new if isinstance(self.trainer, Train) else self.saved == start
         if new and (ledger := self.trainer.ledger()) is not None:
             assert ledger == [step.ids for step in self.steps], "the ledger has another past"
 
