@@ -117,7 +117,8 @@ class Estimator:
         kept = self._saved.kept(rows, length, checkpointing)
         if shared > 1:  # each rank embeds whole rows, and has their gradient
             kept += 2 * shape.rows * length * width_of(self.job.architecture) * self._sizes.itemsize
-        layer = self._saved.layer(rows, length) * (_WORKING_SHARE + bool(checkpointing))
+        # Under `selective`, a block is recomputed in the room that the one after it has left.
+        layer = self._saved.layer(rows, length) * (_WORKING_SHARE + (checkpointing is True))
         in_a_pass = {"buffers": zero.pass_buffers(), "probes": _probe_copies(stage) * zero.shard()}
         early = {"gradients": zero.gradients()} if shape.is_repeated or zero.keeps_sums else {}
         points = [

@@ -13,7 +13,8 @@ from torch._dynamo.utils import counters
 from d3ds import open_run
 from d3ds.loading.opaque_attention import attend_by_document
 from d3ds.model.compiling import blocks_of
-from tests.support.neighbours import assert_same_measurements
+from tests.integrations.test_hf import make_trainer, model
+from tests.support.neighbours import assert_same_measurements, isolated
 from tests.support.runs import (
     GPT2,
     LLAMA,
@@ -78,6 +79,7 @@ def chats_in(folder, model=THREE_LAYERS, **sections):
         variant("aot_eager", ["model.lora={}", "model.activation_checkpointing=true"]),
         variant("aot_eager", ["model.architecture=mistral", "model.settings.sliding_window=9",
                               "model.settings.num_key_value_heads=1"]),
+        variant("aot_eager", ["train.context_parallel=2"]),
         variant("inductor", []),
     ],
 )  # fmt: skip
@@ -119,8 +121,8 @@ def test_a_graph_saves_no_view_of_a_weight_that_zero3_lets_go(ranks, tmp_path):
 
 @pytest.mark.variant
 def test_dropout_needs_no_other_graph(ranks, tmp_path):
-    model = GPT2 | {"settings": GPT2["settings"] | {"n_layer": 2}}
-    assert ranks[2].first(train_compiled, chats_in(tmp_path, model), "aot_eager") == (1, 0)
+    gpt2 = GPT2 | {"settings": GPT2["settings"] | {"n_layer": 2}}
+    assert ranks[2].first(train_compiled, chats_in(tmp_path, gpt2), "aot_eager") == (1, 0)
 
 
 @pytest.mark.parametrize(("window", "dropout"), [(None, 0.0), (3, 0.0), (None, 0.5)])
@@ -168,3 +170,20 @@ def test_watch_sees_into_what_a_user_has_compiled_and_run(tmp_path, how):
         train(network, attached(network, tmp_path, **keywords))
         assert how == "whole" or counts() == (2, 0)
     assert_first_step_is_true(tmp_path, users_model())
+
+
+@isolated
+def compiled_trainer(folder):
+    trainer = make_trainer(folder, WATCH | {"layout": "auto", "seed": 0}, args={"max_steps": 2})
+    with counting() as counts:
+        for block in blocks_of(trainer.model):
+            block.compile(backend="aot_eager", dynamic=True)
+        trainer.train()
+        return counts()
+
+
+@pytest.mark.variant
+def test_watch_sees_into_the_compiled_blocks_of_a_trainer(ranks, tmp_path):
+    graphs, breaks = ranks[2].first(compiled_trainer, tmp_path)
+    assert graphs and not breaks
+    assert_first_step_is_true(tmp_path, model())
