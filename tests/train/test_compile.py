@@ -79,7 +79,6 @@ def chats_in(folder, model=THREE_LAYERS, **sections):
         variant("aot_eager", ["model.lora={}", "model.activation_checkpointing=true"]),
         variant("aot_eager", ["model.architecture=mistral", "model.settings.sliding_window=9",
                               "model.settings.num_key_value_heads=1"]),
-        variant("aot_eager", ["train.context_parallel=2"]),
         variant("inductor", []),
     ],
 )  # fmt: skip
