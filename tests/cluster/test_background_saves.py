@@ -252,3 +252,14 @@ def test_the_benchmark_sets_the_pause_against_a_save_in_the_foreground(ranks, tm
     foreground, pause, *_ = ranks[2].first(bench_on_a_clock_that_counts_flushes, tmp_path)
     assert (foreground, pause) == ([2], [0])  # a rank's share of four files, and none
     assert names_in(tmp_path) == []
+
+
+def test_free_memory_heeds_the_limit_of_an_enclosing_cgroup(tmp_path):
+    assert writing.free_memory(tmp_path) > 10**6
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("0::/job_7/task_0\n")
+    for name, limit in [("job_7", "9000"), ("job_7/task_0", "max")]:
+        (folder := tmp_path / "sys/fs/cgroup" / name).mkdir(parents=True)
+        (folder / "memory.max").write_text(f"{limit}\n")
+        (folder / "memory.stat").write_text("anon 3000\nfile 5000\nshmem 500\n")
+    assert writing.free_memory(tmp_path) == 5500

@@ -12,6 +12,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, cast
 from weakref import WeakKeyDictionary
@@ -97,7 +98,7 @@ def free_host_copy(engine: Any) -> None:
 def _has_room_for(files: dict[str, Any]) -> bool:
     storages = [leaf.untyped_storage() for leaf in tree_leaves(files) if torch.is_tensor(leaf)]
     size = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-    reports = from_all_ranks((socket.gethostname(), size, psutil.virtual_memory().available))
+    reports = from_all_ranks((socket.gethostname(), size, free_memory()))
     needed: Counter[str] = Counter()
     for host, size, free in reports:
         needed[host] += size
@@ -106,6 +107,19 @@ def _has_room_for(files: dict[str, Any]) -> bool:
                 log.info("%s is short of memory, so training waits for this checkpoint", host)
             return False
     return True
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """Return the bytes that this process may still take, within a limit of Slurm or Docker."""
+    free = [psutil.virtual_memory().available]
+    with suppress(OSError, IndexError):
+        group = Path((root / "proc/self/cgroup").read_text().split("0::/")[1].strip())
+        for folder in (root / "sys/fs/cgroup" / each for each in (group, *group.parents)):
+            with suppress(OSError, ValueError):  # a group without a limit has "max", or no file
+                used = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                held = int(used["anon"]) + int(used["shmem"])  # cached files can be dropped
+                free.append(int((folder / "memory.max").read_text()) - held)
+    return int(min(free))
 
 
 def write_file(path: Path, content: Any) -> int:
