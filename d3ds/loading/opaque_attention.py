@@ -34,14 +34,14 @@ def attend_by_document(
 def _attend(
     bounds: list[int], scale: float | None, window: int | None, dropout: float, *inputs: Tensor
 ) -> Tensor:
-    attend = partial(scaled_dot_product_attention, dropout_p=dropout, scale=scale)
+    attend: Any = partial(scaled_dot_product_attention, dropout_p=dropout, scale=scale)
     heads, lengths, outputs = inputs[0].shape[1], np.diff(np.unique(bounds)).tolist(), []
     split = (t.repeat_interleave(heads // t.shape[1], dim=1).split(lengths, dim=2) for t in inputs)
     for length, *pieces in zip(lengths, *split, strict=True):
         mask = None
         if window and length > window:
             mask = pieces[0].new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
-        outputs.append(attend(*pieces, mask, is_causal=mask is None).transpose(1, 2))
+        outputs.append(attend(*pieces, attn_mask=mask, is_causal=mask is None).transpose(1, 2))
     return torch.cat(outputs, dim=1).contiguous()
 
 
@@ -75,7 +75,7 @@ def _backward(
     """Run the attention again, since an operator can save no graph."""
     attend = partial(_attend, bounds.tolist(), scale, window, dropout)
     with nullcontext() if seed is None else seeded(int(seed)):
-        _, backward = torch.func.vjp(attend, query, key, value)
+        backward = torch.func.vjp(attend, query, key, value)[1]
     return [each.contiguous() for each in backward(gradient)]
 
 

@@ -53,7 +53,7 @@ def _run(graph: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
 
     with (
         # Two sizes that happen to be equal in the first pass must not be tied.
-        shapes.patch(use_duck_shape=False),
+        shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         # Each kind of block has a graph for training, and others for probes.
         dynamo.patch(recompile_limit=64, specialize_float=True),
         # A saved view of a weight would keep it in memory after ZeRO-3 has let it go.
