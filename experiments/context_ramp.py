@@ -19,7 +19,7 @@ from d3ds.compare.statistics import interval
 from d3ds.console import table
 
 FILLER, PASSAGE_WORDS, KEY_WORDS = " 1", 4, 32
-RECALL_LENGTH, RECALL_DOCUMENTS, RECALL_GAP, RECALL_ITEMS = 512, 4000, 384, 64
+RECALL_LENGTH, RECALL_DOCUMENTS, RECALL_GAPS, RECALL_ITEMS = 512, 4000, (32, 384), 64
 NEAR = 32
 
 
@@ -69,14 +69,14 @@ def by_position(model: torch.nn.Module, rows: torch.Tensor) -> torch.Tensor:
     return torch.cat(losses).mean(0)
 
 
-def recall_gain(model: torch.nn.Module, tokenizer: str) -> float:
-    """How much a passage's words, after its first, gain from its being seen before a long gap."""
+def recall_gain(model: torch.nn.Module, tokenizer: str, gap: int) -> float:
+    """How much a passage's words, after its first, gain from its being seen before the gap."""
     encode, rng = load_tokenizer(tokenizer), np.random.default_rng(1)
     words = key_words(encode)
     pairs = [rng.choice(words, (2, PASSAGE_WORDS), replace=False) for _ in range(RECALL_ITEMS)]
     losses = []
     for first in (1, 0):  # another passage, and then the same one
-        texts = ["".join([*pair[first], FILLER * RECALL_GAP, *pair[0]]) for pair in pairs]
+        texts = ["".join([*pair[first], FILLER * gap, *pair[0]]) for pair in pairs]
         rows = torch.tensor(encode(texts)["input_ids"])
         losses.append(by_position(model, rows)[1 - PASSAGE_WORDS :].mean().item())
     return losses[0] - losses[1]
@@ -105,7 +105,7 @@ def figures_of(run: Path, data: str) -> dict[str, float]:
         "seconds": summary["train_seconds"],
     }
     if any(source["name"] == "recall" for source in config["data"]["train"]):
-        figures["recall gain"] = recall_gain(model, tokenizer)
+        figures |= {f"recall at {gap}": recall_gain(model, tokenizer, gap) for gap in RECALL_GAPS}
     kept.write_text(json.dumps(figures))
     return figures
 

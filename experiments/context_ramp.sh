@@ -27,8 +27,17 @@ compare() { # SEQ_LEN BATCH STEPS RATE POLICIES OPTION...
 for setting in "$@"; do
     case $setting in
     512x4)
-        compare 512 4 320 4.5e-3 shuffle,balance,shuffle:$ramp,balance:$ramp,balance:$ramp:train.lr=6.75e-3
+        compare 512 4 320 4.5e-3 \
+            shuffle,balance,shuffle:$ramp,balance:$ramp,balance:$ramp:train.lr=6.75e-3
         ;;
+    recall)
+        python experiments/context_ramp.py recall runs/bpe-1024 $files/recall.jsonl
+        text="{path: '$data/*.train.jsonl', weight: 3}"
+        compare 512 4 800 6.75e-3 shuffle,balance:$ramp \
+            --set "data.train=[$text, {path: $files/recall.jsonl, name: recall, weight: 1}]"
+        ;;
+    512x16) compare 512 16 80 4.5e-3 shuffle,shuffle:$ramp,balance:$ramp --longer none ;;
+    2048x1) compare 2048 1 320 4.5e-3 shuffle,shuffle:$ramp,balance:$ramp ;;
     *)
         echo "error: there is no setting '$setting'" >&2
         exit 1
