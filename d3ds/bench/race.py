@@ -58,6 +58,7 @@ def sft(options: Options) -> Iterator[Figure]:
 
 
 def _built_in(options: Options) -> dict[str, Any]:
+    data: dict[str, Any]
     if options.quick:
         model, data = llama(16, 1, 16), {"seq_len": 128}
         model["settings"]["vocab_size"] = FEWEST_TOKENS

@@ -5,7 +5,7 @@ tokens each one trains. But it returns `LazyLogits`, whose cross-entropy is comp
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any
@@ -57,7 +57,8 @@ def replacing_logits(model: Any, replace: Callable[[torch.Tensor], Any]) -> Iter
 
 def tiled_network(model: Any) -> Any:
     """Return the model of transformers inside `model` if its head can be tiled, and else None."""
-    for module in model.modules() if isinstance(model, Module) else ():
+    modules: Iterable[Any] = model.modules() if isinstance(model, Module) else ()
+    for module in modules:
         is_compiled = hasattr(module, "_orig_mod") or module._compiled_call_impl
         if is_compiled or _has_other_hooks(module):
             return None

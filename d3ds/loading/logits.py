@@ -8,7 +8,7 @@ model needs a rule of its own, and none gets a wrong result.
 import weakref
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.nn.functional import cross_entropy, linear
@@ -140,7 +140,7 @@ def _nan(shape: Any, like: torch.Tensor) -> torch.Tensor:
     return torch.full((), torch.nan, dtype=like.dtype, device=like.device).expand(shape)
 
 
-def _can_wait(tensor: torch.Tensor) -> bool:
+def _can_wait(tensor: torch.Tensor) -> TypeGuard[LazyLogits]:
     if not isinstance(tensor, LazyLogits):
         return False
     return tensor.call.result is None and tensor.call.has_graph == torch.is_grad_enabled()

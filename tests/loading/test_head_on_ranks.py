@@ -27,7 +27,8 @@ from tests.support.runs import (
 )
 
 # The share of its tokens that each of two ranks trains, in each step.
-SHARES = [(1, 0.2), (0, 0.7), (0.5, 0), (0.3, 1)]
+SHARES = [(1, 0.2), (0, 0.7), (0.4, 0.6), (0.5, 0), (0.3, 1)]
+WHOLE, WEIGHTED = 2, 4  # the steps that take whole logits, and that weight the tokens
 RELEASED = {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 0}
 
 
@@ -41,16 +42,21 @@ def counting_tiles(function, *arguments, fewest=VOCABULARY):
         return function(*arguments), apply.call_count
 
 
+def variants(*cases):
+    return [pytest.param(*case, marks=pytest.mark.variant) for case in cases]
+
+
 def sgd(model):
     return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
 
 
 @isolated
 def trained_weights(engine, name):
-    """Its last step weights the tokens, which computes the tiles again in the backward pass."""
+    """A loop with whole logits meets tiled probes, so one step is of that kind."""
     model = network(name)
     if engine.startswith("zero"):
-        model = Setup(int(engine[-1]), batch=2, zero=RELEASED).engine(model, sgd)
+        zero = {} if "prefetch" in engine else RELEASED
+        model = Setup(int(engine[4]), batch=2, zero=zero).engine(model, sgd)
     elif engine == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     else:
@@ -59,7 +65,10 @@ def trained_weights(engine, name):
     optimizer = None if engine.startswith("zero") else sgd(model)
     for step, shares in enumerate(SHARES):
         batch = batch_of(2 * step + dist.get_rank(), shares[dist.get_rank()])
-        loss = language_loss(model, batch) if step < 3 else token_losses(model, batch)[0][0].mean()
+        if step == WEIGHTED:
+            loss = token_losses(model, batch)[0][0].mean()
+        else:
+            loss = model(**batch).loss if step == WHOLE else language_loss(model, batch)
         if optimizer is None:
             model.backward(loss)
             model.step()
@@ -77,9 +86,11 @@ def trained_weights(engine, name):
 @pytest.mark.parametrize(
     ("engine", "name"),
     [
-        *(("zero3", name) for name in ("tied", "bias", "capped", "frozen", "lora", "rows")),
-        *(("fsdp, head apart", name) for name in ("bias", "frozen", "lora")),
-        *[("fsdp", "tied"), ("zero2", "tied"), ("ddp", "lora")],
+        *[("zero3", "tied"), ("zero3", "lora"), ("zero3, prefetch", "frozen")],
+        ("fsdp, head apart", "bias"),
+        *variants(*(("zero3", name) for name in ("bias", "capped", "frozen", "rows"))),
+        *variants(("fsdp, head apart", "frozen"), ("fsdp, head apart", "lora"), ("fsdp", "tied")),
+        *variants(("zero3, prefetch", "tied"), ("zero2", "tied"), ("ddp", "lora")),
     ],
 )
 def test_ranks_with_uneven_targets_or_none_train_as_plain_pytorch(ranks, engine, name):
@@ -91,9 +102,9 @@ def test_ranks_with_uneven_targets_or_none_train_as_plain_pytorch(ranks, engine,
         for rank, share in enumerate(shares):
             losses = each_token(model, batch_of(2 * step + rank, share))
             mean = losses.sum() / losses.count_nonzero().clamp(min=1)
-            (mean if step < 3 else losses[0].mean()).div(2).backward()
+            (losses[0].mean() if step == WEIGHTED else mean).div(2).backward()
         optimizer.step()
-    assert tiled == len(SHARES)
+    assert tiled == len(SHARES) - 1
     for key, wanted in model.named_parameters():
         if wanted.requires_grad:
             assert_close(torch.from_numpy(found[key]) - start[key], wanted - start[key], 1e-3)
@@ -154,9 +165,8 @@ def trainer_run(folder, kind, arguments):
     ("kind", "arguments"),
     [
         ("stock", {}),
-        ("stock", {"bf16": True}),
         ("own loss", {}),
-        ("smoothed", {"label_smoothing_factor": 0.1}),
+        *variants(("stock", {"bf16": True}), ("smoothed", {"label_smoothing_factor": 0.1})),
     ],
     ids=str,
 )
