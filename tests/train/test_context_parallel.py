@@ -28,6 +28,7 @@ from tests.support.runs import (
 )
 from tests.support.sweep import assert_same, loss_and_gradients
 from tests.support.tiny_models import tiny_config
+from tests.train.test_compile import train_compiled
 from tests.train.test_training import assert_matches_plain_training
 
 variant = pytest.mark.variant
@@ -59,7 +60,7 @@ def config_of(case, folder, stage):
         "padded": {"model": WINDOWED, "data": chats, "train": {"layout": "grouped"}},
         "bounded": {"data": chats, "train": {"micro_batch_tokens": 100}},
         "lora": {"model": LLAMA | {"lora": {}}, "data": chats},
-        "compiled": {"model": WINDOWED | {"compile": True}, "data": chats},
+        "compiled": {"model": WINDOWED, "data": chats | {"target": []}},
         "reweighted": {
             "model": WINDOWED,
             "data": chats,
@@ -96,15 +97,6 @@ def assert_same_run(run, alone):
         assert_close(found.watched().sketches(step), wanted.watched().sketches(step), step)
 
 
-def train_shared(config, shared):
-    """Return the log, and how many graphs were compiled. A break in one is an error."""
-    counts = torch._dynamo.utils.counters["stats"]
-    before = counts["unique_graphs"]
-    with torch._dynamo.error_on_graph_break(True):
-        log = train_on_rank(config, f"train.context_parallel={shared}")
-    return log, counts["unique_graphs"] - before
-
-
 @pytest.mark.parametrize(
     ("case", "stage", "size", "shared"),
     [
@@ -118,7 +110,6 @@ def train_shared(config, shared):
                 ("packed", 1, 2, 2),
                 ("padded", 0, 2, 2),
                 ("lora", 2, 2, 2),
-                ("compiled", 3, 2, 2),
                 ("reweighted", 2, 2, 2),
                 ("greats", 3, 2, 2),
                 ("bounded", 3, 4, 2),
@@ -131,14 +122,21 @@ def train_shared(config, shared):
 )
 def test_it_trains_and_sketches_as_one_rank_would(ranks, tmp_path, case, stage, size, shared):
     config, run, alone = config_of(case, tmp_path, stage), tmp_path / "run", tmp_path / "alone"
-    plain = ["model.compile=false"] * (case == "compiled")
-    assert "finished 4" in ranks[1].first(train_on_rank, config, f"output={alone}", *plain)
-    log, graphs = ranks[size].first(train_shared, config, shared)
+    assert "finished 4" in ranks[1].first(train_on_rank, config, f"output={alone}")
+    log = ranks[size].first(train_on_rank, config, f"train.context_parallel={shared}")
     assert "finished 4" in log, log
-    assert (0 < graphs <= 3) == (case == "compiled"), graphs
     assert_same_run(run, alone)
-    if case not in ("ramp", "reweighted", "lora", "compiled"):
+    if case not in ("ramp", "reweighted", "lora"):
         assert_matches_plain_training(config, run)
+
+
+@variant
+def test_shared_rows_of_any_length_compile_with_no_break(ranks, tmp_path):
+    config = config_of("compiled", tmp_path, stage=3)
+    assert "finished 4" in ranks[2].first(train_on_rank, config, f"output={tmp_path / 'alone'}")
+    counts = ranks[2].first(train_compiled, config, "aot_eager", "train.context_parallel=2")
+    assert_same_run(tmp_path / "run", tmp_path / "alone")
+    assert counts == (2, 0)  # a graph for training and one for the probes, and no break
 
 
 def positions_seen(config):
