@@ -83,6 +83,8 @@ def _race(
     if config.stages or job.has_even_samples != has_even_samples:
         kind = "plain text" if has_even_samples else "conversations"
         raise D3dsError(f"this race needs {kind} in data.train, and a config without stages")
+    if job.config.train.precision == "fp16":
+        raise D3dsError("train.precision: the rivals run in bf16 or fp32; choose one of those")
     loops, speeds, peaks = {_OURS: _d3ds_train, **rivals}, defaultdict(list), {}
     for seed in range(rounds):
         for name, loop in loops.items():

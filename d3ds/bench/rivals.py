@@ -40,7 +40,6 @@ def plain_loop(job: Job, seed: int, folder: Path, passing: Passing) -> None:
         train.micro_batch_size,
         sampler=DistributedSampler(corpus, seed=seed),
         collate_fn=job.collate,
-        drop_last=True,
         pin_memory=on_gpu,
     )
     batches = itertools.chain.from_iterable(itertools.repeat(loader))

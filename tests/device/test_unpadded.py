@@ -10,6 +10,7 @@ from torch.nn.attention import varlen
 from d3ds.loading.head import FEWEST_TOKENS
 from d3ds.loading.sample_losses import token_losses_behind
 from d3ds.model.loss import language_loss
+from tests.cli.test_bench import race_in_tokens
 from tests.loading.test_head import assert_close, gradients
 from tests.loading.test_layout import alone, attach, network, uneven
 from tests.support.simulated_flash import flash_attention_on
@@ -51,3 +52,10 @@ def one_call_for_a_row(device, name):
 def test_a_row_takes_one_call_in_each_layer_where_flash_attention_can_serve(name):
     with SimulatedGpu().installed() as gpu, flash_attention_on(gpu):
         assert one_call_for_a_row("cuda", name) == (2 if name in IN_ONE_CALL else 0)
+
+
+@pytest.mark.variant
+def test_the_race_against_a_plain_loop_runs_on_the_device(simulated, tmp_path):
+    """TRL's own kernel fails in Triton's interpreter, so the other race cannot."""
+    found = simulated.first(race_in_tokens, "pretraining", tmp_path)
+    assert 0.75 < found["speed over a plain loop"][0] < 1.1
