@@ -1,6 +1,7 @@
-# The comparisons behind docs/context_ramp.md. Run it from the checkout, with the environment active.
+# The comparisons in docs/context_ramp.md. Run it from the checkout, with the environment active.
 # Usage: sh experiments/context_ramp.sh DATA SETTING...    Each resumes, and ends with its tables.
 # DATA is a folder of SOURCE.train.jsonl and SOURCE.valid.jsonl.
+# The settings are 512x4, recall, 512x16 and 2048x1. Their rates were chosen on seed 100.
 set -euf
 data=$1 files=runs/context-ramp
 shift
