@@ -1,6 +1,7 @@
 """The planner's use of a store: reusing a committed plan, and committing a new one."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -50,13 +51,7 @@ class PlanStore:
         store, window = self.writer, position.window
         if keeps_later_steps and store.trained_steps > position.step:
             log.info("the later steps are kept in %s", keep_later_steps(store, position.step))
-        try:
-            has_next = window.index + 1 < len(store.log)
-            goes_on = has_next and store.commit(window.index + 1).first_step == window.end
-        except DamageError:  # it is planned again, with a warning
-            goes_on = True
-        if not goes_on:  # an amendment has moved the window's end
-            store.discard_from(window.index + 1)
+        self._discard_unless_continued(window)
         store.restate(self._identity, self._sources)
         store.record_trained(position.step)
 
@@ -95,12 +90,14 @@ class PlanStore:
             commit = store.commit(window.index)
             if commit.basis == window.cache_key:
                 has_selector = "left_out" in store.drawn_arrays
-                return replace(
+                plan = replace(
                     window,
                     samples=store.read_ids(commit, "samples"),
                     memory={name: store.read(commit, name) for name in commit.memory},
                     left_out=store.read_ids(commit, "left_out") if has_selector else None,
                 )
+                self._discard_unless_continued(plan)
+                return plan
             reason = f"window {window.index} was planned for other weights or settings"
         except DamageError as damage:
             reason = str(damage)
@@ -130,3 +127,10 @@ class PlanStore:
         )
         with self._stopwatch("store"):
             self.writer.append(commit, arrays, specs)
+
+    def _discard_unless_continued(self, window: PlannedWindow) -> None:
+        """Discard the later windows if they follow an amendment that cut this one short."""
+        store, following = self.writer, window.index + 1
+        with suppress(DamageError):  # it is planned again, with a warning
+            if following >= len(store.log) or store.commit(following).first_step != window.end:
+                store.discard_from(following)

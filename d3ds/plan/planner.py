@@ -184,7 +184,8 @@ class Planner:
         """Return the next window as it is drawn, or else its stored plan and True."""
         start, before, schedule = self.position.step, self.position.window, self.runner.schedule
         draw = self._draw(stop)
-        cache_key = digest(history, schedule.signature, step_size, draw.cache_key or draw.samples)
+        samples = draw.samples.shape, draw.cache_key or digest(draw.samples)
+        cache_key = digest(history, schedule.signature, step_size, samples)
         drawn = PlannedWindow(before.index + 1, start, draw.samples, cache_key, before.memory)
         if self.store is None:
             return drawn, False
