@@ -31,6 +31,8 @@ def cursors_for(
         cursor = before.switched_to(fresh)
         if not (reserves and fits_reservations(cursor)):
             cursor = release(cursor, source)
+        elif cursor.others and cursor.first_open_epoch(source) > cursor.epoch:
+            cursor = release(cursor, source, cursor.epoch + 1)  # or the epoch would seem to be over
         shifted = _shifted_epochs(before.shifted, cursor.first_untouched_epoch(), source.shifts)
         cursors[source.key] = replace(cursor, scan=0, horizon=0, shifted=shifted)
     if is_new_stage:  # also for the other sources, which an amendment may yet have it replay

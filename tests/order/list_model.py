@@ -122,6 +122,11 @@ class ListModel:
             window = list(window)
             settings, is_whole = window[-1].settings, window[-1].number + 1 == end
             stage = settings.stages[index]
+            if before and before[0] != index and before[1] != settings:
+                ended = settings.stages[before[0]]  # it may have been amended after its last step
+                for name in [*ended.sources, *settings.replayed(before[0])]:
+                    samples = list(self._drawable(name, ended, settings).values())
+                    self._train(name, [], samples, ended, settings, False)
             names = dict.fromkeys([*stage.sources, *settings.replayed(index)])
             drawable = {name: self._drawable(name, stage, settings) for name in names}
             drawn = [each for step in window for each in step.drawn]
@@ -198,6 +203,7 @@ class ListModel:
         while trained and len(epochs) > 1 and not epochs[0].due(drawable, is_whole):
             ended = epochs.pop(0)
             epochs[0].excluded |= ended.in_doubt
+            epochs[0].in_doubt |= ended.in_doubt
             if any(spans - ended.trained - ended.excluded for spans in drawable):
                 self.began_early.add(name)
         if is_whole and reached in epochs[1:]:
@@ -222,10 +228,9 @@ class _Epoch:
         A sample that could not be drawn at its turn may have been passed over. Its other spans
         then wait for the next epoch, also when they come to lie in a sample that can be drawn.
         """
-        held = self.trained.copy()
-        for spans in (spans for cut in self.cuts for spans in cut if may_have_passed):
-            if spans & self.trained or spans <= self.excluded:
-                held |= spans
+        passed = [spans for cut in self.cuts for spans in cut if may_have_passed]
+        gone = self.trained.union(*(spans for spans in passed if spans <= self.excluded))
+        held = gone.union(*(spans for spans in passed if spans & gone))
         return [spans for spans in samples if not spans & held]
 
 

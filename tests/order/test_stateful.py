@@ -22,6 +22,7 @@ from tests.order.entry_points import SIZES, Attach, Feed, Files, Lists, Train, s
 from tests.order.list_model import CURRICULA, ListModel, Settings, Stage, Step
 
 EXAMPLES = range(*map(int, os.environ.get("ORDER_EXAMPLES", "0:240").split(":")))
+ONCE_FAILED = (1628, 2853, 3737, 4196)
 METHODS = ("sort", "fold", "segment", "saw", *CURRICULA)
 FIXED = ("steps", "policy", "pool", "window")
 """What no amendment changes."""
@@ -277,7 +278,7 @@ def assert_nothing_repeats(trainer, stages):
     assert not any("new epoch" in line for line in trainer.log)
 
 
-@pytest.mark.parametrize("number", EXAMPLES)
+@pytest.mark.parametrize("number", sorted({*EXAMPLES, *ONCE_FAILED}))
 def test_the_order_is_one_that_the_list_model_allows(number, files, folder):
     draw = random.Random(number)
     entry = ("train", "attach", "train", "feed", "sampler")[number % 5]
