@@ -47,10 +47,10 @@ class ScheduleMixin:
 
     Args:
         schedule: Any key of the config's `schedule:` section, and `attach`'s `store`, `seed`,
-            `mix`, `order`, `exclude`, `batch_ramp`, `layout`, `lengths`, `tokens_fn`,
-            `sample_loss_fn`, `target` and `data_group`. With `amend`, a resume takes changed data
-            settings. The store is by default in `output_dir`. `train_dataset` may be a dict of
-            datasets by name.
+            `mix`, `order`, `exclude`, `batch_ramp`, `context_ramp`, `layout`, `lengths`,
+            `tokens_fn`, `sample_loss_fn`, `target` and `data_group`. With `amend`, a resume takes
+            changed data settings. The store is by default in `output_dir`. `train_dataset` may be
+            a dict of datasets by name.
     """
 
     def __init__(self, *args: Any, schedule: Mapping[str, Any] | None = None, **kwargs: Any):

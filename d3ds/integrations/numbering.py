@@ -43,7 +43,7 @@ def continued(
         new = by_key.get(old.key) or by_name.get(old.name)
         if new is not None and new[1:] != old[1:]:
             raise D3dsError(
-                f"cannot resume from this state: the data of '{old.name}' has changed. An edit "
+                f"cannot resume from this state: the dataset '{old.name}' has changed. An edit "
                 "would shift its samples, so bring it back. To drop samples, list them in "
                 "exclude; to add some, make them a source with another name"
             )

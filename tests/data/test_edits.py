@@ -15,9 +15,12 @@ from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.errors import D3dsError
 from d3ds.incident.samples import checksum_share, record_sources
 from d3ds.loading import checksums
-from d3ds.loading.checksums import checksum
 
 datasets = pytest.importorskip("datasets")
+
+
+def checksum(dataset):
+    return checksums.checksums([dataset])[0]
 
 
 def write_ids(path, blocks, seed=0):
@@ -130,7 +133,7 @@ def test_attach_refuses_the_state_of_an_edited_dataset(make):
     state = attach(make(rows)).state_dict()
     attach(make(rows)).load_state_dict(state)
     rows[111, 3] += 1
-    with pytest.raises(D3dsError, match="the content of the data has changed"):
+    with pytest.raises(D3dsError, match=r"the dataset '\w+' has changed"):
         attach(make(rows)).load_state_dict(state)
 
 

@@ -138,7 +138,7 @@ def test_reordered_datasets_need_no_amendment(tmp_path):
 
 def test_an_edited_dataset_is_no_amendment():
     _, states = loop(None, {"a": A, "b": B}, stop=3)
-    with pytest.raises(D3dsError, match="the data of 'a' has changed"):
+    with pytest.raises(D3dsError, match="the dataset 'a' has changed"):
         loop(None, {"a": A[1:], "b": B}, state=states[3], amend=True)
 
 

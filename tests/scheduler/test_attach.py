@@ -169,7 +169,7 @@ def test_refusals_name_their_cause_on_every_rank(ranks, tmp_path):
         "zero_quantized_weights: d3ds does not support ZeRO++",
         "it holds notes.txt",
         "not in the middle of one",
-        "the data of 'data' has changed",
+        "the dataset 'data' has changed",
         "format version 99",
     ]
     for errors in ranks[2].run(attach_errors, tmp_path):
