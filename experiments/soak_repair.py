@@ -223,6 +223,18 @@ def documents_by_sample(source: str, stage: Stage) -> list[set[int]]:
     return [set(range(n * count, (n + 1) * count)) for n in range(SIZES[source] // count)]
 
 
+def row_text(source: str, number: int, shift: int, settings: Settings) -> str:
+    """Cut a row out of its source's text, less end tokens and excluded documents."""
+    length = settings.stages[0].seq_len
+    text = "".join(
+        ("" if (source, n) in settings.exclude else text_of(source, n)).ljust(DOCUMENT_TOKENS)
+        for n in range(SIZES[source])
+    )
+    text = text[: len(text) // length * length]
+    start = number * length + int(f"{shift:04b}"[::-1], 2) * length // 16
+    return (text + text)[start : start + length].replace(" ", "")
+
+
 def as_modelled(settings: dict[str, Any]) -> Settings:
     weights, sizes = settings["weights"], {"batch_size": settings["batch"], "steps": 0}
     given = weights if all(weights.values()) else None
@@ -249,16 +261,15 @@ def faults(folder: Path, lives: list[dict[str, Any]]) -> Iterator[str]:
     for step, entry in enumerate(entries, 1):
         given, samples = lives[life_of[step]], [by_id[index] for index in entry["samples"]]
         settings = as_modelled(given)
-        rows = ((s, sorted(documents_by_sample(s, *settings.stages)[n])) for s, n in samples)
+        shifts = entry.get("shifts", [0] * len(samples))
         texts = [
-            "".join(text_of(source, n) for n in row if (source, n) not in settings.exclude)
-            for source, row in rows
+            row_text(*row, shift, settings) for row, shift in zip(samples, shifts, strict=True)
         ]
         if sorted(texts) != sorted(fed[life_of[step], step]):
             yield f"step {step}: the model was not fed the ledger's samples, less the excluded"
         if entry.get("skipped", False) != (step in given["skip"]):
             yield f"step {step}: the ledger and train.skip_steps disagree"
-        steps.append(Step(0, step - 1, samples, [], windows[step - 1], settings))
+        steps.append(Step(0, step - 1, samples, [], windows[step - 1], settings, shifts=shifts))
     try:
         ListModel(documents_by_sample, lambda source, document: {document}).follow(steps)
     except AssertionError as fault:

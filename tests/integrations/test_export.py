@@ -35,7 +35,7 @@ def test_a_config_exports_the_order_that_it_trains_in(ranks, tmp_path, overrides
 def test_the_token_file_holds_the_samples_in_order_for_any_reader(ranks, tmp_path):
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
-    config, run = write_config(tmp_path), tmp_path / "run"
+    config, run = write_config(tmp_path, data={"shift_cuts": False}), tmp_path / "run"
     ranks[1].run(train_on_rank, config)
     cli("export", run, "--tokens", tmp_path / "ordered")
     lines = [

@@ -19,6 +19,7 @@ from tests.support.runs import (
     assert_identical,
     cli,
     metrics_of,
+    rows_of,
     train_on_rank,
     write_config,
     write_records,
@@ -31,8 +32,8 @@ def assert_matches_plain_training(config, labels_of=lambda batch: batch["labels"
     torch.manual_seed(0)
     model, corpus = build_model(job.config.model, job.architecture), job.listed[0].corpus
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0)
-    for line, entry in zip(metrics_of(run), ledger(run), strict=True):
-        samples = [part[place] for part, place in map(corpus.locate, entry["samples"])]
+    for line, entry, rows in zip(metrics_of(run), ledger(run), rows_of(run), strict=True):
+        samples = [part[place] for part, place in map(corpus.locate, rows)]
         batch = collate(samples, pad_id=256)
         loss = model(batch["input_ids"], labels=labels_of(batch), use_cache=False).loss
         loss.backward()

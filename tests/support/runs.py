@@ -14,6 +14,7 @@ from d3ds import open_run
 from d3ds.cli import d3ds
 from d3ds.config.loading import load_config
 from d3ds.errors import D3dsError
+from d3ds.rows import row_ids
 from d3ds.store.contents import ledger
 from tests.support.engines import logged_messages
 
@@ -119,6 +120,12 @@ def summary_of(run):
 
 def samples_of(run):
     return [entry["samples"] for entry in ledger(run)]
+
+
+def rows_of(run):
+    """Like `samples_of`, with each sample's shift in its id."""
+    pairs = ((entry["samples"], entry.get("shifts", 0)) for entry in ledger(run))
+    return [row_ids(np.array(ids), shifts=np.array(shifts)).tolist() for ids, shifts in pairs]
 
 
 def weights_of(run):

@@ -23,6 +23,7 @@ from tests.support.runs import (
     assert_identical,
     cli,
     metrics_of,
+    rows_of,
     samples_of,
     summary_of,
     train_on_rank,
@@ -48,7 +49,7 @@ def plain_training(config, run, idle_step=False):
             parameter.grad = torch.zeros_like(parameter)
         optimizer.step()
     corpora, losses = {stage.name: stage.corpus for stage in job.listed}, []
-    for line, samples in zip(metrics_of(run), samples_of(run), strict=True):
+    for line, samples in zip(metrics_of(run), rows_of(run), strict=True):
         batch = collate([corpora[line.get("stage", "")][i] for i in samples], pad_id=256)
         loss = model(**batch, use_cache=False).loss
         loss.backward()
@@ -93,7 +94,7 @@ def test_each_window_is_trained_in_the_solvers_order(finished):
     store = zarr.open_group(run / "sketches.zarr", mode="r")
     assert store["gradient"].shape == (7, 3, 200)
     [stage] = Job(load_config(finished[0]), ranks=1).listed
-    shuffled, trained, start = batches(stage.order, 17), samples_of(run), 0
+    shuffled, trained, start = batches(stage.order, 17), rows_of(run), 0
     for window, padded in enumerate(store["order"][:]):
         order = padded[padded >= 0]
         assert trained[start : start + len(order)] == shuffled[start + order].tolist()
