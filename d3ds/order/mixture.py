@@ -93,8 +93,10 @@ class Mixture(Order):
         if not recut or self.order.is_curriculum:
             return drawn
         after = self.after(drawn.state, drawn.samples[:, : self._width(start)]).cursors
-        ending = {s: now for s in recut if after[s.key].epoch > (now := state.cursors[s.key]).epoch}
-        released = {s.key: release(now, s, after[s.key].epoch) for s, now in ending.items()}
+        joint = drawn.state.joint.epochs if drawn.state.joint else {}
+        reached = {s: max(after[s.key].epoch, joint.get(s.key, 0)) for s in recut}
+        ending = {s: now for s in recut if reached[s] > (now := state.cursors[s.key]).epoch}
+        released = {s.key: release(now, s, reached[s]) for s, now in ending.items()}
         if any(cursor is not state.cursors[key] for key, cursor in released.items()):
             return self.draw(state.with_cursors(released).with_rest_put_back(), start, stop, pool)
         for source, cursor in ending.items():

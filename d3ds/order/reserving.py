@@ -76,6 +76,8 @@ def _with_reservations(cursor: Cursor, source: Source, epoch: int, share: float)
         if has_finer or later.reserved.stop > cursor.epoch * size:
             continue
         first, end = later.open_places(epoch)
+        if later.has_marks(epoch):  # reserving the first place would tell `_passes_over` otherwise
+            first = max(first, epoch * size + 1)
         # Coarser reservations take their share of these places too.
         count = math.ceil(share * needed / free * (1 if free == 1 else 1.1))
         reserved = range(first, min(first + count, end))

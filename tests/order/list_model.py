@@ -109,6 +109,8 @@ class ListModel:
         self._cut, self._spans_of = cut, spans_of
         self._epochs = defaultdict(lambda: [_Epoch()])
         """By source, its current epoch and any later one that has begun."""
+        self._ended = {}
+        """By source, the epoch before those. It may yet train what it seemed to have passed over."""
         self.began_early = set()
         """The sources that ended an epoch with untrained tokens, as samples had another length."""
 
@@ -180,9 +182,16 @@ class ListModel:
             if epochs[-1].due(drawable, True):
                 self.began_early.add(name)
             epochs[:] = [_Epoch()]
+            self._ended.pop(name, None)
         reached, now = epochs[0], epochs[0].shift or 0
         for spans, shift in sorted(trained, key=lambda each: (each[1] - now) % 16):
             assert not (shift and stage.names_samples)
+            ended = self._ended.get(name)
+            if ended and not spans & ended.trained and ended.shift == shift:
+                ended.trained |= spans
+                epochs[0].excluded |= spans
+                epochs[0].in_doubt |= spans
+                continue
             while shift and epochs[-1].shift and all(e.shift != shift for e in epochs):
                 epochs.append(_Epoch(shift=epochs[-1].shift % 15 + 1))
             fits = (not spans & e.trained and e.shift in (None, shift) for e in epochs)
@@ -201,7 +210,7 @@ class ListModel:
             epoch.excluded |= excluded
             epoch.cuts += [cut] * (cut not in epoch.cuts)
         while trained and len(epochs) > 1 and not epochs[0].due(drawable, is_whole):
-            ended = epochs.pop(0)
+            ended = self._ended[name] = epochs.pop(0)
             epochs[0].excluded |= ended.in_doubt
             epochs[0].in_doubt |= ended.in_doubt
             if any(spans - ended.trained - ended.excluded for spans in drawable):

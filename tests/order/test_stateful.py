@@ -22,7 +22,7 @@ from tests.order.entry_points import SIZES, Attach, Feed, Files, Lists, Train, s
 from tests.order.list_model import CURRICULA, ListModel, Settings, Stage, Step
 
 EXAMPLES = range(*map(int, os.environ.get("ORDER_EXAMPLES", "0:240").split(":")))
-ONCE_FAILED = (1628, 2853, 3737, 4196)
+ONCE_FAILED = (1628, 2853, 3737, 4196, 5020, 9940)
 METHODS = ("sort", "fold", "segment", "saw", *CURRICULA)
 FIXED = ("steps", "policy", "pool", "window")
 """What no amendment changes."""
