@@ -116,7 +116,7 @@ def test_export_writes_what_was_trained(amended, tmp_path):
     assert np.load(tmp_path / "ids.npy").tolist() == [sample["sample"] for sample in samples]
     tokens = np.fromfile(tmp_path / "tokens.bin", np.uint16).reshape(-1, 16)
     texts = [bytes(row[row < 256].tolist()).decode() for row in tokens]
-    assert texts == [sample["text"][:15] for sample in samples]
+    assert texts == [sample["text"].replace("<|endoftext|>", "") for sample in samples]
     with pytest.raises(D3dsError, match="export that run, not its config"):
         cli("export", amended.parent / "config.yaml", "--index", tmp_path / "planned.npy")
 

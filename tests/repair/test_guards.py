@@ -95,7 +95,8 @@ def test_an_outlier_is_skipped_alike_after_a_resume(ranks, tmp_path, stage):
 def test_long_repeats_are_no_targets_and_are_recorded(ranks, tmp_path):
     texts = ["xy" + "abc" * 4 + "z", "q" * 15, *(f"it is number {n:02}" for n in range(10))]
     records = write_records(tmp_path / "text.jsonl", [{"text": text} for text in texts])
-    config = plain_config(tmp_path, data={"train": records, "mask_repeats": 4}, steps=6)
+    data = {"train": records, "mask_repeats": 4, "shift_cuts": False}
+    config = plain_config(tmp_path, data=data, steps=6)
     assert "finished" in ranks[2].first(train_on_rank, config)
 
     def labels_of(batch):

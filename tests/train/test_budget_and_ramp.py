@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from d3ds import open_run
+from d3ds import open_run, rows
 from d3ds.config.loading import load_config
 from d3ds.errors import D3dsError
 from d3ds.job.job import Job
@@ -119,13 +119,15 @@ def test_a_ramp_that_does_not_ramp_is_warned_of(tmp_path, change, warning):
 def test_a_mixture_keeps_its_shares_in_every_small_batch(tmp_path):
     config = write_config(tmp_path, train=RAMP | {"batch_ramp": {"start": 4, "steps": 5}})
     stage = stage_of(config, "mix.weights={letters: 3, digits: 1}")
-    drawn = [ids for window in windows(stage.order, 8)[0] for ids in window]
+    drawn = [rows.samples_of(ids) for window in windows(stage.order, 8)[0] for ids in window]
     assert [np.bincount(ids // 17).tolist() for ids in drawn] == [[3, 1]] * 5 + [[6, 2]] * 3
 
 
 def test_unmixed_batches_go_through_the_ramp(tmp_path):
     stage = stage_of(write_config(tmp_path, train=RAMP), "data.unmixed_batches=true")
-    drawn = [ids for window in windows(stage.order, stage.steps)[0] for ids in window]
+    drawn = [
+        rows.samples_of(ids) for window in windows(stage.order, stage.steps)[0] for ids in window
+    ]
     assert list(map(len, drawn)) == SIZES
     assert all(np.ptp(ids // 17) == 0 for ids in drawn)
 
@@ -160,7 +162,8 @@ def test_it_trains_as_plain_pytorch_would(ramped):
 
 def test_each_window_holds_the_next_samples_of_the_shuffle(ramped):
     run, steps = ramped[1], samples_of(ramped[1])
-    shuffled = np.concatenate(windows(stage_of(ramped[0]).order, 13)[0], axis=None).tolist()
+    drawn = np.concatenate(windows(stage_of(ramped[0]).order, 13)[0], axis=None)
+    shuffled = rows.samples_of(drawn).tolist()
     assert sorted(shuffled[:34]) == sorted(shuffled[34:]) == list(range(34))
     assert list(map(len, steps)) == [line["batch_size"] for line in metrics_of(run)] == SIZES
     trained = [index for ids in steps for index in ids]
