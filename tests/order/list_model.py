@@ -110,7 +110,7 @@ class ListModel:
         self._epochs = defaultdict(lambda: [_Epoch()])
         """By source, its current epoch and any later one that has begun."""
         self._ended = {}
-        """By source, the epoch before those. It may yet train what it seemed to have passed over."""
+        """By source, the epoch before. It may yet train what it seemed to have passed over."""
         self.began_early = set()
         """The sources that ended an epoch with untrained tokens, as samples had another length."""
 
