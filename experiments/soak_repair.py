@@ -302,6 +302,7 @@ def main(folder: Path, events: int, minutes: float, seed: int, pool: int) -> Non
         soak.live()
         print(soak.events.total(), "events; saved", soak.saved_steps()[:1], file=sys.stderr)
     soak.finish()
+    (soak.folder / "lives.json").write_text(json.dumps(soak.lives))  # for a look at any fault
     wrong, trained = list(faults(soak.folder, soak.lives)), list(ledger(soak.run))
     totals = {"steps": len(trained), "samples": sum(len(entry["samples"]) for entry in trained)}
     found = {"events": soak.events.total(), **soak.events, **soak.details, **totals}

@@ -109,6 +109,8 @@ class ListModel:
         self._cut, self._spans_of = cut, spans_of
         self._epochs = defaultdict(lambda: [_Epoch()])
         """By source, its current epoch and any later one that has begun."""
+        self._last_shift = {}
+        """By source, the shift of the last epoch that another cut has ended."""
         self._ended = {}
         """By source, the epoch before. It may yet train what it seemed to have passed over."""
         self.began_early = set()
@@ -181,10 +183,14 @@ class ListModel:
         if any(e.shift and (stage.names_samples or e.cuts[-1:] not in ([], [cut])) for e in epochs):
             if epochs[-1].due(drawable, True):
                 self.began_early.add(name)
+            self._last_shift[name] = epochs[-1].shift
             epochs[:] = [_Epoch()]
             self._ended.pop(name, None)
-        reached, now = epochs[0], epochs[0].shift or 0
-        for spans, shift in sorted(trained, key=lambda each: (each[1] - now) % 16):
+        reached, now = epochs[0], epochs[0].shift or self._last_shift.get(name) or 1
+        plain = 15 if epochs[0].shift else -1  # unshifted epochs come before or after the others
+        for spans, shift in sorted(
+            trained, key=lambda row: (row[1] - now) % 15 if row[1] else plain
+        ):
             assert not (shift and stage.names_samples)
             ended = self._ended.get(name)
             if ended and not spans & ended.trained and ended.shift == shift:
