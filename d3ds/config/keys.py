@@ -6,18 +6,8 @@ from d3ds.config.run import RunConfig
 from d3ds.config.section import Section, unknown_key_hint
 
 TRAINER_KEYWORDS = (
-    *(
-        "store",
-        "seed",
-        "mix",
-        "order",
-        "exclude",
-        "batch_ramp",
-        "context_ramp",
-        "layout",
-        "lengths",
-    ),
-    *("tokens_fn", "sample_loss_fn", "target", "data_group"),
+    *("store", "seed", "mix", "order", "exclude", "batch_ramp", "context_ramp", "layout"),
+    *("lengths", "tokens_fn", "sample_loss_fn", "target", "data_group"),
 )
 """The keywords of `attach` that Trainer's `schedule` takes too."""
 TRAINER_SETS = {
@@ -26,6 +16,7 @@ TRAINER_SETS = {
     "micro_batch_size": "per_device_train_batch_size",
     "micro_batch_tokens": "per_device_train_batch_size",
     "collate_fn": "data_collator",
+    "tokenizer": "processing_class",
     "loss_fn": "compute_loss",
     "count_fn": "the batch's labels",
     "optimizer": "optim",

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from d3ds import rows
 from d3ds.config.run import RunConfig
 from d3ds.job.cursors import state_at
 from d3ds.job.job import Job
@@ -39,7 +40,7 @@ def test_no_sample_sits_out_after_a_stage_that_repeated_it(values, order, tmp_pa
     stages = job_of(values).listed
     state = state_from_ledger(tmp_path / "run", 7, stages)
     drawn = batches(stages[-1].order, 11, start=1, state=state)
-    assert set(drawn.flat) == set(range(20))
+    assert set(rows.samples_of(drawn).flat) == set(range(20))
 
 
 def test_a_source_that_is_cut_anew_keeps_its_share_of_the_replay(values, tmp_path):

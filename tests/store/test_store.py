@@ -209,22 +209,29 @@ def test_a_window_may_span_chunks_and_outgrow_its_array(tmp_path, monkeypatch):
     monkeypatch.setattr("d3ds.store.arrays._LARGEST_CHUNK", 24)
     writer = StoreWriter(tmp_path, IDENTITY, None)
     values = [np.random.default_rng(0).random(shape) for shape in [(2, 5), (3, 9), (1, 1), (3, 0)]]
+    ids = {"samples": np.zeros((3, 2), np.int64)}
     for window, value in enumerate(values):
-        writer.append(Commit(window, 3 * window, 3, "", {}, [], None, {}), {"found": value}, {})
+        writer.append(
+            Commit(window, 3 * window, 3, "", {}, [], None, {}), ids | {"found": value}, {}
+        )
     store, plain = Store(tmp_path), zarr.open_group(tmp_path, mode="r")["found"]
     for window, value in enumerate(values):
         np.testing.assert_equal(store.read(store.commit(window), "found"), value)
         np.testing.assert_equal(plain[window][tuple(map(slice, value.shape))], value)
     shutil.copy(tmp_path / "found" / "c.1.0.0", tmp_path / "found" / "c.1.0.1")
     assert "other data" in next(damage(store))
-    writer.append(Commit(1, 3, 3, "", {}, [], None, {}), {"found": values[2]}, {})
+    writer.append(Commit(1, 3, 3, "", {}, [], None, {}), ids | {"found": values[2]}, {})
     assert np.isfinite(plain[1:]).sum() == 1
 
 
 def test_a_store_of_version_1_takes_new_windows_and_keeps_its_old_ones(tmp_path):
     root = shutil.copytree(VERSION_1, tmp_path / "store")
     writer, before = StoreWriter(root, {}, None), list(ledger(root))
-    writer.append(Commit(3, 7, 3, "", {}, [], None, {}), {"gradient": np.ones((3, 9), "f4")}, SPECS)
+    arrays = {
+        "samples": writer.read(writer.commit(0), "samples"),
+        "gradient": np.ones((3, 9), "f4"),
+    }
+    writer.append(Commit(3, 7, 3, "", {}, [], None, {}), arrays, SPECS)
     store = Store(root)
     assert (store.attributes["format_version"], list(damage(store))) == (FORMAT_VERSION, [])
     assert [store.read(store.commit(n), "gradient").shape for n in (0, 3)] == [(3, 8), (3, 9)]
