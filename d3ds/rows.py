@@ -21,7 +21,7 @@ _SIXTEENTHS = (0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15)
 
 
 def row_ids(samples: Ids, pieces: Ids | int = 0, shifts: Ids | int = 0) -> Ids:
-    return samples + (pieces << _PIECE_BITS) + (shifts << _SHIFT_BITS)  # type: ignore[return-value]
+    return samples + (pieces << _PIECE_BITS) + (shifts << _SHIFT_BITS)
 
 
 def samples_of(ids: Ids) -> Ids:
