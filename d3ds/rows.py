@@ -32,6 +32,11 @@ def codes_of(ids: Ids) -> Ids:
     return (ids >> _PIECE_BITS) * (ids >= 0)
 
 
+def uncut(ids: Ids) -> Ids:
+    """Return the rows that these pieces were cut from."""
+    return ids - (codes_of(ids) << _PIECE_BITS)
+
+
 def shifts_of(ids: Ids) -> Ids:
     return (ids >> _SHIFT_BITS) % SHIFTS * (ids >= 0)
 
@@ -55,7 +60,7 @@ def pieces_in(ids: np.ndarray) -> int:
 def first_pieces(ids: np.ndarray) -> np.ndarray:
     """Return the uncut rows whose first piece is among `ids`, so that each sample counts once."""
     codes = codes_of(ids)
-    return (ids - (codes << _PIECE_BITS))[codes & (codes - 1) == 0]
+    return uncut(ids)[codes & (codes - 1) == 0]
 
 
 def shifted_by(row: int, seq_len: int) -> int:

@@ -26,6 +26,8 @@ from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.prefetch import read_samples
 from d3ds.data.samples.targets import read_targets
 from d3ds.errors import D3dsError
+from d3ds.order.context import spread
+from d3ds.rows import codes_of, samples_of
 from tests.support.runs import assert_identical, cli, train_on_rank, write_config
 
 pytestmark = pytest.mark.skipif(find_minio() is None, reason=NO_MINIO)
@@ -197,6 +199,17 @@ def test_only_the_samples_are_fetched_into_a_bounded_cache(
     np.testing.assert_equal(found, tokens.reshape(-1, 4096)[ids].ravel())
     assert 1 < (server.relay.bytes_fetched - before) / (2 * found.size) < 1.15
     assert 2**19 < ranges.ranges.fetches.currsize <= 2**20
+
+
+def test_the_pieces_of_a_context_ramp_cost_what_their_samples_do(server, write, parts, upload):
+    path, tokens = random_tokens(write, "set/a.npy", 2**20)
+    corpus = Corpus(parts(upload(path.parent), seq_len=2048))
+    samples = np.random.default_rng(0).permutation(len(corpus))[:24].reshape(12, 2)
+    pieces, before = spread(samples, 256, key=0).ravel(), server.relay.bytes_fetched
+    found, _, _ = read_targets(corpus, pieces)
+    wanted = tokens.reshape(-1, 256, 8)[samples_of(pieces), codes_of(pieces) - 256]
+    np.testing.assert_equal(found, wanted.ravel())
+    assert 1 < (server.relay.bytes_fetched - before) / (2 * found.size) < 1.3
 
 
 def test_samples_are_asked_for_before_they_are_needed(write, parts, upload, monkeypatch):

@@ -14,7 +14,7 @@ import numpy as np
 from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.parts import SourceDataset
 from d3ds.data.samples.sample import IGNORED, Sample
-from d3ds.rows import piece_of, row_ids, samples_of, shifts_of, spans_of
+from d3ds.rows import piece_of, samples_of, spans_of, uncut
 
 _LONGEST_NGRAM = 13  # as in OLMo 2 (arXiv 2501.00656)
 
@@ -57,7 +57,7 @@ class MaskedCorpus(Corpus):
                 ids[own], labels[own] = self._blank, IGNORED
             first += held.stop - held.start
         if self._repeats:  # a repeat may be longer than a piece
-            whole = sample if count == 1 else part[row_ids(place, shifts=shifts_of(row))]
+            whole = sample if count == 1 else part[uncut(row)]
             masked = in_repeats(whole.input_ids, self._repeats)[number * len(ids) :][: len(ids)]
             if lost := int((masked & (labels != IGNORED))[1:].sum()):
                 self.repeated[index] = lost

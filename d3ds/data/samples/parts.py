@@ -21,7 +21,7 @@ from d3ds.data.samples.sample import IGNORED, Sample, across
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.flat import FlatIndex
 from d3ds.data.tokens.token_file import Domain, TokenFile, checksums_of
-from d3ds.rows import pieces_in, samples_of, spans_of
+from d3ds.rows import piece_of, pieces_in, samples_of, spans_of, uncut
 
 
 class Extent(NamedTuple):
@@ -204,17 +204,27 @@ class TextDataset(SourceDataset):
 
     def __getitem__(self, index: int) -> Sample:
         """Read a sample. `index` may carry the codes of a shift and a piece."""
-        pieces = []
-        for file, span in self._spans(index):
-            pieces.append(file.tokens[span])
-            if file.manifest is None or file.is_remote:  # only a part of the file has been seen
-                file.check_ids(int(pieces[-1].min()), int(pieces[-1].max()), self._vocab_size)
-        ids = np.concatenate(pieces, dtype=np.int64, casting="unsafe")
+        number, count = piece_of(index)
+        if self.is_remote and count > 1:  # one cached request serves all of a sample's pieces
+            ids = self._tokens(uncut(index)).reshape(count, -1)[number].copy()
+        else:
+            ids = self._tokens(index)
         if not self.packed:
             return Sample(ids, ids.copy())
         bounds = self._document_bounds(index)
         positions = np.arange(len(ids)) - np.repeat(bounds[:-1], np.diff(bounds))
         return Sample(ids, np.where(positions == 0, IGNORED, ids), positions)
+
+    def fetch_ahead(self, index: int) -> None:
+        super().fetch_ahead(uncut(index))
+
+    def _tokens(self, index: int) -> np.ndarray:
+        runs = []
+        for file, span in self._spans(index):
+            runs.append(file.tokens[span])
+            if file.manifest is None or file.is_remote:  # only a part of the file has been seen
+                file.check_ids(int(runs[-1].min()), int(runs[-1].max()), self._vocab_size)
+        return np.concatenate(runs, dtype=np.int64, casting="unsafe")
 
     def _spans(self, index: int) -> Iterator[tuple[TokenFile, slice]]:
         size, length = len(self), self.seq_len
