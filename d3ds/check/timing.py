@@ -7,7 +7,7 @@ from d3ds.model.flops import Flops
 from d3ds.watch.steering import PROBE_SHARE
 
 _SHARE_OF_PEAK = 0.35
-_SAMPLES = 4096  # from which the lengths of a stage's documents are taken
+_SAMPLES = 4096  # from which documents' lengths are taken, over all stages
 _UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
 
 
@@ -16,7 +16,8 @@ def describe_time(job: Job, peak: float | None) -> str:
     if not peak:
         return "not estimated, as the GPUs' peak in this precision is unknown; give --gpu-tflops"
     flops, every = Flops.of(job.skeleton), job.config.model.activation_checkpointing
-    total = sum(relative_cost(job, stage) * _flops_of(stage, flops) for stage in job.listed)
+    count = max(_SAMPLES // len(job.listed), 16)
+    total = sum(relative_cost(job, s) * _flops_of(s, flops, count) for s in job.listed)
     recomputed = 1 / (3 * RECOMPUTES_EVERY[every]) if every in RECOMPUTES_EVERY else 0
     seconds = total * (1 + recomputed) / (job.ranks * _SHARE_OF_PEAK * peak)
     unit = next((name for name, size in _UNITS.items() if seconds >= 2 * size), "seconds")
@@ -36,9 +37,9 @@ def relative_cost(job: Job, stage: Stage) -> float:
     return 1 + schedule.measured_share(size) * passes + steering
 
 
-def _flops_of(stage: Stage, flops: Flops) -> float:
+def _flops_of(stage: Stage, flops: Flops, count: int) -> float:
     """Every token counts as trained. A context ramp's pieces shorten attention."""
-    ids = stage.order.typical_ids(_SAMPLES, stage.steps - 1)
+    ids = stage.order.typical_ids(count, stage.steps - 1)
     tokens, pairs = stage.corpus.lengths(ids).sum(axis=0, dtype=float)
     total = samples = 0.0
     for segment, steps in stage.order.segments.between(0, stage.steps):
