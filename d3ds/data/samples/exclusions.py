@@ -91,6 +91,11 @@ class Exclusions:
         """Count the listed documents that the source holds."""
         return len(self._found_in.get(part, ()))
 
+    def origins_in(self, part: SourceDataset) -> set[Origin]:
+        """Return the listed documents that the source holds, by the source's own files."""
+        self.spans([part])
+        return self._found_in[part]
+
     def _blank_samples(self, part: SourceDataset) -> np.ndarray:
         """Return the samples of a source that have no token left to train on."""
         spans = np.array(self.spans([part]).get(part.fingerprint, []), np.int64).reshape(-1, 3)
@@ -107,7 +112,7 @@ class Exclusions:
             self._read.add(file)
         for extent in part.extents:
             copies = self._copies(extent.options)
-            for number, key in enumerate(_keys(extent.shard, extent.file)):
+            for number, key in enumerate(file_keys(extent.shard, extent.file)):
                 for file, tokens in copies.get(key, ()):
                     if real_name(extent.shard.contents[number]) != real_name(file):
                         same += _in_copy(self._by_file[file], tokens, extent, number)
@@ -134,11 +139,11 @@ class Exclusions:
         with suppress(D3dsError):
             if (shard := find_shards(file)[0]).is_named:
                 tokens = self._cache.tokens(shard, self._tokenizer, options)
-                return _keys(shard, tokens)[0], tokens
+                return file_keys(shard, tokens)[0], tokens
         return "", None
 
 
-def _keys(shard: InputFiles, tokens: TokenFile) -> list[str]:
+def file_keys(shard: InputFiles, tokens: TokenFile) -> list[str]:
     """Return a key for each file, which its copies share."""
     if shard.files:
         return input_digests(tokens)

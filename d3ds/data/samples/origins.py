@@ -54,8 +54,8 @@ class Origins:
 
     def __init__(self, part: SourceDataset) -> None:
         self._part = part
-        self._documents = [
-            (_FlatDocuments if extent.shard.is_flat else _Documents)(extent)
+        self.documents = [
+            (_FlatDocuments if extent.shard.is_flat else Documents)(extent)
             for extent in part.extents
         ]
 
@@ -66,7 +66,7 @@ class Origins:
         seq_len, pieces, start = self._part.seq_len, [], 0
         while start < seq_len:
             which, token = self._tokens.locate(sample * seq_len + start)
-            documents = self._documents[which]
+            documents = self.documents[which]
             number = documents.holding_token(token)
             stop = min(seq_len, start + documents.end(number) - token)
             pieces.append(DocumentSpan(sample, start, stop, documents.origin(number)))
@@ -78,16 +78,19 @@ class Origins:
 
         The list is empty if no sample holds the document, as with text after the last full sample.
         """
-        found: list[DocumentSpan] | None = None
+        found = list(self.numbers_of(origin))
+        return [piece for pair in found for piece in self.pieces_of(*pair)] if found else None
+
+    def numbers_of(self, origin: Origin) -> Iterator[tuple[int, int]]:
+        """Yield the index in `documents` of each extent that has a document, and its number."""
         for which, file in self.files.get(real_name(origin.file), ()):
-            number = self._documents[which].find(Location(file, origin.line, origin.item))
+            number = self.documents[which].find(Location(file, origin.line, origin.item))
             if number is not None:
-                found = (found or []) + self._pieces_of(which, number)
-        return found
+                yield which, number
 
     @cached_property
     def files(self) -> dict[str, list[tuple[int, int]]]:
-        """Map each file's real name to pairs of (index in `_documents`, number in its shard)."""
+        """Map each file's real name to pairs of (index in `documents`, number in its shard)."""
         found = defaultdict(list)
         for which, (_, _, shard, _) in enumerate(self._part.extents):
             for number, path in enumerate(shard.files):
@@ -103,14 +106,14 @@ class Origins:
 
     def _conversations_in(self, part: ChatDataset, sample: int) -> Iterator[DocumentSpan]:
         which, row = part._samples.locate(sample)
-        documents, start = self._documents[which], 0
+        documents, start = self.documents[which], 0
         for number in part._tables[which][row]:
             length = min(documents.end(number) - documents.start(number), part.seq_len)
             yield DocumentSpan(sample, start, start + length, documents.origin(number))
             start += length
 
-    def _pieces_of(self, which: int, number: int) -> list[DocumentSpan]:
-        part, documents = self._part, self._documents[which]
+    def pieces_of(self, which: int, number: int) -> list[DocumentSpan]:
+        part, documents = self._part, self.documents[which]
         origin = documents.origin(number)
         if isinstance(part, ChatDataset):
             table, among = part._tables[which], number // NEIGHBOURHOOD
@@ -129,7 +132,7 @@ class Origins:
         ]
 
 
-class _Documents:
+class Documents:
     """Locates one domain's documents, numbered from 0, in the tokens and in the input files."""
 
     def __init__(self, extent: Extent) -> None:
@@ -168,7 +171,7 @@ class _Documents:
         return MappedArray(path, LOCATION, count)
 
 
-class _FlatDocuments(_Documents):
+class _FlatDocuments(Documents):
     """Numbers a flat file's documents by their first tokens, since counting would read it all."""
 
     @property

@@ -32,6 +32,14 @@ class MappedArray:
         content = _map(self.path, self._identity)
         return np.frombuffer(content, self._dtype, self._count, self._offset)[index]
 
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Copy a range from the file. A pass through a map would keep its pages in the process."""
+        with reading(self.path), self.path.open("rb") as file:
+            if _identity(os.fstat(file.fileno())) != self._identity:
+                raise changed(self.path)
+            count, skipped = min(stop, self._count) - start, start * self._dtype.itemsize
+            return np.fromfile(file, self._dtype, count, offset=self._offset + skipped)
+
 
 Array = MappedArray | RemoteArray
 
