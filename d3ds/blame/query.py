@@ -14,6 +14,7 @@ from d3ds.data.readers.records import ReadOptions
 from d3ds.data.readers.sources import InputFiles, find_shards
 from d3ds.data.samples.sample import IGNORED, Sample, collate, count_targets
 from d3ds.data.tokens.cache import Cache
+from d3ds.data.tokens.forks import forks_by_document, unfolded
 from d3ds.data.tokens.token_file import TokenFile
 from d3ds.errors import D3dsError
 from d3ds.evaluation.scored_model import ScoredModel
@@ -85,13 +86,15 @@ def _read(query: str | Path, subject: ScoredModel) -> list[Sample]:
     cache, samples = Cache(data.cache), []
     for shard in find_shards(str(query)):
         file = _tokens(shard, cache, subject)
+        forks = forks_by_document(file.index, 0, len(file.index.lengths))
         for document, length in enumerate(file.index.lengths[:].tolist()):
             first = file.index.first_token(document)
-            ids = file.tokens[first : first + length].astype(np.int64)
-            is_target = True if file.mask is None else file.mask[first : first + length]
-            labels = np.where(is_target, ids, IGNORED)
-            pieces = (slice(at, at + data.seq_len) for at in range(0, length, data.seq_len))
-            samples += [Sample(ids[piece], labels[piece]) for piece in pieces]
+            stored = file.tokens[first : first + length].astype(np.int64)
+            mask = np.ones(length, bool) if file.mask is None else file.mask[first : first + length]
+            for ids, is_target in unfolded(stored, mask, forks.get(document, ())):
+                labels = np.where(is_target, ids, IGNORED)
+                pieces = (slice(at, at + data.seq_len) for at in range(0, len(ids), data.seq_len))
+                samples += [Sample(ids[piece], labels[piece]) for piece in pieces]
     if samples := [sample for sample in samples if (sample.labels[1:] != IGNORED).any()]:
         return samples
     raise D3dsError(f"--query: {query} has no token to predict")

@@ -39,13 +39,15 @@ def score_perplexity(scored: ScoredModel, files: list[str], scoring: Scoring) ->
 @torch.no_grad()
 def _measure(scored: ScoredModel, part: SourceDataset, scoring: Scoring) -> np.ndarray:
     """Return each sample's summed loss and number of targets, as [samples, 2]."""
-    read, rows = read_samples(part, validation_ids(part, scoring.limit)), []
-    while samples := list(islice(read, scoring.eval_batch_size)):
-        batch = collate(samples, scored.tokenizer.pad_id)
+    ids, measured = validation_ids(part, scoring.limit), []
+    read = (row for sample in read_samples(part, ids) for row in sample.rows())
+    while rows := list(islice(read, scoring.eval_batch_size)):
+        batch = collate(rows, scored.tokenizer.pad_id)
         on_device = {key: value.to(scored.network.device) for key, value in batch.items()}
         sums = [values.double().sum(dim=1) for values in token_losses(scored.network, on_device)]
-        rows.append(torch.stack(sums, dim=1).cpu().numpy())
-    return np.concatenate(rows)
+        measured.append(torch.stack(sums, dim=1).cpu().numpy())
+    counts = part.shapes(ids)[:, 0]
+    return np.add.reduceat(np.concatenate(measured), np.cumsum(counts) - counts)
 
 
 def _summary(*sources: np.ndarray) -> dict[str, Any]:

@@ -200,7 +200,10 @@ class Samples:
         which, place = self._locate(sample)
         (part, origins), first = self._open(which), 0
         found: list[DocumentSpan] = []
-        for holder, held in spans_of(sample, place, len(part), part.seq_len):
+        length = part.seq_len
+        if isinstance(part, ChatDataset):  # its branches may be longer in all
+            length = sum(tokens for *_, tokens in part.conversations_in(place))
+        for holder, held in spans_of(sample, place, len(part), length):
             excluded = excluded_in(samples_of(sample) - place + holder)
             for piece in origins.in_sample(holder):
                 start, stop = max(piece.start, held.start), min(piece.stop, held.stop)

@@ -62,7 +62,10 @@ class Job:
         longest = max((p.data.seq_len for p in config.phases if has_seq_len(p)), default=1)
         self.architecture = load_architecture(config.model, self.tokenizer, longest)
         config = with_seq_len(config, self.tokenizer, position_limit(self.architecture))
-        self.config = config = with_bounded_passes(config, written, self.deepspeed)
+        self.data = OpenedData(
+            config, self.tokenizer, self.architecture.get_text_config().vocab_size
+        )
+        self.config = config = with_bounded_passes(config, written, self.deepspeed, self.data.train)
         """With its defaults filled in."""
         self.phases = {p.name: p for p in config.phases}
         self.collate = collate_for(self.architecture, self.tokenizer)
@@ -73,9 +76,6 @@ class Job:
             else None
         )
         """`model.checkpoint`, until the run has a checkpoint of its own."""
-        self.data = OpenedData(
-            config, self.tokenizer, self.architecture.get_text_config().vocab_size
-        )
         self.valid = {name: self.data.parts(p.data, "valid") for name, p in self.phases.items()}
         self._history: Mapping[str, list[StageSettings]] = {}
         self._plans: dict[tuple[str, ...], list[Stage]] = {}

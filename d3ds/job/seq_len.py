@@ -1,6 +1,6 @@
 """The length of a sample where a config names none, and what a length cuts off."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from d3ds.config.data import DataConfig
 from d3ds.config.run import RunConfig, StageConfig
 from d3ds.data.samples.corpus import open_extents
 from d3ds.data.samples.parts import ChatDataset, Extent, SourceDataset
+from d3ds.data.tokens.forks import longest_branches
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 from d3ds.job.deepspeed_json import fixes_micro_batch
@@ -43,19 +44,27 @@ def with_seq_len(config: RunConfig, tokenizer: Tokenizer, positions: int | None)
     return config.with_phases(phases)
 
 
-def with_bounded_passes(config: RunConfig, written: RunConfig, in_json: Any) -> RunConfig:
+def with_bounded_passes(
+    config: RunConfig,
+    written: RunConfig,
+    in_json: Any,
+    sources_of: Callable[[DataConfig], list[SourceDataset]],
+) -> RunConfig:
     """Bound a pass by tokens where neither its samples' length nor their number was `written`.
 
-    Else a few long conversations could put 8 times the model's context into one pass.
+    Else a few long conversations could put 8 times the model's context into one pass. With
+    branches, `seq_len` does not bound a sample, so only a written size of a pass counts.
     """
     if fixes_micro_batch(in_json):
         return config
     phases = []
+    has_branches = any(part.stats.branched for p in config.phases for part in sources_of(p.data))
     for phase, given in zip(config.phases, written.phases, strict=True):
         train, bound = phase.train, max(phase.data.seq_len, _TOKENS_IN_A_PASS)
-        is_chosen = has_seq_len(given) or given.train.micro_batch_size or train.micro_batch_tokens
+        is_chosen = given.train.micro_batch_size or train.micro_batch_tokens
         is_large = (train.micro_batch_size or 1) * phase.data.seq_len > bound
-        if is_large and not is_chosen and train.layout != "fixed":
+        needs_bound = has_branches or (is_large and not has_seq_len(given))
+        if needs_bound and not is_chosen and train.layout != "fixed":
             train = train.model_copy(update={"micro_batch_tokens": bound})
         phases.append(phase.model_copy(update={"train": train}))
     return config.with_phases(phases)
@@ -94,12 +103,9 @@ def _extents_read_by(phase: StageConfig, config: RunConfig, tokenizer: Tokenizer
 
 
 def document_lengths(extents: list[Extent]) -> np.ndarray:
-    """Return the tokens of each document, uncut."""
+    """Return the tokens of each document, or of its longest branch, uncut."""
     return np.concatenate(
-        [
-            file.index.lengths[domain.first_document : domain.first_document + domain.documents]
-            for file, domain, *_ in extents
-        ]
+        [longest_branches(f.index, d.first_document, d.documents) for f, d, *_ in extents]
     )
 
 

@@ -199,7 +199,7 @@ def _write(
 
 
 def _add_samples(writer: TokenWriter, samples: list[Sample], is_masked: bool) -> None:
-    """A document is a sample, or one conversation of a packed sample."""
+    """A document is a sample, one conversation of a packed sample, or one whole branch."""
     ids: list[np.ndarray] = []
     masks: list[np.ndarray] = []
     for sample in samples:

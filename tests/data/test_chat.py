@@ -30,8 +30,8 @@ def with_template(template):
 
 
 def answers(record, template=None):
-    text, spans = with_template(template).format(conversation_of(record))
-    return text, [text[start:end] for start, end in spans]
+    branches = with_template(template).format(conversation_of(record))
+    return branches[-1].text, [text[a:b] for text, spans in branches for a, b in spans]
 
 
 def chat_template(answer="{{ m.content }}<end>", first="", last="", ask="<assistant>"):
@@ -109,16 +109,19 @@ def test_exactly_the_answers_and_their_ends_are_trained(name, contents):
 
 
 @pytest.mark.parametrize(
-    ("template", "last"),
+    ("template", "trained"),
     [
-        (chat_template(last="<eof>"), "d<end>\n<eof>"),
-        (chat_template("{{ m.content }}{{ '<eof>' if loop.last else '<end>' }}"), "d<eof>"),
-        (chat_template("{{ '<t></t>' if loop.last }}{{ m.content }}<end>"), "<t></t>d<end>"),
-        (chat_template(first="{{ messages[-1].role == 'user' }}"), "d<end>"),
+        (chat_template(last="<eof>"), ["b<end>", "d<end>\n<eof>"]),
+        (
+            chat_template("{{ m.content }}{{ '<eof>' if loop.last else '<end>' }}"),
+            ["b<end>", "d<eof>"],
+        ),
+        (chat_template("{{ '<t>' if loop.last }}{{ m.content }}<end>"), ["<t>b<end>", "<t>d<end>"]),
+        (chat_template(first="{{ messages[-1].role == 'user' }}"), ["b<end>", "d<end>"]),
     ],
 )
-def test_templates_that_write_the_last_turn_differently(template, last):
-    assert answers({"messages": turns("a", "b", "c", "d")}, template)[1] == ["b<end>", last]
+def test_templates_that_write_the_last_turn_differently(template, trained):
+    assert answers({"messages": turns("a", "b", "c", "d")}, template)[1] == trained
 
 
 @pytest.mark.parametrize("template", [TEMPLATES["plain"], TEMPLATES["markers"]])

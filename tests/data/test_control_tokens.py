@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import tokenizers
 from hypothesis import given, settings
@@ -20,8 +21,10 @@ EOS = "<|endoftext|>"
 
 def encoded(tokenizer, record):
     """The ids of a conversation, and the text that is trained on."""
-    text, spans = ChatFormat(tokenizer).format(conversation_of(record))
-    [ids], [mask] = tokenizer.encode_marked([text], [spans])
+    branches = ChatFormat(tokenizer).format(conversation_of(record))
+    ids, mask = map(
+        np.concatenate, tokenizer.encode_marked(*map(list, zip(*branches, strict=True)))
+    )
     return ids.tolist(), tokenizer.decode(ids[mask])
 
 

@@ -75,7 +75,7 @@ def test_the_same_records_in_parquet(parts, tmp_path):
 
 def test_reasoning_that_the_answer_holds_is_not_doubled(chat_format):
     pair = {"prompt": "Q?", "response": "<think>\nGills.\n</think>\n\nA."}
-    text, _ = chat_format.format_record(pair | {"reasoning": "Gills."}, Counter())
+    [(text, _)] = chat_format.format_record(pair | {"reasoning": "Gills."}, Counter())
     assert text.count("Gills.") == 1
 
 
@@ -83,7 +83,7 @@ def test_parallel_calls_with_no_ids_each_get_their_result():
     calls = json.dumps([{"name": "tide", "arguments": {"place": place}} for place in "XY"])
     turns = [("human", "Q?"), ("function_call", calls), ("observation", "x"), ("observation", "y")]
     record = {"conversations": [{"from": who, "value": text} for who, text in turns]}
-    text, _ = ChatFormat(with_template(source("llama3_1"))).format_record(record, Counter())
+    [(text, _)] = ChatFormat(with_template(source("llama3_1"))).format_record(record, Counter())
     assert text.index('"X"') < text.index('"x"') < text.index('"Y"') < text.index('"y"')
 
 

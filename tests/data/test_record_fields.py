@@ -22,7 +22,7 @@ CALL = {"id": "1", "type": "function", "function": {"name": "tide", "arguments":
 def written(template, messages, **fields):
     template = template if "{" in template else source(template)
     record = {"messages": messages, **fields}
-    text, spans = ChatFormat(with_template(template)).format_record(record, Counter())
+    [(text, spans)] = ChatFormat(with_template(template)).format_record(record, Counter())
     return text, [text[start:end] for start, end in spans]
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from datetime import datetime
 from functools import cache
+from itertools import permutations
 from types import SimpleNamespace
 
 import numpy as np
@@ -47,9 +48,11 @@ def chat_format(name):
 
 
 def written(name, messages, tools=()):
+    """The last branch's text, all trained spans, and the warnings."""
     warnings = Counter()
-    text, spans = chat_format(name).format_record({"messages": messages, "tools": tools}, warnings)
-    return text, [text[start:end] for start, end in spans], list(warnings)
+    branches = chat_format(name).format_record({"messages": messages, "tools": tools}, warnings)
+    trained = [text[start:end] for text, spans in branches for start, end in spans]
+    return branches[-1].text, trained, list(warnings)
 
 
 def by_transformers(name, record):
@@ -81,6 +84,24 @@ def letters(text):
     return Counter(c for c in text if c in (USER, RESULT, ANSWER, THOUGHT, ARGUMENT, UNTRAINED))
 
 
+def assert_contexts_are_those_of_generation(name, record, branches):
+    """Up to its end token, each answer stands in the text that ends with it. No branch is spare."""
+    messages, found = record["messages"], []
+    for turn, message in enumerate(messages):
+        if message["role"] == "assistant" and message.get("weight") != 0:
+            own, _ = by_transformers(name, record | {"messages": messages[: turn + 1]})
+            own = own[: max(map(own.rfind, (ANSWER, ARGUMENT)))]
+            found += [
+                number
+                for number, (text, spans) in enumerate(branches)
+                if text.startswith(own) and mask_of(text, spans)[len(own)]
+            ] or [None]
+    assert len(found) == sum(m["role"] == "assistant" and m.get("weight") != 0 for m in messages)
+    assert set(found) == set(range(len(branches))) or not found
+    for (text, spans), (other, _) in permutations(branches, 2):
+        assert not other.startswith(text[: spans[-1][1]])
+
+
 @pytest.mark.parametrize("name", STOCK)
 def test_exactly_the_answers_are_trained_in_the_templates_own_text(name, monkeypatch):
     clock = SimpleNamespace(now=lambda: datetime(2025, 1, 1))
@@ -88,26 +109,28 @@ def test_exactly_the_answers_are_trained_in_the_templates_own_text(name, monkeyp
     compared = 0
     for seed in range(16):
         record, warnings = generated(seed), Counter()
-        text, spans = chat_format(name).format_record(record, warnings)
-        mask, characters = mask_of(text, spans), np.array(list(text))
-        assert letters(characters[mask]).keys() <= {ANSWER, THOUGHT, ARGUMENT}, seed
-        assert letters(characters[~mask]).keys() <= {USER, RESULT, UNTRAINED}, seed
+        branches, trained = chat_format(name).format_record(record, warnings), Counter()
+        for text, spans in branches:
+            mask, characters = mask_of(text, spans), np.array(list(text))
+            trained += letters(characters[mask])
+            for end in np.flatnonzero(mask & ~np.append(mask[1:], False)):
+                assert text[: end + 1].rstrip().endswith(ENDS), seed
+        said = letters(str(record))
+        assert trained == Counter({c: said[c] for c in (ANSWER, THOUGHT, ARGUMENT)}), seed
+        assert all(letters(text)[c] == said[c] for c in (USER, RESULT)) or UNTRAINED in said, seed
 
-        missing = letters(str(record)) - letters(text)
-        assert missing.keys() <= {ANSWER, THOUGHT}, seed
-        assert not missing or any("drops" in warning for warning in warnings), seed
-        beside_calls = [m["content"] for m in record["messages"] if "tool_calls" in m]
-        assert missing[ANSWER] <= letters("".join(beside_calls))[ANSWER], seed
-        for end in np.flatnonzero(mask & ~np.append(mask[1:], False)):
-            assert text[: end + 1].rstrip().endswith(ENDS), seed
+        if all("does not end the last" in warning for warning in warnings):
+            assert_contexts_are_those_of_generation(name, record, branches)
+        if len(branches) > 1 or UNTRAINED in said:
+            continue
 
         if own := by_transformers(name, record):
             has_tools = not record["tools"] or "Gives the water level" in own[0]
-            if has_tools and not letters(str(record)) - letters(own[0]):
+            if has_tools and not said - letters(own[0]):
                 assert text in (own[0], f"{own[0]}<|user|>", f"{own[0]}<|observation|>"), seed
             assert text == own[0] or warnings, seed
 
-        if (FOLDER / f"{name}_training.jinja").exists() and UNTRAINED not in text:
+        if (FOLDER / f"{name}_training.jinja").exists():
             twin = by_transformers(f"{name}_training", record)
             if twin and twin[0] == text and "endgeneration" not in source(name):
                 compared += 1
@@ -121,10 +144,10 @@ CALL = {"id": "1", "type": "function", "function": {"name": "tide", "arguments":
 RESULT_TURN = {"role": "tool", "content": "High", "tool_call_id": "1"}
 
 
-def test_qwen3_trains_only_the_answers_when_they_repeat():
+def test_qwen3_trains_each_answer_with_the_empty_block_that_it_generates():
     said = answer("<think>\n\n</think>\n\nYes.")
     _, trained, warnings = written("qwen3", [user("One?"), said, user("Yes. Two?"), said])
-    assert trained == ["Yes.<|im_end|>", "<think>\n\n</think>\n\nYes.<|im_end|>"]
+    assert trained == ["<think>\n\n</think>\n\nYes.<|im_end|>"] * 2
     assert warnings == []
 
 
@@ -144,9 +167,9 @@ def test_gpt_oss_keeps_thinking_and_calls_in_their_channels():
     messages = [user("Tide?"), answer(None, thinking="Look", tool_calls=[CALL])]
     analysis = "<|channel|>analysis<|message|>Look<|end|><|start|>assistant"
     assert written("gptoss", messages, TOOLS)[1:] == ([analysis + call], [])
-    _, trained, [warning] = written("gptoss", [*messages, RESULT_TURN, answer("High")], TOOLS)
-    assert trained == [call, "<|channel|>final<|message|>High<|return|>"]
-    assert "drops reasoning" in warning
+    text, *rest = written("gptoss", [*messages, RESULT_TURN, answer("High")], TOOLS)
+    assert rest == [[analysis + call, "<|channel|>final<|message|>High<|return|>"], []]
+    assert "Look" not in text
 
 
 def test_parallel_calls_are_each_followed_by_their_own_result():
@@ -203,11 +226,15 @@ def test_empty_and_untrained_turns_between_answers_stay_out(name):
     messages = [user(""), answer("A"), user(" "), answer(""), user("Q"), answer("B", train=False)]
     messages += [answer("C"), user("qzj0qzj"), answer("D"), user("Q")]
     trained = written(name, messages)[1]
-    assert [re.sub(r"<[^<>]+>$", "", text) for text in trained] == ["A", "C", "D"]
+    assert [re.sub(r"^<think>\s*</think>\s*|<[^<>]+>$", "", text) for text in trained] == [
+        "A",
+        "C",
+        "D",
+    ]
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "glm4moe", "gptoss", "llama3_1", "gemma4"])
-def test_renders_do_not_grow_with_the_turns(name, monkeypatch):
+@pytest.mark.parametrize("name", ["qwen2_5", "glm4moe", "llama3_1", "olmo3_instruct"])
+def test_renders_do_not_grow_with_the_turns_if_the_template_keeps_its_history(name, monkeypatch):
     renders = []
 
     def counting(**arguments):
@@ -216,10 +243,11 @@ def test_renders_do_not_grow_with_the_turns(name, monkeypatch):
 
     monkeypatch.setattr(chat_template_utils, "render_jinja_template", counting)
     writer = ChatFormat(with_template(source(name)))
-    renders.clear()
     messages = [user("Q \n"), answer("", tool_calls=[CALL]), RESULT_TURN, answer(" A")] * 10
-    assert len(writer.format_record({"messages": messages, "tools": TOOLS}, Counter())[1]) == 20
-    assert len(renders) == 2
+    for _ in range(2):  # the first time, it probes the template
+        renders.clear()
+        [(_, spans)] = writer.format_record({"messages": messages, "tools": TOOLS}, Counter())
+    assert (len(spans), len(renders)) == (20, 2)
     for text in ("seen first", " with the same {roles}\n"):
         renders.clear()
         writer.format_record({"messages": [user(text), answer(text)] * 10}, Counter())

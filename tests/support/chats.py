@@ -110,3 +110,32 @@ def generated(seed):
         else:
             messages.append(answer(text.format(ANSWER)))
     return {"messages": messages, "tools": TOOLS if use_tools else []}
+
+
+def reasoned(seed):
+    """A conversation of 1 to 3 questions, whose answers reason, and some of which call a tool."""
+    rng, messages = random.Random(seed), []
+
+    def words(kind):
+        return f"{kind} {seed}.{len(messages)}" + " so" * rng.randint(0, 4)
+
+    for _ in range(1 + seed % 3):
+        messages.append(user(words("Ask")))
+        if rng.random() < 0.4:
+            call = {"type": "function", "function": {"name": "f", "arguments": {"x": words("At")}}}
+            messages.append(answer("", reasoning_content=words("Look"), tool_calls=[call]))
+            messages.append({"role": "tool", "content": words("Got")})
+        messages.append(answer(words("Say"), reasoning_content=words("Hm")))
+    return messages
+
+
+def each_answer_alone(tokenizer, messages):
+    """By transformers alone: the prompt and the tokens of each answer, under a ChatML template."""
+    theirs = tokenizer.for_transformers()
+    for turn, message in enumerate(messages):
+        if message["role"] == "assistant" and message.get("weight") != 0:
+            prompt = theirs.apply_chat_template(messages[:turn], add_generation_prompt=True)
+            prompt = prompt["input_ids"]
+            whole = theirs.apply_chat_template(messages[: turn + 1])["input_ids"]
+            assert whole[: len(prompt)] == prompt
+            yield prompt, whole[len(prompt) : whole.index(tokenizer.eos_id, len(prompt)) + 1]

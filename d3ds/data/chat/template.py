@@ -48,11 +48,12 @@ class ChatTemplate:
         """Whether the EOS is added to each answer, because the template ends none with a token."""
         self._choose_input_form()
         self._learn_answer_end()
-        if not any(token in tokens for token in self.stop_tokens()):
+        if not any(token in tokens for token in self._stop_tokens()):
             self.adds_eos = True
             self._learn_answer_end()
         with suppress(BrokenRecord):  # not every template writes calls
             self._learn_call_end()
+        self.stop_tokens = self._stop_tokens()
 
     def render(self, chat: Conversation, *, prompt: bool = False) -> str:
         return self._run(chat, prompt=prompt, markers=False)[0]
@@ -68,7 +69,7 @@ class ChatTemplate:
         except BrokenRecord:
             return False
 
-    def stop_tokens(self) -> list[str]:
+    def _stop_tokens(self) -> list[str]:
         """Return the tokens at which generation should stop, less any that also ends reasoning."""
         inside = ""
         with suppress(BrokenRecord):
@@ -84,6 +85,13 @@ class ChatTemplate:
         if last.get("tool_calls"):
             return self._missing_call_end
         return self._missing_end if last["content"].strip() or "reasoning_content" in last else ""
+
+    def as_generated(self, text: str) -> tuple[str, ...]:
+        """Return `text` through its last end token, and the same with each other stop token."""
+        start, token = max(((text.rfind(end), end) for end in self.end_tokens), default=(-1, ""))
+        if start < 0:
+            return (text,)
+        return tuple(text[:start] + end for end in {token, *self.stop_tokens})
 
     def _run(self, chat: Conversation, *, prompt: bool, markers: bool) -> tuple[str, list[Span]]:
         # apply_chat_template, which calls this, does not return the spans of generation markers.

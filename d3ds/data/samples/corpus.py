@@ -70,6 +70,9 @@ class Corpus:
     def lengths(self, ids: np.ndarray) -> np.ndarray:
         return across([part.lengths for part in self.parts], self._samples.ends, ids)
 
+    def shapes(self, ids: np.ndarray) -> np.ndarray:
+        return across([part.shapes for part in self.parts], self._samples.ends, ids)
+
     def part_of(self, index: int) -> int:
         return self._samples.locate(samples_of(index))[0]
 

@@ -48,7 +48,7 @@ class MaskedCorpus(Corpus):
         part, row = self.locate(index)
         sample, (number, count), place = part[row], piece_of(row), samples_of(row)
         ids, labels, first = sample.input_ids.copy(), sample.labels.copy(), 0
-        for holder, held in spans_of(row, place, len(part), part.seq_len):
+        for holder, held in spans_of(row, place, len(part), max(part.seq_len, len(ids))):
             for span in self._excluded.get((part.fingerprint, holder), ()):
                 start, stop = (
                     min(max(end, held.start), held.stop) for end in (span.start, span.stop)

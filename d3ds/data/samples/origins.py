@@ -105,11 +105,9 @@ class Origins:
         return Concatenation(extent.domain.tokens for extent in self._part.extents)
 
     def _conversations_in(self, part: ChatDataset, sample: int) -> Iterator[DocumentSpan]:
-        which, row = part._samples.locate(sample)
-        documents, start = self.documents[which], 0
-        for number in part._tables[which][row]:
-            length = min(documents.end(number) - documents.start(number), part.seq_len)
-            yield DocumentSpan(sample, start, start + length, documents.origin(number))
+        start = 0
+        for which, number, length in part.conversations_in(sample):
+            yield DocumentSpan(sample, start, start + length, self.documents[which].origin(number))
             start += length
 
     def pieces_of(self, which: int, number: int) -> list[DocumentSpan]:

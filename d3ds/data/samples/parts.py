@@ -20,6 +20,7 @@ from d3ds.data.samples.packing import SampleTable, load_table, write_table
 from d3ds.data.samples.sample import IGNORED, Sample, across
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.flat import FlatIndex
+from d3ds.data.tokens.forks import Forks, forks_by_document, unfolded
 from d3ds.data.tokens.token_file import Domain, TokenFile, checksums_of
 from d3ds.rows import piece_of, pieces_in, samples_of, spans_of, uncut
 
@@ -49,7 +50,7 @@ class Stats:
     documents: int
     """Texts, or conversations that are trained on."""
     tokens: int
-    """The tokens of those documents; conversations count as far as `seq_len`."""
+    """The tokens of those documents; each branch of a conversation counts, as far as `seq_len`."""
     target_tokens: int
     """Terms of the loss in one pass over the samples."""
     truncated: int
@@ -58,6 +59,8 @@ class Stats:
     """The number of empty texts, and of conversations with no answer within `seq_len`."""
     skipped: int
     """Broken records, under `skip_broken`."""
+    branched: int = 0
+    """Conversations that are trained in several branches."""
 
 
 class Concatenation:
@@ -150,6 +153,10 @@ class SourceDataset(ABC):
 
         That is the sum of the squared lengths of the stretches that attend to themselves.
         """
+
+    def shapes(self, ids: np.ndarray) -> np.ndarray:
+        """Return [n, 2]: the number of each sample's `rows`, and the length of the longest."""
+        return np.column_stack([np.ones(len(ids), np.int64), self.lengths(ids)[:, 0]])
 
     @abstractmethod
     def per_sample(self, by_document: list[np.ndarray]) -> np.ndarray:
@@ -279,7 +286,7 @@ class TextDataset(SourceDataset):
 
 
 class ChatDataset(SourceDataset):
-    """A sample is one conversation cut at `seq_len` or, with packing, several."""
+    """A sample is one conversation or, with packing, several. Each branch is cut at `seq_len`."""
 
     def __init__(
         self, name: str, extents: list[Extent], seq_len: int, packing: bool, cache: Cache
@@ -299,6 +306,7 @@ class ChatDataset(SourceDataset):
             target_tokens=counts["target_tokens"],
             truncated=counts["truncated"],
             dropped=counts["dropped"],
+            branched=counts["branched"],
             skipped=sum(domain.skipped for domain in domains),
         )
 
@@ -342,14 +350,27 @@ class ChatDataset(SourceDataset):
         return self._samples.total
 
     def __getitem__(self, index: int) -> Sample:
-        chats = [_conversation(file, span) for file, span in self._spans(index)]
-        if not self.packed:
-            return chats[0]
+        chats = [_branches(*stored, self.seq_len) for stored in self._stored(index)]
+        branches = [branch for chat in chats for branch in chat]
+        if len(branches) == 1 and not self.packed:
+            return branches[0]
         return Sample(
-            np.concatenate([chat.input_ids for chat in chats]),
-            np.concatenate([chat.labels for chat in chats]),
-            np.concatenate([np.arange(len(chat.input_ids)) for chat in chats]),
+            np.concatenate([branch.input_ids for branch in branches]),
+            np.concatenate([branch.labels for branch in branches]),
+            np.concatenate([np.arange(len(branch.input_ids)) for branch in branches]),
+            is_branched=len(chats) == 1 < len(branches),
         )
+
+    def stored_tokens(self, index: int) -> np.ndarray:
+        """Return a sample's tokens, without the history that its branches repeat."""
+        return np.concatenate([file.tokens[span] for file, span in self._spans(index)])
+
+    def conversations_in(self, index: int) -> list[tuple[int, int, int]]:
+        """List a sample's conversations: each one's extent, number in that, and tokens here."""
+        which, place = self._samples.locate(index)
+        table = self._tables[which]
+        tokens = table.sizes[table.span(place)]["tokens"].tolist()
+        return [(which, *pair) for pair in zip(table[place], tokens, strict=True)]
 
     def per_sample(self, by_document: list[np.ndarray]) -> np.ndarray:
         pairs = zip(self._tables, by_document, strict=True)
@@ -358,26 +379,39 @@ class ChatDataset(SourceDataset):
         )
 
     def lengths(self, ids: np.ndarray) -> np.ndarray:
-        measures = [
-            partial(self._lengths_in, *pair)
-            for pair in zip(self.extents, self._tables, strict=True)
-        ]
-        return across(measures, self._samples.ends, ids)
+        return across([partial(_lengths, table) for table in self._tables], self._samples.ends, ids)
 
-    def _lengths_in(self, extent: Extent, table: SampleTable, places: np.ndarray) -> np.ndarray:
-        rows, among = _ranges(table.bounds[:][places], table.bounds[:][places + 1])
-        members, starts = table.members[:][among], np.searchsorted(rows, np.arange(len(places)))
-        whole = extent.file.index.lengths[:][extent.domain.first_document + members]
-        cut = np.minimum(whole, self.seq_len).astype(np.int64)
-        return np.add.reduceat(np.column_stack([cut, cut**2]), starts)
+    def shapes(self, ids: np.ndarray) -> np.ndarray:
+        return across([partial(_shapes, table) for table in self._tables], self._samples.ends, ids)
 
     def _spans(self, index: int) -> Iterator[tuple[TokenFile, slice]]:
+        return ((file, span) for file, span, _ in self._stored(index))
+
+    def _stored(self, index: int) -> Iterator[tuple[TokenFile, slice, Forks]]:
         which, place = self._samples.locate(index)
         file, domain, *_ = self.extents[which]
         for number in self._tables[which][place]:
             document = domain.first_document + number
-            start = file.index.first_token(document)
-            yield file, slice(start, start + min(int(file.index.lengths[document]), self.seq_len))
+            start, length = file.index.first_token(document), int(file.index.lengths[document])
+            forks = forks_by_document(file.index, document, 1).get(0, ())
+            yield (
+                file,
+                slice(start, start + (length if forks else min(length, self.seq_len))),
+                forks,
+            )
+
+
+def _lengths(table: SampleTable, places: np.ndarray) -> np.ndarray:
+    rows, among = _ranges(table.bounds[:][places], table.bounds[:][places + 1])
+    sizes, starts = table.sizes[:][among], np.searchsorted(rows, np.arange(len(places)))
+    return np.add.reduceat(np.column_stack([sizes["tokens"], sizes["squares"]]), starts)
+
+
+def _shapes(table: SampleTable, places: np.ndarray) -> np.ndarray:
+    starts, tokens = table.bounds[:][places], _lengths(table, places)[:, 0]
+    first, is_alone = table.sizes[:][starts], table.bounds[:][places + 1] == starts + 1
+    rows = np.where(is_alone, first["branches"], 1)
+    return np.column_stack([rows, np.where(is_alone, first["longest"], tokens)])
 
 
 def _ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -387,9 +421,13 @@ def _ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return rows, (starts - np.cumsum(counts) + counts)[rows] + np.arange(len(rows))
 
 
-def _conversation(file: TokenFile, span: slice) -> Sample:
+def _branches(file: TokenFile, span: slice, forks: Forks, seq_len: int) -> list[Sample]:
+    """Read a conversation's branches, less those with no target within `seq_len`."""
     assert file.mask is not None
-    ids = file.tokens[span].astype(np.int64)
-    labels = np.where(file.mask[span], ids, IGNORED)
-    labels[0] = IGNORED  # or the conversation packed before this one would have to predict it
-    return Sample(ids, labels)
+    branches = []
+    for ids, mask in unfolded(file.tokens[span].astype(np.int64), file.mask[span], forks):
+        labels = np.where(mask, ids, IGNORED)[:seq_len]
+        labels[0] = IGNORED  # or the branch before this one in a row would have to predict it
+        if mask[1:seq_len].any():
+            branches.append(Sample(ids[:seq_len], labels))
+    return branches

@@ -21,13 +21,22 @@ ROUTER_MASK = "router_mask"
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One row of a batch: a piece of text, a conversation, or several packed conversations."""
+    """A piece of text, a conversation, or several packed conversations."""
 
     input_ids: np.ndarray
     labels: np.ndarray
     """The labels are aligned with `input_ids`, and the model shifts them."""
     position_ids: np.ndarray | None = None
-    """Only a packed sample has positions, which restart from 0 with each document."""
+    """Only a packed or branched sample has positions. They restart with each document or branch."""
+    is_branched: bool = False
+    """Whether it is one conversation's branches, end to end. Those may exceed `seq_len` in all."""
+
+    def rows(self) -> list[Sample]:
+        """Return its rows in a padded batch: one for each branch, which keeps any model's apart."""
+        if not self.is_branched:
+            return [self]
+        cuts = np.flatnonzero(self.position_ids == 0)[1:]
+        return list(map(Sample, np.split(self.input_ids, cuts), np.split(self.labels, cuts)))
 
 
 def collate(samples: list[Sample], pad_id: int) -> dict[str, torch.Tensor]:

@@ -17,7 +17,7 @@ from d3ds import migrations
 from d3ds.config.order import OrderConfig
 from d3ds.data.digest import digest_of
 from d3ds.data.samples.corpus import Corpus
-from d3ds.data.samples.parts import Extent, SourceDataset, TextDataset
+from d3ds.data.samples.parts import ChatDataset, Extent, SourceDataset, TextDataset
 from d3ds.data.samples.prefetch import fetching_ahead
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ _CHECKSUM = "checksum-"
 
 def text_score(method: str, part: SourceDataset, index: int, tokenizer: Tokenizer) -> float:
     """Return a sample's length, or its compressed size over its size (higher if more complex)."""
-    ids = part[index].input_ids
+    ids = part.stored_tokens(index) if isinstance(part, ChatDataset) else part[index].input_ids
     if method == "length":
         return len(ids)
     text = tokenizer.decode(ids).encode()

@@ -36,7 +36,7 @@ from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 from d3ds.files import Lock, lock, reading, refresh, replacing, write_atomically, writing_to
 
-VERSION = 3
+VERSION = 4
 """Raise this whenever a file would give other tokens than before."""
 SETTLED_SECONDS = 2.0
 """A younger file could change again within one tick of its clock, so its times prove nothing."""
@@ -152,7 +152,7 @@ class Cache:
 
         def load(path: Path) -> Index | None:
             is_whole = path.exists() and path.stat().st_size == url.entry.size
-            return read_index(path) if is_whole else None
+            return read_index(path, len(file.index.forks)) if is_whole else None
 
         def build(path: Path) -> None:
             log.info("copying %s (%.1f MB) to the cache", url, url.entry.size / 1e6)

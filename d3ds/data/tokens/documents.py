@@ -1,7 +1,7 @@
 """Turns the records of files into texts that are ready for the tokenizer."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, NamedTuple, cast
@@ -9,6 +9,7 @@ from typing import IO, NamedTuple, cast
 import numpy as np
 
 from d3ds.console import log
+from d3ds.data.chat.branches import Branch
 from d3ds.data.chat.flags import rejecting_flag, without_flags
 from d3ds.data.chat.render import ChatFormat
 from d3ds.data.chat.template import Span
@@ -57,6 +58,8 @@ class Document(NamedTuple):
     """A conversation has the spans of characters to train on. Plain text has None."""
     location: Location
     score: float | None = None
+    earlier: Sequence[Branch] = ()
+    """A conversation's branches before its last, which `text` and `spans` hold."""
 
 
 @dataclass
@@ -135,18 +138,18 @@ class DocumentReader:
         is_chat = self._is_chat
         if is_chat is None:  # a file's first good record decides, so a stray field changes nothing
             is_chat = self._starts_conversations(record)
-        fields, spans, domain = record, None, None
+        fields, spans, domain, earlier = record, None, None, list[Branch]()
         if self._fields_named_like_flags:
             fields = without_flags(record, self._fields_named_like_flags, is_chat=is_chat)
         if is_chat:
-            text, spans = self._chat_format.format_record(fields, self.notes)
+            *earlier, (text, spans) = self._chat_format.format_record(fields, self.notes)
         else:
             text = self._escaped(text_of(record, self.options.text_key))
             text = "" if rejecting_flag(with_plain_names(fields), is_chat=False) else text
         if self.options.domain_field:
             self._domains.add(domain := domain_of(record, self.options.domain_field))
         self._is_chat = is_chat
-        return Document(domain, text, spans, location)
+        return Document(domain, text, spans, location, earlier=earlier)
 
     def _escaped(self, text: str) -> str:
         """Escape the control tokens of plain text, unless a chat template has written it."""

@@ -1,13 +1,14 @@
 """Reads and writes Megatron's `PREFIX.idx`, which says where each sequence lies in `PREFIX.bin`.
 
 After the header come each sequence's length (int32), each one's offset in bytes (int64), and the
-first sequence of each document followed by the number of sequences (int64).
+first sequence of each document followed by the number of sequences (int64). d3ds may append the
+forks of conversations, which only its manifest counts.
 """
 
 import struct
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,9 @@ _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _CHUNK = 2**18
 
+FORK = np.dtype([("document", "<i8"), ("start", "<i4"), ("shared", "<i4")])
+"""A new branch, stored from token `start` of a document on, less the first `shared` tokens."""
+
 
 @dataclass(frozen=True)
 class Index:
@@ -32,6 +36,7 @@ class Index:
     lengths: Array | np.ndarray
     offsets: Array | np.ndarray
     documents: Array | np.ndarray
+    forks: Array | np.ndarray = field(default_factory=lambda: np.empty(0, FORK), kw_only=True)
 
     def first_token(self, sequence: int) -> int:
         """Return where a sequence starts, in tokens. One past the last gives the total."""
@@ -49,7 +54,7 @@ class Index:
         return offsets[documents[first:end]] // size
 
 
-def read_index(path: DataPath) -> Index:
+def read_index(path: DataPath, forks: int = 0) -> Index:
     """Open an index. Only its header is read now, however many sequences there are."""
     header = first_block(path, _HEADER.size)
     if len(header) < _HEADER.size or not header.startswith(_MAGIC):
@@ -59,13 +64,15 @@ def read_index(path: DataPath) -> Index:
         raise D3dsError(f"{path}: the index has format version {version}; d3ds reads {VERSION}")
     if code not in _DTYPES:
         raise D3dsError(f"{path}: the type code {code} is not that of integer token ids")
-    if path.stat().st_size < _HEADER.size + 12 * sequences + 8 * boundaries:
+    end = _HEADER.size + 12 * sequences + 8 * boundaries
+    if path.stat().st_size < end + forks * FORK.itemsize:
         raise D3dsError(f"{path}: the file is cut short")
     return Index(
         np.dtype(_DTYPES[code]),
         lengths=array_in(path, "<i4", sequences, _HEADER.size),
         offsets=array_in(path, "<i8", sequences, _HEADER.size + 4 * sequences),
         documents=array_in(path, "<i8", boundaries, _HEADER.size + 12 * sequences),
+        forks=array_in(path, FORK, forks, end),
     )
 
 

@@ -7,6 +7,7 @@ GIL. Only a few batches exist at a time, so memory does not grow with the input.
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from d3ds.data.readers.sources import InputFiles
 from d3ds.data.remote.url import DataPath
 from d3ds.data.tokens.documents import Document, DocumentReader
 from d3ds.data.tokens.flat import LONGEST_DOCUMENT, FlatIndex, open_flat
+from d3ds.data.tokens.forks import folded, forks_by_document
 from d3ds.data.tokens.progress import showing_progress
 from d3ds.data.tokens.token_file import TokenFile, open_token_file
 from d3ds.data.tokens.token_writer import Encoded, writing_tokens
@@ -122,16 +124,25 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
             yield batch
             batch, size = [], 0
         batch.append(document)
-        size += len(document.text)
+        size += len(document.text) + sum(len(branch.text) for branch in document.earlier)
     if batch:
         yield batch
 
 
 def _encode(batch: list[Document], tokenizer: Tokenizer) -> Encoded:
-    domains, texts, spans, locations, _ = map(list, zip(*batch, strict=True))
+    domains, texts, spans, locations, _, earlier = map(list, zip(*batch, strict=True))
     if spans[0] is None:
         return Encoded(domains, tokenizer.encode(texts), None, locations)
-    return Encoded(domains, *tokenizer.encode_marked(texts, spans), locations)
+    (ids, masks), forks = tokenizer.encode_marked(texts, spans), {}
+    if branches := [branch for own in earlier for branch in own]:
+        encoded = zip(
+            *tokenizer.encode_marked(*map(list, zip(*branches, strict=True))), strict=True
+        )
+        for row, own in enumerate(earlier):
+            if own:
+                whole = [*islice(encoded, len(own)), (ids[row], masks[row])]
+                ids[row], masks[row], forks[row] = folded(whole)
+    return Encoded(domains, ids, masks, locations, forks)
 
 
 def _copied(file: TokenFile, tokenizer: Tokenizer) -> Iterator[Encoded]:
@@ -147,7 +158,9 @@ def _copied(file: TokenFile, tokenizer: Tokenizer) -> Iterator[Encoded]:
             ids = file.tokens[start:stop]
             file.check_ids(ids.min(initial=0), ids.max(initial=0), tokenizer.vocab_size)
             masks = None if file.mask is None else np.split(file.mask[start:stop], inner)
-            yield Encoded([domain.name] * (len(cuts) + 1), np.split(ids, inner), masks)
+            names = [domain.name] * (len(cuts) + 1)
+            forks = forks_by_document(file.index, first, len(names))
+            yield Encoded(names, np.split(ids, inner), masks, forks=forks)
 
 
 def _cut_into_documents(file: TokenFile, tokenizer: Tokenizer) -> Iterator[Encoded]:

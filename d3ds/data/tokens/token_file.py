@@ -55,6 +55,8 @@ class Manifest(BaseModel, frozen=True):
     quick_checksum: str | None = None
     """A copy on a server is checked against this checksum of a few blocks."""
     domains: list[Domain]
+    forks: int = 0
+    """The number of rows in the table of forks that ends the index."""
     warnings: list[str] = []
     """The warnings that reading the input gave."""
     inputs: list[str] = []
@@ -141,7 +143,8 @@ def hashed_files(prefix: P, *, masked: bool) -> list[P]:
 def open_token_file(prefix: DataPath, hasher: Hasher = hash_files) -> TokenFile:
     """Open the files of a prefix, and check that they belong together."""
     with reading(prefix):
-        index, manifest = read_index(member(prefix, ".idx")), _read_manifest(prefix)
+        manifest = _read_manifest(prefix)
+        index = read_index(member(prefix, ".idx"), manifest.forks if manifest else 0)
         count = index.first_token(len(index.lengths))
         tokens = _open_array(member(prefix, ".bin"), index.dtype, count)
         masked = bool(manifest and manifest.template)

@@ -7,7 +7,7 @@ import hashlib
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,15 @@ import numpy as np
 from d3ds.data.digest import digest_of
 from d3ds.data.prefix import SUFFIXES, member
 from d3ds.data.tokens.documents import LOCATION, Location
+from d3ds.data.tokens.forks import Forks
 from d3ds.data.tokens.hashing import QUICK, hash_files
-from d3ds.data.tokens.megatron import write_index
+from d3ds.data.tokens.megatron import FORK, write_index
 from d3ds.data.tokens.token_file import LOCATIONS, Domain, Manifest, hashed_files
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError
 from d3ds.files import lock, partial_name, publish, sync, writing_to
 
-_LENGTHS = ".lengths"
+_LENGTHS, _FORKS = ".lengths", ".forks"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Encoded:
     ids: list[np.ndarray]
     masks: list[np.ndarray] | None
     locations: list[Location] | None = None
+    forks: dict[int, Forks] = field(default_factory=dict)
+    """The forks of each conversation that has several branches, by its row."""
 
 
 class _DomainFiles:
@@ -45,6 +48,8 @@ class _DomainFiles:
         self._hashes = {suffix: hashlib.sha256() for suffix in (".bin", ".mask", _LENGTHS)}
 
     def append(self, suffix: str, values: np.ndarray) -> None:
+        if suffix == _FORKS:  # the digest of a domain without forks has no part for them
+            self._hashes.setdefault(suffix, hashlib.sha256())
         if suffix in self._hashes:
             self._hashes[suffix].update(values.data)
         with member(self.prefix, suffix).open("ab") as file:
@@ -83,6 +88,12 @@ class TokenWriter:
             files, self._suffixes = self._by_domain[domain], list(columns)
             for suffix, values in columns.items():
                 files.append(suffix, values)
+            if forks := [
+                (number, *fork)
+                for number, row in enumerate(rows, files.documents)
+                for fork in batch.forks.get(row, ())
+            ]:
+                files.append(_FORKS, np.array(forks, FORK))
             files.documents += len(rows)
             files.tokens += len(ids)
             files.highest_id = max(files.highest_id, highest)
@@ -95,6 +106,7 @@ class TokenWriter:
             self._join(suffix)
         count = sum(files.documents for files in self._by_domain.values())
         write_index(member(self.prefix, ".idx"), self._dtype, count, self._lengths)
+        forks = self._append_forks([first, *others])
         masked = ".mask" in self._suffixes
         hashed = hashed_files(self.prefix, masked=masked)
         manifest = Manifest(
@@ -104,6 +116,7 @@ class TokenWriter:
             checksum=hash_files(hashed, self._dtype).digest,
             quick_checksum=hash_files(hashed, self._dtype, QUICK).digest,
             domains=[first.model_copy(update={"dropped": dropped, "skipped": skipped}), *others],
+            forks=forks,
             **manifest_fields,
         )
         member(self.prefix, ".manifest").write_text(manifest.model_dump_json(indent=1), "utf-8")
@@ -115,6 +128,18 @@ class TokenWriter:
                 with path.open("rb") as file:
                     shutil.copyfileobj(file, joined)
                 path.unlink()
+
+    def _append_forks(self, domains: list[Domain]) -> int:
+        """Append all domains' forks to the index, and count them."""
+        count = 0
+        with member(self.prefix, ".idx").open("ab") as index:
+            for domain, files in zip(domains, self._by_domain.values(), strict=True):
+                if (path := member(files.prefix, _FORKS)).exists():
+                    forks = np.memmap(path, FORK)
+                    forks["document"] += domain.first_document
+                    index.write(forks.data)
+                    count += len(forks)
+        return count
 
     def _lengths(self) -> Iterator[np.ndarray]:
         with member(self.prefix, _LENGTHS).open("rb") as file:

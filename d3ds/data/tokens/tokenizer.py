@@ -86,7 +86,7 @@ class Tokenizer(ABC):
     def stop_ids(self) -> list[int]:
         """Return the ids that end an answer under the chat template. The EOS may not be one."""
         try:
-            tokens = self.template().stop_tokens()
+            tokens = self.template().stop_tokens
         except BrokenRecord:
             return []
         return [self.added_tokens[token] for token in tokens if token in self.added_tokens]

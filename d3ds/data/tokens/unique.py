@@ -88,4 +88,6 @@ def _digest(documents: Iterable[Document]) -> str:
 
 
 def _as_bytes(document: Document) -> bytes:
-    return f"{len(document.text)} {document.spans} {document.text}".encode(errors="surrogatepass")
+    branches = (*document.earlier, (document.text, document.spans))
+    written = "".join(f"{len(text)} {spans} {text}" for text, spans in branches)
+    return written.encode(errors="surrogatepass")
