@@ -6,7 +6,7 @@ transformers nor the user's files, which may have been cleaned since.
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -144,8 +144,10 @@ class Samples:
         self._record = record
         self.longest = max(int(source["seq_len"]) for source in record["sources"])
         """The most tokens in a sample of any source."""
+        self.spelling: dict[str, Any] | None = record["spelling"]
+        """The tokenizer's `decoder_state`."""
         self._ids = Concatenation(source["samples"] for source in record["sources"])
-        self._tokenizer = cache(partial(load_tokenizer, record["tokenizer"]))
+        self.tokenizer = cache(partial(load_tokenizer, record["tokenizer"]))
         self._opened: dict[int, tuple[SourceDataset, Origins]] = {}
         self._lost: set[int] = set()
 
@@ -223,9 +225,15 @@ class Samples:
         ids = np.array([piece.sample for piece in pieces], np.int64) + samples_of(sample) - place
         return ids, np.array([piece.stop - piece.start for piece in pieces])
 
+    def sources(self) -> Iterator[tuple[int, SourceDataset, Origins, bool]]:
+        """Open all sources that are not lost, each with its first id and whether it is removed."""
+        for which, source in enumerate(self._record["sources"]):
+            if not self.is_lost(first := self._ids.ends[which] - source["samples"]):
+                yield first, *self._open(which), bool(source.get("is_removed"))
+
     @cached_property
     def decode(self) -> Callable[[np.ndarray], str]:
-        return decoder_of(self._record["spelling"])
+        return decoder_of(self.spelling)
 
     def _locate(self, sample: int) -> tuple[int, int]:
         return self._ids.locate(samples_of(sample))
@@ -239,7 +247,7 @@ class Samples:
                     "on, or an earlier d3ds gave it other tokens. Its samples cannot be read"
                 )
             cache = Cache(folder and Path(folder))
-            extents = [_LazyFile(own, cache, self._tokenizer).extent for own in source["segments"]]
+            extents = [_LazyFile(own, cache, self.tokenizer).extent for own in source["segments"]]
             part: SourceDataset
             if source["conversations"]:
                 part = ChatDataset(
