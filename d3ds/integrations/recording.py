@@ -91,11 +91,13 @@ class Recorder:
         if self._log is None or not self._parts or len(self._losses) < len(self._parts):
             return None
         loss, sums = self._losses.sums()
-        ids = np.zeros(len(sums))
+        held = np.zeros((len(sums), 2))  # an id and a count: several ranks may hold one sample
         for part in self._parts:
-            ids[part.places] = part.ids
-        totals = sum_over_ranks(np.concatenate([[loss], ids, sums.ravel()]), backend.device)
-        [loss], ids, cells = np.split(totals / backend.copies, [1, 1 + len(ids)])
+            held[part.places] = np.column_stack([part.ids, np.ones(len(part.ids))])
+        own_totals = np.concatenate([[loss], held.ravel(), sums.ravel()])
+        totals = sum_over_ranks(own_totals, backend.device) / backend.copies
+        [loss], held, cells = np.split(totals, [1, 1 + held.size])
+        ids = np.divide(*held.reshape(-1, 2).T)
         records = sample_records(cells.reshape(sums.shape))
         if grad_norm is None and hasattr(backend.model, "get_global_grad_norm"):
             grad_norm = backend.model.get_global_grad_norm()

@@ -89,7 +89,7 @@ class StepLosses:
                 cells += np.minimum(slices, SLICES - 1)
             for column, weights in enumerate([terms[counted], None]):
                 added = np.bincount(cells, weights, len(starts) * self._slices)
-                sums[part.places, :, column] = added.reshape(-1, self._slices)
+                np.add.at(sums[..., column], part.places, added.reshape(-1, self._slices))
         return loss, sums
 
 
