@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from d3ds.integrations.samplers import BalancedBatchSampler, MegatronBatchSampler
     from d3ds.integrations.scheduler import Scheduler
     from d3ds.loading.head import without_logits
+    from d3ds.loading.sharing import share_prefixes
     from d3ds.plan.schedule import ScheduleWarning
     from d3ds.policies.base import Plan, Policy
     from d3ds.run.reader import open_run
@@ -36,6 +37,7 @@ __all__ = [
     "load_checkpoint",
     "open_run",
     "save_checkpoint",
+    "share_prefixes",
     "wait_for_checkpoint",
     "without_logits",
 ]
@@ -51,6 +53,7 @@ _HOMES = {
     "Scheduler": "d3ds.integrations.scheduler",
     "attach": "d3ds.integrations.attach",
     "open_run": "d3ds.run.reader",
+    "share_prefixes": "d3ds.loading.sharing",
     "without_logits": "d3ds.loading.head",
 }
 

@@ -22,7 +22,7 @@ from torch.nn.functional import pad
 from d3ds.backends.shards import Group
 from d3ds.data.samples.sample import IGNORED
 
-_CONTEXT = "d3ds_context"
+CONTEXT = "d3ds_context"
 """The model's attribute, and the keyword that makes one call of the model a shared one."""
 
 
@@ -42,7 +42,7 @@ class Context:
         """Return what makes the model compute only this rank's stretch, and that one's loss."""
         if self.attend is None:
             return {}
-        keywords: dict[str, Any] = {_CONTEXT: (self, batch["input_ids"].shape[1])}
+        keywords: dict[str, Any] = {CONTEXT: (self, batch["input_ids"].shape[1])}
         if (labels := batch.get("labels")) is not None:
             keywords["labels"] = keywords["shift_labels"] = self.targets(labels)
             keywords["num_items_in_batch"] = (labels[:, 1:] != IGNORED).sum().clamp(min=1)
@@ -80,6 +80,10 @@ class Context:
         parts[self.rank] = _WithGradientOf.apply(parts[self.rank], own, self.ranks)
         return torch.cat(parts, dim=1)[:, :length]
 
+    def from_all(self, own: torch.Tensor) -> torch.Tensor:
+        """Join the ranks' [rows, stretch, ...], where each rank will use another part of them."""
+        return own if self.ranks == 1 else _Gathered.apply(own, self)
+
     def summed(self, own: torch.Tensor) -> torch.Tensor:
         """Add up the ranks' parts."""
         if self.ranks == 1:
@@ -105,16 +109,32 @@ class _WithGradientOf(torch.autograd.Function):
         return None, gradient * ctx.ranks, None
 
 
+class _Gathered(torch.autograd.Function):
+    """Joins the ranks' stretches, and gives each the sum of all ranks' gradients for it."""
+
+    @staticmethod
+    def forward(ctx: Any, own: torch.Tensor, context: Context) -> torch.Tensor:
+        ctx.context, parts = context, [torch.empty_like(own) for _ in range(context.ranks)]
+        dist.all_gather(parts, own.contiguous(), group=context.group)
+        return torch.cat(parts, dim=1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=ctx.context.group)
+        return ctx.context.own(total), None
+
+
 def context_of(model: Any) -> Context:
     """Return the context of a model, or of an engine's."""
-    return getattr(getattr(model, "module", model), _CONTEXT, ALONE)
+    return getattr(getattr(model, "module", model), CONTEXT, ALONE)
 
 
 def share_rows(model: torch.nn.Module, context: Context) -> None:
     """Make a model of transformers take `Context.keywords`. Calls without them stay as they are."""
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    setattr(model, _CONTEXT, context)
+    setattr(model, CONTEXT, context)
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):
             module.register_forward_pre_hook(_cut_inputs, with_kwargs=True)
@@ -123,9 +143,9 @@ def share_rows(model: torch.nn.Module, context: Context) -> None:
 
 def _cut_inputs(block: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
     """Cut what has a vector for each token: rotary angles, and the first block's hidden states."""
-    if _CONTEXT not in keywords:
+    if CONTEXT not in keywords:
         return None
-    context, length = keywords[_CONTEXT]
+    context, length = keywords[CONTEXT]
 
     def cut(value: Any) -> Any:
         if type(value) is tuple:
@@ -150,7 +170,7 @@ def _wrap_attention(model: Any, arguments: Any) -> None:
 
 
 def _attention(attention: Any, *arguments: Any, **keywords: Any) -> Any:
-    if _CONTEXT not in keywords:
+    if CONTEXT not in keywords:
         return attention(*arguments, **keywords)
-    context, length = keywords.pop(_CONTEXT)
+    context, length = keywords.pop(CONTEXT)
     return context.attend(attention, length, *arguments, **keywords)

@@ -153,18 +153,18 @@ def _rates(job: Job, stage: Stage) -> str:
 
 def _layout(job: Job, stage: Stage) -> str:
     layout, reason = predicted_layout(job, stage)
-
-    def described(layout: Layout) -> str:
-        return "padding {padding:.2f}, waiting {waiting:.2f}".format(
-            **predicted_work(job, stage, layout).ratios()
-        )
-
-    text = f"layout: {layout.mode}" + (f", since {reason}" if reason else "")
+    ratios = predicted_work(job, stage, layout).ratios()
+    described = "padding {padding:.2f}, waiting {waiting:.2f}"
+    unshared = " with no shared prefixes" if layout.mode == "unpadded" else ""
+    text = f"layout: {layout.mode}" + (f"{unshared}, since {reason}" if reason else "")
     if layout.micro_batch_tokens:
         text += f", in passes of up to {layout.micro_batch_tokens:,} positions"
-    text += f"; expected {described(layout)} times the least"
+    text += f"; expected {described.format(**ratios)} times the least"
     if layout.mode != "fixed":
-        text += f" (fixed: {described(Layout('fixed', layout.width))})"
+        fixed = predicted_work(job, stage, Layout("fixed", layout.width)).ratios()
+        text += f" (fixed: {described.format(**fixed)})"
+    if "computed" in ratios:
+        text += f"; shared prefixes save at least {1 - ratios['computed']:.0%} of the tokens"
     return text
 
 

@@ -80,7 +80,9 @@ class Assembler:
         elif self.store is not None:
             readers = self.tokenizer, self.data.tokens_fn, backend.module
             texts = TextKeeper(self.store, inputs.numbered, *readers)
-        loader = self._loader(inputs, texts.keep if texts else None)
+        is_watched = schedule.watches or inputs.order.steering is not None
+        layout = self.layout and self.layout.for_run(is_watched, seq_len is not None)
+        loader = self._loader(inputs, layout, texts.keep if texts else None)
         target = None if self.target is None else loader.of(self.target)
         dim = schedule.settings.sketch_dim
         prober = Prober(loader, self.loss_fn, dim, seed, self.sample_loss_fn, target, stopwatch)
@@ -102,12 +104,14 @@ class Assembler:
         recorder = Recorder(backend, self.store, seq_len, texts)
         return Assembly(inputs, identity, planner, loader, prober, recorder, watching)
 
-    def _loader(self, inputs: Inputs, on_read: Callable[[int, Any], None] | None) -> Loader:
+    def _loader(
+        self, inputs: Inputs, layout: Layout | None, on_read: Callable[[int, Any], None] | None
+    ) -> Loader:
         workers, shared = None, SharedDataset(inputs.dataset)
         if self.workers[0]:
-            collator = Collator(inputs.dataset, self.collate_fn, self.layout, on_read)
+            collator = Collator(inputs.dataset, self.collate_fn, layout, on_read)
             workers = Workers(collator, *self.workers)
-        sizes = shared.locked(inputs.sizes) if self.layout else None
+        sizes = shared.locked(inputs.sizes) if layout else None
         return Loader(
             self.backend,
             shared,
@@ -115,7 +119,7 @@ class Assembler:
             self.count_fn,
             workers,
             self.data.seed,
-            self.layout,
+            layout,
             sizes,
             on_read,
         )

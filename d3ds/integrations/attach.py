@@ -146,6 +146,7 @@ def attach(
         oversample=plans.oversample,
         steps=steps,
         seed=seed,
+        signed=bool(laid_out and laid_out.shares_prefixes),
     )
     assembler = Assembler(
         engine=engine,

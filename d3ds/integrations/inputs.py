@@ -76,6 +76,8 @@ class DataKeywords:
     oversample: int
     steps: int | None
     seed: int
+    signed: bool = False
+    """Whether the layout wants the signatures of the samples' prefixes."""
     ramp_steps: int | None = None
     """The length of a `context_ramp` that names none, if a checkpoint has recorded it."""
 
@@ -100,9 +102,8 @@ class DataKeywords:
         if isinstance(self.order, Mixture):  # `d3ds train` has numbered its sources itself
             assert isinstance(self.dataset, Corpus)
             identity = {"samples": len(self.dataset), "data": self.dataset.fingerprint}
-            inputs = Inputs(
-                self.dataset, self.order, identity, self.dataset.lengths, self.order.size
-            )
+            lengths = sizes_of(self.dataset, signed=self.signed)
+            inputs = Inputs(self.dataset, self.order, identity, lengths, self.order.size)
             return replace(inputs, sources=self.dataset.sources)
         sizes = self._batch_sizes()
         seq_len, pieces = self._context(sizes)
@@ -110,7 +111,7 @@ class DataKeywords:
             segments = Segments(sizes, pieces=pieces)
             stream = IterableSource(self.dataset, segments, self.oversample, self.seed)
             order = FixedOrder(stream.batches, segments, self.steps, self.oversample)
-            lengths = sizes_of(stream, self.lengths, self.tokens_fn)
+            lengths = sizes_of(stream, self.lengths, self.tokens_fn, self.signed)
             identity = {"samples": None, "data": "a stream"}
             inputs = Inputs(stream, order, identity, sizes=lengths, stream=stream)
         else:
@@ -151,7 +152,8 @@ class DataKeywords:
             )
         identity = data_identity(self.dataset, numbered)
         identity |= on_rank_zero(lambda: ordering.identity(sources, self.steps))
-        dataset, sizes = self.dataset, sizes_of(self.dataset, self.lengths, self.tokens_fn)
+        dataset = self.dataset
+        sizes = sizes_of(dataset, self.lengths, self.tokens_fn, self.signed)
         if numbered != self._given:
             dataset = Renumbered(self.dataset, self._given, numbered)
             sizes = _by_id(sizes, dataset)

@@ -12,6 +12,7 @@ from d3ds.data.samples.sample import IGNORED
 from d3ds.errors import D3dsError
 from d3ds.loading.layout import Layout
 from d3ds.loading.positions import longrope_limit, rotate_by_own_length
+from d3ds.loading.sharing import prepare_sharing
 from d3ds.loading.unpadded import has_router_loss, language_model_in, prepare_model
 
 
@@ -34,17 +35,19 @@ def choose_layout(
     if network is not None:
         rotate_by_own_length(network)
         name = with_router_loss(name, network.config, micro_batch_tokens)
+    shares = False
     if name in ("auto", "unpadded"):
         reason = "sample_loss_fn expects a row for each sample" if has_own_sample_loss else None
         reason = reason or prepare_model(backend)
         if reason and name == "unpadded":
             raise D3dsError(f"the layout 'unpadded' cannot work here: {reason}. Choose 'auto'.")
+        shares = name == "auto" and not reason and prepare_sharing(backend)
         name = "grouped" if reason else "unpadded"
     if network is None:
         return Layout(name, micro_batch_tokens=micro_batch_tokens)
     is_flash = "flash" in network.config._attn_implementation
     needs_mask = longrope_limit(network.config) is not None
-    return Layout(name, width_of(network.config), micro_batch_tokens, is_flash, needs_mask)
+    return Layout(name, width_of(network.config), micro_batch_tokens, is_flash, needs_mask, shares)
 
 
 def with_router_loss(name: LayoutName, architecture: Any, bound: int | None) -> LayoutName:

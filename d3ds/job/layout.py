@@ -15,7 +15,9 @@ from d3ds.integrations.laying_out import choose_layout, width_of, with_router_lo
 from d3ds.job.job import Job
 from d3ds.job.stages import Stage
 from d3ds.loading.batches import Loader
+from d3ds.loading.datasets import sizes_of
 from d3ds.loading.layout import Layout, Passes, Work
+from d3ds.loading.sharing import why_training_cannot_share
 from d3ds.loading.unpadded import language_model_in, why_padding_is_needed
 
 _PREDICTED_SAMPLES = 100_000
@@ -36,18 +38,25 @@ def loader_for(backend: Backend, job: Job, dataset: Any) -> Loader:
     longest = max(phase.data.seq_len for phase in phases)
     bound = train.micro_batch_tokens and max(train.micro_batch_tokens, longest)
     layout = choose_layout(backend, layout_name(job, train), bound, has_own_sample_loss=False)
+    layout = layout and layout.for_run(is_watched=False, has_tiled_head=True)
     return Loader(backend, dataset, job.collate, count_targets, layout=layout)
 
 
 def predicted_layout(job: Job, stage: Stage) -> tuple[Layout, str | None]:
-    """Return the stage's layout, and why its samples are padded, if the model needs that."""
+    """Return the stage's layout, and why the model is padded or shares no prefix, if so."""
     train, reason = stage.config.train, None
-    name = layout_name(job, train)
+    name, network = layout_name(job, train), language_model_in(job.skeleton)
+    attention = job.architecture._attn_implementation
     if name in ("auto", "unpadded"):
-        attention = job.architecture._attn_implementation
-        reason = why_padding_is_needed(language_model_in(job.skeleton), attention)
+        reason = why_padding_is_needed(network, attention)
     mode = name if name != "auto" else "grouped" if reason else "unpadded"
-    return Layout(mode, width_of(job.architecture), train.micro_batch_tokens), reason
+    is_watched = stage.schedule.watches or stage.order.steering is not None
+    if name == "auto" and not reason:
+        reason = why_training_cannot_share(network, attention)
+        reason = "watch needs each sample's own activations" if is_watched else reason
+    width, shares = width_of(job.architecture), name == "auto" and not reason
+    layout = Layout(mode, width, train.micro_batch_tokens, shares_prefixes=shares)
+    return layout.for_run(is_watched, has_tiled_head=True), reason
 
 
 def predicted_work(job: Job, stage: Stage, layout: Layout) -> Work:
@@ -72,8 +81,8 @@ def largest_pass(job: Job, stage: Stage) -> Pass:
     for sizes, passes in _predicted_steps(job, stage, layout):
         most_passes = max(most_passes, len(passes))
         is_joined = layout.mode == "unpadded" and not layout.is_sequential(sizes)
-        for tokens in (sizes[part, 0] for parts in passes for part in parts if len(part)):
-            shapes.append((1, tokens.sum()) if is_joined else (len(tokens), tokens.max()))
+        for own in (sizes[part] for parts in passes for part in parts if len(part)):
+            shapes.append((1, layout.room(own)) if is_joined else (len(own), own[:, 0].max()))
     rows, length = max(shapes, key=math.prod)
     return Pass(rows, int(length), most_passes > 1)
 
@@ -88,6 +97,6 @@ def _predicted_steps(job: Job, stage: Stage, layout: Layout) -> Iterator[tuple[n
     else:
         steps = min(stage.steps, _PREDICTED_STEPS, _PREDICTED_SAMPLES // train.batch_size + 1)
         ids = stage.order.typical_ids(steps * train.batch_size, stage.steps - 1)
-        by_step = np.split(stage.corpus.lengths(ids), steps)
+        by_step = np.split(sizes_of(stage.corpus, signed=layout.shares_prefixes)(ids), steps)
     for sizes in by_step:
         yield sizes, layout.arrange(sizes, job.data_ranks, train.micro_batch_size)

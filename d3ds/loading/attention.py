@@ -40,7 +40,7 @@ class _RowMask:
         """How many tokens each one sees, counting itself."""
         self.is_causal = not kwargs.get("use_vmap") and not _looks_ahead(kwargs, device)
         """Whether the documents' bounds and the window are all that there is to the mask."""
-        self.has_flash = _has_flash_attention(device)
+        self.has_flash = has_flash_attention(device)
         if kwargs["allow_is_causal_skip"] and kwargs["q_length"] <= (self.window or math.inf):
             self._blocks[None] = None  # inside a compiled block, transformers would build one
 
@@ -67,7 +67,7 @@ def _looks_ahead(kwargs: Mapping[str, Any], device: torch.device) -> bool:
     return bool(kwargs["mask_function"](places[0], places[0], places[:-1], places[1:]).any())
 
 
-def _has_flash_attention(device: torch.device) -> bool:
+def has_flash_attention(device: torch.device) -> bool:
     if device.type != "cuda" or torch.version.hip:
         return False
     is_on = torch.backends.cuda.is_flash_attention_available()
@@ -91,15 +91,16 @@ def _attention(
     if keywords.get("cu_seq_lens_q") is None or keywords.get("position_bias") is not None:
         return sdpa(module, query, key, value, mask.whole(), **keywords)
     is_plain = mask.is_causal and keywords.get("softcap") is None
-    if is_plain and mask.has_flash and not keywords.get("dropout") and _fits_flash(key, value):
-        return _in_one_call(query, key, value, mask.window, keywords), None
+    if is_plain and mask.has_flash and not keywords.get("dropout") and takes_one_call(key, value):
+        return in_one_call(query, key, value, mask.window, keywords), None
     if is_plain and torch.compiler.is_compiling():
         settings = keywords.get("scaling"), mask.window, keywords.get("dropout", 0.0)
-        return attend_by_document(query, key, value, keywords["cu_seq_lens_q"], *settings), None
+        bounds = keywords["cu_seq_lens_q"].expand(2, -1)
+        return attend_by_document(query, key, value, bounds, *settings), None
     # `unpad` gives the lengths on the host. TRL's collator only has bounds, and some repeat.
     lengths = keywords.get("segment_lengths") or keywords["cu_seq_lens_q"].unique().diff().tolist()
     outputs, start = [], 0
-    with _without_cudnn():
+    with without_cudnn():
         for pieces in zip(*(t.split(lengths, dim=2) for t in (query, key, value)), strict=True):
             length = pieces[0].shape[2]
             outputs.append(sdpa(module, *pieces, mask.block(start, length), **keywords)[0])
@@ -107,20 +108,21 @@ def _attention(
     return torch.cat(outputs, dim=1), None
 
 
-def _fits_flash(key: torch.Tensor, value: torch.Tensor) -> bool:
+def takes_one_call(key: torch.Tensor, value: torch.Tensor) -> bool:
     has_widths = key.shape[3] == value.shape[3] and key.shape[3] in _FLASH_HEAD_WIDTHS
     return has_widths and _dtype_for(value) in (torch.bfloat16, torch.float16)
 
 
-def _in_one_call(
+def in_one_call(
     query: Any, key: Any, value: Any, window: int | None, keywords: Mapping[str, Any]
 ) -> torch.Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    bounds, longest, dtype = keywords["cu_seq_lens_q"], keywords["max_length_q"], _dtype_for(value)
+    names = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+    dtype = _dtype_for(value)
     query, key, value = (t[0].transpose(0, 1).to(dtype).contiguous() for t in (query, key, value))
     output: Any = varlen_attn(
-        *(query, key, value, bounds, bounds, longest, longest),
+        *(query, key, value, *(keywords[name] for name in names)),
         scale=keywords.get("scaling"),
         window_size=(window - 1 if window else -1, 0),
         enable_gqa=True,
@@ -135,7 +137,7 @@ def _dtype_for(tensor: torch.Tensor) -> torch.dtype:
 
 
 @contextmanager
-def _without_cudnn() -> Iterator[None]:
+def without_cudnn() -> Iterator[None]:
     """cuDNN's attention builds a plan for each new length, which takes longer than attending."""
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -178,7 +178,8 @@ class Loader:
         return self.backend.micro_batch_size * pieces_in(ids)
 
     def _sizes_of(self, ids: np.ndarray) -> np.ndarray:
-        return (self.sizes or sizes_of(self.dataset))(ids)
+        signed = bool(self.layout and self.layout.shares_prefixes)
+        return (self.sizes or sizes_of(self.dataset, signed=signed))(ids)
 
     def _count(self, inputs: Any, places: np.ndarray, ids: np.ndarray) -> MicroBatch:
         is_joined = self.layout is not None and isinstance(inputs, dict)

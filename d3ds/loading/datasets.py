@@ -12,14 +12,19 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from d3ds.data.digest import digest_of
+from d3ds.data.samples.corpus import Corpus, SourceDataset
 from d3ds.data.samples.prefetch import is_remote
+from d3ds.data.samples.prefixes import WIDTH, signature_of
 from d3ds.data.samples.sample import across
 from d3ds.data.samples.targets import TokensFn
 from d3ds.errors import D3dsError
 from d3ds.randomness import seeded
 
 Sizes = Callable[[np.ndarray], np.ndarray]
-"""From sample ids to [n, 2]: each one's tokens, and the sum of its documents' squared tokens."""
+"""From sample ids to [n, 2]: each one's tokens, and the sum of its documents' squared tokens.
+
+For a layout that shares prefixes, the columns of each sample's signature may follow.
+"""
 
 _FINGERPRINT_SAMPLES = 32
 
@@ -88,16 +93,22 @@ class SharedDataset:
         return alone
 
 
-def sizes_of(dataset: Any, lengths: Any = None, tokens_fn: TokensFn | None = None) -> Sizes:
+def sizes_of(
+    dataset: Any, lengths: Any = None, tokens_fn: TokensFn | None = None, signed: bool = False
+) -> Sizes:
     """`lengths` is an array, a dict of them by source, or a function of sample ids.
 
     It defaults to the dataset's own `lengths`. Without any, samples are read to be measured.
+    With `signed`, signatures follow. They are 0 where they could be had only by reading more.
     """
+    columns = 2 + signed * WIDTH
+    if lengths is None and signed and isinstance(dataset, Corpus | SourceDataset):
+        return lambda ids: np.column_stack([dataset.lengths(ids), dataset.signatures(ids)])
     lengths = getattr(dataset, "lengths", None) if lengths is None else lengths
     if isinstance(dataset, Sources) and isinstance(lengths, Mapping | None):
         named = zip(dataset.names, dataset.datasets, strict=True)
-        by_source = [sizes_of(own, (lengths or {}).get(name), tokens_fn) for name, own in named]
-        return partial(across, by_source, dataset.cumulative_sizes)
+        by_source = [sizes_of(own, (lengths or {}).get(n), tokens_fn, signed) for n, own in named]
+        return partial(across, by_source, dataset.cumulative_sizes, columns=columns)
     if lengths is not None and not callable(lengths):
         if len(lengths) != len(dataset):
             raise D3dsError(f"lengths has {len(lengths)} values for {len(dataset)} samples")
@@ -107,21 +118,38 @@ def sizes_of(dataset: Any, lengths: Any = None, tokens_fn: TokensFn | None = Non
         if lengths is None:
             with seeded(0):  # every rank must find the same
                 samples = (dataset[index] for index in ids.tolist())
-                found = np.array([length_of(tokens_fn(s) if tokens_fn else s) for s in samples])
+                found = np.array(
+                    [size_of(tokens_fn(s) if tokens_fn else s, signed) for s in samples]
+                )
         else:
             found = np.asarray(lengths(ids), np.int64)
-        return found if found.ndim == 2 else np.column_stack([found, found**2])
+        found = found if found.ndim == 2 else np.column_stack([found, found**2])
+        return np.pad(found[:, :columns], [(0, 0), (0, max(columns - found.shape[1], 0))])
 
     return sizes
 
 
+def size_of(sample: Any, signed: bool) -> np.ndarray:
+    """Return a sample's row of `Sizes`."""
+    tokens = _tokens_of(sample)
+    sizes = np.array([len(tokens), len(tokens) ** 2])
+    if not signed:
+        return sizes
+    fields = sample if isinstance(sample, Mapping) else getattr(sample, "__dict__", {})
+    return np.append(sizes, signature_of(tokens, fields.get("position_ids")))
+
+
 def length_of(sample: Any) -> int:
+    return len(_tokens_of(sample))
+
+
+def _tokens_of(sample: Any) -> Any:
     if isinstance(sample, Mapping):
         sample = sample.get("input_ids", sample.get("tokens"))
     tokens = getattr(sample, "input_ids", sample)
     if not hasattr(tokens, "__len__"):
         raise D3dsError("a layout needs each sample's length: give it input_ids, or pass lengths")
-    return len(tokens)
+    return tokens
 
 
 def fingerprint(dataset: Any) -> str:

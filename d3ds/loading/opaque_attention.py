@@ -4,6 +4,7 @@ A traced loop over the documents would be compiled again for each number of them
 `varlen_attn` cannot: on a CPU, in fp32, and with dropout.
 """
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from d3ds.randomness import seeded
 
@@ -25,24 +26,43 @@ def attend_by_document(
     window: int | None,
     dropout: float,
 ) -> Tensor:
-    """Take [1, heads, L, d] to [1, L, heads, d]. A token sees at most `window` tokens."""
+    """Take [1, heads, L, d] to [1, L, heads, d]. A token sees at most `window` tokens.
+
+    `bounds` has a row for the queries and one for the keys, of which a document may have more.
+    """
     seed = torch.randint(2**31, (), device=query.device) if dropout else None
     inputs = (tensor.to(value.dtype) for tensor in (query, key, value))  # as autocast would
     return _forward(*inputs, bounds, seed, scale, window, dropout)
 
 
-def _attend(
-    bounds: list[int], scale: float | None, window: int | None, dropout: float, *inputs: Tensor
+def attend_in_turn(
+    bounds: Sequence[list[int]],
+    scale: float | None,
+    window: int | None,
+    dropout: float,
+    *inputs: Tensor,
 ) -> Tensor:
-    attend: Any = partial(scaled_dot_product_attention, dropout_p=dropout, scale=scale)
-    heads, lengths, outputs = inputs[0].shape[1], np.diff(np.unique(bounds)).tolist(), []
-    split = (t.repeat_interleave(heads // t.shape[1], dim=1).split(lengths, dim=2) for t in inputs)
-    for length, *pieces in zip(lengths, *split, strict=True):
-        mask = None
-        if window and length > window:
-            mask = pieces[0].new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
-        outputs.append(attend(*pieces, attn_mask=mask, is_causal=mask is None).transpose(1, 2))
-    return torch.cat(outputs, dim=1).contiguous()
+    """Do the work of `attend_by_document`, where the compiler may see it."""
+    attend = partial(scaled_dot_product_attention, dropout_p=dropout, scale=scale)
+    (queries, keys), (query, *others) = np.diff(bounds).tolist(), inputs
+    if (group := query.shape[1] // others[0].shape[1]) > 1:
+        others = [each.repeat_interleave(group, dim=1) for each in others]
+    documents = zip(query.split(queries, 2), *(each.split(keys, 2) for each in others), strict=True)
+    outputs = [_causal(attend, window, *each) for each in documents if each[0].shape[2]]
+    return torch.cat([each.transpose(1, 2) for each in outputs], dim=1).contiguous()
+
+
+def _causal(attend: Any, window: int | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Attend causally, where the last query belongs to the last key."""
+    queries, keys = query.shape[2], key.shape[2]
+    earlier = keys - queries
+    if not keys:
+        return value.new_zeros(*query.shape[:3], value.shape[3])
+    if keys <= (window or keys) and 2 * earlier <= queries:  # a few idle queries beat a mask
+        padded = pad(query, (0, 0, earlier, 0)) if earlier else query
+        return attend(padded, key, value, is_causal=True)[:, :, earlier:]
+    mask = query.new_ones(queries, keys, dtype=torch.bool).tril(earlier)
+    return attend(query, key, value, attn_mask=mask.triu(earlier + 1 - (window or keys)))
 
 
 @torch.library.custom_op("d3ds::attend_by_document", mutates_args=())
@@ -57,7 +77,7 @@ def _forward(
     dropout: float,
 ) -> Tensor:
     with nullcontext() if seed is None else seeded(int(seed)):
-        return _attend(bounds.tolist(), scale, window, dropout, query, key, value)
+        return attend_in_turn(bounds.tolist(), scale, window, dropout, query, key, value)
 
 
 @torch.library.custom_op("d3ds::attend_by_document_backward", mutates_args=())
@@ -73,7 +93,7 @@ def _backward(
     dropout: float,
 ) -> list[Tensor]:
     """Run the attention again, since an operator can save no graph."""
-    attend = partial(_attend, bounds.tolist(), scale, window, dropout)
+    attend = partial(attend_in_turn, bounds.tolist(), scale, window, dropout)
     with nullcontext() if seed is None else seeded(int(seed)):
         backward = torch.func.vjp(attend, query, key, value)[1]
     return [each.contiguous() for each in backward(gradient)]

@@ -27,7 +27,6 @@ from d3ds.job.rates import learning_rate
 from d3ds.job.replaying import followed, under_each_amendment
 from d3ds.job.resume import Resume
 from d3ds.job.stages import Stage
-from d3ds.loading.layout import Work
 from d3ds.model.loss import language_loss
 from d3ds.plan.schedule import Schedule
 from d3ds.report.page import refresh_report
@@ -157,11 +156,14 @@ class _Run:
                         totals, recorded = self._take_step(stage, step, scheduler, objective, guard)
                     if totals.skipped:
                         on_rank_zero(partial(record_skip, folder.store / stage.name, step - 1))
-                    state.work = tuple(scheduler.work.plus(Work(*state.work)))
-                    waited = scheduler.figures["seconds"]
+                    rows, work, waited = (
+                        scheduler.rows,
+                        scheduler.work,
+                        scheduler.figures["seconds"],
+                    )
                     wants_stop = self._stop.requested or has_write_failed()  # the save raises that
                     line, stops = metrics.record(
-                        stage, totals, recorded, scheduler.rows, rate, waited, wants_stop
+                        stage, totals, recorded, rows, work, rate, waited, wants_stop
                     )
                     guard.remember(line)
                     show(step, line)

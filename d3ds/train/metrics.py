@@ -51,6 +51,7 @@ class Metrics:
         totals: StepTotals,
         recorded: RecordedStep,
         rows: np.ndarray,
+        work: Work,
         rate: float,
         seconds_waited: float,
         wants_stop: bool,
@@ -68,6 +69,7 @@ class Metrics:
         state.stages[stage.name] += 1
         state.train_seconds += seconds
         state.schedule_seconds += waited
+        state.work = tuple(work.plus(Work(*state.work)))
 
         line = {"step": engine.global_steps, "loss": loss, "lr": rate, "tokens": state.tokens}
         if not math.isnan(recorded.grad_norm):
@@ -91,7 +93,9 @@ class Metrics:
         line |= self._valid or {}
         if rank() == 0:
             self._folder.log_metrics(line)  # with no timing, so that a resume gives the same file
-            line |= self._speed.add(stage.corpus.lengths(rows), tokens, seconds - waited)
+            line |= self._speed.add(
+                stage.corpus.lengths(rows), work.shared, tokens, seconds - waited
+            )
             if is_last or self._valid or line["step"] % _STEPS_PER_READING == 0:
                 figures = self._clock() | self._speed.since_last_reading()
                 append_event(self._folder.path, "clock", step=line["step"], **figures)

@@ -10,7 +10,7 @@ from d3ds.model.flops import Flops
 
 
 class Speedometer:
-    """Adds up the steps since this start. Padding, probes and recomputation count as no work."""
+    """Adds up the steps since this start. Padding, repeats, probes and recomputing are no work."""
 
     def __init__(self, engine: Any, job: Job) -> None:
         has_16_bits = engine.bfloat16_enabled() or engine.fp16_enabled()
@@ -19,10 +19,13 @@ class Speedometer:
         self._totals = np.zeros(3)
         self._read = self._totals.copy()
 
-    def add(self, sizes: np.ndarray, targets: float, seconds: float) -> dict[str, float]:
+    def add(
+        self, sizes: np.ndarray, shared: int, targets: float, seconds: float
+    ) -> dict[str, float]:
         """Return the figures of a step whose samples have these `Corpus.lengths`."""
         tokens, pairs = sizes.sum(axis=0, dtype=np.float64)
-        step = np.array([tokens, self._flops.total(tokens, targets, pairs), seconds])
+        flops = self._flops.total(tokens - shared, targets, pairs * (1 - (shared / tokens) ** 2))
+        step = np.array([tokens, flops, seconds])
         self._totals += step
         return self._figures(step)
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from d3ds.backends.base import patched
 from d3ds.backends.context import Context
 from d3ds.loading.batches import MicroBatch
+from d3ds.loading.sharing import without_sharing
 from d3ds.watch.compiled import ticket_for, watched_in_graph
 from d3ds.watch.projection import Layer, Projection
 
@@ -134,6 +135,7 @@ class Hooks:
 
     def __init__(self, projection: Projection) -> None:
         self._layers = [(layer, ticket_for(layer).requires_grad_()) for layer in projection.layers]
+        self._model = projection.model
         self._handles: ExitStack | None = None
         self.current: PassSketches | None = None
 
@@ -142,6 +144,7 @@ class Hooks:
         if self._handles is None:
             self._handles = ExitStack()
             self._handles.callback(setattr, self, "_handles", None)
+            self._handles.enter_context(without_sharing(self._model))
             for layer, ticket in self._layers:
                 forward = self._wrapped(layer.module.forward, layer, ticket)
                 self._handles.enter_context(patched(layer.module, forward=forward))

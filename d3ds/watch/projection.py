@@ -89,7 +89,7 @@ class Projection:
     """
 
     def __init__(self, model: Module, dim: int | None, seed: int) -> None:
-        found = watched_layers(model)
+        self.model, found = model, watched_layers(model)
         self.side = math.isqrt(dim) if dim else _side_for(model, len(found))
         self.dim = self.side**2
         self.layers = []

@@ -1,7 +1,7 @@
 """Bin packing of samples onto ranks and passes, so that the ranks of a pass finish together.
 
-Both functions take the samples in order of falling cost, and return each one's bin. Bin b is rank
-`b % ranks` in pass `b // ranks`. With at least as many samples as bins, none stays empty.
+The two that fill take the samples in order of falling cost, and return each one's bin. Bin b is
+rank `b % ranks` in pass `b // ranks`. With at least as many samples as bins, none stays empty.
 """
 
 import numpy as np
@@ -89,3 +89,25 @@ def _cut(
             first, current = sample, current + 1
         bins[sample] = current
     return bins
+
+
+@njit(cache=True, nogil=True)
+def join_neighbours(
+    sizes: np.ndarray, links: np.ndarray, savings: np.ndarray, most: np.ndarray, fewest: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Join neighbours into at least `fewest` groups. Return each one's group, and their sizes.
+
+    A size is a cost and a number of tokens, and no group grows beyond `most`. Link i joins samples
+    i and i + 1, and takes `savings[i]` off their sum. The `links` are tried in the given order.
+    """
+    totals, groups = sizes.copy(), len(sizes)  # a group's total is at its first sample
+    other_end, is_first = np.arange(len(sizes)), np.ones(len(sizes), np.bool_)
+    for link in links:
+        first, last = other_end[link], other_end[link + 1]
+        cost = totals[first, 0] + totals[link + 1, 0] - savings[link, 0]
+        tokens = totals[first, 1] + totals[link + 1, 1] - savings[link, 1]
+        if groups > fewest and cost <= most[0] and tokens <= most[1]:
+            totals[first, 0], totals[first, 1] = cost, tokens
+            other_end[first], other_end[last] = last, first
+            is_first[link + 1], groups = False, groups - 1
+    return np.cumsum(is_first) - 1, totals[is_first]

@@ -13,31 +13,38 @@ from tests.support.simulated_tensors import Refused
 
 
 def _weights(query, key, bounds, is_causal, scale, window_size_left, window_size_right, **_):
-    """Returns the attention weights, [heads, L, L], and the scale."""
-    places = torch.arange(len(query))
-    documents, behind = torch.bucketize(places, bounds, right=True), places[:, None] - places
-    is_seen, right = documents[:, None] == documents, 0 if is_causal else window_size_right
+    """Returns the attention weights, [heads, queries, keys], and the scale.
+
+    A document's last query belongs to its last key. A query that sees no key gives 0.
+    """
+    documents, from_end = [], []
+    for tensor, ends in zip((query, key), bounds, strict=True):
+        documents.append(torch.bucketize(torch.arange(len(tensor)), ends, right=True))
+        from_end.append(ends[documents[-1]] - torch.arange(len(tensor)))
+    is_seen, behind = documents[0][:, None] == documents[1], from_end[1] - from_end[0][:, None]
+    right = 0 if is_causal else window_size_right
     is_seen &= (behind <= window_size_left) | (window_size_left < 0)
     is_seen &= (-behind <= right) | (right < 0)
     scale = query.shape[2] ** -0.5 if scale is None else scale
     scores = _by_head(query, query) @ _by_head(key, query).mT * scale
-    return scores.masked_fill(~is_seen, -torch.inf).softmax(2), scale
+    return scores.masked_fill(~is_seen, -torch.inf).softmax(2).nan_to_num(), scale
 
 
 def _by_head(tensor, query):
     return tensor.float().transpose(0, 1).repeat_interleave(query.shape[1] // tensor.shape[1], 0)
 
 
-def _forward(query, key, value, bounds, _, longest, __, ___, is_causal, ____, scale=None, **window):
-    inputs = query, key, value
+def _forward(query, key, value, *rest, scale=None, **window):
+    inputs, bounds, longest, is_causal = (query, key, value), rest[:2], rest[2:4], rest[5]
     if {t.dtype for t in inputs} not in ({torch.bfloat16}, {torch.float16}):
         raise Refused("FlashAttention takes fp16 or bf16")
     if query.shape[2] % 8 or query.shape[2] > 256 or key.shape != value.shape:
         raise Refused("FlashAttention takes heads of one width, a multiple of 8 up to 256")
-    if any(t.stride(2) != 1 for t in inputs) or bounds.dtype != torch.int32:
+    if any(t.stride(2) != 1 for t in inputs) or {b.dtype for b in bounds} != {torch.int32}:
         raise Refused("FlashAttention takes contiguous heads, and bounds in int32")
-    if bounds[-1] != len(query) or bounds.diff().max() > longest:
-        raise Refused("FlashAttention would leave tokens out")
+    for tensor, ends, most in zip(inputs, bounds, longest, strict=False):
+        if ends[-1] != len(tensor) or ends.diff().max() > most:
+            raise Refused("FlashAttention would leave tokens out")
     with torch.autocast("cpu", enabled=False):
         weights, _ = _weights(query, key, bounds, is_causal, scale, **window)
         output = (weights @ _by_head(value, query)).transpose(0, 1).to(query.dtype).contiguous()
@@ -45,7 +52,7 @@ def _forward(query, key, value, bounds, _, longest, __, ___, is_causal, ____, sc
 
 
 def _backward(gradient, query, key, value, *rest, scale=None, **window):
-    weights, scale = _weights(query, key, rest[2], rest[7], scale, **window)
+    weights, scale = _weights(query, key, rest[2:4], rest[7], scale, **window)
     gradient, *by_head = (_by_head(t, query) for t in (gradient, query, key, value))
     of_weights = gradient @ by_head[2].mT
     of_scores = scale * weights * (of_weights - (weights * of_weights).sum(2, keepdim=True))

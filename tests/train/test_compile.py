@@ -132,7 +132,8 @@ def test_attention_by_document(window, dropout):
 
     def attend(*tensors):
         torch.manual_seed(1)
-        return attend_by_document(*tensors, torch.tensor([0, 1, 6, 6, 9]), 0.3, window, dropout)
+        bounds = torch.tensor(2 * [[0, 1, 6, 6, 9]])
+        return attend_by_document(*tensors, bounds, 0.3, window, dropout)
 
     assert torch.autograd.gradcheck(attend, inputs, fast_mode=True)
     document, back = np.repeat([0, 1, 2], [1, 5, 3]), np.arange(9)[:, None] - np.arange(9)

@@ -20,6 +20,7 @@ from d3ds.data.samples.parts import (
     Stats,
     TextDataset,
 )
+from d3ds.data.samples.prefixes import WIDTH
 from d3ds.data.samples.sample import Sample, across
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.cache_workers import ShardRequest, open_shards
@@ -72,6 +73,9 @@ class Corpus:
 
     def shapes(self, ids: np.ndarray) -> np.ndarray:
         return across([part.shapes for part in self.parts], self._samples.ends, ids)
+
+    def signatures(self, ids: np.ndarray) -> np.ndarray:
+        return across([part.signatures for part in self.parts], self._samples.ends, ids, WIDTH)
 
     def part_of(self, index: int) -> int:
         return self._samples.locate(samples_of(index))[0]

@@ -17,10 +17,12 @@ from d3ds.data.readers.sources import InputFiles
 from d3ds.data.remote.array import RemoteArray
 from d3ds.data.remote.url import Url
 from d3ds.data.samples.packing import SampleTable, load_table, write_table
+from d3ds.data.samples.prefixes import WIDTH, load_signatures, write_signatures
 from d3ds.data.samples.sample import IGNORED, Sample, across
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.flat import FlatIndex
 from d3ds.data.tokens.forks import Forks, forks_by_document, unfolded
+from d3ds.data.tokens.mapped import MappedArray
 from d3ds.data.tokens.token_file import Domain, TokenFile, checksums_of
 from d3ds.rows import piece_of, pieces_in, samples_of, spans_of, uncut
 
@@ -157,6 +159,10 @@ class SourceDataset(ABC):
     def shapes(self, ids: np.ndarray) -> np.ndarray:
         """Return [n, 2]: the number of each sample's `rows`, and the length of the longest."""
         return np.column_stack([np.ones(len(ids), np.int64), self.lengths(ids)[:, 0]])
+
+    def signatures(self, ids: np.ndarray) -> np.ndarray:
+        """Return the signatures of these samples' prefixes, without reading them. 0 is unknown."""
+        return np.zeros((len(ids), WIDTH), np.uint32)
 
     @abstractmethod
     def per_sample(self, by_document: list[np.ndarray]) -> np.ndarray:
@@ -383,6 +389,16 @@ class ChatDataset(SourceDataset):
 
     def shapes(self, ids: np.ndarray) -> np.ndarray:
         return across([partial(_shapes, table) for table in self._tables], self._samples.ends, ids)
+
+    def signatures(self, ids: np.ndarray) -> np.ndarray:
+        if self.is_remote:  # hashing would fetch all of it
+            return super().signatures(ids)
+        return self._signatures[:].reshape(-1, WIDTH)[ids]
+
+    @cached_property
+    def _signatures(self) -> MappedArray:
+        write = partial(write_signatures, dataset=self)
+        return self._cache.once(f"prefixes/{self.fingerprint}", load_signatures, write)
 
     def _spans(self, index: int) -> Iterator[tuple[TokenFile, slice]]:
         return ((file, span) for file, span, _ in self._stored(index))

@@ -65,12 +65,15 @@ def collate(samples: list[Sample], pad_id: int) -> dict[str, torch.Tensor]:
 
 
 def across(
-    measures: Sequence[Callable[[np.ndarray], np.ndarray]], ends: Sequence[int], ids: np.ndarray
+    measures: Sequence[Callable[[np.ndarray], np.ndarray]],
+    ends: Sequence[int],
+    ids: np.ndarray,
+    columns: int = 2,
 ) -> np.ndarray:
-    """Look up two numbers for each id of concatenated datasets, from its dataset's `measures`."""
+    """Look up some numbers for each id of concatenated datasets, from its dataset's `measures`."""
     which, found = (
         np.searchsorted(ends, samples_of(ids), side="right"),
-        np.empty((len(ids), 2), np.int64),
+        np.empty((len(ids), columns), np.int64),
     )
     for number in np.unique(which).tolist():
         rows = which == number
