@@ -1,6 +1,6 @@
-"""The recall task and the measurements behind docs/context_ramp.md. context_ramp.sh calls this.
+"""The copying task and the measurements behind docs/context_ramp.md. context_ramp.sh calls this.
 
-python experiments/context_ramp.py recall TOKENIZER FILE     writes the task's training text
+python experiments/context_ramp.py copy TOKENIZER FILE       writes the task's training text
 python experiments/context_ramp.py measure DATA COMPARISON...  prints a table of each comparison
 """
 
@@ -18,8 +18,8 @@ from torch.nn.functional import cross_entropy
 from d3ds.compare.statistics import interval
 from d3ds.console import table
 
-FILLER, PASSAGE_WORDS, KEY_WORDS = " 1", 4, 32
-RECALL_LENGTH, RECALL_DOCUMENTS, RECALL_GAPS, RECALL_ITEMS = 512, 4000, (32, 384), 64
+KEY_WORDS, COPY_LENGTH, COPY_DOCUMENTS = 32, 512, 6000
+PASSAGE, DISTANCES, COPY_ITEMS = 32, (64, 384), 32
 NEAR = 32
 
 
@@ -34,16 +34,28 @@ def key_words(tokenizer: transformers.PreTrainedTokenizerBase) -> list[str]:
     return [text for text in texts if text[0] == " " and text[1:].isalpha()][-KEY_WORDS:]
 
 
-def write_recall(tokenizer: str, file: str) -> None:
-    """Each document repeats one passage of random words, with a log-uniform gap of filler."""
-    words, rng = key_words(load_tokenizer(tokenizer)), np.random.default_rng(0)
-    lines = []
-    for _ in range(RECALL_DOCUMENTS):
-        passage = "".join(rng.choice(words, PASSAGE_WORDS, replace=False))
-        gap = int(RECALL_LENGTH ** rng.random())
-        repeats = max(RECALL_LENGTH // (gap + PASSAGE_WORDS), 1)
-        lines.append(json.dumps({"text": passage + (FILLER * gap + passage) * repeats}) + "\n")
-    Path(file).write_text("".join(lines))
+def copy_document(rng: np.random.Generator) -> list[int]:
+    """Draw stretches of words. Each is new, or is copied from a log-uniform distance up to 448."""
+    words: list[int] = []
+    while len(words) < COPY_LENGTH:
+        distance = int(4 * 112 ** rng.random())
+        if distance > len(words) or rng.random() < 0.2:
+            words += rng.integers(KEY_WORDS, size=12).tolist()
+        else:
+            for _ in range(16):
+                words.append(words[-distance])
+    return words[: COPY_LENGTH - 1]  # the end token makes it one whole sample
+
+
+def as_texts(tokenizer: str, documents: list[list[int]]) -> list[str]:
+    words = key_words(load_tokenizer(tokenizer))
+    return ["".join(words[n] for n in document) for document in documents]
+
+
+def write_copy(tokenizer: str, file: str) -> None:
+    rng = np.random.default_rng(0)
+    texts = as_texts(tokenizer, [copy_document(rng) for _ in range(COPY_DOCUMENTS)])
+    Path(file).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
 @cache
@@ -69,17 +81,23 @@ def by_position(model: torch.nn.Module, rows: torch.Tensor) -> torch.Tensor:
     return torch.cat(losses).mean(0)
 
 
-def recall_gain(model: torch.nn.Module, tokenizer: str, gap: int) -> float:
-    """How much a passage's words, after its first, gain from its being seen before the gap."""
-    encode, rng = load_tokenizer(tokenizer), np.random.default_rng(1)
-    words = key_words(encode)
-    pairs = [rng.choice(words, (2, PASSAGE_WORDS), replace=False) for _ in range(RECALL_ITEMS)]
-    losses = []
-    for first in (1, 0):  # another passage, and then the same one
-        texts = ["".join([*pair[first], FILLER * gap, *pair[0]]) for pair in pairs]
-        rows = torch.tensor(encode(texts)["input_ids"])
-        losses.append(by_position(model, rows)[1 - PASSAGE_WORDS :].mean().item())
-    return losses[0] - losses[1]
+def copy_figures(model: torch.nn.Module, tokenizer: str) -> dict[str, float]:
+    """Give the loss on new documents of the task, and on a passage that was seen far back."""
+
+    def losses_of(documents: list[list[int]]) -> torch.Tensor:
+        rows = load_tokenizer(tokenizer)(as_texts(tokenizer, documents))["input_ids"]
+        return by_position(model, torch.tensor(rows))
+
+    rng, quarter = np.random.default_rng(1), COPY_LENGTH // 4
+    losses = losses_of([copy_document(rng) for _ in range(COPY_ITEMS)])
+    figures = {"task": losses, "its first quarter": losses[:quarter]}
+    figures["its last quarter"] = losses[-quarter:]
+    for distance in DISTANCES:
+        starts = rng.integers(KEY_WORDS, size=(COPY_ITEMS, distance)).tolist()
+        # A passage's first four words only tell the model where it is.
+        losses = losses_of([start + start[:PASSAGE] for start in starts])
+        figures[f"passage at {distance}"] = losses[4 - PASSAGE :]
+    return {name: losses.mean().item() for name, losses in figures.items()}
 
 
 def figures_of(run: Path, data: str) -> dict[str, float]:
@@ -104,8 +122,8 @@ def figures_of(run: Path, data: str) -> dict[str, float]:
         "distant gain": near - last,
         "seconds": summary["train_seconds"],
     }
-    if any(source["name"] == "recall" for source in config["data"]["train"]):
-        figures |= {f"recall at {gap}": recall_gain(model, tokenizer, gap) for gap in RECALL_GAPS}
+    if any(source["name"] == "copy" for source in config["data"]["train"]):
+        figures |= copy_figures(model, tokenizer)
     kept.write_text(json.dumps(figures))
     return figures
 
@@ -142,4 +160,4 @@ def against(arm: dict[str, np.ndarray], base: dict[str, np.ndarray]) -> list[str
 
 
 if __name__ == "__main__":
-    {"recall": write_recall, "measure": measure}[sys.argv[1]](*sys.argv[2:])
+    {"copy": write_copy, "measure": measure}[sys.argv[1]](*sys.argv[2:])

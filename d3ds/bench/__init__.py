@@ -5,7 +5,7 @@ IN_PROCESS = (
     *("spikes", "prepare", "scale", "check"),
 )
 ON_RANKS = (
-    *("pretraining", "sft", "step", "record", "layout", "watch"),
+    *("pretraining", "sft", "step", "record", "layout", "prefixes", "watch"),
     *("steer", "select", "memory", "sizing", "bucket", "checkpoint"),
 )
 ON_ONE_RANK = ("fidelity", "estimates")

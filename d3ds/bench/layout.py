@@ -19,6 +19,7 @@ from d3ds.bench.figures import Figure, Options, figure, seconds_of
 from d3ds.bench.workload import Workload, llama, workload, write_chats
 from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.sample import Sample
+from d3ds.loading.datasets import sizes_of
 from d3ds.loading.layout import Layout
 from d3ds.model.loss import language_loss
 
@@ -39,10 +40,10 @@ def run(options: Options) -> Iterator[Figure]:
         # The first two must train alike. The third keeps transformers' own attention.
         fixed, auto, other = (stack.enter_context(workload(options, config)) for _ in range(3))
         yield from _timed(fixed, auto, other, options.quick)
-        yield _planning_time(auto.stage.corpus, ranks=512, rounds=3 if options.quick else 21)
+        yield planning_time(auto.stage.corpus, options.quick)
 
 
-def _draw(corpus: Corpus, count: int, seed: int) -> np.ndarray:
+def draw(corpus: Corpus, count: int, seed: int) -> np.ndarray:
     return np.random.default_rng(seed).choice(len(corpus), count, replace=count > len(corpus))
 
 
@@ -51,7 +52,7 @@ def _timed(fixed: Workload, auto: Workload, other: Workload, quick: bool) -> Ite
     seconds, differences = defaultdict(list), []
     # The first, short round compiles.
     for seed, steps in enumerate([1, 2] if quick else [1] + 3 * [max(_SAMPLES // batch_size, 2)]):
-        samples = [corpus[index] for index in _draw(corpus, steps * batch_size, seed).tolist()]
+        samples = [corpus[index] for index in draw(corpus, steps * batch_size, seed).tolist()]
         rivals = {
             "fixed": (fixed, _attached(fixed, samples, "fixed")),
             "auto": (auto, _attached(auto, samples, "auto")),
@@ -95,12 +96,13 @@ def _grouped_by_length(load: Workload, samples: list[Sample]) -> WeightedBatches
     return ((load.job.collate([samples[n] for n in ids]), 1.0) for ids in batches)
 
 
-def _planning_time(corpus: Corpus, ranks: int, rounds: int) -> Figure:
-    layout = Layout("unpadded", _WIDTH_OF_7B)
+def planning_time(corpus: Corpus, quick: bool, shares_prefixes: bool = False) -> Figure:
+    layout = Layout("unpadded", _WIDTH_OF_7B, shares_prefixes=shares_prefixes)
+    ranks, rounds, sizes = 512, 3 if quick else 21, sizes_of(corpus, signed=shares_prefixes)
 
     def lay_out(ids: np.ndarray) -> None:
-        layout.arrange(corpus.lengths(ids), ranks, _PER_RANK)
+        layout.arrange(sizes(ids), ranks, _PER_RANK)
 
-    draws = (_draw(corpus, ranks * _PER_RANK, seed) for seed in range(rounds))
+    draws = (draw(corpus, ranks * _PER_RANK, seed) for seed in range(rounds))
     title = f"milliseconds to lay out {ranks * _PER_RANK:,} samples on {ranks} ranks"
     return figure(title, [1e3 * seconds_of(partial(lay_out, ids)) for ids in draws])

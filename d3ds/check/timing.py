@@ -1,6 +1,7 @@
 """How long a run would take, if its GPUs reached a usual share of their peak."""
 
 from d3ds.job.job import Job
+from d3ds.job.layout import predicted_layout, predicted_work
 from d3ds.job.stages import Stage
 from d3ds.model.build import RECOMPUTES_EVERY
 from d3ds.model.flops import Flops
@@ -17,7 +18,7 @@ def describe_time(job: Job, peak: float | None) -> str:
         return "not estimated, as the GPUs' peak in this precision is unknown; give --gpu-tflops"
     flops, every = Flops.of(job.skeleton), job.config.model.activation_checkpointing
     count = max(_SAMPLES // len(job.listed), 16)
-    total = sum(relative_cost(job, s) * _flops_of(s, flops, count) for s in job.listed)
+    total = sum(relative_cost(job, s) * _flops_of(job, s, flops, count) for s in job.listed)
     recomputed = 1 / (3 * RECOMPUTES_EVERY[every]) if every in RECOMPUTES_EVERY else 0
     seconds = total * (1 + recomputed) / (job.ranks * _SHARE_OF_PEAK * peak)
     unit = next((name for name, size in _UNITS.items() if seconds >= 2 * size), "seconds")
@@ -37,8 +38,8 @@ def relative_cost(job: Job, stage: Stage) -> float:
     return 1 + schedule.measured_share(size) * passes + steering
 
 
-def _flops_of(stage: Stage, flops: Flops, count: int) -> float:
-    """Every token counts as trained. A context ramp's pieces shorten attention."""
+def _flops_of(job: Job, stage: Stage, flops: Flops, count: int) -> float:
+    """Every computed token counts as trained. A context ramp's pieces shorten attention."""
     ids = stage.order.typical_ids(count, stage.steps - 1)
     tokens, pairs = stage.corpus.lengths(ids).sum(axis=0, dtype=float)
     total = samples = 0.0
@@ -46,4 +47,6 @@ def _flops_of(stage: Stage, flops: Flops, count: int) -> float:
         seen = min(pairs / tokens, stage.config.data.seq_len / segment.pieces)
         total += steps * segment.batch_size * flops.total(1, 1, seen)
         samples += steps * segment.batch_size
-    return stage.tokens() * total / samples
+    layout, _ = predicted_layout(job, stage)
+    ratios = predicted_work(job, stage, layout).ratios() if layout.shares_prefixes else {}
+    return ratios.get("computed", 1) * stage.tokens() * total / samples

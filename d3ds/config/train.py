@@ -167,7 +167,7 @@ class TrainConfig(Section):
     micro_batch_tokens: PositiveInt | None = None
     """The most token positions in one pass on one rank. A step then takes the passes it needs."""
     layout: LayoutName | None = None
-    """How a step's samples are shared among ranks and passes. Default: `auto`."""
+    """How a step is divided among ranks and passes. Default: `auto`, which shares prefixes."""
     context_parallel: PositiveInt = 1
     """The ranks that share each sequence. They take a micro-batch together, as one rank would."""
     optimizer: Literal["adamw", "muon"] | None = None

@@ -108,6 +108,15 @@ def test_the_layout_trains_as_fixed_does_on_fewer_tokens(ranks):
     assert found["2 ranks: speed over fixed"][0] > 1
 
 
+def test_sharing_saves_the_repeated_tokens_and_keeps_the_gradient(ranks):
+    found = ranks[2].first(in_tokens, "prefixes", QUICK)
+    # A rank has one prompt of 32 tokens, and its answers of 12 to 19.
+    assert found["8 answers to a prompt: speed"] == [(8 * 32 + 124) / (32 + 124)]
+    assert found["no shared prefix: speed"] == [1, 1]
+    assert found["each answer with its history: speed"][0] > 1.3
+    assert max(found[name][0] for name in found if "gradient" in name) < 1e-5
+
+
 @isolated
 def race_in_tokens(name, folder):
     with contextlib.chdir(folder):

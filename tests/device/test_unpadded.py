@@ -23,6 +23,7 @@ IN_ONE_CALL = {
     "grouped heads": ("llama", {}, torch.bfloat16, 6),
     "a sliding window": ("mistral", {"sliding_window": 3}, torch.bfloat16, 6),
     "one sample, in a window": ("mistral", {"sliding_window": 3}, torch.float16, 1),
+    "a shared prefix": ("mistral", {"sliding_window": 19}, torch.float16, 6),
     "a scale": ("granite", {"attention_multiplier": 0.05}, torch.bfloat16, 6),
 }
 ROWS = IN_ONE_CALL | {
@@ -36,15 +37,18 @@ def one_call_for_a_row(device, name):
     """Compares a row with its samples alone, in fp32 on the CPU. Counts `varlen_attn`'s calls."""
     kind, settings, dtype, count = ROWS[name]
     reference, data = network(kind, **SIZES | settings), uneven(count)
-    model = copy.deepcopy(reference).to(device, dtype)
+    model, shares = copy.deepcopy(reference).to(device, dtype), name == "a shared prefix"
+    for sample in data if shares else ():
+        sample |= {key: torch.cat([torch.arange(1, 18), row]) for key, row in sample.items()}
     targets = [len(sample["labels"]) - 1 for sample in data]
     wanted = sum(alone(reference, s) * n for s, n in zip(data, targets, strict=True)) / sum(targets)
-    sizes = {"batch_size": count, "micro_batch_size": count, "micro_batch_tokens": 128}
-    [batch] = next(attach(model, data, layout="unpadded", **sizes).by_step())
+    sizes = {"batch_size": count, "micro_batch_size": count, "micro_batch_tokens": 256}
+    [batch] = next(attach(model, data, layout="auto" if shares else "unpadded", **sizes).by_step())
     with patch.object(varlen, "varlen_attn", wraps=varlen.varlen_attn) as attend:
         loss = language_loss(model, batch)
     assert_close(token_losses_behind(loss).nanmean().cpu(), wanted, 1e-2)
     assert_close(gradients(loss, model).cpu(), gradients(wanted, reference), 5e-2)
+    assert all((len(call.args[0]) < len(call.args[1])) == shares for call in attend.call_args_list)
     return attend.call_count
 
 

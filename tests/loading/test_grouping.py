@@ -149,7 +149,13 @@ def test_a_run_shares_as_check_predicts_and_trains_as_plain_pytorch(ranks, tmp_p
     assert reads[0] ^ reads[1] == trained - {0}
 
 
-@pytest.mark.parametrize("change", ["train.context_parallel=2", "train.micro_batch_tokens=260"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "train.micro_batch_tokens=260",
+        pytest.param("train.context_parallel=2", marks=pytest.mark.variant),
+    ],
+)
 def test_sharing_changes_no_samples_loss_and_no_sketch(ranks, tmp_path, change):
     config = with_system_prompts(tmp_path, schedule={"policy": "d3", "window": 3})
     ranks[1].first(train_on_rank, config, "train.layout=fixed", f"output={tmp_path / 'plain'}")
@@ -162,6 +168,7 @@ def test_sharing_changes_no_samples_loss_and_no_sketch(ranks, tmp_path, change):
     assert_close(found.sketches(), wanted.sketches(), "sketches")
 
 
+@pytest.mark.variant
 def test_compiled_blocks_take_any_tree_with_no_break(ranks, tmp_path):
     config = with_system_prompts(tmp_path, schedule={"policy": "shuffle"})
     assert compare(ranks[1], config, "train.micro_batch_size=4") == (1, 0)

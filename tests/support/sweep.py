@@ -93,7 +93,7 @@ def uses_of(network, loss):
 class Sweep:
     """Each check passes, fails an assertion, or raises the D3dsError of `d3ds check`."""
 
-    CHECKS = ("layout", "packing", "checkpointing", "lora", "groups", "export")
+    CHECKS = ("layout", "prefixes", "packing", "checkpointing", "lora", "groups", "export")
 
     def __init__(self, kind, folder):
         self.kind, self.folder, self.base = kind, folder, folder / "base"
@@ -142,6 +142,14 @@ class Sweep:
 
     def layout(self):
         assert_same(self.step(self.job, self.samples), self.wanted)
+
+    def prefixes(self):
+        stem, *tails = (sample.input_ids for sample in self.samples)
+        rows = [stem, *map(np.append, (stem[:20], stem[:30], stem[:2]), tails)]
+        samples = [Sample(row, np.where(np.arange(len(row)) < 2, IGNORED, row)) for row in rows]
+        reference = plain(self.base).train()
+        wanted = loss_and_gradients(reference, mean_loss(reference, samples))
+        assert_same(self.step(self.job, samples), wanted)
 
     def packing(self):
         packed = [pack(self.samples[1::-1]), pack(self.samples[2:])]
