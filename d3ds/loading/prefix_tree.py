@@ -88,7 +88,7 @@ def prefix_tree(
         places[before] = np.arange(size, size + len(before))
         sources.append(np.array(before))
         paths.append(places[:0])
-    kept = np.concatenate(sources)
+    kept, with_copies = np.concatenate(sources), sum(stop - start for start, stop, _ in documents)
     branch_bounds, path_bounds = (np.cumsum([0, *map(len, each)]) for each in (sources, paths))
     return PrefixTree(
         tokens=tokens[kept],
@@ -97,5 +97,5 @@ def prefix_tree(
         paths=np.concatenate(paths),
         path_bounds=path_bounds.astype(np.int32),
         places=places.reshape(ids.shape),
-        is_worthwhile=longest >= SHORTEST or len(kept) <= (1 - _LEAST_SAVING) * ids.size,
+        is_worthwhile=longest >= SHORTEST or size <= (1 - _LEAST_SAVING) * with_copies,
     )

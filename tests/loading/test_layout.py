@@ -290,7 +290,7 @@ def trained_by(kind, folder, layout):
 @pytest.mark.parametrize("kind", ["scheduled", "trl"])
 def test_trainer_and_trl_end_at_the_same_weights_with_no_padding(ranks, tmp_path, kind):
     before = ranks[2].run(trained_by, kind, tmp_path / "a", None)
-    after = ranks[2].run(trained_by, kind, tmp_path / "b", "auto")
+    after = ranks[2].run(trained_by, kind, tmp_path / "b", "unpadded")
     for name, weights in before[0][0].items():
         np.testing.assert_allclose(after[0][0][name], weights, atol=1e-5, err_msg=name)
     ledger = d3ds.open_run(tmp_path / "b").ledger

@@ -93,8 +93,10 @@ def test_each_distinct_prefix_is_computed_once_and_nothing_else_changes(name, si
     positions = positions_of_the_same_pass(model, reference, batch_of(side))
     if side != "left":
         assert positions == DISTINCT
-    else:  # five rows follow padding, and with absolute positions each begins at another one
-        assert positions == 5 + (sum(map(len, ROWS)) if name == "gpt2" else DISTINCT)
+    elif name == "gpt2":  # with absolute positions, each row begins at another one
+        assert positions == batch_of(side)["input_ids"].numel()
+    else:  # five rows follow padding
+        assert positions == 5 + DISTINCT
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
