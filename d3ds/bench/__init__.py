@@ -2,7 +2,7 @@
 
 IN_PROCESS = (
     *("sketch", "solvers", "balance", "store", "report"),
-    *("spikes", "prepare", "scale", "check"),
+    *("spikes", "find", "prepare", "scale", "check"),
 )
 ON_RANKS = (
     *("pretraining", "sft", "step", "record", "layout", "prefixes", "watch"),

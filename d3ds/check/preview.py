@@ -1,11 +1,12 @@
 """`d3ds check`: what a config would do, worked out without a GPU."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import groupby
 
 import numpy as np
 
 from d3ds.check.needs import Needs
+from d3ds.check.overlap import valid_in_training
 from d3ds.check.timing import relative_cost
 from d3ds.config.deepspeed import lookup
 from d3ds.config.run import RunConfig
@@ -38,8 +39,12 @@ def preview(
     gpu_gb: float | None,
     logged: Collection[str],
     gpu_tflops: float | None = None,
+    arguments: Sequence[str] = ("CONFIG",),
 ) -> str:
-    """`logged` collects the warnings that go to the log meanwhile, for the verdict to count."""
+    """`logged` collects the warnings that go to the log meanwhile, for the verdict to count.
+
+    `arguments` name the config in the commands that it suggests.
+    """
     job = Job(config, ranks)
     job.check()
     resume = Resume(job, amend)
@@ -61,7 +66,9 @@ def preview(
     for stage in job.listed:
         lines += ["", *_describe(job, stage)]
     lines += ["", *needs.describe(), *(f"not checked: {what}" for what in needs.unchecked())]
-    warnings = [*resume.warnings(), *needs.warnings]
+    overlaps, leaks = valid_in_training(job, arguments)
+    lines += overlaps
+    warnings = [*resume.warnings(), *needs.warnings, *leaks]
     lines += [f"warning: {warning}" for warning in warnings]
     count = len({*warnings, *logged})
     return "\n".join([*lines, "", _verdict(count, bool(job.cuts()), bool(needs.warnings))])

@@ -5,6 +5,7 @@ import re
 import sys
 import traceback
 from contextlib import redirect_stdout
+from itertools import pairwise
 from typing import Any
 
 import click
@@ -17,6 +18,7 @@ from d3ds.cli import (
     demo,
     evaluate,
     export,
+    find,
     incident,
     offline,
     order,
@@ -39,10 +41,13 @@ class _Commands(click.Group):
     """Expands `~`, refuses secrets in URLs, and keeps control characters out of the output."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        for argument in args:
-            refuse_secrets(argument, f"{before_url(argument)}: ")
-        # A shell leaves the `~` of `--output=~/x`, and any in quotes.
-        expanded = [_HOME_ARGUMENT.sub(lambda m: (m[1] or "") + expand_home(m[2]), a) for a in args]
+        expanded = []
+        for before, argument in pairwise(["", *args]):
+            if before != "--text" and not argument.startswith("--text="):  # a passage is no path
+                refuse_secrets(argument, f"{before_url(argument)}: ")
+                # A shell leaves the `~` of `--output=~/x`, and any in quotes.
+                argument = _HOME_ARGUMENT.sub(lambda m: (m[1] or "") + expand_home(m[2]), argument)
+            expanded.append(argument)
         return super().parse_args(ctx, expanded)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -73,6 +78,7 @@ class _Commands(click.Group):
         export.export,
         incident.show,
         incident.spikes,
+        find.find,
         blame.blame,
         checkpoints.rewind,
         checkpoints.branch,

@@ -14,6 +14,10 @@ from d3ds.cli.paths import LocalPath
 from d3ds.console import counted, log, one_line
 
 _MOST_SPIKES_LOGGED = 20
+_FIGURES = (
+    *("step", "sample", "piece", "source", "index", "loss", "score"),
+    *("query_file", "query_line", "overlap"),
+)
 _run_argument = click.argument("run", type=LocalPath())
 
 
@@ -59,13 +63,21 @@ def print_entries(entries: Iterable[dict[str, Any]]) -> None:
 
 def _for_people(entry: dict[str, Any]) -> str:
     """Format an entry for a terminal: a line of figures, then its documents and text, indented."""
-    keys = ("step", "sample", "piece", "source", "index", "loss", "score")
-    known = {key: entry[key] for key in keys if entry.get(key) is not None}
+    known = {key: entry[key] for key in _FIGURES if entry.get(key) is not None}
     figures = (f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in known.items())
     lines = [one_line("  ".join(figures))]
     for document in [entry] if "file" in entry else entry.get("documents", []):
-        item = f", item {document['item']}" if "item" in document else ""
-        lines.append(f"  {one_line(document['file'])}:{document['line']}{item}")
+        lines.append(f"  {_place(document)}")
+    if "same_as" in entry:
+        lines.append(f"  the same as {_place(entry['same_as'])}")
+    if "overlap" in entry and "steps" in entry:
+        steps = ", ".join(map(str, entry["steps"]))
+        lines.append(f"  trained in steps: {steps}" if steps else "  not trained")
     if entry["text"] is not None:
         lines += [f"  | {line}" for line in entry["text"].split("\n")]
     return "\n".join(lines) + "\n"
+
+
+def _place(document: dict[str, Any]) -> str:
+    item = f", item {document['item']}" if "item" in document else ""
+    return f"{one_line(document['file'])}:{document['line']}{item}"

@@ -73,7 +73,8 @@ def check(
         from d3ds.train.launcher import choose_ranks
 
         ranks = ranks or choose_ranks(None)
-        click.echo(preview(loaded, ranks, amend, gpu_memory, logged, gpu_tflops))
+        arguments = [str(config), *(f"--set={o}" for o in overrides)]
+        click.echo(preview(loaded, ranks, amend, gpu_memory, logged, gpu_tflops, arguments))
 
 
 @contextmanager

@@ -44,7 +44,7 @@ class Reader:
         self, path: DataPath, raw: IO[bytes], options: ReadOptions, also: Sequence[str] = ()
     ) -> None:
         self._path, self._raw, self._options, self._also = path, raw, options, also
-        self._unit = "line"
+        self._unit, self.is_plain_text = "line", False
 
     def place(self, number: int | None) -> str:
         """Name a record for a message, as in `web.jsonl, line 3`."""
@@ -86,6 +86,7 @@ class Reader:
             raise missing_column(columns or start.strip().split("\n")[:1], options)
         if field := options.text_field:
             raise BrokenFile(f"it is plain text, with no field '{field}'. Leave out text_field")
+        self.is_plain_text = True
         return _read_plain_text(text)
 
 

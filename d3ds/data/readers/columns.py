@@ -21,6 +21,8 @@ def has_conversation(columns: list[str], options: ReadOptions) -> bool:
 
 
 def has_content(columns: list[str], options: ReadOptions) -> bool:
+    if options.text_columns:
+        return any(options.text_columns.fullmatch(plain_name(name)) for name in columns)
     has_text = not column_forms(options.text_key).isdisjoint(map(plain_name, columns))
     return has_text or has_conversation(columns, options)
 
@@ -28,4 +30,6 @@ def has_content(columns: list[str], options: ReadOptions) -> bool:
 def missing_column(columns: list[str], options: ReadOptions) -> BrokenFile:
     found = ", ".join(repr(name[:80]) for name in columns[:12])
     advice = "" if options.text_field else ". Name the text with text_field (--text-field)"
+    if options.text_columns:
+        return BrokenFile(f"no column is called 'question' or 'text' (found {found}); rename one")
     return BrokenFile(f"no column is called '{options.text_key}' (found {found}){advice}")

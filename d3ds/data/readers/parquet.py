@@ -70,6 +70,8 @@ def _reading(kind: str) -> Iterator[None]:
 
 
 def _columns_to_read(columns: list[str], options: ReadOptions, also: Sequence[str]) -> list[str]:
+    if options.text_columns:
+        return columns
     if not has_content(columns, options):
         raise missing_column(columns, options)
     wanted = used_columns(options) | column_forms(*also)

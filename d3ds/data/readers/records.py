@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from d3ds.config.limits import is_deeper_than
 from d3ds.errors import D3dsError
@@ -49,6 +49,8 @@ class ReadOptions:
     skip_broken: bool = False
     score_field: str | None = None
     """This field is a score, even if it has the name of a training flag such as `weight`."""
+    text_columns: ClassVar[re.Pattern[str] | None] = None
+    """A subclass that sets this reads all of a table's columns. One of these marks CSV's header."""
 
     @property
     def text_key(self) -> str:

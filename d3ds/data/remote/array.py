@@ -31,6 +31,12 @@ class RemoteArray:
         content = ranges.read(wanted, keep=size <= BLOCK_BYTES) if size > 0 else b""
         return np.frombuffer(content, self.dtype)
 
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Fetch a range that is needed only once, past the cache."""
+        wanted = self._range(slice(start, stop))
+        content = ranges.read(wanted, keep=False) if wanted.stop > wanted.start else b""
+        return np.frombuffer(content, self.dtype)
+
     def fetch_ahead(self, index: slice) -> None:
         ranges.fetch_ahead(self._range(index))
 
