@@ -1,31 +1,38 @@
 """Hugging Face's Trainer, in scheduled order. The names in `__all__` are public."""
 
 import copy
+import inspect
+import itertools
 import json
 import math
 import warnings
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from d3ds.backends.base import unsupported
+from d3ds.backends.base import Backend, unsupported
 from d3ds.backends.choose import backend_for
 from d3ds.backends.ranks import launched_ranks
 from d3ds.config.keys import TRAINER_KEYWORDS, misplaced_key_hint
+from d3ds.config.order import MixConfig
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.config.section import local_path
 from d3ds.errors import D3dsError
 from d3ds.extras import require
 from d3ds.files import read_users_json, write_atomically, writing_to
 from d3ds.integrations.attach import attach
+from d3ds.integrations.laying_out import choose_layout
 from d3ds.integrations.numbering import NumberedSource, continued, list_sources
 from d3ds.integrations.ordering import Ordering
+from d3ds.integrations.pairs import known_by_its_pairs, trainer_loss_of
 from d3ds.integrations.scheduler import Scheduler
-from d3ds.integrations.trainer_loss import ProbeLoss, only_the_loss, why_not_laid_out
+from d3ds.integrations.trainer_loss import TrainerLoss
 from d3ds.loading.datasets import Sources, has_sources, is_map_style
+from d3ds.loading.sharing import share_prefixes
+from d3ds.measure.losses import SampleLosses
 from d3ds.order.mixture import Mixture
 from d3ds.order.state import OrderState
 from d3ds.plan.schedule import Schedule, ScheduleWarning
@@ -39,7 +46,6 @@ from transformers.trainer_utils import get_last_checkpoint  # noqa: E402
 __all__ = ["ScheduleMixin", "ScheduledTrainer"]
 
 _STATE_NAME = "d3ds_scheduler.json"
-_ARGS, _TRAIN_DATASET = 1, 3  # their places among Trainer's arguments
 
 
 class ScheduleMixin:
@@ -61,20 +67,22 @@ class ScheduleMixin:
         keywords = {key: given.pop(key) for key in TRAINER_KEYWORDS if key in given}
         if keywords.get("store") is not None:
             local_path(keywords["store"], "schedule: store")
-        arguments = args[_ARGS] if len(args) > _ARGS else kwargs.get("args")
+        place = _place_of("args", type(self))
+        arguments = args[place] if len(args) > place else kwargs.get("args")
         if output_dir := getattr(arguments, "output_dir", None):  # before Trainer makes the folder
             local_path(output_dir, "output_dir")
         settings = Schedule(
             ScheduleConfig.parse(given, "schedule: ", misplaced_key_hint), "schedule: "
         )
-        self._d3ds = _Feed(settings.oversample, given | keywords, amend)
-        is_positional = len(args) > _TRAIN_DATASET
-        dataset: Any = args[_TRAIN_DATASET] if is_positional else kwargs.get("train_dataset")
+        self._d3ds = _Feed(settings, given | keywords, amend)
+        place = _place_of("train_dataset", type(self))
+        is_positional = len(args) > place
+        dataset: Any = args[place] if is_positional else kwargs.get("train_dataset")
         self._d3ds_sources = dict(dataset) if has_sources(dataset) else {}
         if has_sources(dataset):  # the trainer sets itself up on the first
             first = Sources(self._d3ds_sources).datasets[0]
             if is_positional:
-                args = (*args[:_TRAIN_DATASET], first, *args[_TRAIN_DATASET + 1 :])
+                args = (*args[:place], first, *args[place + 1 :])
             else:
                 kwargs["train_dataset"] = first
         super().__init__(*args, **kwargs)
@@ -82,8 +90,18 @@ class ScheduleMixin:
             self.train_dataset = Sources(self._d3ds_sources)
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        """TRL tokenises the training set first of all. The other sources get the same."""
-        prepare, sources = super()._prepare_dataset, self._d3ds_sources  # type: ignore[misc]
+        return self._prepare_sources(super()._prepare_dataset, dataset, *args, **kwargs)  # type: ignore[misc]
+
+    def _precompute_ref_logps(self: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._d3ds.layout == "auto":  # TRL does this long before the scheduler is made
+            share_prefixes(self.model if self.ref_model is None else self.ref_model)
+        return self._prepare_sources(super()._precompute_ref_logps, dataset, *args, **kwargs)  # type: ignore[misc]
+
+    def _prepare_sources(
+        self, prepare: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """TRL takes the first source for the training set. The others get what it does to that."""
+        sources = self._d3ds_sources
         if dataset is not next(iter(sources.values()), None):
             return prepare(dataset, *args, **kwargs)
         sources |= {name: prepare(own, *args, **kwargs) for name, own in sources.items()}
@@ -116,10 +134,13 @@ class ScheduleMixin:
         return dataloader  # the scheduler's state has the position; nothing is skipped through
 
     def training_step(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        scheduler = self._d3ds.scheduler
-        if scheduler is None:
+        feed = self._d3ds
+        if feed.scheduler is None:
             return super().training_step(model, *args, **kwargs)  # type: ignore[misc]
-        with scheduler._recorder.watching(self.accelerator, model), only_the_loss(self, model):
+        with (
+            feed.loss.training(model, feed.next_weight()) as terms,
+            feed.scheduler._recorder.watching(self.accelerator, terms),
+        ):
             return super().training_step(model, *args, **kwargs)  # type: ignore[misc]
 
     def _maybe_log_save_evaluate(self, loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> Any:
@@ -140,7 +161,7 @@ class ScheduleMixin:
         scheduler = self._d3ds.scheduler
         state = None if scheduler is None else scheduler.state_dict()
         if state and self.args.should_save:
-            state["trainer_epochs"] = self._d3ds.epochs
+            state |= {"trainer_epochs": self._d3ds.epochs, "knows_pairs": self._d3ds.knows_pairs}
             with writing_to(Path(output_dir)):
                 write_atomically(Path(output_dir) / _STATE_NAME, json.dumps(state))
 
@@ -152,8 +173,9 @@ class ScheduledTrainer(ScheduleMixin, Trainer):
 class _Feed:
     """What Trainer takes for its data loader. Each of its epochs reads on from one scheduler."""
 
-    def __init__(self, oversample: int, keywords: dict[str, Any], amend: bool) -> None:
-        self._oversample, self._keywords, self._amend = oversample, keywords, amend
+    def __init__(self, schedule: Schedule, keywords: dict[str, Any], amend: bool) -> None:
+        self._schedule, self._keywords, self._amend = schedule, keywords, amend
+        self._oversample, self.layout = schedule.oversample, keywords.get("layout")
         self.saved: dict[str, Any] | None = None
         self.epochs: tuple[int, int, int] | None = None
         """In a run by epochs: an epoch's samples, a step's, and the steps that amendments added."""
@@ -166,14 +188,20 @@ class _Feed:
         self._trainer, self._collate_fn, self.dataset = trainer, loader.collate_fn, loader.dataset
         if type(self.dataset).__name__ == "IterableDatasetShard":
             self.dataset = self.dataset.dataset
+        self.loss, self.knows_pairs = trainer_loss_of(trainer), _knows_pairs(self.saved)
+        self._tokens_fn = self._keywords.get("tokens_fn")
+        if self.knows_pairs or "policy" in self._keywords or not is_map_style(self.dataset):
+            self._tokens_fn = self._tokens_fn or self.loss.tokens_fn
+        if self.knows_pairs:
+            self.dataset = known_by_its_pairs(self.dataset)
         self._order: Any = self._keywords.get("order")
         self._size: int | None = None
         self.epochs = None
         if is_map_style(self.dataset) and not hasattr(self._order, "batches"):
             # Scores come from the dataset that still has all its columns.
             dataset = trainer.train_dataset if self._order else self.dataset
-            exclude = self._keywords.get("exclude")
-            self._ordering = Ordering(dataset, None, self._order, exclude, None, "schedule: ")
+            keywords = self._order, self._keywords.get("exclude"), self._tokens_fn
+            self._ordering = Ordering(dataset, None, *keywords, "schedule: ")
             self._size = sum(source.drawable for source in self._ordering.sources())
             self._order = self._order and self._ordering.resolved()
         if self._keywords.get("batch_ramp") and trainer.args.max_steps <= 0:
@@ -213,6 +241,14 @@ class _Feed:
         begun = 1 + max(state.joint.epochs.values(), default=0)
         return begun * order.size - (order.left_in_epoch(state) or 0)
 
+    def next_weight(self) -> float | None:
+        """Return the next pass's `loss_weight` under a layout. Trainer fetches a step at once."""
+        assert self.scheduler is not None
+        layout, weights = self.scheduler._loader.layout, self.scheduler.loss_weights
+        if layout is None or layout.mode == "fixed":
+            return None
+        return weights[next(self._passes) % len(weights)]
+
     def close(self) -> None:
         if self._batches is not None:
             self._batches.close()
@@ -228,8 +264,7 @@ class _Feed:
 
     def __iter__(self) -> Iterator[Any]:
         if self._batches is None:  # only now is the model wrapped, and its checkpoint loaded
-            self.scheduler = self._attach()
-            _ = self.scheduler.loss_weights  # not needed: Trainer counts the step's targets itself
+            self.scheduler, self._passes = self._attach(), itertools.count()
             if self.saved is not None:
                 self.scheduler.load_state_dict(self.saved, self._amend)
             self.scheduler._check_sizes(keeps_passes=True)  # Trainer counts micro-batches itself
@@ -255,28 +290,47 @@ class _Feed:
             "batch_size": trainer.get_total_train_batch_size(args),
             "micro_batch_size": trainer._train_batch_size,
         }
-        keywords = defaults | self._keywords | {"order": self._order}
-        if keywords.get("layout") in ("auto", "unpadded", "grouped"):
+        keywords = defaults | self._keywords | {"order": self._order, "tokens_fn": self._tokens_fn}
+        if any(isinstance(each, SampleLosses) for each in self._schedule.measurements):
+            keywords.setdefault("sample_loss_fn", self.loss.sample_loss_fn)
+        if self.layout in ("auto", "unpadded", "grouped"):
             group = keywords.get("data_group")
             backend = backend_for(trainer.model_wrapped, **loop, data_group=group)
-            reason = why_not_laid_out(trainer, backend, dataset, self._collate_fn)
-            if reason is None:
-                keywords = {"lengths": _lengths_of(trainer.train_dataset)} | keywords
-            elif (layout := keywords.pop("layout")) and trainer.is_world_process_zero():
-                notice = f"the layout '{layout}' is not used, as it could change the gradient"
-                warnings.warn(f"d3ds: {notice}: {reason}", ScheduleWarning, stacklevel=2)
-        loss = ProbeLoss(trainer)
+            keywords |= self._layout_keywords(backend, dataset, keywords)
         return attach(
             trainer.model_wrapped,
             dataset,
             steps=trainer.state.max_steps,
             collate_fn=self._collate_fn,
-            loss_fn=loss,
-            count_fn=loss.count,
+            loss_fn=self.loss,
+            count_fn=self.loss.count,
             grad_scaler=trainer.accelerator.scaler,
             tokenizer=_tokenizer_of(trainer),
             **loop | workers | keywords,
         )
+
+    def _layout_keywords(
+        self, backend: Backend, dataset: Any, given: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Return `attach`'s `layout` and `lengths`. Every rank calls this."""
+        name = given["layout"]
+        if reason := self.loss.why_not_laid_out(backend, dataset, self._collate_fn):
+            if self._trainer.is_world_process_zero():
+                notice = f"the layout '{name}' is not used, as it could change the gradient"
+                warnings.warn(f"d3ds: {notice}: {reason}", ScheduleWarning, stacklevel=2)
+            return {"layout": None}
+        layout = choose_layout(backend, name, None, given.get("sample_loss_fn") is not None)
+        assert layout is not None
+        steers = MixConfig.parse(given.get("mix") or {}, "schedule: mix.").steer
+        shares = layout.for_run(self._schedule.watches or steers, False).shares_prefixes
+        if (lengths := given.get("lengths")) is None:
+            lengths = _lengths_of(self._trainer.train_dataset, self.loss, shares)
+        return {"layout": self.loss.prepare_layout(name, shares), "lengths": lengths}
+
+
+def _knows_pairs(saved: Mapping[str, Any] | None) -> bool:
+    """A DPO run of an earlier release keeps its fingerprint, and `shuffle` as its default."""
+    return saved is None or bool(saved.get("knows_pairs"))
 
 
 def _tokenizer_of(trainer: Any) -> Any:
@@ -285,20 +339,18 @@ def _tokenizer_of(trainer: Any) -> Any:
     return next((each for each in given if hasattr(each, "decode")), None)
 
 
-def _lengths_of(dataset: Any) -> Any:
-    """Read a Hugging Face dataset's lengths from Arrow's offsets, without reading a token."""
+def _lengths_of(dataset: Any, loss: TrainerLoss, shares: bool) -> Any:
     if isinstance(dataset, Sources):
-        return dict(zip(dataset.names, map(_lengths_of, dataset.datasets), strict=True))
-    is_arrow = hasattr(dataset, "with_format") and is_map_style(dataset)
-    if (
-        not is_arrow
-        or "input_ids" not in dataset.column_names
-        or dataset.format["type"] == "custom"
-    ):
-        return None
-    import pyarrow.compute
+        named = zip(dataset.names, dataset.datasets, strict=True)
+        return {name: loss.lengths(own, shares) for name, own in named}
+    return loss.lengths(dataset, shares)
 
-    return pyarrow.compute.list_value_length(dataset.with_format("arrow")["input_ids"]).to_numpy()
+
+def _place_of(name: str, kind: type) -> int:
+    """Return a parameter's place among the arguments that the mixin passes on. TRL's differ."""
+    bases = kind.__mro__[kind.__mro__.index(ScheduleMixin) + 1 :]
+    signatures = (list(inspect.signature(base.__init__).parameters) for base in bases)  # type: ignore[misc]
+    return next(names.index(name) - 1 for names in signatures if name in names)
 
 
 def _check(trainer: Any) -> None:

@@ -8,5 +8,5 @@ ON_RANKS = (
     *("pretraining", "sft", "step", "record", "layout", "prefixes", "watch"),
     *("steer", "select", "memory", "sizing", "bucket", "checkpoint"),
 )
-ON_ONE_RANK = ("fidelity", "estimates")
+ON_ONE_RANK = ("fidelity", "estimates", "pairs")
 BENCHMARKS = IN_PROCESS + ON_RANKS + ON_ONE_RANK

@@ -30,6 +30,7 @@ class Options:
     overrides: tuple[str, ...] = ()
     estimators: tuple[str, ...] = ()
     lolib: str | None = None
+    pairs: str | None = None
 
 
 def figure(name: str, samples: ArrayLike) -> Figure:

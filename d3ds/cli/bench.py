@@ -41,6 +41,7 @@ from d3ds.config.schedule import EstimatorName
 @click.option(
     "--lolib", metavar="FOLDER", help="For solvers: LOLIB's tables in IO/, with optima.tsv."
 )
+@click.option("--pairs", metavar="FILE", help="For pairs: a JSON list of preference pairs.")
 @click.option("--quick", is_flag=True, help="Tiny sizes, only to see that it runs.")
 def bench(names: tuple[str, ...], output: Path | None, ranks: int | None, **options: Any) -> None:
     """Measure what scheduling costs on this machine. With no names, run every benchmark."""

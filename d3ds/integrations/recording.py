@@ -1,8 +1,7 @@
 """Keeps the losses of a training loop in its store, for `d3ds show` and `d3ds spikes`."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -118,29 +117,19 @@ class Recorder:
         if self._log is not None and rank() == 0:
             self._log.sync()
 
-    @contextmanager
-    def watching(self, accelerator: Any, model: torch.nn.Module) -> Iterator[None]:
-        """Wrap Trainer's `training_step`, and add the loss that it passes backward."""
-        fused: list[torch.Tensor] = []
-        backward, added = accelerator.backward, len(self._losses)
+    def watching(self, accelerator: Any, terms: list[torch.Tensor]) -> AbstractContextManager[None]:
+        """Wrap Trainer's `training_step`, and add the loss that it passes backward.
 
-        def keep_fused(module: Any, inputs: Any, output: Any) -> None:
-            """TRL's head builds no logits, and returns each token's log-probability."""
-            if torch.is_grad_enabled() and getattr(output, "label_mask", None) is not None:
-                losses = nan_as_infinite(-output.log_probs)
-                fused.append(losses.masked_fill(output.label_mask == 0, torch.nan))
+        By then, `terms` may have got that loss's terms for each token or each sample.
+        """
+        backward, added = accelerator.backward, len(self._losses)
 
         def add_and_backward(loss: torch.Tensor, **keywords: Any) -> Any:
             if len(self._losses) == added < len(self._parts):  # a subclass may make more passes
                 # Trainer has scaled it, so that the mean over ranks of each one's sum is the loss.
-                self.add(loss, fused[0] if fused else None, 1 / self._backend.data_ranks)
+                self.add(loss, terms[0] if terms else None, 1 / self._backend.data_ranks)
             return backward(loss, **keywords)
 
         if self._log is None:
-            yield
-            return
-        with (
-            model.register_forward_hook(keep_fused),
-            patched(accelerator, backward=add_and_backward),
-        ):
-            yield
+            return nullcontext()
+        return patched(accelerator, backward=add_and_backward)

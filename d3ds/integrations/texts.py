@@ -22,6 +22,8 @@ from d3ds.incident.texts import TOKENIZER, Texts, read_pointer, texts_folder
 from d3ds.integrations.numbering import NumberedSource
 from d3ds.store.reader import LOG, TEXTS
 
+PAIR_PARTS = {"prompt": "prompt_ids", "chosen": "chosen_ids", "rejected": "rejected_ids"}
+"""The fields of a preference pair that TRL has tokenised."""
 _MOST_BYTES = 8 * 2**30  # of all runs' folders; a new one deletes the oldest beyond that
 _ODD = 3  # robust standard deviations from the median of the latest samples
 _PEERS = 512
@@ -50,7 +52,7 @@ class TextKeeper:
             )
         backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
         self._backend = backend if hasattr(backend, "to_str") else None
-        self._decode = tokenizer.decode if tokenizer is not None and not self._backend else None
+        self._decode = None if tokenizer is None else tokenizer.decode
         name = str(getattr(model, "name_or_path", None) or "")
         self._name = str(Path(name).absolute()) if name and Path(name).is_dir() else name
         self._store, self._tokens_fn = store, tokens_fn
@@ -92,16 +94,20 @@ class TextKeeper:
                     self._texts.write(int(index), content)
 
     def _content_of(self, sample: Any) -> str | np.ndarray | None:
+        is_pair = isinstance(sample, Mapping) and all(key in sample for key in PAIR_PARTS.values())
+        if is_pair and self._decode:
+            ids = {name: _as_array(sample[key]).tolist() for name, key in PAIR_PARTS.items()}
+            return "\n".join(f"[{name}] {self._decode(ids[name])}" for name in ids)
         text = sample.get("text") if isinstance(sample, Mapping) else sample
         text = text if isinstance(text, str) else None
-        if not (self._backend or self._decode or (self._name and text is None)):
+        if not (self._decode or (self._name and text is None)):
             return text
         tokens = _tokens_of(sample)
         if tokens is None and text is None and self._tokens_fn:
             tokens = _tokens_of(self._tokens_fn(sample))
         if tokens is None:
             return text
-        return str(self._decode(tokens.tolist())) if self._decode else tokens
+        return str(self._decode(tokens.tolist())) if self._decode and not self._backend else tokens
 
     @contextmanager
     def _without_stopping_the_run(self) -> Iterator[None]:

@@ -46,12 +46,18 @@ def share_prefixes(model: Model) -> Model:
     models = [model] if isinstance(model, torch.nn.Module) else models
     if not isinstance(models[0], torch.nn.Module):
         raise D3dsError(f"share_prefixes takes a model or a trainer, not a {type(model).__name__}")
-    for network in (language_model_in(each) for each in models if each is not None):
+    for network in (_network_in(each) for each in models if each is not None):
         if reason := _why_not_shared(network):
             _say(reason)
         else:
             _sharing_of(network)
     return model
+
+
+def drop_padding(model: torch.nn.Module) -> None:
+    """Share prefixes, and compute no padding even in a batch that has none to share."""
+    if sharing := _sharing_in(share_prefixes(model)):
+        sharing.takes_every_batch = True
 
 
 def prepare_sharing(backend: Backend) -> bool:
@@ -74,8 +80,19 @@ def why_training_cannot_share(network: Any, attention: str | None = None) -> str
 
 def without_sharing(model: torch.nn.Module) -> AbstractContextManager[None]:
     """Inside, each token of a batch has activations of its own, as `watch` needs."""
-    sharing = next((vars(m)[_SHARING] for m in model.modules() if _SHARING in vars(m)), None)
+    sharing = _sharing_in(model)
     return patched(sharing, is_paused=True) if sharing else nullcontext()
+
+
+def _sharing_in(model: torch.nn.Module) -> "_Sharing | None":
+    return next((vars(m)[_SHARING] for m in model.modules() if _SHARING in vars(m)), None)
+
+
+def _network_in(model: torch.nn.Module) -> Any:
+    """Look past an engine or a compiled wrapper, which lend their model's attributes."""
+    names = ("get_base_model", "set_attn_implementation")
+    inner = (m for m in model.modules() if any(hasattr(type(m), name) for name in names))
+    return language_model_in(next(inner, model))
 
 
 def _why_not_shared(network: Any, attention: str | None = None) -> str | None:
@@ -129,7 +146,7 @@ class _Sharing:
 
     def __init__(self, is_relative: bool) -> None:
         self._is_relative, self._said = is_relative, set[str]()
-        self.is_paused = False
+        self.is_paused = self.takes_every_batch = False
         self.trial: bool | None = None
         """Whether the trial succeeded. It waits for a pass, as ZeRO-3 has no weights before."""
 
@@ -150,7 +167,7 @@ class _Sharing:
         if reason := _unknown_input(given):
             return self._decline(reason)
         tree = self._tree_of(given)
-        if tree is None or not tree.is_worthwhile:
+        if tree is None or not (tree.is_worthwhile or self.takes_every_batch):
             return None
         if reason := _noise_in(backbone):
             return self._decline(reason)

@@ -49,9 +49,14 @@ class Collator:
             for index, sample in zip(request.ids, samples, strict=True):
                 self.on_read(index, sample)
         batch = (self.collate_fn or default_collate)(samples)
-        if self.layout and request.is_unpadded:
+        # A collator may have joined the samples, or made two rows of each, as of a preference pair.
+        if not (self.layout and (request.is_unpadded or self.layout.needs_mask)):
+            return batch
+        if len(batch["input_ids"]) != len(samples):
+            return batch
+        if request.is_unpadded:
             return unpad(batch, list(map(length_of, samples)), self.layout.flash_attention)
-        if self.layout and self.layout.needs_mask and "position_ids" not in batch:
+        if "position_ids" not in batch:
             batch.setdefault("attention_mask", mask_of(batch, list(map(length_of, samples))).long())
         return batch
 

@@ -30,12 +30,18 @@ class PassSketches:
         samples: The number of samples, which is 0 for a dummy micro-batch.
         tokens: The number of positions, including padding, if it is known.
         lengths: The samples' lengths if they share one row, and None if each has a row.
+        are_pairs: Whether the rows are the chosen and then the rejected answers of TRL's pairs.
+            `samples` then counts the rows.
     """
 
     def __init__(
-        self, samples: int, tokens: int | None = None, lengths: Sequence[int] | None = None
+        self,
+        samples: int,
+        tokens: int | None = None,
+        lengths: Sequence[int] | None = None,
+        are_pairs: bool = False,
     ) -> None:
-        self.samples, self._tokens = samples, tokens
+        self.samples, self._tokens, self._are_pairs = samples, tokens, are_pairs
         self._chunks = _Chunks(lengths) if lengths and samples > 1 else None
         self._sums: torch.Tensor | None = None
         self.ticket = ticket_for(self)
@@ -47,6 +53,8 @@ class PassSketches:
     @classmethod
     def of(cls, part: MicroBatch, context: Context) -> "PassSketches":
         shape, samples = part.shape, len(part.places)
+        if shape[:1] == (2 * samples,) and "completion_mask" in part.inputs:
+            return cls(2 * samples, math.prod(shape), are_pairs=True)
         is_joined = len(shape) == 2 and samples > 1 and shape[0] != samples
         starts = part.starts_by_position() if is_joined and not part.lengths else None
         lengths = part.lengths if starts is None else np.diff(starts, append=shape[1]).tolist()
@@ -95,6 +103,8 @@ class PassSketches:
         """Return the sketches, [samples, dim]."""
         assert self._sums is not None
         sums = self._sums.flatten(1)
+        if self._are_pairs:
+            return sums.unflatten(0, (2, -1)).sum(0)
         return sums if self._chunks is None else self._chunks.by_sample(sums)
 
 

@@ -14,6 +14,7 @@ from d3ds.bench.figures import Options
 from d3ds.bench.spikes import write_spiky_run
 from d3ds.bench.suite import run_here
 from d3ds.config.loading import load_config
+from d3ds.errors import D3dsError
 from d3ds.job.job import Job
 from d3ds.loading.layout import Layout
 from tests.support.neighbours import isolated
@@ -137,6 +138,32 @@ def test_trl_trains_the_same_packs_with_either_head(ranks, tmp_path):
     assert found["speed over TRL"] == found["speed over TRL with d3ds's head"]
     assert 0.75 < found["speed over TRL"][0] < 1.1
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.variant
+def test_shared_prompts_give_trls_gradient_from_fewer_positions(ranks, tmp_path):
+    found = ranks[1].first(race_in_tokens, "pairs", tmp_path)
+    assert found["pairs in a pass with which TRL is fastest"] == [1]
+    for name in ("layout auto", "share_prefixes"):
+        assert found[f"{name}: speed over TRL"] == found[f"{name}: TRL's positions over its own"]
+        assert found[f"{name}: speed over TRL"][0] > 1.3
+        assert found[f"{name}: time saved over positions saved"] == [1]
+        assert found[f"{name}: relative difference from TRL's gradient"][0] < 1e-5
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("records", "error"),
+    [
+        ({"prompt": "a"}, "it should be a JSON list"),
+        ([{"prompt": "a", "chosen": "b"}], "record 1 should have"),
+        ([{"prompt": [{"role": "user"}], "chosen": "b", "rejected": "c"}], "record 1 should have"),
+    ],
+)
+def test_a_file_that_holds_no_pairs_is_refused(tmp_path, records, error):
+    (path := tmp_path / "pairs.json").write_text(json.dumps(records))
+    with pytest.raises(D3dsError, match=f"pairs.json: {error}"):
+        run_here("pairs", Options(pairs=str(path)))
 
 
 def test_memory_names_its_shards_and_each_estimator(ranks):

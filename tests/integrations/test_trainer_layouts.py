@@ -1,6 +1,5 @@
 """Under Trainer, a layout keeps the gradient or is not used, and ranks train together."""
 
-import random
 import warnings
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 
 import d3ds
 from tests.integrations.test_hf import VOCABULARY, collate, model, samples
+from tests.integrations.test_pairs import dpo_trainer, pairs, tokenizer, weights_of, words
 from tests.support.engines import error_of
 from tests.support.neighbours import isolated
 
@@ -19,40 +19,8 @@ ARGUMENTS = {
 }
 
 
-def dpo_trainer(folder, schedule):
-    import datasets
-    import tokenizers
-    import transformers
-    import trl
-
-    words = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, unk_token="0")
-    )
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    draw = random.Random(0)
-
-    def text():
-        return "".join(f" {draw.randint(1, 19)}" for _ in range(draw.choice([2, 3, 4, 30]))) + " "
-
-    pairs = [{"prompt": text(), "chosen": text(), "rejected": text()} for _ in range(36)]
-    lengths = [len((pair["prompt"] + pair["chosen"]).split()) for pair in pairs]
-    return type("Scheduled", (d3ds.hf.ScheduleMixin, trl.DPOTrainer), {})(
-        model(),
-        ref_model=model(),
-        args=trl.DPOConfig(folder, **ARGUMENTS),
-        train_dataset=datasets.Dataset.from_list(pairs),
-        processing_class=transformers.PreTrainedTokenizerFast(
-            tokenizer_object=words, eos_token="0", pad_token="0"
-        ),
-        schedule=schedule | {"lengths": np.array(lengths)},
-    )
-
-
 def trainer_of(kind, folder, schedule):
     import transformers
-
-    if kind == "dpo":
-        return dpo_trainer(folder, schedule)
 
     class OwnMean(d3ds.hf.ScheduledTrainer):
         def compute_loss(self, model, inputs, **_):
@@ -106,7 +74,6 @@ def trained(kind, folder, layout):
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
-        ("dpo", "DPOTrainer has its own compute_loss"),
         ("subclass", "OwnMean has its own compute_loss"),
         ("function", "has a compute_loss_func"),
         ("forward", "not that of a causal language model of transformers"),
@@ -124,6 +91,49 @@ def test_a_layout_ends_at_the_weights_of_none(ranks, tmp_path, kind, reason):
         assert [reason in text for text in said] == [True]
     else:
         assert (said, rows != fixed_rows) == ([], True)
+
+
+@isolated
+def with_common_prefixes(kind, folder, layout):
+    """Each step has four samples of each of three long prefixes, and three passes."""
+    import datasets
+    import transformers
+    import trl
+
+    draw = np.random.default_rng(0)
+    stems = draw.integers(1, VOCABULARY, (3, 40)).tolist()
+    rows = [stems[n % 3] + draw.integers(1, VOCABULARY, 1 + n % 5).tolist() for n in range(12)]
+    data = datasets.Dataset.from_dict({"input_ids": rows}).shuffle(seed=0)
+    given = {"schedule": {"policy": "shuffle", "layout": layout}, "train_dataset": data}
+    if kind == "sft":
+        given["train_dataset"] = {"a": data.select(range(5)), "b": data.select(range(5, 12))}
+        scheduled = type("Scheduled", (d3ds.hf.ScheduleMixin, trl.SFTTrainer), {})
+        arguments = trl.SFTConfig(folder, **ARGUMENTS)
+        trainer = scheduled(model(), arguments, processing_class=tokenizer(), **given)
+    elif kind == "dpo":
+        data = [pair | {"prompt": words(row)} for pair, row in zip(pairs(12), rows, strict=True)]
+        options = ARGUMENTS | {"precompute_ref_log_probs": True}
+        trainer = dpo_trainer(folder, data, given["schedule"], **options)
+    else:
+        arguments = transformers.TrainingArguments(folder, **ARGUMENTS)
+        trainer = d3ds.hf.ScheduledTrainer(model(), arguments, collate, **given)
+    positions = []
+    trainer.model.get_input_embeddings().register_forward_pre_hook(
+        lambda module, given: positions.append(given[0].numel()) if module.training else None
+    )
+    trainer.train()
+    return weights_of(trainer), positions
+
+
+@pytest.mark.parametrize("kind", ["trainer", "sft", "dpo"])
+def test_samples_with_a_common_prefix_go_to_one_pass(ranks, tmp_path, kind):
+    wanted, _ = ranks[1].first(with_common_prefixes, kind, tmp_path / "none", None)
+    weights, positions = ranks[1].first(with_common_prefixes, kind, tmp_path / "auto", "auto")
+    np.testing.assert_allclose(weights, wanted, atol=1e-5)
+    endings = sum(1 + n % 5 for n in range(12))
+    answers = sum(len(p["chosen"].split()) + len(p["rejected"].split()) + 2 for p in pairs(12))
+    assert len(positions) == 3 * 3
+    assert sum(positions) <= 3 * (3 * 40 + endings + answers * (kind == "dpo"))
 
 
 @isolated
