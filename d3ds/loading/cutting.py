@@ -72,7 +72,13 @@ def _is_conversation(sample: Mapping[str, Any]) -> bool:
 
 def _row_length(sample: Any) -> int:
     is_pair = isinstance(sample, tuple) and hasattr(sample[0], "__len__")
-    return length_of(sample[0] if is_pair else sample)
+    try:
+        return length_of(sample[0] if is_pair else sample)
+    except D3dsError:
+        raise D3dsError(
+            "context_ramp cuts rows of tokens, and this dataset's samples have no input_ids. "
+            "Leave it out"
+        ) from None
 
 
 def _unequal(one: int, other: int) -> D3dsError:

@@ -25,11 +25,11 @@ from d3ds.randomness import seeded
 Model = TypeVar("Model")
 
 _SHARING = "_d3ds_sharing"
-_OF_THE_ROWS = ("input_ids", "attention_mask", "position_ids", "segment_lengths", "seq_idx")
-_OF_THE_ROWS += ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-_OF_THE_LOSS = ("labels", "shift_labels", "logits_to_keep")
-_NOISE = ("dropout", "attention_dropout", "attn_dropout", "hidden_dropout", "residual_dropout")
-_NOISE += ("activation_dropout", "resid_dropout", "layerdrop", "jitter_noise", "input_jitter_noise")
+_OF_THE_ROWS = ["input_ids", "attention_mask", "position_ids", "segment_lengths", "seq_idx"]
+_OF_THE_ROWS += ["cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"]
+_OF_THE_LOSS = ["labels", "shift_labels", "logits_to_keep"]
+_NOISE = ["dropout", "attention_dropout", "attn_dropout", "hidden_dropout", "residual_dropout"]
+_NOISE += ["activation_dropout", "resid_dropout", "layerdrop", "jitter_noise", "input_jitter_noise"]
 _TRIAL_ROWS = [[9, 8, 7, 6, 5, 4, 3, 2], [9, 8, 7, 5, 1, 2, 3, 4], [9, 8, 7, 2, 6, 1, 8, 3]]
 
 
@@ -113,7 +113,7 @@ def _noise_in(backbone: torch.nn.Module, is_training: bool = False) -> str | Non
     """Name a dropout that is on. It would draw another mask for each copy of a prefix."""
     for name, module in backbone.named_modules():
         if is_training or module.training:
-            keys = ("p",) if isinstance(module, torch.nn.Dropout) else _NOISE
+            keys = ["p"] if isinstance(module, torch.nn.Dropout) else _NOISE
             if key := next((key for key in keys if vars(module).get(key)), None):
                 setting = ".".join(filter(None, [name, key]))
                 return f"dropout would make the copies differ ({setting} is {vars(module)[key]})"

@@ -179,6 +179,7 @@ def test_packed_documents_begin_anew_in_each_piece():
     [
         ([[1] * 16, [1] * 12] * 9, {}, "rows of one length, and these have 12 and 16"),
         ([{"input_ids": [1] * 8, "labels": [-100] * 4 + [1] * 4}] * 9, {}, "never cuts conv"),
+        ([{"prompt_ids": [1] * 8, "chosen_ids": [2] * 8}] * 9, {}, "context_ramp cuts rows of"),
         ([[1] * 15] * 9, {}, "rows of 15 tokens do not halve"),
         (rows(9), {"context_ramp": {}}, "needs its steps or tokens"),
         (rows(9), {"context_ramp": {"steps": 1, "tokens": 9}}, "either steps or tokens"),
