@@ -12,6 +12,7 @@ from d3ds.data.readers import Reader
 from d3ds.data.readers.columns import column_forms
 from d3ds.data.readers.records import (
     BrokenRecord,
+    Numbered,
     ReadOptions,
     Record,
     checked_text,
@@ -38,6 +39,7 @@ _ANSWER = re.compile(
 )
 _ANY, _NONE = re.compile(".*", re.DOTALL), re.compile("(?!)")
 _TURNS = "messages|conversations?"
+_WRAPPERS = ("examples", "data", "instances", "records", "rows")
 _USERS = ("user", "human")
 
 
@@ -81,7 +83,7 @@ def _read(shard: InputFiles, options: ReadOptions) -> Iterator[tuple[Origin, Tex
             raw = path.open("rb")
         with raw:
             reader, origin = Reader(path, raw, options), Origin(str(path), 0)
-            for line, record in reader:
+            for line, record in _unwrapped(list(reader)):
                 origin = Origin(origin.file, line, origin.item + 1 if line == origin.line else 1)
                 try:
                     if isinstance(record, BrokenRecord):
@@ -93,6 +95,19 @@ def _read(shard: InputFiles, options: ReadOptions) -> Iterator[tuple[Origin, Tex
                 except BrokenRecord as error:
                     if not options.skip_broken:
                         raise D3dsError(f"{reader.place(line)}: {error}") from None
+
+
+def _unwrapped(records: list[Numbered]) -> list[Numbered]:
+    """Take the records out of a file that is one object around them, as BIG-bench's tasks are."""
+    if len(records) != 1 or isinstance(whole := records[0][1], BrokenRecord):
+        return records
+    fields = with_plain_names(whole)
+    if any(_QUESTION.fullmatch(name) and isinstance(fields[name], str) for name in fields):
+        return records
+    for items in (fields.get(name) for name in _WRAPPERS):
+        if isinstance(items, list) and all(isinstance(i, dict) and not _role_of(i) for i in items):
+            return [(records[0][0], item) for item in items]
+    return records
 
 
 def _spelt(shard: InputFiles, sources: Sources) -> Iterator[tuple[Origin, Texts]]:

@@ -63,6 +63,8 @@ def search(options: FindOptions, shared: bool = False) -> Entries:
         query = passage_query(options.text, sources.vocabulary)
         return _of_passage(sources, find_matches(sources, query, shared))
     benchmark = read_benchmark(shards, sources)
+    if not benchmark:
+        raise D3dsError(f"{options.query}: it has no records")
     query, origins = benchmark_query(list(benchmark), sources.vocabulary), list(benchmark.values())
     if not query.counts.any():
         raise D3dsError(

@@ -22,6 +22,7 @@ from d3ds.find import blocks, scanning
 from d3ds.find.request import FindOptions
 from d3ds.find.search import search
 from tests.data.conftest import from_hub
+from tests.released import cases
 from tests.support.engines import logged_messages
 from tests.support.finding import config_for, find, pairs
 from tests.support.ranks import cpu_environment, deepspeed_command
@@ -98,10 +99,10 @@ def test_a_benchmark_in_each_format(config, tmp_path, name):
 def test_records_that_share_a_line_or_lie_in_several_files(config, tmp_path):
     (folder := tmp_path / "tests").mkdir()
     (folder / "a.json").write_text(json.dumps(RECORDS[::-1]))
-    write_records(folder / "b.jsonl", RECORDS[:1])
+    write_records(folder / "b.jsonl", [{"name": "task", "examples": RECORDS[2::-2]}])
     found = find(config, "--query", folder)
     places = [(e["line"], e["query_file"][-7:], e.get("query_item")) for e in found]
-    assert places == [(2, "/a.json", 3), (2, "b.jsonl", None), (3, "/a.json", 2)]
+    assert places == [(2, "/a.json", 3), (2, "b.jsonl", 2), (3, "/a.json", 2)]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,7 @@ def test_records_that_share_a_line_or_lie_in_several_files(config, tmp_path):
     [
         ('{"question": "Why is the sky so blue?"}\n{"question": \n', "test.jsonl, line 2: "),
         ('{"question": "Why?", "answer": 3}\n', "there is nothing to look for"),
-        ("", "there is nothing to look for"),
+        ("", "test.jsonl: it has no records"),
         ("a1,b2\n1,2\n3,4\n", "no column is called 'question' or 'text'"),
     ],
 )
@@ -271,6 +272,23 @@ def test_ranks_share_the_files_of_a_real_run_whose_skipped_steps_do_not_count(ra
         assert ranks[2].run(search_on_rank, FindOptions(run, **options)) == [(lines, 8), ([], 8)]
 
 
+@pytest.mark.parametrize(
+    ("release", "name"), [(cases.FIRST, "zero3-d3"), (cases.SECOND, "amended-pool")]
+)
+def test_a_released_run_gives_the_step_that_show_does(release, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cases.unpack(release, name, tmp_path)
+    sample = json.loads(cli("show", "run", "--step", 2).splitlines()[0])
+    passage, document = sample["text"].partition("<|")[0], sample["documents"][0]
+    assert any(e | document == e and 2 in e["steps"] for e in find("run", "--text", passage))
+
+
+def test_the_store_of_a_users_loop_is_refused_with_what_to_do(tmp_path):
+    cases.unpack(cases.SECOND, "loops", tmp_path)
+    with pytest.raises(D3dsError, match=r"list them in a config's data\.train"):
+        find(tmp_path / "balance" / "store.zarr", "--duplicates")
+
+
 @pytest.mark.variant
 def test_the_launcher_writes_what_the_command_prints(config, query, tmp_path):
     output = tmp_path / "found.jsonl"
@@ -279,7 +297,7 @@ def test_the_launcher_writes_what_the_command_prints(config, query, tmp_path):
     assert output.read_text() == cli("find", config, "--query", query) != ""
 
 
-def test_the_benchmark_runs(tmp_path, monkeypatch):
+def test_d3ds_bench_measures_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     options = Options(quick=True, overrides=("data.tokenizer=bytes",))
     found = {figure["name"]: figure["median"] for figure in run_here("find", options)}

@@ -31,5 +31,6 @@ def missing_column(columns: list[str], options: ReadOptions) -> BrokenFile:
     found = ", ".join(repr(name[:80]) for name in columns[:12])
     advice = "" if options.text_field else ". Name the text with text_field (--text-field)"
     if options.text_columns:
-        return BrokenFile(f"no column is called 'question' or 'text' (found {found}); rename one")
+        advice = "Rename the questions' column, or add a header"
+        return BrokenFile(f"no column is called 'question' or 'text' (found {found}). {advice}")
     return BrokenFile(f"no column is called '{options.text_key}' (found {found}){advice}")
