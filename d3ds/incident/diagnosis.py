@@ -53,7 +53,21 @@ class Spike:
             verdict = "The losses of its samples are not on record, so none can be blamed."
         else:
             verdict = "No sample stands out, so the cause is likely not the data."
-        return f"{where}: {self.peak.description}. {verdict}"
+        return f"{where}: {self._rises()}. {verdict}"
+
+    def _rises(self) -> str:
+        """Name each curve that rose, with its own peak. That may lie just beside these steps."""
+        stage, words = self.steps[0].stage, []
+        first, last = (self.steps[end].number - stage.first_step - 1 for end in (0, -1))
+        near = np.arange(max(first - _GAP, 0), min(last + _GAP + 1, stage.steps))
+        least = np.where((first <= near) & (near <= last), _VISIBLE, BUMP)
+        for name, rise in self.steps[0].curves.items():
+            if len(high := near[rise.deviations[near] >= least]):
+                peak = high[rise.values[high].argmax()]
+                at = "" if first == last == peak else f" at step {stage.first_step + peak + 1}"
+                value, usual = rise.values[peak], rise.usual[peak]
+                words.append(f"the {name} rose to {value:.4g}{at} from about {usual:.4g}")
+        return ", and ".join(words) or "neither the loss nor the gradient norm rose by much"
 
 
 @dataclass
@@ -72,31 +86,33 @@ class Diagnosis:
         return sorted(highest, key=lambda spike: spike.step)
 
 
-def diagnose(stages: list[StageHistory], most_steps: int = MOST_STEPS) -> Diagnosis:
-    """Examine the samples of the `most_steps` highest steps, and the `LATEST_SAMPLES`."""
+def diagnose(stages: list[StageHistory], most_steps: int = MOST_STEPS, since: int = 0) -> Diagnosis:
+    """Examine the `most_steps` highest steps and the `LATEST_SAMPLES`, all after step `since`."""
     notes: list[str] = []
     curves, examined = _curves(stages, notes), []
     heights = np.concatenate([[], *(np.maximum(a.deviations, b.deviations) for a, b in curves)])
+    is_chosen, earlier = _latest(stages), max(since - stages[0].first_step, 0) if stages else 0
+    is_chosen[:earlier], heights[:earlier] = False, 0
     high = np.flatnonzero(heights >= BUMP)
-    is_chosen = _latest(stages)
     is_chosen[high[np.argsort(-heights[high], kind="stable")[:most_steps]]] = True
     if left := int((heights[~is_chosen] >= SPIKE).sum()):
         notes.append(f"Only the {most_steps:,} highest steps are shown; {left:,} more spiked.")
     for stage, rises in zip(stages, curves, strict=True):
-        chosen = np.flatnonzero(is_chosen[stage.first_step :][: stage.steps]).tolist()
+        start = stage.first_step - stages[0].first_step  # `rewound/N` may lack the first stages
+        chosen = np.flatnonzero(is_chosen[start:][: stage.steps]).tolist()
         examined += list(map(Examiner(stage, *rises).at, chosen))
     documents, left = blamed_documents(examined)
     if left:
         notes.append(
             f"Only the {MOST_SUSPECTS:,} oddest samples are traced; {left:,} more are odd."
         )
-    return Diagnosis(len(heights), _spikes(examined, documents), documents, notes)
+    return Diagnosis(len(heights) - earlier, _spikes(examined, documents), documents, notes)
 
 
 def _curves(stages: list[StageHistory], notes: list[str]) -> list[tuple[Rise, Rise]]:
     """Return each stage's loss and gradient norm. A loss that the store lacks is the metrics'."""
     steps, curves, lacking, short = sum(stage.steps for stage in stages), [], 0, 0
-    logged = cache(lambda: logged_losses(stages[0].run, steps))
+    logged = cache(lambda: logged_losses(stages[0].run, stages[0].first_step + steps))
     for stage in stages:
         losses, norms = stage.losses.series(stage.steps)
         if (unknown := np.isnan(losses)).any():

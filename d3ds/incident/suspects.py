@@ -30,7 +30,8 @@ class ExaminedStep:
     loss_height: float
     norm_height: float
     """Both heights are in robust standard deviations above the usual level."""
-    description: str
+    curves: dict[str, Rise]
+    """The whole stage's loss and gradient norm, by name."""
     compared: Comparison | None
     repeats: dict[int, np.ndarray]
     """This maps the row of each sample that repeats itself to a mask of the repeated tokens."""
@@ -71,9 +72,8 @@ class Examiner:
         """Examine a step, which counts from 0 within the stage."""
         heights = float(self._loss.deviations[step]), float(self._norm.deviations[step])
         number, compared = self._stage.first_step + step + 1, self._peers.compare(step)
-        found = ExaminedStep(
-            self._stage, number, *heights, self._describe(step), compared, {}, np.empty(0)
-        )
+        curves = {"loss": self._loss, "gradient norm": self._norm}
+        found = ExaminedStep(self._stage, number, *heights, curves, compared, {}, np.empty(0))
         if compared is None:
             return found
         found.repeats = self._repeats(compared, is_high=found.height >= BUMP)
@@ -114,15 +114,6 @@ class Examiner:
         rows = fetching_ahead(samples, trained, lambda row: [compared.ids[row]])
         found = {row: repeated_tokens(samples.tokens(compared.ids[row])) for row in rows}
         return {row: tokens for row, tokens in found.items() if tokens is not None}
-
-    def _describe(self, step: int) -> str:
-        words = [
-            f"the {name} rose to {rise.values[step]:.4g} from about {rise.usual[step]:.4g}"
-            for name, rise in [("loss", self._loss), ("gradient norm", self._norm)]
-            if rise.deviations[step] >= BUMP
-        ]
-        loss, usual = self._loss.values[step], self._loss.usual[step]
-        return ", and ".join(words) or f"the loss was {loss:.4g}, where about {usual:.4g} is usual"
 
 
 def repeated_tokens(tokens: np.ndarray) -> np.ndarray | None:

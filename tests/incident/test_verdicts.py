@@ -14,8 +14,10 @@ from tests.support.runs import cli
 STEP = 60
 
 
-def spikes_after(folder, change, batch_size=16, sizes=(2000, 2000), tails=0.0):
+def spikes_after(folder, change, batch_size=16, sizes=(2000, 2000), tails=0.0, later=()):
     """`change(losses, ids)` gives the losses of `STEP`. The second source is harder than the first.
+
+    `later` has the rise of all losses, and the gradient norm, for `STEP` and the steps after it.
 
     Returns the blamed entries, the messages, and the ids of that step.
     """
@@ -30,9 +32,10 @@ def spikes_after(folder, change, batch_size=16, sizes=(2000, 2000), tails=0.0):
         losses += 0.5 * (part.ids >= sizes[0]) + 2 * (generator.random(batch_size) < tails)
         if scheduler.step == STEP - 1:
             losses, ids = change(losses, part.ids), part.ids
-        scheduler.record_loss(torch.tensor(losses))
+        rise, norm = dict(enumerate(later, STEP - 1)).get(scheduler.step, (0, 1.0))
+        scheduler.record_loss(torch.tensor(losses + rise))
         optimizer.step()
-        scheduler.record_step(1.0)
+        scheduler.record_step(norm)
     with logged_messages() as messages:
         entries = list(map(json.loads, cli("spikes", folder / "own.zarr").splitlines()))
     return entries, "\n".join(messages), ids.tolist()
@@ -73,6 +76,21 @@ def test_a_rise_of_the_whole_batch_is_not_the_data(tmp_path, change, batch_size,
 def test_the_sample_whose_loss_is_not_a_number_is_blamed(tmp_path):
     entries, _, ids = spikes_after(tmp_path, lambda own, ids: np.where(ids == ids[3], np.nan, own))
     assert [(entry["sample"], entry["loss"]) for entry in entries] == [(ids[3], None)]
+
+
+def test_a_heading_gives_the_peak_of_each_curve(tmp_path):
+    """The gradient norm rises furthest, and not where the loss is highest."""
+    said = spikes_after(tmp_path, lambda own, _: own, later=[(0.7, 500), (1, 1), (0.6, 1)])[1]
+    peak = d3ds.open_run(tmp_path / "own.zarr").metrics["loss"][STEP]
+    assert f": the loss rose to {peak:.4g} at step {STEP + 1} from about 2.2" in said
+    assert f", and the gradient norm rose to 500 at step {STEP} from about 1." in said
+
+
+def test_a_heading_names_a_gradient_norm_that_rose_a_little(tmp_path):
+    """One sample is odd, and the others hide it from the step's loss."""
+    shift = np.pad([6.0], (0, 15), constant_values=-0.4)
+    said = spikes_after(tmp_path, lambda own, _: own + shift, later=[(0, 1.3)])[1]
+    assert f"Step {STEP}: the gradient norm rose to 1.3 from about 1. 1 sample" in said
 
 
 def test_a_clean_loop_has_no_spike(tmp_path):
