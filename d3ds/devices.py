@@ -61,11 +61,16 @@ def gpu_bytes() -> int | None:
     return int(torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory)
 
 
-def peak_flops() -> float | None:
-    """That GPU's most 16-bit operations a second, or None if they are not known."""
+def device_name() -> str:
+    """The name of that GPU, or `CPU` without one."""
     import torch
 
-    name = torch.cuda.get_device_name() if gpu_bytes() else ""
+    return str(torch.cuda.get_device_name()) if gpu_bytes() else "CPU"
+
+
+def peak_flops() -> float | None:
+    """That GPU's most 16-bit operations a second, or None if they are not known."""
+    name = device_name()
     found = (peak for pattern, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{pattern}\b", name))
     tflops = next(found, None)
     return tflops and tflops * 1e12

@@ -1,12 +1,12 @@
 import gc
 import os
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from d3ds.bench.browser import NO_CHROMIUM, chromium, find_chromium
 from tests.support.ranks import Ranks
 
 gc.set_threshold(100_000)  # saves a third of the time of imports
@@ -118,15 +118,10 @@ def _no_crowded_launches():
 
 @pytest.fixture(scope="module")
 def browser():
-    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
-    program = next(filter(None, map(shutil.which, names)), None)
-    if program is None:
-        pytest.skip("there is no Chromium on PATH, or in the variable CHROMIUM")
-    from playwright.sync_api import sync_playwright
-
-    quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program, args=quiet)
+    if find_chromium() is None:
+        pytest.skip(NO_CHROMIUM)
+    with chromium() as started:
+        yield started
 
 
 @pytest.fixture
@@ -135,14 +130,15 @@ def open_page(browser):
 
     A page that is given a name leaves its picture in the folder that SCREENSHOTS names, if any.
     """
-    context, faults = browser.new_context(viewport={"width": 1200, "height": 720}, offline=True), []
+    screen, faults = {"width": 1200, "height": 720}, []
+    context = browser.new_context(viewport=screen, offline=True, has_touch=True)
 
-    def open_page(path, name=None):
+    def open_page(path, name=None, anchor=""):
         page = context.new_page()
         page.on("request", lambda sent: sent.url == path.as_uri() or faults.append(sent.url))
         for event in ("pageerror", "console", "dialog"):
             page.on(event, lambda fault: faults.append(fault))
-        page.goto(path.as_uri())
+        page.goto(path.as_uri() + anchor)
         if name and "SCREENSHOTS" in os.environ:
             page.screenshot(path=f"{os.environ['SCREENSHOTS']}/{name}.png", full_page=True)
         return page

@@ -1,4 +1,7 @@
-"""How long `d3ds show`, `spikes` and `report` take on a synthetic run of a million steps."""
+"""How long `d3ds show`, `spikes` and `report` take on a synthetic run of a million steps.
+
+The report is also opened in a browser.
+"""
 
 import json
 import subprocess
@@ -8,17 +11,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from glob import escape
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from d3ds.bench.browser import NO_CHROMIUM, chromium, find_chromium
 from d3ds.bench.figures import Figure, Options, figure, seconds_of
 from d3ds.config.data import DataConfig
+from d3ds.console import log
 from d3ds.data.demo_text import write_demo_text
 from d3ds.data.samples.corpus import Corpus, open_parts
 from d3ds.data.tokens.tokenizer import load_tokenizer
 from d3ds.incident.samples import record_sources
+from d3ds.run.folder import REPORT
 from d3ds.run.timeline import TIMELINE, append_event
 from d3ds.store.log import Commit, line_of
 from d3ds.store.losses import SAMPLE, STEP, pack_slices, step_checksum
@@ -30,6 +37,12 @@ _WINDOW, _BATCH, _SEQ_LEN = 50, 32, 128
 _DISTINCT_WINDOWS = 8
 _BLOCK = 10_000  # steps
 _SPIKE_EVERY = 500
+# Waits for a frame to be painted. The browser's clock starts as it begins to load a page.
+_SECONDS_TO_DRAW = """async () => {
+    await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+    if (!document.querySelector(".chart canvas")) throw new Error("no chart was drawn");
+    return performance.now() / 1000;
+}"""
 
 
 def spikes(
@@ -45,10 +58,28 @@ def spikes(
             work = partial(subprocess.run, command, capture_output=True, check=True)
             seconds = [seconds_of(work) for _ in range(1 if options.quick else 3)]
             yield figure(f"{steps:,} steps of {_BATCH} samples: seconds for {name}", seconds)
+        if "report" in names:
+            yield from _opening(folder / REPORT, 1 if options.quick else 5)
 
 
 def report(options: Options) -> Iterator[Figure]:
     return spikes(options, ["report"])
+
+
+def _opening(report: Path, rounds: int) -> Iterator[Figure]:
+    """Load the page in a running browser, each time with nothing cached, until it is drawn."""
+    yield figure("the report's MB", report.stat().st_size / 1e6)
+    if find_chromium() is None or find_spec("playwright") is None:
+        reason = "it needs the package playwright" if find_chromium() else NO_CHROMIUM
+        log.warning("leaving out the time to open the report: %s", reason)
+        return
+    seconds = []
+    with chromium() as browser:
+        for _ in range(rounds):
+            with browser.new_page(offline=True) as page:
+                page.goto(report.as_uri())
+                seconds.append(page.evaluate(_SECONDS_TO_DRAW))
+    yield figure("seconds to open the report in Chromium", seconds)
 
 
 def write_spiky_run(folder: Path, steps: int) -> int:

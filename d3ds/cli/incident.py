@@ -44,8 +44,10 @@ def spikes(run: Path) -> None:
     """
     from d3ds.incident.diagnosis import diagnose
     from d3ds.incident.history import read_history
+    from d3ds.run.aside import SetAside
 
-    found = diagnose(read_history(run))
+    aside = SetAside.holding(run)
+    found = diagnose(read_history(run), since=aside.step if aside else 0)
     for note in found.notes:
         log.warning("%s", note)
     log.info("%s in %s", counted(len(found.spikes), "spike"), counted(found.steps, "step"))

@@ -18,7 +18,10 @@ from d3ds.cli.paths import LocalPath
     help="Also hold this window's matrix. Of a long run, the page has evenly spaced ones.",
 )
 def report(run: Path, output: Path | None, windows: tuple[int, ...]) -> None:
-    """Write one HTML file on RUN: a run that is finished or going, a store, or a comparison."""
+    """Write one HTML file on RUN: a run that is finished or going, a store, or a comparison.
+
+    On a run's rewound/N, it shows the steps that were set aside, in set-aside.html.
+    """
     from d3ds.report.page import write_report
 
     click.echo(write_report(run, output, windows))

@@ -1,6 +1,7 @@
 """What each step of a run trained on, and with what loss."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -14,18 +15,19 @@ from d3ds.errors import D3dsError
 from d3ds.incident.samples import Samples
 from d3ds.incident.texts import Texts
 from d3ds.rows import piece_of, pieces_in, samples_of, shifts_of
+from d3ds.run.aside import stores_of
 from d3ds.run.settings import StageSettings, read_settings
 from d3ds.run.timeline import read_timeline
+from d3ds.store.log import DamageError
 from d3ds.store.losses import LossLog
-from d3ds.store.reader import STORE_NAME, Store, open_stages
+from d3ds.store.reader import STORE_NAME, Store
 
 
 class StageHistory:
     """The steps that one stage has trained, numbered from 0 within it."""
 
-    def __init__(self, run: Path, name: str, store: Store, earlier: list["StageHistory"]) -> None:
-        self.run, self.name, self.store = run, name, store
-        self.first_step: int = sum(stage.steps for stage in earlier)
+    def __init__(self, run: Path, name: str, store: Store, first_step: int) -> None:
+        self.run, self.name, self.store, self.first_step = run, name, store, first_step
         self.steps: int = store.progress()["trained_steps"]
         self.losses = LossLog(store.root)
         # The step that ended the run was never counted, and most needs a look.
@@ -67,8 +69,13 @@ class StageHistory:
         firsts = [step for step, _ in self.store.batch_sizes() if step < self.steps]
         if len(firsts) < 2:
             return []
-        pieces = {step: pieces_in(next(self.store.rows(step, step + 1))) for step in firsts}
-        return [step for before, step in pairwise(firsts) if pieces[before] != pieces[step]]
+        pieces = {}
+        for step in firsts:
+            with suppress(DamageError):  # `rewound/N` lacks the ids of the steps that were kept
+                pieces[step] = pieces_in(next(self.store.rows(step, step + 1)))
+        return [
+            step for before, step in pairwise(firsts) if pieces.get(before, 0) != pieces.get(step)
+        ]
 
     def source_of(self, ids: np.ndarray) -> np.ndarray:
         """Return the index in `sources` of each sample's source."""
@@ -94,8 +101,10 @@ class StageHistory:
 def read_history(path: Path) -> list[StageHistory]:
     """Read the stages of a run or a store, in training order. It may still be training."""
     run, stages = path.parent if path.name == STORE_NAME else path, list[StageHistory]()
-    for name, store in open_stages(path).items():
-        stages.append(StageHistory(run, name, store, stages.copy()))
+    first_step, stores = stores_of(path)
+    for name, store in stores.items():
+        stages.append(StageHistory(run, name, store, first_step))
+        first_step += stages[-1].steps
     return stages
 
 
@@ -105,7 +114,8 @@ def samples_of_step(path: Path, step: int) -> Iterator[dict[str, Any]]:
     stage = next((s for s in stages if 0 < step - s.first_step <= s.steps), None)
     if stage is None:
         trained = sum(stage.steps for stage in stages)
-        has = f"steps 1 to {trained}" if trained else "no step yet"
+        first = stages[0].first_step if stages else 0
+        has = f"steps {first + 1} to {first + trained}" if trained else "no step yet"
         raise D3dsError(f"--step {step}: {path} has trained {has}")
     own, samples = step - stage.first_step - 1, stage.samples
     [ids], records = stage.store.rows(own, own + 1), stage.losses.samples(own)

@@ -85,8 +85,10 @@ class Peers:
         stage = self._stage
         start, stop = max((block - 1) * self._size, 0), min((block + 2) * self._size, stage.steps)
         spanned = stage.losses.span(start, stop)
-        if all(records is None for records in spanned):
+        unrecorded = next((n for n, records in enumerate(spanned) if records is not None), None)
+        if unrecorded is None:
             return {}, None
+        start, spanned = start + unrecorded, spanned[unrecorded:]  # `rewound/N` lacks their ids
         both = zip(range(start, stop), stage.store.rows(start, stop), spanned, strict=True)
         steps = {
             step: (ids, records)

@@ -1,11 +1,16 @@
 """What a scheduler accepts of a store or a state that was written under other settings."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from d3ds import migrations
-from d3ds.backends.ranks import on_rank_zero
+from d3ds.backends.base import Backend
+from d3ds.backends.ranks import on_rank_zero, world_size
+from d3ds.backends.shapes import shapes_of
+from d3ds.devices import device_name
 from d3ds.errors import D3dsError
 from d3ds.integrations.assembly import Assembler, Assembly
 from d3ds.integrations.numbering import NumberedSource
@@ -13,6 +18,7 @@ from d3ds.integrations.ordering import EXCLUDE, MIX, ORDER
 from d3ds.order.migrations import order_state
 from d3ds.order.mixture import Mixture
 from d3ds.order.state import OrderState
+from d3ds.run.timeline import append_event
 from d3ds.store.identity import changes, check_identity
 
 _OF_THE_DATA = ("samples", "data", "the content of the data")
@@ -91,8 +97,8 @@ def check_store(assembly: Assembly, may_be_amended: bool) -> None:
         raise
 
 
-def is_amendment(assembly: Assembly, recorded: Mapping[str, Any], amend: bool) -> bool:
-    """Tell whether a state's settings differ from today's. Refuse that, except as an amendment."""
+def amended(assembly: Assembly, recorded: Mapping[str, Any], amend: bool) -> list[str]:
+    """Say how a state's settings differ from today's. Refuse that, except as an amendment."""
     found = changes(recorded, assembly.identity)
     refusal = f"cannot resume from this state: {'; '.join(found.values())}"
     if found.keys() - set(_AMENDABLE):
@@ -101,4 +107,16 @@ def is_amendment(assembly: Assembly, recorded: Mapping[str, Any], amend: bool) -
         raise D3dsError(f"{refusal}. A stream, a replay or an order of your own cannot be amended")
     if found and not amend:
         raise D3dsError(f"{refusal}. To take that from this step on, {_HOW_TO_AMEND}")
-    return bool(found)
+    repeated = [key for key in _OF_THE_DATA if key in found][1:]  # they tell of one change
+    return [text for key, text in found.items() if key not in repeated]
+
+
+def record_start(folder: Path, step: int, backend: Backend, **fields: Any) -> None:
+    """Add a start to the timeline in `folder`, with the hardware and the model's size."""
+    held = sum(map(math.prod, shapes_of(backend.module).values()))
+    trained = sum(backend.sizes.values())
+    # Where layers or experts are split over ranks, only `sizes` tells of all of them.
+    whole = trained if backend.copies > backend.context.ranks else max(held, trained)
+    sizes = {"parameters": whole or None, "trained_parameters": trained or None}
+    device = "CPU" if backend.device.type == "cpu" else device_name()
+    append_event(folder, "start", step=step, ranks=world_size(), device=device, **sizes, **fields)

@@ -18,16 +18,18 @@ from d3ds.integrations.assembly import Assembler, Assembly
 from d3ds.integrations.batch_sizes import BatchSizer
 from d3ds.integrations.recording import RecordedStep
 from d3ds.integrations.resuming import (
+    amended,
     assembly_for,
     check_store,
-    is_amendment,
     migrated,
+    record_start,
 )
 from d3ds.loading.batches import MicroBatch
 from d3ds.loading.layout import Work
 from d3ds.order.segments import ENDLESS
 from d3ds.plan.position import PlannedWindow, digest
 from d3ds.plan.schedule import ScheduleWarning
+from d3ds.store.reader import LOG
 
 STATE_VERSION = 3
 _UNWEIGHTED = (
@@ -49,6 +51,8 @@ class Scheduler:
         """A step, and the samples that its epoch had left by then."""
         self._has_begun = False
         """Whether a state was loaded or a loop has started."""
+        self._start: dict[str, Any] | None = {}
+        """The fields of a start that the store's timeline has yet to record."""
         layout = assembler.layout
         self._passes_vary = layout is not None and layout.micro_batch_tokens is not None
         self._are_weights_unread = layout is not None and layout.mode != "fixed"
@@ -183,9 +187,10 @@ class Scheduler:
         """
         check_version("the state given to load_state_dict", state, STATE_VERSION)
         self._use(assembly_for(self._assembler, self._assembly, state))
-        is_amended = is_amendment(self._assembly, state["identity"], amend)
+        changes = amended(self._assembly, state["identity"], amend)
         self._assembler.data.check(self._assembly.inputs)
-        self.restore(migrated(self._assembly, state), is_amended, True)
+        self.restore(migrated(self._assembly, state), bool(changes), True)
+        self._start = {"amended": changes}
 
     def restore(self, state: dict[str, Any], is_amended: bool, keeps_later_steps: bool) -> None:
         """Go on from a state of today's version, for a caller that has compared the settings."""
@@ -206,7 +211,7 @@ class Scheduler:
     def _go_on_from(self, saved: dict[str, Any], is_amended: bool, keeps_later_steps: bool) -> None:
         planner = self._planner
         planner.restore(saved, is_amended, keeps_later_steps)
-        self._has_begun = True
+        self._has_begun, self._start = True, None  # `d3ds train` has a timeline of its own
         self._forget_loaded()
         if planner.order.steps is None:
             left = on_rank_zero(lambda: planner.order.left_in_epoch(planner.order_state()))
@@ -243,7 +248,8 @@ class Scheduler:
             self._assembler.data.check(self._assembly.inputs)
             on_rank_zero(lambda: check_store(self._assembly, may_be_amended=False))
             self._has_begun = True
-        on_rank_zero(planner.open)
+        on_rank_zero(self._open)
+        self._start = None
         try:
             if self._watching:
                 self._finish_watching()
@@ -264,6 +270,12 @@ class Scheduler:
             with closing(planner):
                 if self._watching:
                     self._watching.close()
+
+    def _open(self) -> None:
+        self._planner.open()
+        if self._start is not None and (store := self._assembler.store) is not None:
+            policies = [named.name for named in self._planner.runner.schedule.policies]
+            record_start(store / LOG, self.step, self._backend, policies=policies, **self._start)
 
     def _finish_watching(self) -> None:
         """All ranks must come here, so a loop that is left leaves this to the next call."""

@@ -3,7 +3,6 @@
 import os
 import shutil
 from contextlib import suppress
-from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,7 @@ from d3ds.run.record import (
 )
 from d3ds.run.rewind import finish_rewind, restate_store, steps_by_stage, unfinished_rewinds
 from d3ds.run.settings import settings_in
-from d3ds.run.timeline import TIMELINE, append_event
+from d3ds.run.timeline import TIMELINE
 from d3ds.store.arrays import METADATA, read_json
 from d3ds.store.log import DamageError
 from d3ds.store.reader import STORE_NAME, open_stages, read_attributes
@@ -124,8 +123,6 @@ class Resume:
                 outdated.unlink(missing_ok=True)
         self.folder.open_metrics(metrics_bytes)
         forget_evaluations(self._path, after=step)
-        date = datetime.now(UTC).isoformat(timespec="seconds")
-        append_event(self._path, "start", step=step, ranks=self._job.ranks, date=date)
         return self._history()
 
     def record_stage(self, stage: Stage) -> None:

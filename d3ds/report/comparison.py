@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from markupsafe import Markup
 
 from d3ds.config.loading import load_config
 from d3ds.console import counted
 from d3ds.report import charts, words
-from d3ds.report.charts import Interval, Series, colour
-from d3ds.report.losses import Losses, read_losses, thinned
+from d3ds.report.charts import Chart, Series, colour, thinned
+from d3ds.report.losses import Losses, read_losses
 from d3ds.run.comparison import read_comparison
 from d3ds.run.timeline import read_timeline
 from d3ds.store.arrays import read_json
@@ -43,9 +42,9 @@ class ComparisonView:
         text = f"{words.listed(self.others)} against {self.baseline}, on {len(seeds)} paired seeds"
         for run in self.runs(self.entries[self.baseline])[:1]:
             steps = counted(read_json(run / "summary.json")["steps"], "step")
-            text += (
-                f". Each run trained {words.model_of(load_config(run / 'config.yaml'))} for {steps}"
-            )
+            config, starts = load_config(run / "config.yaml"), read_timeline(run).starts
+            text += f". Each run trained {words.model_of(config, starts)} for {steps}"
+            text += f", on {words.hardware(starts[-1])}" if starts else ""
         stretched = f"The baseline was also trained {words.listed(longer)} longer."
         return [f"It compared {text}.", *[stretched] * bool(longer)]
 
@@ -63,16 +62,16 @@ class ComparisonView:
     def verdicts(self) -> list[str]:
         return [words.verdict(name, self.found) for name in self.others]
 
-    def difference_chart(self) -> Markup:
+    def differences(self) -> list[dict[str, Any]]:
+        """List each entry's validation loss minus the baseline's, by seed and as an interval."""
         rows = [(name, self._colours[name], self.entries[name]) for name in self.others]
         rows += [(self._longer_name(run), "muted", run) for run in self.found["longer"]]
         base = np.array(self.entries[self.baseline]["losses"])
-        intervals = [
-            Interval(name, shade, (entry["losses"] - base).tolist(), *entry["interval"])
+        return [
+            {"name": name, "colour": shade, "interval": entry["interval"]}
+            | {"seeds": (entry["losses"] - base).tolist()}
             for name, shade, entry in rows
         ]
-        title = f"validation loss minus that of {self.baseline}; left is better"
-        return charts.intervals("Paired differences", intervals, title)
 
     def _longer_name(self, run: dict[str, Any]) -> str:
         return f"{self.baseline}, {run['share']:.0%} longer"
@@ -90,7 +89,7 @@ class ComparisonView:
         every = [losses for runs in self._losses.values() for losses in runs.values()]
         return all(len(losses.valid.get(None, ())) >= _LEAST_VALIDATIONS for losses in every)
 
-    def curve_chart(self, against: str) -> Markup | None:
+    def curve_chart(self, against: str) -> Chart | None:
         """Draw the mean loss over seeds, against `tokens` or `seconds`."""
         series = []
         for name, runs in self._losses.items():
@@ -102,7 +101,7 @@ class ComparisonView:
                 series.append(
                     Series(name, self._colours.get(name, "muted"), np.column_stack(middle))
                 )
-        return charts.lines(f"Loss against {against}", series, against) if series else None
+        return charts.lines(series, unit=against)
 
     def _curve(self, run: Path, losses: Losses, against: str) -> np.ndarray | None:
         curve = thinned(

@@ -10,8 +10,7 @@ from d3ds.incident.diagnosis import Spike, diagnose
 from d3ds.incident.history import StageHistory, read_history
 from d3ds.incident.samples import are_tokens_gone
 from d3ds.report.usage import SourceUse, read_usage
-from d3ds.store.arrays import METADATA
-from d3ds.store.reader import find_root
+from d3ds.run.aside import has_store
 
 MOST_SPIKES = 50
 _MOST_STEPS = 300
@@ -41,34 +40,40 @@ class Health:
         return tokens > sum(source.samples for source in self.sources)
 
 
-def read_health(path: Path) -> Health:
+def read_health(path: Path, since: int = 0) -> Health:
+    """Read the run's health. The spikes and sources are those of the steps after `since`."""
     health = Health()
-    if not (find_root(path) / METADATA).exists():  # the run is still starting
+    if not has_store(path):  # the run is still starting
         return health
     try:
         stages = read_history(path)
     except D3dsError as error:
         health.problems.append(f"The run's health cannot be shown: {error}")
         return health
-    health.steps = sum(stage.steps for stage in stages)
-    series = (stage.losses.series(stage.steps) for stage in stages)
-    health.series = np.concatenate([health.series, *series], axis=1)
+    health.series = recorded_series(stages)
+    health.steps = health.series.shape[1] - since
     try:
-        _add_spikes(health, stages)
+        _add_spikes(health, stages, since)
     except D3dsError as error:
         health.problems.append(f"The run's spikes cannot be shown: {error}")
     try:
-        health.sources, health.steps_read = read_usage(stages)
+        health.sources, health.steps_read = read_usage(stages, since)
     except D3dsError as error:
         health.problems.append(f"The run's use of its sources cannot be shown: {error}")
     return health
 
 
-def _add_spikes(health: Health, stages: list[StageHistory]) -> None:
+def recorded_series(stages: list[StageHistory]) -> np.ndarray:
+    """Return the loss and gradient norm of each step from the first, as [2, steps]."""
+    unknown = np.full((2, stages[0].first_step if stages else 0), np.nan)
+    return np.concatenate([unknown, *(s.losses.series(s.steps) for s in stages)], axis=1)
+
+
+def _add_spikes(health: Health, stages: list[StageHistory], since: int) -> None:
     lacking = [stage for stage in stages if are_tokens_gone(stage.store)]
     for stage in lacking:  # a report must not wait for a corpus to be tokenised
         stage.samples = None
-    found = diagnose(stages, _MOST_STEPS)
+    found = diagnose(stages, _MOST_STEPS, since)
     if lacking:
         found.notes.append(
             "The run's tokens are not in this machine's cache, so samples go by their index in "

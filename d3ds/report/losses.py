@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-POINTS = 400
+_TOKEN_READINGS = 400  # in each block
 _BLOCK_BYTES = 1 << 24
 _BYTES_BY_SOURCE = 1 << 24  # of a longer file, only evenly spaced lines give the loss by source
 
@@ -48,7 +48,6 @@ class Losses:
     grad_norm: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))
     tokens: np.ndarray = field(default_factory=lambda: np.zeros((1, 2)))
     """The tokens trained up to some of the steps, from 0 to the last."""
-    final_valid: tuple[int, float] | None = None
     unreadable: int = 0
 
     @property
@@ -66,7 +65,8 @@ def read_losses(run: Path) -> Losses:
     for lines in _blocks(path, losses):
         columns = (list(map(attrgetter(key), lines)) for key in ("step", "loss", "lr", "grad_norm"))
         blocks.append(np.array(list(columns), np.float64))
-        tokens += [(m.step, m.tokens) for m in [*lines[:: len(lines) // POINTS + 1], lines[-1]]]
+        spaced = lines[:: len(lines) // _TOKEN_READINGS + 1]
+        tokens += [(m.step, m.tokens) for m in [*spaced, lines[-1]]]
         with_sources = [m for m in lines if m.train]  # the first release gave it to every tenth
         _extend(train, [(m.step, _by_source(m.train)) for m in with_sources[::stride]])
         measured: list[tuple[int, _Validated]] = [(0, m.initial) for m in lines[:1] if m.initial]
@@ -74,10 +74,8 @@ def read_losses(run: Path) -> Losses:
         _extend(valid, [(step, {None: m.valid_loss}) for step, m in measured])
         by_source = ((step, (m.valid or {}).items()) for step, m in measured)
         _extend(valid, [(step, {name: v.loss for name, v in items}) for step, items in by_source])
-    if None in valid:
-        losses.final_valid = int(valid[None][-1][-1, 0]), float(valid[None][-1][-1, 1])
-    losses.train = {name: thinned(np.concatenate(parts)) for name, parts in train.items()}
-    losses.valid = {name: thinned(np.concatenate(parts)) for name, parts in valid.items()}
+    losses.train = {name: np.concatenate(parts) for name, parts in train.items()}
+    losses.valid = {name: np.concatenate(parts) for name, parts in valid.items()}
     losses.tokens = np.array(tokens, np.float64)
     steps, *series = np.concatenate(blocks, axis=1)
     loss, losses.rate, losses.grad_norm = (_curve(steps, values) for values in series)
@@ -87,29 +85,24 @@ def read_losses(run: Path) -> Losses:
 
 def recorded_losses(series: np.ndarray) -> Losses:
     """Make the curves of a user's loop, from each step's loss and gradient norm in its store."""
-    steps = np.arange(1.0, series.shape[1] + 1)
-    loss, grad_norm = (_curve(steps, values) for values in series)
-    tokens = np.array([(len(steps), np.nan)])
+    loss, grad_norm = map(curve_of, series)
+    tokens = np.array([(series.shape[1], np.nan)])
     return Losses({None: loss} if len(loss) else {}, grad_norm=grad_norm, tokens=tokens)
 
 
+def curve_of(values: np.ndarray, steps_before: int = 0) -> np.ndarray:
+    """Make a curve from a value for each step."""
+    return _curve(steps_before + 1 + np.arange(len(values)), values)
+
+
 def _curve(steps: np.ndarray, values: np.ndarray) -> np.ndarray:
-    points = np.column_stack([steps, values])[np.isfinite(values)]
-    return thinned(points) if len(points) else points
+    return np.column_stack([steps, values])[np.isfinite(values)]
 
 
 def _by_source(text: msgspec.Raw) -> dict[str, float | None]:
     with suppress(ValueError):
         return _BY_SOURCE.decode(text)
     return {}
-
-
-def thinned(points: np.ndarray, most: int = POINTS) -> np.ndarray:
-    """Average neighbouring points until at most `most` are left."""
-    edges = np.unique(np.linspace(0, len(points), most + 1).astype(int))
-    return np.add.reduceat(points, edges[:-1]) / np.diff(edges).reshape(
-        -1, *[1] * (points.ndim - 1)
-    )
 
 
 def _extend(curves: dict[str | None, list[np.ndarray]], readings: list[tuple[int, dict]]) -> None:

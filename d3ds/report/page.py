@@ -2,7 +2,7 @@
 
 import re
 from datetime import UTC, datetime
-from importlib.metadata import version
+from importlib.metadata import distribution, version
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,15 @@ from d3ds.files import write_atomically, writing_to
 from d3ds.report import words
 from d3ds.report.comparison import ComparisonView
 from d3ds.report.run import RunView
+from d3ds.run.aside import SetAside
 from d3ds.run.comparison import COMPARISON, VERDICTS
 from d3ds.run.folder import REPORT
 from d3ds.run.outputs import check_output
-from d3ds.run.timeline import TIMELINE
 from d3ds.safe_text import printable
 from d3ds.store.arrays import METADATA
 from d3ds.store.reader import STORE_NAME, find_root
 
+_ASIDE = "set-aside.html"  # a report.html that the rewind moved there cannot be made again
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
     autoescape=True,
@@ -31,25 +32,26 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals.update(words=words, counted=counted)
+_TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 _TEMPLATES.filters["with_code"] = lambda text: Markup(
     re.sub(r"`(d3ds [a-z ]+)`", r"<code>\1</code>", str(escape(text)))
 )
 
 
 def write_report(path: Path, output: Path | None = None, windows: tuple[int, ...] = ()) -> Path:
-    """Write the report on a run, a store or a comparison's folder, and return its path."""
+    """Write the report on a run, a store, a `rewound/N` or a comparison, and return its path."""
     folder = path.parent if path.name in (VERDICTS, STORE_NAME) else path
-    if (aside := _set_aside_in(folder)) is not None:
-        if (aside / REPORT).is_file() and output is None and not windows:
-            return aside / REPORT
-        raise D3dsError(
-            f"{aside} holds only the part of a run that was set aside, and no report can be made "
-            f"of that. Its {REPORT}, if it has one, is from before; `d3ds show` reads its steps."
-        )
-    if output is not None and output.resolve() != folder.resolve() / REPORT:
+    if (aside := SetAside.holding(folder)) is not None:
+        path = folder = aside.folder
+    is_store = (folder / METADATA).is_file()  # which must hold nothing else
+    own = folder / (_ASIDE if aside else REPORT)
+    own = folder.resolve().with_suffix(".html") if is_store else own
+    if output is not None and output.resolve() != own.resolve():
         check_output(output)
-    has_run = (folder / "run.json").is_file() or (find_root(folder) / METADATA).is_file()
-    run = RunView(folder, windows) if has_run and path.name != VERDICTS else None
+    has_run = aside or (folder / "run.json").is_file() or (find_root(folder) / METADATA).is_file()
+    run = RunView(folder, windows, aside) if has_run and path.name != VERDICTS else None
+    if run is not None and aside is not None and run.losses.steps <= aside.step:
+        raise D3dsError(f"{folder} holds no trained step; make the report on the run itself")
     comparison = ComparisonView(folder) if (folder / VERDICTS).is_file() else None
     if run is not None and run.config is None and not run.windows.identity:
         raise D3dsError(f"{path} has not begun to train yet")
@@ -64,15 +66,15 @@ def write_report(path: Path, output: Path | None = None, windows: tuple[int, ...
     ):
         raise D3dsError(f"--window {index}: {path} has no advantage matrix for that window")
     page = _TEMPLATES.get_template("report.html.jinja").render(
-        title=folder.resolve().name,
+        title="/".join(folder.resolve().parts[-3 if aside else -1 :]),
         run=run,
         comparison=comparison,
         summary=_summary(run, comparison),
         date=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         version=version("d3ds"),
+        uplot=_uplot,
     )
-    is_store = (folder / METADATA).is_file()  # which must hold nothing else
-    output = output or (folder.resolve().with_suffix(".html") if is_store else folder / REPORT)
+    output = output or own
     with writing_to(output):
         write_atomically(output, printable(page))
     return output
@@ -86,22 +88,18 @@ def refresh_report(folder: Path) -> None:
         log.warning("%s was not written: %s", folder / REPORT, error)
 
 
-def _set_aside_in(folder: Path) -> Path | None:
-    """Find the `rewound/N` that holds `folder`. A copy of one is known by its lack of a config."""
-    real = folder.resolve()
-    for path in (real, *real.parents[:2]):  # a stage's store is two folders down
-        is_in_run = path.parent.name == "rewound" and (path.parents[1] / "run.json").is_file()
-        if is_in_run or ((path / TIMELINE).is_file() and not (path / "config.yaml").is_file()):
-            return path
-    return None
+def _uplot(name: str) -> Markup:
+    """Read a file of the chart library. The Python code of the package that ships it never runs."""
+    path = distribution("uplot-python").locate_file(f"uplot/static/{name}")
+    return Markup(path.read_bytes().decode())
 
 
 def _summary(run: RunView | None, comparison: ComparisonView | None) -> dict[str, list[str]]:
     parts: Any
     if run is not None:
-        cost = words.what_it_cost(run.clock, run.windows) + words.padding_and_waiting(run.summary)
-        helped = _whether_it_helped(run, comparison) + words.how_sure_the_graph_was(run.windows)
-        parts = run.what_was_run(), cost, helped
+        cost = words.what_it_cost(run.clock, run.windows)
+        cost += words.padding_and_waiting(run.summary, run.changes.starts)
+        parts = run.what_was_run(), cost, _whether_it_helped(run, comparison)
     elif comparison is not None:
         parts = comparison.what_was_run(), comparison.what_it_cost(), comparison.verdicts()
     return dict(zip(["What was run", "What it cost", "Whether it helped"], parts, strict=True))

@@ -1,38 +1,36 @@
-"""The report's sections for one run, or for the store of someone else's loop."""
+"""The report's sections for one run, for the store of someone else's loop, or for a `rewound/N`."""
 
-import base64
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from markupsafe import Markup
 
 from d3ds.config.loading import load_config
 from d3ds.config.run import RunConfig
 from d3ds.console import counted
 from d3ds.report import charts, words
-from d3ds.report.charts import Mark, Series, colour
+from d3ds.report.changes import read_changes
+from d3ds.report.charts import Chart, Mark, Series, colour
+from d3ds.report.divergence import divergence
 from d3ds.report.health import read_health
 from d3ds.report.influence import source_influence
-from d3ds.report.losses import POINTS, read_losses, recorded_losses, thinned
-from d3ds.report.svg import short_number
+from d3ds.report.losses import curve_of, read_losses, recorded_losses
+from d3ds.report.matrices import packed_influence, packed_window
 from d3ds.report.watch import read_watched
-from d3ds.report.windows import (
-    LARGEST_PICTURE,
-    MOST_COLOURS,
-    OrderedWindow,
-    read_windows,
-    window_name,
-)
+from d3ds.report.windows import MOST_COLOURS, read_windows
+from d3ds.run.aside import SetAside
 from d3ds.run.evaluations import read_evaluations
-from d3ds.run.timeline import read_timeline
+from d3ds.run.settings import read_settings
+from d3ds.run.timeline import TIMELINE, read_timeline
 from d3ds.store.arrays import read_json
+from d3ds.store.reader import LOG, find_root
 
 _MOST_CURVES = 40
+_MOST_RESTARTS = 12  # more are only counted and marked
+_MIX_ROWS = 2000
 _TRUST = {
     "violation_removed": (
         "Violation removed",
@@ -40,7 +38,7 @@ _TRUST = {
     ),
     "sort_share": (
         "Explained by a plain sort",
-        "Near 1, one score for each batch says all that the graph does.",
+        "Near 1, one score for each batch says all that S does.",
     ),
     "cyclic_triples": (
         "Cyclic triples",
@@ -60,22 +58,27 @@ class Trust:
     title: str
     meaning: str
     median: float
-    chart: Markup
+    chart: Chart | None
 
 
 class RunView:
     """What the template shows of a run. A part is None or empty where nothing is on record."""
 
-    def __init__(self, path: Path, wanted: tuple[int, ...]) -> None:
-        self.path, self.timeline = path, read_timeline(path)
-        is_ours = (path / "run.json").is_file() and (path / "config.yaml").is_file()
-        self.config: RunConfig | None = load_config(path / "config.yaml") if is_ours else None
-        self.health = read_health(path)  # first, so that a growing run's curves reach its spikes
-        self.losses = read_losses(path) if is_ours else recorded_losses(self.health.series)
-        self.windows = read_windows(path, self.timeline, wanted)
-        self.watched, self._watch_damage = read_watched(path)
+    def __init__(self, path: Path, wanted: tuple[int, ...], aside: SetAside | None) -> None:
+        self.path, self.aside, since = path, aside, aside.step if aside else 0
+        self.timeline = read_timeline(path if (path / TIMELINE).exists() else find_root(path) / LOG)
+        self.config: RunConfig | None = None
+        for folder in [aside.run, path] if aside and aside.run else [path]:  # the last one counts
+            if (folder / "run.json").is_file() and (folder / "config.yaml").is_file():
+                self.config = load_config(folder / "config.yaml")
+        self.health = read_health(path, since)  # first, so that growing curves reach its spikes
+        has_metrics = (path / "metrics.jsonl").is_file() and (self.config or aside)
+        self.losses = read_losses(path) if has_metrics else recorded_losses(self.health.series)
+        self.windows = read_windows(path, self.timeline, wanted, since)
+        self.changes = read_changes(path, self.timeline, aside)
+        self.watched, self._watch_damage = ([], []) if aside else read_watched(path)
         self.evaluations = read_evaluations(path)
-        self.is_finished = is_ours and (path / "summary.json").is_file()
+        self.is_finished = self.config is not None and (path / "summary.json").is_file()
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -89,9 +92,35 @@ class RunView:
         return self.timeline.clock[-1][1:] if self.timeline.clock else None
 
     def what_was_run(self) -> list[str]:
+        starts, marks = self.changes.starts, self.changes.marks
+        batch = words.batch(read_settings(self.path), self.windows.batch_sizes)
+        setting = " ".join(filter(None, [batch, words.ran_on(starts), words.interruptions(marks)]))
         if self.config is None:
-            return words.what_was_stored(self.windows, self.losses)
-        return words.what_was_run(self.config, self.losses, self.timeline, self.is_finished)
+            stored = words.what_was_stored(self.windows, self.losses, starts)
+            return list(filter(None, [stored, setting, words.stored_policies(starts)]))
+        trained = words.what_was_trained(self.config, self.losses, self.timeline, starts)
+        is_open = not (self.is_finished or self.aside)
+        return [trained + " It is not finished." * is_open, setting, words.policies(self.config)]
+
+    def what_was_set_aside(self) -> str | None:
+        if self.aside is None:
+            return None
+        return (
+            f"Steps {self.aside.step + 1:,} to {self.losses.steps:,} were set aside when the run "
+            f"was rewound to step {self.aside.step:,}. This is the run as it was before that. The "
+            "charts shade those steps, and the spikes, sources and matrices are theirs alone."
+        )
+
+    @cached_property
+    def divergence(self) -> str | None:
+        """How the run has diverged, if it has."""
+        events, recorded = self.timeline.events, self.health.series[0]
+        if len(recorded) and np.isinf(recorded[-1]) and not self.is_finished:
+            return f"Its loss is not finite at step {len(recorded):,}."
+        if events and events[-1]["event"] == "diverged":
+            return f"It stopped because {events[-1]['error'].split('. ')[0]}."
+        breaks = [m.step for m in self.changes.marks if m.kind in ("stage", "amendment")]
+        return divergence(self.losses, breaks)
 
     def problems(self) -> list[str]:
         found = self.windows.damage[:3]
@@ -104,41 +133,45 @@ class RunView:
             )
         return found + self.health.problems + self._watch_damage + words.disagreement(self.windows)
 
-    @cached_property
-    def _marks(self) -> list[Mark]:
-        stages, starts = self.timeline.stages.values(), self.timeline.starts[1:]
-        marks = [Mark(s["first_step"], "stage", s["name"]) for s in stages if s["name"]]
-        names = (
-            f"restart after step {s['step']:,}, ranks: {s['ranks']}, {s['date']}" for s in starts
-        )
-        marks += [Mark(s["step"], "restart", name) for s, name in zip(starts, names, strict=True)]
-        return [mark for mark in marks if mark.at <= self.losses.steps]
+    def listed_changes(self) -> list[Mark]:
+        others = [mark for mark in self.changes.marks if mark.kind != "restart"]
+        are_many = len(self.changes.marks) - len(others) > _MOST_RESTARTS
+        return others if are_many else self.changes.marks
 
-    @cached_property
-    def _spikes(self) -> list[Mark]:
-        return [Mark(spike.step, "spike", spike.describe()) for spike in self.health.spikes or ()]
+    def _lines(
+        self, series: list[Series], with_spikes: bool = False, **options: Any
+    ) -> Chart | None:
+        marks, spikes = list(self.changes.marks), self.health.spikes if with_spikes else None
+        marks += [Mark(self.aside.step, "aside", "set aside", "")] if self.aside else []
+        marks += [Mark(spike.step, "spike", "", spike.describe()) for spike in spikes or ()]
+        ends = [step + later.shape[1] for step, later in self.changes.set_aside.values()]
+        end = max(self.losses.steps, *ends, *(mark.step for mark in marks), 0)
+        return charts.lines(series, marks, end=end, **options)
 
-    def rate_chart(self) -> Markup | None:
-        return self._chart("Learning rate", self.losses.rate, self._marks, _in_powers_of_ten)
+    def _set_aside(self, row: int) -> list[Series]:
+        """Return the losses (row 0) or gradient norms (row 1) that rewinds have set aside."""
+        return [
+            Series(f"set aside in {name}", "later", curve_of(later[row], step), True, True)
+            for name, (step, later) in self.changes.set_aside.items()
+        ]
 
-    def norm_chart(self) -> Markup | None:
-        marks = self._marks + self._spikes
-        return self._chart("Gradient norm", self.losses.grad_norm, marks, short_number)
+    def rate_chart(self) -> Chart | None:
+        return self._lines([Series("learning rate", "ink", self.losses.rate)])
 
-    def _chart(
-        self, title: str, curve: np.ndarray, marks: list[Mark], write: Callable[[float], str]
-    ) -> Markup | None:
-        if not len(curve):
-            return None
-        series = [Series(title, "ink", curve)]
-        return charts.lines(title, series, marks=marks, end=self.losses.steps, write=write)
+    def norm_chart(self) -> Chart | None:
+        norm = Series("gradient norm", "ink", self.losses.grad_norm, has_peaks=True)
+        return self._lines([*self._set_aside(1), norm], with_spikes=True)
 
-    def loss_chart(
-        self, title: str, curves: dict[str | None, np.ndarray], with_spikes: bool = False
-    ) -> Markup | None:
-        """Draw the losses. A source keeps its colour across charts, while the colours last."""
+    def training_chart(self) -> Chart | None:
+        return self._lines(self._set_aside(0) + self._by_source(self.losses.train), True)
+
+    def validation_chart(self) -> Chart | None:
+        return self._lines(self._by_source(self.losses.valid))
+
+    def _by_source(self, curves: dict[str | None, np.ndarray]) -> list[Series]:
+        """Colour the losses. A source keeps its colour across charts, while the colours last."""
         if None not in curves:
-            return None
+            return []
         known = self.windows.sources
         names = [name for name in curves if name is not None] if len(curves) > 2 else []
         colours = {name: colour(number) for number, name in enumerate(known) if name in names}
@@ -147,44 +180,43 @@ class RunView:
         colours |= dict(zip(others, spare, strict=False))
         series = [Series(name, "faint", curves[name]) for name in others[len(spare) :]]
         series += [Series(name, shade, curves[name]) for name, shade in colours.items()]
-        series.append(Series("all sources", "ink", curves[None]))
-        marks = self._marks + self._spikes if with_spikes else self._marks
-        return charts.lines(title, series, marks=marks, end=self.losses.steps)
+        return [*series, Series("all sources" if names else "loss", "ink", curves[None], True)]
 
     def matrices(self) -> list[dict[str, Any]]:
-        return [_for_script(window) for window in self.windows.ordered]
+        return list(map(packed_window, self.windows.ordered))
 
-    def influence_chart(self) -> Markup | None:
-        found, names = source_influence(self.windows.ordered), self.windows.fine_sources
-        if found is None:
-            return None
-        return charts.influence_grid("Influence between sources", names, found)
+    def influence(self) -> dict[str, Any] | None:
+        found = source_influence(self.windows.ordered)
+        return None if found is None else packed_influence(self.windows.fine_sources, found)
 
-    def mix_chart(self) -> Markup | None:
+    def mix_chart(self) -> Chart | None:
         along, names = self.windows.along, self.windows.sources
         if len(names) < 2 or not along:
             return None
-        # A row is a step, and its shares. Thinning makes the step the middle of those it joins.
-        rows = [
-            np.column_stack([at + np.arange(len(shares)) + 0.5, shares]) for at, shares in along
+        steps = np.concatenate([at + 1 + np.arange(len(shares)) for at, shares in along])
+        shares = np.concatenate([shares for _, shares in along])
+        series = [
+            Series(name, colour(number), np.column_stack([steps, shares[:, number]]))
+            for number, name in enumerate(names)
         ]
-        columns = thinned(np.concatenate(rows), POINTS)
-        middles, end = columns[:, 0], max(self.windows.trained_steps, columns[-1, 0])
-        edges = np.concatenate([[0], (middles[1:] + middles[:-1]) / 2, [end]])
-        stages = [mark for mark in self._marks if mark.kind == "stage"]
-        return charts.shares_along("Sources along the order", edges, columns[:, 1:], names, stages)
+        return self._lines(series, most_rows=_MIX_ROWS, isStacked=True, height=220)
 
     def trust(self) -> list[Trust]:
         found = []
         for key, (title, meaning) in _TRUST.items():
-            readings = [(w.first_step, w.figures.get(key, math.nan)) for w in self.windows.ordered]
+            readings = [
+                (w.first_step + 1, w.figures.get(key, math.nan)) for w in self.windows.ordered
+            ]
             curve = np.array([pair for pair in readings if math.isfinite(pair[1])])
             if len(curve):
-                chart = charts.lines(title, [Series(title, "c0", curve)], y_range=(0, 1))
+                chart = charts.lines([Series(title, "c0", curve)], isShare=True, height=170)
                 found.append(Trust(title, meaning, float(np.median(curve[:, 1])), chart))
         return found
 
-    def time_chart(self) -> Markup | None:
+    def times(self) -> dict[str, float]:
+        """Return the seconds of each part of the work, or nothing if they are not all on record."""
+        if self.aside is not None:  # which may lack whole stages
+            return {}
         seconds = self.windows.seconds
         sketching = seconds["sketch"] + seconds["all_reduce"]
         parts: dict[str, float] = {
@@ -196,38 +228,4 @@ class RunView:
             total, waiting = self.clock
             rest = {"other waiting": max(waiting - sum(parts.values()), 0)}
             parts = {"training": total - waiting} | parts | rest
-        if not (whole := sum(parts.values())):
-            return None
-        rows = [(n, s, f"{words.duration(s)} ({s / whole:.0%})") for n, s in parts.items()]
-        return charts.bars("Where the time went", rows)
-
-
-def _in_powers_of_ten(rate: float) -> str:
-    return np.format_float_scientific(rate, 2, trim="-", exp_digits=1) if rate else "0"
-
-
-def _for_script(window: OrderedWindow) -> dict[str, Any]:
-    """Pack a window for matrix.js: upper triangles as int8, and the sources' shares as uint8."""
-    size = len(window.order)
-    side = min(size, LARGEST_PICTURE)
-    ordered = window.advantage[np.ix_(window.order, window.order)]
-    pictures = [thinned(thinned(matrix, side).T, side).T for matrix in (window.advantage, ordered)]
-    triangles = np.array([matrix[np.triu_indices(side, 1)] for matrix in pictures], np.float64)
-    full = np.quantile(abs(triangles), 0.95) or abs(triangles).max() or 1
-    entry: dict[str, Any] = {
-        "name": window_name(window.stage, window.index),
-        "steps": [window.first_step + 1, window.first_step + size],
-        "side": side,
-        "removed": np.nan_to_num(window.figures["violation_removed"]),
-        "triangles": [
-            _packed(np.clip(values / full, -1, 1) * 127, np.int8) for values in triangles
-        ],
-    }
-    if window.shares is not None and window.shares.shape[1] > 1:
-        strips = (window.shares, window.shares[window.order])
-        entry["strips"] = [_packed(thinned(values, side) * 255, np.uint8) for values in strips]
-    return entry
-
-
-def _packed(values: np.ndarray, dtype: type) -> str:
-    return base64.b64encode(values.round().astype(dtype).tobytes()).decode()
+        return parts if any(parts.values()) else {}

@@ -22,19 +22,22 @@ class SourceUse:
     epochs: float
 
 
-def read_usage(stages: list[StageHistory]) -> tuple[list[SourceUse], int]:
-    """Return the sources, most used first, and the number of steps that were read.
+def read_usage(stages: list[StageHistory], since: int) -> tuple[list[SourceUse], int]:
+    """Return the sources of the steps after `since`, most used first, and how many were read.
 
     In a long run those steps are evenly spaced, and the counts are scaled up.
     """
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
-    steps, steps_read = sum(stage.steps for stage in stages), 0
-    for stage in (stage for stage in stages if stage.steps and stage.sources):
+    counted = {stage: range(max(since - stage.first_step, 0), stage.steps) for stage in stages}
+    steps, steps_read = sum(map(len, counted.values())), 0
+    for stage, own in counted.items():
+        if not (own and stage.sources):
+            continue
         most = _MOST_SAMPLES // (_SPAN * stage.store.identity["batch_size"])
         most = int(np.clip(most, _FEWEST_SPANS, _MOST_SPANS))
-        starts = range(0, stage.steps, _SPAN)
+        starts = own[::_SPAN]
         if steps > most * _SPAN:
-            room = min(max(most * stage.steps // steps, _FEWEST_SPANS), len(starts))
+            room = min(max(most * len(own) // steps, _FEWEST_SPANS), len(starts))
             middles = (np.arange(room) + 0.5) * len(starts) / room
             chosen = [starts[int(middle)] for middle in middles]
         else:
@@ -43,7 +46,7 @@ def read_usage(stages: list[StageHistory]) -> tuple[list[SourceUse], int]:
         read = sum(stop - start for start, stop in spans)
         skipped = stage.store.skipped()
         counts = np.sum([_count(stage, *span, skipped) for span in spans], axis=0)
-        counts *= stage.steps / read
+        counts *= len(own) / read
         for (name, size), (samples, tokens) in zip(stage.sources, counts, strict=True):
             totals[name] += samples, tokens, samples / max(size, 1)
         steps_read += read

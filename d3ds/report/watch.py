@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from markupsafe import Markup
 
 from d3ds.report import charts
-from d3ds.report.charts import Series, colour
+from d3ds.report.charts import Chart, Series, colour
 from d3ds.report.windows import MOST_COLOURS
 from d3ds.run.reader import open_run
 from d3ds.run.watched import Watched
@@ -50,16 +49,15 @@ class WatchView:
         self.help = [Mean.of(watched.help[:, n]) for n in shown]
         self._steps = np.array([first_step + period.stop for period in watched.periods])
         helps = zip(self.sources, watched.help[:, shown].T, strict=True)
-        self.help_chart = self._chart("Help to the target", dict(helps))
-        self.noise_chart = self._chart("Gradient noise scale", {"noise": watched.noise_scale})
+        self.help_chart = self._chart(dict(helps))
+        self.noise_chart = self._chart({"noise scale": watched.noise_scale})
 
-    def _chart(self, title: str, curves: dict[str, np.ndarray]) -> Markup | None:
+    def _chart(self, curves: dict[str, np.ndarray]) -> Chart | None:
         series = [
             Series(name, colour(number), np.column_stack([self._steps, curve])[np.isfinite(curve)])
             for number, (name, curve) in enumerate(curves.items())
-            if np.isfinite(curve).any()
         ]
-        return charts.lines(title, series) if series else None
+        return charts.lines(series)
 
 
 def read_watched(path: Path) -> tuple[list[WatchView], list[str]]:

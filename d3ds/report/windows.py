@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from d3ds.policies.diagnostics import diagnose
+from d3ds.run.aside import has_store, stores_of
 from d3ds.run.timeline import Timeline
-from d3ds.store.arrays import METADATA
 from d3ds.store.log import Commit, DamageError
-from d3ds.store.reader import Store, find_root, open_stages
+from d3ds.store.reader import Store
 
 MOST_WINDOWS = 400
 MOST_COLOURS = 8
@@ -44,6 +44,7 @@ class Windows:
     """What the report shows of a run's windows."""
 
     identity: dict[str, Any] = field(default_factory=dict)
+    batch_sizes: list[int] = field(default_factory=list)
     count: int = 0
     with_matrix: int = 0
     trained_steps: int = 0
@@ -64,23 +65,34 @@ def window_name(stage: str, index: int) -> str:
     return f"{stage}, window {index}" if stage else f"window {index}"
 
 
-def read_windows(path: Path, timeline: Timeline, wanted: tuple[int, ...] = ()) -> Windows:
-    """Read the run's windows. The matrices of those in `wanted` are read in any case."""
-    stores = open_stages(path) if (find_root(path) / METADATA).exists() else {}
+def read_windows(
+    path: Path, timeline: Timeline, wanted: tuple[int, ...] = (), since: int = 0
+) -> Windows:
+    """Read the windows after step `since`. The matrices of those in `wanted` are always read."""
+    steps_before, stores = stores_of(path) if has_store(path) else (0, {})
     listed = {name: store.attributes for name, store in stores.items()} | timeline.stages
     sources = [source for stage in listed.values() for source in stage.get("sources", [])]
     windows = Windows(
-        sources=_largest(sources, MOST_COLOURS), fine_sources=_largest(sources, _MOST_FINE_SOURCES)
+        trained_steps=steps_before,
+        sources=_largest(sources, MOST_COLOURS),
+        fine_sources=_largest(sources, _MOST_FINE_SOURCES),
     )
     total = max(sum(len(store.log) for store in stores.values()), 1)
     for stage, store in stores.items():
         windows.identity = store.identity
-        share, matrices = len(store.log) / total, _add_totals(windows, stage, store)
+        if store.identity.get("context_ramp"):  # its rows are pieces of samples
+            windows.batch_sizes.append(store.identity["batch_size"])
+        else:
+            windows.batch_sizes += [size for _, size in store.batch_sizes()]
+        first = store.windows_before(since - windows.trained_steps) if since else 0
+        share, matrices = len(store.log) / total, _add_totals(windows, stage, store, first)
         side = min(store.identity["window"], LARGEST_PICTURE)
-        room = min(_MATRIX_BYTES // (side * (side + 2 * MOST_COLOURS)), MOST_WINDOWS)
+        row = side * (2 if side < store.identity["window"] else 1) + 2 * MOST_COLOURS  # in bytes
+        room = min(_MATRIX_BYTES // (side * row), MOST_WINDOWS)
         room = min(room, max(10**8 // store.identity["window"] ** 2, 1))  # or reading is slow
         with_matrix = {*_spread(matrices, math.ceil(room * share)), *set(wanted) & set(matrices)}
-        mixed = set(_spread(list(range(len(store.log))), math.ceil(MOST_WINDOWS * share)))
+        held = list(range(max(first - 1, 0), len(store.log)))  # one window may span `since`
+        mixed = set(_spread(held, math.ceil(MOST_WINDOWS * share)))
         reader = _WindowReader(windows, stage, store, listed[stage])
         for index in sorted(with_matrix | mixed):
             try:
@@ -91,8 +103,8 @@ def read_windows(path: Path, timeline: Timeline, wanted: tuple[int, ...] = ()) -
     return windows
 
 
-def _add_totals(windows: Windows, stage: str, store: Store) -> list[int]:
-    """Add a stage's counts and times to `windows`, and list its windows that have a matrix."""
+def _add_totals(windows: Windows, stage: str, store: Store, first: int) -> list[int]:
+    """Add a stage's counts and times to `windows`, and list its matrices from window `first` on."""
     matrices = []
     for index, outline in enumerate(store.log.outlines()):
         windows.count += 1
@@ -103,7 +115,7 @@ def _add_totals(windows: Windows, stage: str, store: Store) -> list[int]:
             windows.seconds[name] += seconds  # type: ignore[assignment]
         if outline.fallback is not None:
             windows.fallbacks.setdefault(outline.fallback, []).append(window_name(stage, index))
-        if "advantage" in outline.chunks:
+        if "advantage" in outline.chunks and index >= first:
             matrices.append(index)
     windows.with_matrix += len(matrices)
     return matrices

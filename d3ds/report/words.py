@@ -1,6 +1,9 @@
 """The report's first screen: what was run, what it cost, and whether it helped."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable
+from datetime import datetime
 from statistics import median
 from typing import Any
 
@@ -8,12 +11,22 @@ from d3ds.config.run import RunConfig
 from d3ds.config.schedule import ScheduleConfig
 from d3ds.console import counted
 from d3ds.plan.schedule import Schedule
+from d3ds.report.charts import Mark
 from d3ds.report.losses import Losses
-from d3ds.report.svg import short_number
 from d3ds.report.windows import Windows
+from d3ds.run.settings import StageSettings, batch_sizes_of
 from d3ds.run.timeline import Timeline
 
 _VERDICTS = {"helps": "helps", "harms": "harms", "no evidence": "shows no evidence of a difference"}
+_INTERRUPTIONS = {"rewind": "rewound", "amendment": "amended"} | dict.fromkeys(
+    ["restart", "change"], "restarted"
+)
+_POLICIES = {
+    "balance": "Balance regroups samples so that the sampling noise of nearby steps cancels.",
+    "d3": "D3 estimates from gradients which batch should go before which.",
+    "greats": "GREATS draws more samples than it needs, and keeps those that seem to help most.",
+    "replay": "A replay repeats another run's order.",
+}
 _MOST_NAMES = 8
 # Halves that agree at r make a whole whose signal is 2r / (1 + r) of it. Here that is a half.
 _LEAST_AGREEMENT = 1 / 3
@@ -32,46 +45,116 @@ def listed(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
-def model_of(config: RunConfig) -> str:
+def short_number(value: float) -> str:
+    for size, letter in [(1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")]:
+        if abs(value) >= max(size, 1e4):
+            return f"{value / size:.4g}{letter}"
+    return f"{value:,.5g}"
+
+
+def date(iso: str) -> str:
+    return f"{datetime.fromisoformat(iso):%Y-%m-%d at %H:%M} UTC"
+
+
+def model_of(config: RunConfig, starts: list[dict[str, Any]]) -> str:
     model = config.model
     start = model.name or f"a fresh {model.architecture} model"
     start = f"the checkpoint {model.checkpoint}" if model.checkpoint else start
-    return start if model.lora is None else f"{start} with LoRA"
+    return start + _size(starts) + ("" if model.lora is None else " with LoRA")
 
 
-def what_was_run(config: RunConfig, losses: Losses, timeline: Timeline, done: bool) -> list[str]:
+def _size(starts: list[dict[str, Any]]) -> str:
+    """Give the model's size, which earlier releases did not record."""
+    if not (starts and (whole := starts[-1].get("parameters"))):
+        return ""
+    trained = starts[-1]["trained_parameters"] or whole
+    share = f" ({short_number(trained)} of them trained)" if trained < whole else ""
+    return f" of {short_number(whole)} parameters{share}"
+
+
+def hardware(start: dict[str, Any]) -> str:
+    ranks, device = start["ranks"], start.get("device")
+    if device in (None, "CPU"):
+        return f"{ranks:,} {'CPU ' if device else ''}process{'es' if ranks > 1 else ''}"
+    return f"{counted(ranks, 'GPU')} ({device})"
+
+
+def ran_on(starts: list[dict[str, Any]]) -> str:
+    return f"It ran on {listed(list(dict.fromkeys(map(hardware, starts))))}." if starts else ""
+
+
+def batch(history: dict[str, list[StageSettings]], stored_sizes: list[int]) -> str:
+    """Give the batch's size. Only a run of `d3ds train` records the length of its samples."""
+    sizes = [size for own in history.values() for _, size in batch_sizes_of(own)] or stored_sizes
+    if not sizes:
+        return ""
+    lengths = [settings.seq_len for own in history.values() for settings in own]
+    length = f" of up to {_span(lengths)} tokens" if lengths else ""
+    return f"A batch held {_span(sizes)} sample{'s' * (max(sizes) > 1)}{length}."
+
+
+def _span(numbers: list[int]) -> str:
+    low, *others = sorted(set(numbers))
+    if not others:
+        return f"{low:,}"
+    return f"{low:,} {'or' if len(others) == 1 else 'to'} {others[-1]:,}"
+
+
+def interruptions(marks: list[Mark]) -> str:
+    counts = Counter(_INTERRUPTIONS[mark.kind] for mark in marks if mark.kind in _INTERRUPTIONS)
+    done = [f"{verb} {counted(count, 'time')}" for verb, count in counts.items()]
+    branches = [f"It is a branch, from step {m.step:,} on." for m in marks if m.kind == "branch"]
+    return " ".join([*branches[-1:], *[f"It was {listed(done)}."] * bool(done)])
+
+
+def what_was_trained(
+    config: RunConfig, losses: Losses, timeline: Timeline, starts: list[dict[str, Any]]
+) -> str:
     sources = dict.fromkeys(n for stage in timeline.stages.values() for n, _ in stage["sources"])
-    ranks = listed([str(n) for n in dict.fromkeys(start["ranks"] for start in timeline.starts)])
-    text = f"It trained {model_of(config)} for {counted(losses.steps, 'step')}"
-    text += f" ({short_number(losses.tokens[-1, 1])} tokens)"
-    text += f" on {listed(list(sources))}" if sources else ""
-    text += f", with {ranks} {'rank' if ranks == '1' else 'ranks'}." if ranks else "."
-    text += "" if done else " It is not finished."
-    restarts = len(timeline.starts) - 1
-    text += f" It was restarted {counted(restarts, 'time')}." if restarts > 0 else ""
+    text = f"It trained {model_of(config, starts)} for {counted(losses.steps, 'step')}"
+    text += f" ({short_number(losses.tokens[-1, 1])} tokens)" if losses.tokens[-1, 1] > 0 else ""
+    text += f" on {listed(list(sources))}." if sources else "."
+    for step, loss in losses.valid.get(None, ())[-1:]:
+        text += f" The validation loss was {loss:.4f} at step {step:,.0f}."
+    return text
+
+
+def what_was_stored(windows: Windows, losses: Losses, starts: list[dict[str, Any]]) -> str:
+    model = f"a model{size} for " if (size := _size(starts)) else ""
+    text = f"A loop outside d3ds trained {model}{counted(windows.trained_steps, 'step')}."
+    return text if losses.train else f"{text} Its losses are in its own logs."
+
+
+def policies(config: RunConfig) -> str:
     by_policy: dict[str, list[str]] = {}
     for phase in config.phases:
         order = f", on the order {phase.order.method}" if phase.order.needs_scores else ""
         by_policy.setdefault(_policy(phase.schedule) + order, []).append(phase.name)
-    policies = [
-        f"In {listed(stages)}, the policy was {policy}."
-        if config.stages
-        else f"The policy was {policy}."
+    said = [
+        f"{f'In {listed(stages)}, the' if len(by_policy) > 1 else 'The'} data's order came from "
+        f"the policy {policy}."
         for policy, stages in by_policy.items()
     ]
-    if losses.final_valid is not None:
-        step, loss = losses.final_valid
-        policies.append(f"The validation loss was {loss:.4f} at step {step:,}.")
-    return [text, " ".join(policies)]
+    names = dict.fromkeys(name for phase in config.phases for name in phase.schedule.policies)
+    return " ".join(said + _explained(names))
 
 
-def what_was_stored(windows: Windows, losses: Losses) -> list[str]:
-    size = windows.identity["batch_size"]
-    return [
-        f"A loop outside d3ds trained {counted(windows.trained_steps, 'step')} of {size:,} "
-        f"samples, in {counted(windows.count, 'window')}."
-        + ("" if losses.train else " Its losses are in its own logs.")
-    ]
+def stored_policies(starts: list[dict[str, Any]]) -> str:
+    """Name the policies of a user's loop, which earlier releases did not record."""
+    if not (starts and (names := starts[-1].get("policies"))):
+        return ""
+    said = f"The data's order came from the policy {' then '.join(names)}."
+    return " ".join([said, *_explained(names)])
+
+
+def _explained(policies: Iterable[str]) -> list[str]:
+    return [_POLICIES[name] for name in policies if name in _POLICIES]
+
+
+def policy_settings(config: RunConfig) -> list[str]:
+    """Describe each built-in policy with its settings, which would crowd the first screen."""
+    schedules = (_built_in(phase.schedule) for phase in config.phases)
+    return list(dict.fromkeys(own.describe() for own in schedules if own is not None))
 
 
 def _policy(settings: ScheduleConfig) -> str:
@@ -81,8 +164,9 @@ def _policy(settings: ScheduleConfig) -> str:
     elif schedule.keeps_order or schedule.follows:
         text = schedule.describe()
     else:
-        text = f"{schedule.describe()}, in windows of {schedule.window}"
-    return f"{text}, as a shadow" if settings.shadow else text
+        text = " then ".join(settings.policies)
+        text += f", which planned {schedule.window:,} steps at a time (a window)"
+    return f"{text}, as a shadow: its plans were stored but not used" if settings.shadow else text
 
 
 def _built_in(settings: ScheduleConfig) -> Schedule | None:
@@ -97,26 +181,31 @@ def _keeps_order(settings: ScheduleConfig) -> bool:
 def what_it_cost(clock: tuple[float, float] | None, windows: Windows) -> list[str]:
     if clock is None:
         spent = sum(windows.seconds[name] for name in ("probe", "solve", "store"))
-        return [f"Planning took {duration(spent)}. The time of training is not on record."]
+        return [
+            f"Planning the order took {duration(spent)}. The time of training is not on record."
+        ]
     total, waiting = clock
     if total <= waiting:
-        return [f"Planning has taken {duration(waiting)} so far."]
+        return [f"Planning the order has taken {duration(waiting)} so far."]
     return [
         f"Training took {duration(total)}. Of that, {duration(waiting)} ({waiting / total:.0%}) "
-        f"was spent waiting for plans, so it took {total / (total - waiting):.2f} times as long "
+        f"was spent planning the order, so it took {total / (total - waiting):.2f} times as long "
         "as its steps alone.",
-        "Start-up, validation, checkpoints and steps that a restart repeated are not counted.",
+        "Start-up, compiling, validation, checkpoints and steps that were undone are not counted.",
     ]
 
 
-def padding_and_waiting(summary: dict[str, Any]) -> list[str]:
+def padding_and_waiting(summary: dict[str, Any], starts: list[dict[str, Any]]) -> list[str]:
     """Describe the measured padding and waiting. An older summary records neither."""
     if "padding" not in summary:
         return []
-    return [
-        f"Padding: it computed {summary['padding']:.2f} times its real tokens. Waiting: the "
-        f"slowest rank's passes cost {summary['waiting']:.2f} times the ranks' mean."
-    ]
+    text = f"Padding added {summary['padding'] - 1:.0%} to the tokens that it computed."
+    if any(start["ranks"] > 1 for start in starts):
+        text += (
+            f" A step waits for the busiest process, which had {summary['waiting']:.2f} times the "
+            "mean work."
+        )
+    return [text]
 
 
 def locate_entry(entry: dict[str, Any]) -> str:
@@ -143,8 +232,8 @@ def whether_it_helped(config: RunConfig | None) -> list[str]:
         if all(_keeps_order(phase.schedule) or phase.schedule.shadow for phase in phases):
             return ["Neither helped nor harmed: as a shadow, it trained in the shuffled order."]
     return [
-        "Not known. One run cannot show that: it takes paired runs against a shuffle, on several "
-        "seeds. `d3ds compare` makes them."
+        "Not known. One run cannot show that: it takes runs with this order and with a plain "
+        "shuffle, on the same few seeds. `d3ds compare` makes them."
     ]
 
 
@@ -158,20 +247,10 @@ def disagreement(windows: Windows) -> list[str]:
     if (agreement := _agreement(windows)) is None or agreement >= _LEAST_AGREEMENT:
         return []
     return [
-        f"Warning: the two halves of the sketches do not agree (cosine {agreement:.2f}). The graph "
-        "is mostly the sketches' noise, and so is an order made from it. Raise "
+        "Warning: the order was planned from sketches, which are compressed gradients, and their "
+        f"two halves do not agree (cosine {agreement:.2f}). So the order is mostly noise. Raise "
         "schedule.sketch_dim, or choose another estimator or policy."
     ]
-
-
-def how_sure_the_graph_was(windows: Windows) -> list[str]:
-    fallbacks, said = sum(map(len, windows.fallbacks.values())), []
-    if (agreement := _agreement(windows)) is not None:
-        verb = "agree" if agreement >= _LEAST_AGREEMENT else "do not agree,"
-        said.append(f"Two halves of its sketches {verb} at a cosine of {agreement:.2f}.")
-    if fallbacks:
-        said.append(f"{fallbacks:,} of {counted(windows.count, 'window')} fell back to a shuffle.")
-    return [" ".join(said)] if said else []
 
 
 def verdict(name: str, comparison: dict[str, Any]) -> str:

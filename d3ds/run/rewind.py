@@ -74,7 +74,9 @@ def keep_later_steps(store: StoreWriter, step: int) -> Path:
     with writing_to(folder):
         shutil.rmtree(partial, ignore_errors=True)
         _copy_later_steps(store, step, partial / STORE_NAME)
+        copy_once(store.root / LOG / TIMELINE, partial / STORE_NAME / LOG / TIMELINE)
         publish(partial, aside)
+    append_event(store.root / LOG, "rewind", step=step, folder=f"{REWOUND}/{aside.name}")
     return aside
 
 

@@ -1,11 +1,13 @@
 """A run's `timeline.jsonl`: when it was started, what its stages draw from, and its clock.
 
-It is apart from the metrics, which are the same however often a run is interrupted.
+It is apart from the metrics, which are the same however often a run is interrupted. The store of a
+user's loop has one in its `log` folder, with the starts and rewinds.
 """
 
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ import msgspec
 from d3ds.files import check_version, writing_to
 
 FORMAT_VERSION = 2
-"""Version 1 had no `cuts` or `branch` event."""
+"""Version 1 had no `cuts`, `branch` or `diverged` event, and no model or device in a start."""
 TIMELINE = "timeline.jsonl"
 _GOING_BACK = ("start", "rewind", "branch")
 
@@ -23,7 +25,8 @@ def append_event(run: Path, event: str, **fields: Any) -> None:
     """Append a line. An event after a stop begins a new one, in case a kill tore the last."""
     lead = "\n" if event in _GOING_BACK and (run / TIMELINE).exists() else ""
     if event == "start":
-        fields = {"format_version": FORMAT_VERSION} | fields
+        date = datetime.now(UTC).isoformat(timespec="seconds")
+        fields = {"format_version": FORMAT_VERSION, "date": date} | fields
     with writing_to(run), (run / TIMELINE).open("a") as file:
         file.write(lead + json.dumps({"event": event, **fields}) + "\n")
 
@@ -32,6 +35,8 @@ def append_event(run: Path, event: str, **fields: Any) -> None:
 class Timeline:
     starts: list[dict[str, Any]] = field(default_factory=list)
     """Each start has its `step`, which is the steps trained before it, `ranks` and `date`."""
+    events: list[dict[str, Any]] = field(default_factory=list)
+    """Every `start`, `rewind`, `branch` and `diverged` in turn, also in steps that were undone."""
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each stage has its `first_step`, its `steps`, and the name and size of its `sources`."""
     clock: list[tuple[int, float, float]] = field(default_factory=list)
@@ -48,6 +53,8 @@ def read_timeline(run: Path) -> Timeline:
         if line["event"] == "start":
             check_version(run / TIMELINE, line, FORMAT_VERSION)
             timeline.starts.append(line)
+        if line["event"] in (*_GOING_BACK, "diverged"):
+            timeline.events.append(line)
         if line["event"] in _GOING_BACK:
             while timeline.clock and timeline.clock[-1][0] > line["step"]:
                 timeline.clock.pop()

@@ -17,8 +17,10 @@ from d3ds.backends.ranks import on_all_ranks, on_rank_zero, rank, sum_over_ranks
 from d3ds.config.run import RunConfig
 from d3ds.console import log
 from d3ds.data.samples.sample import count_targets
+from d3ds.errors import DivergedError
 from d3ds.incident.samples import checksum_share, record_sources
 from d3ds.integrations.recording import RecordedStep
+from d3ds.integrations.resuming import record_start
 from d3ds.job.cursors import inherited_state
 from d3ds.job.defaults import describe_recorded
 from d3ds.job.job import Job
@@ -66,8 +68,13 @@ def train(
         for warning in on_rank_zero(resume.warnings):
             log.warning("%s", warning)
         with closing(_Run(job, resume, stop, objective)) as run, stop.deferred():
-            run.train()
-            run.finish()
+            try:
+                run.train()
+                run.finish()
+            except DivergedError as error:
+                if rank() == 0:
+                    append_event(config.output, "diverged", error=str(error))
+                raise
 
 
 def _dynamic_loss() -> Objective:
@@ -92,6 +99,9 @@ class _Run:
         job, state = self._job, self._state
         step = self._engine.global_steps
         job.adopt(on_rank_zero(lambda: self._resume.begin(state.metrics_bytes, step)))
+        settings = job.recorded.model_dump(mode="json", exclude={"data", "output"})
+        backend = backend_for(self._engine)
+        on_rank_zero(lambda: record_start(self._folder.path, step, backend, config=settings))
         self._checkpoints.migrate(state)
         if cuts := job.cuts():
             on_rank_zero(lambda: append_event(self._folder.path, "cuts", lines=cuts))

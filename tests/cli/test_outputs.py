@@ -59,14 +59,18 @@ def test_other_names_in_a_runs_folder_are_free(run, tmp_path):
         assert "<h1>copy</h1>" in (copy / name).read_text()
 
 
-def test_the_report_of_a_rewound_run_stays_as_it_was_saved(run, tmp_path):
-    for aside in (run / "rewound" / "1", shutil.copytree(run / "rewound" / "1", tmp_path / "copy")):
-        before = snapshot(aside)
+def test_the_report_on_steps_set_aside_leaves_the_saved_one(run, tmp_path):
+    inside = shutil.copytree(run, tmp_path / "run") / "rewound" / "1"
+    for aside in (inside, shutil.copytree(inside, tmp_path / "copy")):
+        before, page = snapshot(aside), aside / "set-aside.html"
         for path in (aside, aside / "sketches.zarr"):
-            assert cli("report", path).strip() == str(aside / "report.html")
-        with pytest.raises(D3dsError, match="was set aside"):
-            cli("report", aside, "--output", tmp_path / "new.html")
+            assert cli("report", path).strip() == str(page)
+        assert "were set aside" in page.read_text()
+        assert 'id="problems"' not in page.read_text()
+        page.unlink()
         assert snapshot(aside) == before
+    with pytest.raises(D3dsError, match="belongs to the run's own files"):
+        cli("report", inside, "--output", inside / "report.html")
 
 
 def test_scores_of_rewound_weights_do_not_become_the_runs(run):

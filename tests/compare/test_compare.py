@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from scipy.stats import ttest_rel
 from d3ds.compare.request import CompareOptions
 from d3ds.errors import D3dsError
 from tests.support.engines import error_of
+from tests.support.pages import assert_fits_phones, readouts
 from tests.support.runs import (
     LLAMA,
     cli,
@@ -70,9 +72,11 @@ def test_the_report_says_what_the_comparison_found(compared, open_page):
     page, (low, high) = open_page(run / "report.html", "comparison"), policy["interval"]
     assert f"(95%: {low:+.4f} to {high:+.4f})" in page.inner_text("#summary")
     assert "shuffle:window=2 shows no evidence of a difference" in page.inner_text("#summary")
-    assert page.locator("[aria-label='Paired differences'] .seed").count() == 3 * 3
+    assert page.locator("#differences .seed").count() == 3 * 3
     for against in ("tokens", "seconds"):
-        assert page.locator(f"[aria-label='Loss against {against}'] polyline").count() == 4
+        said = "\n".join(readouts(page, f"Validation loss against {against}"))
+        assert len(set(re.findall(r"^(.+): [\d.]+$", said, re.MULTILINE))) == 4
+    assert_fits_phones(page)
     score = base["scores"]["perplexity"]["perplexity"]["mean"]
     assert f"{score:.4g} ±" in page.inner_text("#compared-scores")
     one_run = open_page(Path(cli("report", policy["runs"][0]).strip()))

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from collections import Counter
 
@@ -11,6 +12,7 @@ import pytest
 import d3ds
 from d3ds.report.page import write_report
 from tests.support.engines import logged_messages
+from tests.support.pages import as_shown, curve, place_of
 from tests.support.runs import (
     LLAMA,
     cli,
@@ -99,7 +101,7 @@ def test_the_jolt_is_not_the_data_and_the_new_stage_is_no_spike(run):
     assert jolted.endswith("the cause is likely not the data.")
 
 
-def test_the_step_that_ended_a_run_can_be_looked_at(ranks, tmp_path):
+def test_the_step_that_ended_a_run_can_be_looked_at(ranks, tmp_path, open_page):
     schedule = {"policy": "shuffle"}
     config = write_config(tmp_path, train={"steps": 14}, schedule=schedule, deepspeed="zero0")
     assert "the loss is nan at step 13" in ranks[1].first(train_with, break_a_weight, 13, config)
@@ -107,6 +109,11 @@ def test_the_step_that_ended_a_run_can_be_looked_at(ranks, tmp_path):
     assert entries == []
     assert said[-1].startswith("Step 13: the loss rose to inf")
     assert len(cli("show", tmp_path / "run", "--step", 13).splitlines()) == 4
+    page = open_page(write_report(tmp_path / "run"), "diverged")
+    assert "has diverged. Its loss is not finite at step 13." in page.inner_text("#diverged")
+    assert (
+        page.locator("#diverged").bounding_box()["y"] < page.locator("#summary").bounding_box()["y"]
+    )
 
 
 def test_a_marked_spike_opens_to_its_text(run, open_page):
@@ -117,9 +124,8 @@ def test_a_marked_spike_opens_to_its_text(run, open_page):
     details = page.locator(f"#spike-{step}")
     assert step in entry["steps"]
     assert not details.locator("pre").is_visible()
-    drawn = page.get_attribute(f"{chart} .ink polyline", "points").split()[step - 1]
-    tip = mark.locator("polygon").get_attribute("points").split()[-1]
-    assert tip.split(",")[0] == drawn.split(",")[0]
+    x, box = place_of(page, "Training loss", step, 120)[0], mark.bounding_box()
+    assert box["x"] + box["width"] / 2 == pytest.approx(x, abs=1)
     mark.click()
     assert f"animals.jsonl:{PLANTED_LINE}, of animals" in details.inner_text()
     assert details.locator("pre").is_visible()
@@ -128,17 +134,36 @@ def test_a_marked_spike_opens_to_its_text(run, open_page):
     assert text in HOSTILE.replace("\x1b", "\\u001b") * 8
     assert page.locator("img").count() == 0
     assert "likely not the data" in page.inner_text(f"#spike-{JOLT + 1}")
-    assert "makes no graph. Of " in page.inner_text("#trust")
+    assert "has an advantage matrix to check. Of " in page.inner_text("#trust")
+
+
+def test_a_link_to_a_spike_opens_it(run, open_page):
+    page = open_page(run / "report.html", anchor=f"#spike-{JOLT + 1}")
+    [details], first = page.locator("details[open]").all(), page.locator("details").first
+    assert details.get_attribute("id") == f"spike-{JOLT + 1}"
+    assert 0 <= details.bounding_box()["y"] + 1 < 720
+    page.evaluate("(id) => location.hash = id", first.get_attribute("id"))
+    first.locator("pre").wait_for(timeout=5000)
+
+
+def test_each_heading_gives_the_peaks_of_its_steps(run):
+    metrics, told = metrics_of(run), spikes_of(run)[1][1:]
+    for line in told:
+        first, *rest = map(int, re.findall(r"\d+", line.split(":")[0]))
+        rises = re.findall(r"the (loss|gradient norm) rose to (\S+)(?: at step (\d+))?", line)
+        assert rises
+        for name, value, at in rises:
+            values = [own["loss" if name == "loss" else "grad_norm"] for own in metrics]
+            assert value == f"{values[int(at or first) - 1]:.4g}"
+            assert float(value) >= float(f"{max(values[first - 1 : max([first, *rest])]):.4g}")
 
 
 def test_the_health_is_what_the_metrics_and_the_ledger_say(run, open_page):
     page, metrics = open_page(run / "report.html", "incident"), metrics_of(run)
     for title, key in [("Learning rate", "lr"), ("Gradient norm", "grad_norm")]:
-        drawn = page.get_attribute(f"[aria-label='{title}'] polyline", "points").split()
-        up = [float(pair.split(",")[1]) for pair in drawn]
-        assert np.corrcoef(up, [line[key] for line in metrics])[0, 1] < -0.9999
-    tips = page.locator("[aria-label='Validation loss'] circle title").all_text_contents()
-    assert f"all sources: {metrics[0]['initial']['valid_loss']:.4g} at 0" in tips
+        assert curve(page, title, title.lower()) == as_shown(metrics, key)
+    initial = curve(page, "Validation loss", "loss")[0]
+    assert initial == pytest.approx(metrics[0]["initial"]["valid_loss"], rel=1e-4)
     opened = d3ds.open_run(run)
     drawn, rows = Counter(opened.ledger_sources.ravel().tolist()), []
     for source, samples in drawn.most_common():

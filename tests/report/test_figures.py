@@ -8,8 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from d3ds.policies import d3, diagnostics
+from d3ds.report import charts
+from d3ds.report.changes import read_changes
+from d3ds.report.charts import Mark, Series, thinned
+from d3ds.report.divergence import divergence
 from d3ds.report.influence import source_influence
-from d3ds.report.losses import thinned
+from d3ds.report.losses import Losses, curve_of
 from d3ds.report.windows import OrderedWindow, read_windows
 from d3ds.run.timeline import append_event, read_timeline
 from d3ds.window import Window
@@ -111,3 +115,72 @@ def test_thinning_keeps_a_line_straight(count, most):
     points = thinned(np.column_stack([np.arange(count), 3 * np.arange(count) + 1]), most)
     assert len(points) == min(count, most)
     np.testing.assert_allclose(points[:, 1], 3 * points[:, 0] + 1)
+
+
+@given(st.integers(1, 300), st.integers(1, 40), st.integers(0, 100))
+def test_joined_steps_keep_their_mean_and_their_peak(count, most, seed):
+    generator = np.random.default_rng(seed)
+    values, spike = generator.integers(1, 9, count) * 1.0, int(generator.integers(count)) + 1
+    later = Series("later", "ink", curve_of(values[count // 2 :], count // 2))
+    series = [Series("all", "ink", curve_of(values), has_peaks=True), later]
+    chart = charts.lines(series, [Mark(spike, "spike", "", "")], most_rows=most)
+    rows, drawn = (
+        list(zip(chart["first"], chart.get("last", chart["first"]), strict=True)),
+        chart["series"],
+    )
+    assert [step for first, last in rows for step in range(first, last + 1)] == [
+        *range(1, count + 1)
+    ]
+    assert len(rows) <= most + 42
+    assert (spike, spike) in rows
+    for row, (first, last) in enumerate(rows):
+        own = values[first - 1 : last]
+        assert drawn[0]["mean"][row] == pytest.approx(own.mean(), rel=1e-4)
+        assert (drawn[1]["mean"][row] is None) == (last <= count // 2)
+        if "last" in chart:
+            peaks = [drawn[0][name][row] for name in ("low", "high", "at")]
+            assert peaks == [own.min(), own.max(), first + own.argmax()]
+
+
+def noisy(*stretches, noise=0.03, seed=0):
+    """Each stretch goes from one loss to another, in some steps."""
+    means = np.concatenate([np.linspace(*stretch) for stretch in stretches])
+    return Losses(
+        {None: curve_of(means * np.random.default_rng(seed).lognormal(0, noise, len(means)))}
+    )
+
+
+@given(st.integers(0, 1000), st.integers(1, 3000), st.sampled_from([0.01, 0.1, 0.3]))
+def test_a_level_loss_has_not_diverged_however_noisy(seed, steps, noise):
+    assert divergence(noisy((2, 2, steps), noise=noise, seed=seed), []) is None
+
+
+def test_a_loss_that_rose_and_stayed_up_has_diverged():
+    fall = (5, 2, 200)
+    assert "near step 19" in divergence(noisy(fall, (6, 3.5, 50)), [])
+    assert "near step 1," in divergence(noisy((5, 5, 1), (40, 30, 30)), [])
+    assert divergence(noisy(fall, (6, 6, 50), (6, 6, 50)), [250])  # and on into the next stage
+    assert divergence(noisy(fall, (6, 2, 50), (2, 2, 20)), []) is None  # it recovered
+    assert divergence(noisy(fall, (6, 6, 5)), []) is None  # so far it is a spike
+    harder = noisy(fall, (4, 3.5, 50))
+    assert divergence(harder, [200]) is None
+    harder.valid[None] = np.array([(0, 5), (200, 3.1), (250, 3.0)])
+    assert divergence(harder, []) is None
+
+
+def test_only_the_changes_that_last_are_told(tmp_path):
+    def start(step, lr, ranks=2):
+        append_event(tmp_path, "start", step=step, ranks=ranks, device="H100", config={"lr": lr})
+
+    start(0, 0.1)
+    start(10, 0.1)
+    start(30, 0.5)
+    append_event(tmp_path, "rewind", step=20, folder="rewound/1")
+    start(20, 0.01, ranks=4)
+    append_event(tmp_path, "rewind", step=50, folder="rewound/2")
+    append_event(tmp_path, "branch", step=40, parent="/runs/long")
+    start(40, 0.01, ranks=4)
+    marks = read_changes(tmp_path, read_timeline(tmp_path)).marks
+    kinds = [(10, "restart"), (20, "rewind"), (20, "change"), (40, "branch")]
+    assert [(mark.step, mark.kind) for mark in marks] == kinds
+    assert marks[2].text.endswith("lr went from 0.1 to 0.01; it moved to 4 GPUs (H100).")

@@ -63,7 +63,7 @@ def test_the_report_shows_agreement_conflict_and_help(standing, open_page):
     cells = page.locator(".watch td.number").evaluate_all("all => all.map(c => c.className)")
     signs = np.array([{"first": 1, "later": -1, "muted": 0}[kind.split()[1]] for kind in cells])
     assert signs.reshape(3, 4).tolist() == [[1, 1, -1, 1], [1, 1, -1, 1], [-1, -1, 1, -1]]
-    assert page.locator(".watch svg").count() == 2
+    assert page.locator(".watch .chart canvas").count() == 2
 
 
 def test_the_report_names_damage_and_shows_the_rest(tmp_path):
