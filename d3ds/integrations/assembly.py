@@ -27,7 +27,7 @@ from d3ds.plan.runner import PolicyRunner
 from d3ds.plan.schedule import Schedule
 from d3ds.plan.team import Team
 from d3ds.plan.tokens import TokenReader
-from d3ds.stopwatch import Stopwatch
+from d3ds.stopwatch import Stopwatch, clock
 from d3ds.window import Arrays, Measurement, Window
 
 
@@ -69,6 +69,7 @@ class Assembler:
         """Build the parts, with the sources numbered as `recorded`. Every rank calls this."""
         backend, schedule, seed = self.backend, self.schedule, self.data.seed
         inputs, stopwatch = self.data.open(recorded), Stopwatch()
+        clock.follow_torch()
         identity = inputs.identity | {"model": digest(sorted(backend.sizes.items()))}
         identity |= {"batch_size": self.data.batch_size, "seed": seed} | schedule.identity()
         if len(set(from_all_ranks(digest(identity)))) > 1:

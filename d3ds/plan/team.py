@@ -6,6 +6,7 @@ from typing import Any
 
 from d3ds.backends.ranks import from_all_ranks, on_all_ranks, on_rank_zero, rank, world_size
 from d3ds.policies.base import Plan
+from d3ds.stopwatch import clock
 
 LanePlans = dict[int, Plan]
 """The plans of some lanes, each under its lane's first column."""
@@ -28,7 +29,10 @@ class Team:
         """The ranks take the lanes in turn."""
 
         def gather(work: Callable[[], LanePlans]) -> LanePlans:
-            by_rank = from_all_ranks(on_all_ranks(work))
-            return {lane: plan for plans in by_rank for lane, plan in plans.items()}
+            stopped = clock.stopped()
+            by_rank = from_all_ranks(on_all_ranks(lambda: (work(), clock.stopped() - stopped)))
+            # All ranks have waited for the one that compiled longest.
+            clock.leave_out(max(seconds for _, seconds in by_rank) - by_rank[rank()][1])
+            return {lane: plan for plans, _ in by_rank for lane, plan in plans.items()}
 
         return cls(rank() == 0, on_rank_zero, lambda n, _: n % world_size() == rank(), gather)

@@ -1,7 +1,6 @@
 """What a run reports: a line of metrics for each step, and a summary at the end."""
 
 import math
-import time
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from d3ds.loading.layout import Work
 from d3ds.rows import pieces_in, samples_of
 from d3ds.run.folder import RunFolder
 from d3ds.run.timeline import append_event
+from d3ds.stopwatch import clock
 from d3ds.train.progress import log_validation, monitored
 from d3ds.train.speed import Speedometer
 from d3ds.train.state import State
@@ -38,7 +38,7 @@ class Metrics:
 
     def start_clock(self, seconds_waited: float) -> None:
         """Call it before a step is loaded. `seconds_waited` is the scheduler's total so far."""
-        self._started, self._waited = time.perf_counter(), seconds_waited
+        self._started, self._waited = clock(), seconds_waited
 
     def validate_at_start(self, stage: Stage) -> None:
         """Step 1's line takes the result as `initial`, so that the metrics keep a line a step."""
@@ -60,7 +60,7 @@ class Metrics:
         engine, state = self._engine, self._state
         loss, tokens, stops = sum_over_ranks([*totals.sums(), wants_stop], engine.device)
         # Only now has a GPU finished the step.
-        seconds, waited = time.perf_counter() - self._started, seconds_waited - self._waited
+        seconds, waited = clock() - self._started, seconds_waited - self._waited
         loss /= world_size() * engine.gradient_accumulation_steps()
         tokens //= stage.config.train.context_parallel  # each rank of a group counts them all
         if not totals.skipped:
