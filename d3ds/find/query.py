@@ -1,12 +1,13 @@
 """Turns a passage or a benchmark's records into the sequences of words that count as a match."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from d3ds.errors import D3dsError
-from d3ds.find.benchmark import Texts
+from d3ds.find.benchmark import QueryText, Texts
 from d3ds.find.words import Tables, Vocabulary, unspaced_words
 from d3ds_kernels import scan
 from d3ds_kernels.hashing import below
@@ -96,6 +97,32 @@ def passage_query(passage: str, vocabulary: Vocabulary) -> Query:
 
 
 def benchmark_query(records: Sequence[Texts], vocabulary: Vocabulary) -> Query:
+    """Give each record its patterns. One that would have none gets its question with an answer."""
+    query = _runs_and_questions(records, vocabulary)
+    if query.counts.all():
+        return query
+    sharing = Counter(text for record in records for text in set(record))
+    labels = {text for text, count in sharing.items() if count >= _many_of(len(records))}
+    answered = [
+        record if count else record + _answered(record, labels)
+        for record, count in zip(records, query.counts.tolist(), strict=True)
+    ]
+    return _runs_and_questions(answered, vocabulary)
+
+
+def _many_of(records: int) -> int:
+    """So many records share a stock phrase: ten, or in a small benchmark most."""
+    return min(max(records // 2 + 1, 3), _MANY)
+
+
+def _answered(record: Texts, labels: set[QueryText]) -> Texts:
+    """Follow the longest question with each answer or choice, but not with a role or a letter."""
+    question = max((own.text for own in record if own.is_question), key=len, default="")
+    answers = (own.text for own in record if not own.is_question and own not in labels)
+    return tuple(QueryText(f"{question} {answer}", True) for answer in answers if question)
+
+
+def _runs_and_questions(records: Sequence[Texts], vocabulary: Vocabulary) -> Query:
     """Match runs of words within any text of a record, and whole questions that have no run."""
     texts = [text for record in records for text in record]
     words = _Words([vocabulary.without_unknown(t.text) for t in texts], vocabulary.tables("words"))
@@ -110,12 +137,12 @@ def benchmark_query(records: Sequence[Texts], vocabulary: Vocabulary) -> Query:
         return starts, stops[starts]
 
     def is_stock(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """Tell which ranges many records share: ten, or in a small benchmark most."""
+        """Tell which ranges many records share."""
         hashes = words.hash_of(starts, stops)
         distinct, sharing = np.unique(
             hashes[_once_each(hashes, owner_of_text[text_of[starts]])], return_counts=True
         )
-        return np.isin(hashes, distinct[sharing >= np.clip(len(records) // 2 + 1, 3, _MANY)])
+        return np.isin(hashes, distinct[sharing >= _many_of(len(records))])
 
     starts, stops = runs(_STOCK_WORDS)
     stock = is_stock(starts, stops)

@@ -73,7 +73,7 @@ def search(options: FindOptions, shared: bool = False) -> Entries:
         )
     if lost := sum(len(own) for own, n in zip(origins, query.counts, strict=True) if not n):
         log.info(
-            "%s: %s cannot be looked for, with under %d words of their own in the question",
+            "%s: %s cannot be looked for, with under %d words of their own",
             *(options.query, counted(lost, "record"), FEWEST_WORDS),
         )
     return _of_benchmark(sources, find_matches(sources, query, shared), origins)

@@ -61,6 +61,22 @@ def test_the_lines_and_the_summary(config, query, tmp_path):
     assert messages[-1] == "2 of 3 records (66.7%) overlap 2 documents"
 
 
+def test_a_very_short_question_counts_only_with_one_of_its_choices(tmp_path):
+    choices = {
+        "The dog barked twice.": "A cat came.",
+        "Roses need": "sun",
+        "He sat.": "He was hot.",
+    }
+    rows = [{"premise": p, "choices": [c, "It rained."], "key": "A"} for p, c in choices.items()]
+    texts = ["The dog barked twice. A bird left.", "Roses need sun", "So he sat: he was hot."]
+    with logged_messages() as messages:
+        found = find(
+            config_for(tmp_path, texts), "--query", write_records(tmp_path / "test.jsonl", rows)
+        )
+    assert pairs(found) == [(3, 3)]
+    assert any("1 record cannot be looked for" in message for message in messages)
+
+
 def as_csv(path, rows):
     with path.open("w", newline="") as file:
         csv.writer(file).writerows([["Id", "Problem"], *enumerate(r["question"] for r in rows)])

@@ -123,6 +123,8 @@ def test_a_benchmark_overlaps_what_plain_python_says(tmp_path, tokenizer):
         words = rng.choice(rng.choice(records))
         part = words if rng.random() < 0.4 else words[rng.randint(0, 5) :][: rng.randint(8, 18)]
         documents.append(some_words(rng, 9)[1:] + part + some_words(rng, 9)[1:])
+    records += [(some_words(rng, 2), [*some_words(rng, 8), str(n)]) for n in range(40, 50)]
+    documents += [text for own in records[40:] for text in (*own, own[0] + own[1])]
     texts, records = [retyped(rng, d) for d in documents], [list(map(" ".join, r)) for r in records]
     query = write_records(
         tmp_path / "test.jsonl", [{"question": q, "answer": a} for q, a in records]

@@ -74,7 +74,10 @@ def overlaps(documents, records):
         wanted = own_runs(question)
         if not wanted and len(question) >= 5 and questions[tuple(question)] < many:
             wanted = {tuple(question)}
-        wanted = [f" {' '.join(run)} " for run in wanted | own_runs(answer)]
+        wanted |= own_runs(answer)
+        if not wanted and len(both := question + answer) >= 5:
+            wanted = own_runs(both) or {tuple(both)}
+        wanted = [f" {' '.join(run)} " for run in wanted]
         for line, text in enumerate(texts, 1):
             if held := sum(run in text for run in wanted):
                 found[line, query_line] = held / len(wanted)
