@@ -130,6 +130,16 @@ def checksum_blocks(manifest_version: int, whole: int) -> int:
     return _SAMPLED_BLOCKS if manifest_version < 3 else whole
 
 
+def token_manifest(values: dict[str, Any]) -> dict[str, Any]:
+    """A token file's `.manifest`. Before version 3, a conversation had only its last branch."""
+    advice = "an earlier d3ds left out earlier turns' reasoning. Prepare them again to train on it"
+    notes = {
+        advice if note.startswith("the chat template drops reasoning") else note: count
+        for note, count in dict(values.get("notes", {})).items()
+    }
+    return values | {"notes": notes}
+
+
 def trains_past_an_answer(tokens: Any, mask: Any, eos: int) -> bool:
     """Whether one stretch of trained tokens holds two end tokens, and so the turn between them.
 

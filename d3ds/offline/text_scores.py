@@ -8,7 +8,7 @@ import numpy as np
 
 from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.prefetch import fetching_ahead
-from d3ds.data.samples.scores import text_score
+from d3ds.data.samples.scores import scored_tokens, text_score
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.job.job import Job
 from d3ds.offline.pool import chosen_ids, target_of
@@ -29,7 +29,7 @@ def dsir(pool: Corpus, ids: np.ndarray, target: Corpus, tokenizer: Tokenizer) ->
     """DSIR's log importance weights: the target's likelihood of hashed n-grams, over the pool's."""
 
     def buckets(corpus: Corpus, index: int) -> list[int]:
-        words = _WORDS.findall(tokenizer.decode(corpus[index].input_ids).lower())
+        words = _WORDS.findall(tokenizer.decode(scored_tokens(*corpus.locate(index))).lower())
         grams = [*words, *map(" ".join, pairwise(words))]
         return [zlib.crc32(gram.encode()) % _BUCKETS for gram in grams]
 

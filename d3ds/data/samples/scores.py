@@ -30,9 +30,14 @@ TEXT_SCORES = ("length", "compression")
 _CHECKSUM = "checksum-"
 
 
+def scored_tokens(part: SourceDataset, index: int) -> np.ndarray:
+    """Return a sample's tokens. The history that its branches repeat counts once."""
+    return part.stored_tokens(index) if isinstance(part, ChatDataset) else part[index].input_ids
+
+
 def text_score(method: str, part: SourceDataset, index: int, tokenizer: Tokenizer) -> float:
     """Return a sample's length, or its compressed size over its size (higher if more complex)."""
-    ids = part.stored_tokens(index) if isinstance(part, ChatDataset) else part[index].input_ids
+    ids = scored_tokens(part, index)
     if method == "length":
         return len(ids)
     text = tokenizer.decode(ids).encode()

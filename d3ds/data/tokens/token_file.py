@@ -192,6 +192,6 @@ def _read_manifest(prefix: DataPath) -> Manifest | None:
                 f"{path} has format version {values['version']}, and this d3ds reads up to "
                 f"{VERSION}. Upgrade d3ds"
             )
-        return Manifest.model_validate(values)
+        return Manifest.model_validate(migrations.token_manifest(values))
     except (ValueError, LookupError, TypeError) as error:
         raise D3dsError(f"{path}: the manifest is damaged. Prepare the data again") from error
