@@ -24,6 +24,7 @@ def fill_unpadded(
         later_bins = max(passes - pass_index - 1, 0) * ranks
         loads, held = np.zeros(ranks), np.zeros(ranks, np.int64)
         level, lightest = cost_left / (later_bins + ranks), 0
+        winners = _tournament(ranks)
         for sample in range(len(costs)):
             if bins[sample] >= 0:
                 continue
@@ -42,9 +43,32 @@ def fill_unpadded(
             loads[rank] += cost
             held[rank] += tokens[sample]
             left, cost_left, tokens_left = left - 1, cost_left - cost, tokens_left - tokens[sample]
-            lightest = int(loads.argmin())
+            lightest = _replay(winners, loads, rank)
         pass_index += 1
     return bins
+
+
+@njit(cache=True, nogil=True)
+def _tournament(ranks: int) -> np.ndarray:
+    """Return a binary tree over empty ranks. Each node has the first of the lightest below it."""
+    leaves = 1
+    while leaves < ranks:
+        leaves *= 2
+    winners = np.minimum(np.arange(-leaves, leaves), ranks - 1)  # the last rank fills spare leaves
+    for node in range(leaves - 1, 0, -1):
+        winners[node] = winners[2 * node]
+    return winners
+
+
+@njit(cache=True, nogil=True)
+def _replay(winners: np.ndarray, loads: np.ndarray, rank: int) -> int:
+    """Update the tournament after a rank's load has grown, and return the lightest rank."""
+    node = (len(winners) // 2 + rank) // 2
+    while node:
+        left, right = winners[2 * node], winners[2 * node + 1]
+        winners[node] = left if loads[left] <= loads[right] else right
+        node //= 2
+    return int(winners[1])
 
 
 @njit(cache=True, nogil=True)
@@ -111,3 +135,20 @@ def join_neighbours(
             other_end[first], other_end[last] = last, first
             is_first[link + 1], groups = False, groups - 1
     return np.cumsum(is_first) - 1, totals[is_first]
+
+
+@njit(cache=True, nogil=True)
+def common_in_bins(hashes: np.ndarray, bins: np.ndarray) -> np.ndarray:
+    """Count the first hashes that each row shares with the row before it in its bin.
+
+    A hash of 0 lies beyond a sample's end, and matches nothing.
+    """
+    counts, last = np.zeros(len(bins), np.int64), np.full(bins.max() + 1, -1)
+    for row in range(len(bins)):
+        other, count = last[bins[row]], 0
+        while other >= 0 and count < hashes.shape[1]:
+            if hashes[row, count] == 0 or hashes[row, count] != hashes[other, count]:
+                break
+            count += 1
+        counts[row], last[bins[row]] = count, row
+    return counts
