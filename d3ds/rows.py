@@ -6,6 +6,9 @@ A row's id is its sample's id with two codes in the high bits. Both are 0 for a 
   epochs take the codes 1 to 15 in turn.
 - The *piece* code is k + j for piece j of the k that a context ramp cuts the sample into. k is a
   power of two, so the code tells both. All rows of a step have the same k.
+
+A conversation is neither shifted nor cut. While it is loaded, the piece code 1 + j names its branch
+j. Such an id is never planned or stored.
 """
 
 from typing import TypeVar

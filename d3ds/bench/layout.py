@@ -19,7 +19,7 @@ from d3ds.bench.figures import Figure, Options, figure, seconds_of
 from d3ds.bench.workload import Workload, llama, workload, write_chats
 from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.sample import Sample
-from d3ds.loading.datasets import sizes_of
+from d3ds.loading.datasets import rows_of, sizes_of
 from d3ds.loading.layout import Layout
 from d3ds.model.loss import language_loss
 
@@ -101,7 +101,7 @@ def planning_time(corpus: Corpus, quick: bool, shares_prefixes: bool = False) ->
     ranks, rounds, sizes = 512, 3 if quick else 21, sizes_of(corpus, signed=shares_prefixes)
 
     def lay_out(ids: np.ndarray) -> None:
-        layout.arrange(sizes(ids), ranks, _PER_RANK)
+        layout.arrange(sizes(rows_of(corpus, ids)[0]), ranks, _PER_RANK)
 
     draws = (draw(corpus, ranks * _PER_RANK, seed) for seed in range(rounds))
     title = f"milliseconds to lay out {ranks * _PER_RANK:,} samples on {ranks} ranks"

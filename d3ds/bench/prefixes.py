@@ -77,8 +77,8 @@ def _branch_at_each_answer(chat: Sample) -> Sample:
         for start, stop in edges.reshape(-1, 2):
             ids.append(row.input_ids[:stop])
             labels.append(np.append(np.full(start, IGNORED), row.labels[start:stop]))
-    positions = [np.arange(len(branch)) for branch in ids]
-    return Sample(*map(np.concatenate, (ids, labels, positions)), is_branched=len(ids) > 1)
+    positions = np.concatenate([np.arange(len(branch)) for branch in ids])
+    return Sample(np.concatenate(ids), np.concatenate(labels), positions, is_branched=len(ids) > 1)
 
 
 def _answers_to_prompts(count: int, answer_length: int, answers_each: int) -> list[Sample]:

@@ -71,10 +71,10 @@ def sft_trainer(job: Job, seed: int, folder: Path, passing: Passing, lends_head:
     [stage], on_gpu = job.listed, get_accelerator().device_name() != "cpu"
     train, generator = stage.config.train, np.random.default_rng(seed)
     ids = generator.choice(len(stage.corpus), max(_PACKED_SAMPLES, train.batch_size * stage.steps))
-    samples = [stage.corpus[index] for index in ids.tolist()]
+    samples = [row for index in ids.tolist() for row in stage.corpus[index].rows()]
     columns = {key: [getattr(s, key) for s in samples] for key in ("input_ids", "labels")}
     pack = train.micro_batch_tokens or stage.config.data.seq_len
-    tokens = np.mean(list(map(len, columns["input_ids"]))) * train.batch_size / world_size()
+    tokens = sum(map(len, columns["input_ids"])) / len(ids) * train.batch_size / world_size()
     network = build_model(job.config.model, job.architecture)
     has_flash = on_gpu and _is_bf16(job) and transformers.utils.is_flash_attn_2_available()
     network.config._attn_implementation = (

@@ -11,7 +11,7 @@ from d3ds.check.timing import relative_cost
 from d3ds.config.deepspeed import lookup
 from d3ds.config.run import RunConfig
 from d3ds.console import counted, table
-from d3ds.data.samples.parts import SourceDataset, TextDataset
+from d3ds.data.samples.parts import ChatDataset, SourceDataset, TextDataset
 from d3ds.data.samples.sample import IGNORED, Sample
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.job.deepspeed_json import describe_data_ranks
@@ -112,6 +112,7 @@ def _describe(job: Job, stage: Stage) -> list[str]:
         _rates(job, stage),
         f"checkpoints: every {counted(save_interval(stage.steps, train.checkpoint_every), 'step')}",
         _sources(stage),
+        *_branches(stage),
         *_excluded(job, stage),
         *([_STEERED] if stage.config.mix.steer else []),
         f"validation samples: {valid or 'none'}",
@@ -205,6 +206,15 @@ def _first_wait(stage: Stage, ranks: int) -> str:
     return f"for {counted(steps, 'step')}; training waits for {' and '.join(work)}"
 
 
+def _branches(stage: Stage) -> list[str]:
+    if not (branched := sum(part.stats.branched for part in stage.corpus.parts)):
+        return []
+    return [
+        f"branches: in {counted(branched, 'conversation')}, the chat template rewrites earlier "
+        "answers; each is trained after its own history, which the tokens above include"
+    ]
+
+
 def _excluded(job: Job, stage: Stage) -> list[str]:
     if stage.config.data.exclude is None and not stage.history[-1].masks.excluded:
         return []
@@ -248,11 +258,9 @@ def _kept_counts(part: SourceDataset, is_kept: np.ndarray) -> tuple[int, int]:
         before_start = np.searchsorted(places, starts // seq_len)
         up_to_end = np.searchsorted(places, (ends - 1) // seq_len, side="right")
         return int((up_to_end > before_start).sum()), len(places) * seq_len
-    documents = tokens = 0
-    for sample in map(part.__getitem__, places.tolist()):
-        documents += 1 if sample.position_ids is None else int((sample.position_ids == 0).sum())
-        tokens += len(sample.input_ids)
-    return documents, tokens
+    assert isinstance(part, ChatDataset)
+    tokens = [own for place in places.tolist() for *_, own in part.conversations_in(place)]
+    return len(tokens), sum(tokens)
 
 
 def _example(sample: Sample, tokenizer: Tokenizer) -> str:

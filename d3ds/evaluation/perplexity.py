@@ -46,7 +46,7 @@ def _measure(scored: ScoredModel, part: SourceDataset, scoring: Scoring) -> np.n
         on_device = {key: value.to(scored.network.device) for key, value in batch.items()}
         sums = [values.double().sum(dim=1) for values in token_losses(scored.network, on_device)]
         measured.append(torch.stack(sums, dim=1).cpu().numpy())
-    counts = part.shapes(ids)[:, 0]
+    counts = part.row_counts(ids)[:, 0]
     return np.add.reduceat(np.concatenate(measured), np.cumsum(counts) - counts)
 
 

@@ -56,7 +56,7 @@ class DynamicLoss(Objective):
         )
         rows = np.concatenate([part.places for part in parts])
         totals = np.zeros((2, settings.batch_size * parts[0].pieces))
-        totals[:, rows] = local.cpu().numpy()
+        np.add.at(totals.T, rows, local.T.cpu().numpy())  # a conversation's branches add up
         sums, counts = sum_over_ranks(totals, engine.device)
         weights, counted = np.zeros(len(counts)), counts > 0  # a mask can leave a sample no target
         if counted.any():

@@ -24,6 +24,7 @@ from d3ds.data.readers.sources import InputFiles
 from d3ds.data.remote.url import located
 from d3ds.data.samples.origins import DocumentSpan, Origin, Origins
 from d3ds.data.samples.parts import ChatDataset, Concatenation, Extent, SourceDataset, TextDataset
+from d3ds.data.samples.sample import Sample
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.flat import FlatIndex
 from d3ds.data.tokens.hashing import WHOLE
@@ -183,8 +184,11 @@ class Samples:
         return which in self._lost
 
     def tokens(self, sample: int) -> np.ndarray:
-        which, place = self._locate(sample)
-        return self._open(which)[0][place + sample - samples_of(sample)].input_ids
+        return self._read(sample).input_ids
+
+    def positions(self, sample: int) -> np.ndarray:
+        """Return each token's place in the row in which it was trained. A branch has its own."""
+        return np.concatenate([np.arange(len(row.input_ids)) for row in self._read(sample).rows()])
 
     @cached_property
     def is_remote(self) -> bool:
@@ -237,6 +241,10 @@ class Samples:
 
     def _locate(self, sample: int) -> tuple[int, int]:
         return self._ids.locate(samples_of(sample))
+
+    def _read(self, sample: int) -> Sample:
+        which, place = self._locate(sample)
+        return self._open(which)[0][place + sample - samples_of(sample)]
 
     def _open(self, which: int) -> tuple[SourceDataset, Origins]:
         if which not in self._opened:

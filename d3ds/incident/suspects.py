@@ -150,10 +150,10 @@ def suspects_in(step: ExaminedStep, row: int) -> list[Suspect]:
     )
     if samples is None or samples.is_lost(sample):
         return [Suspect(step, sample, None, loss, outlier_score)]
-    seq_len = samples.seq_len(sample)
-    losses = unpack_slices(record["slices"])[np.arange(seq_len) * SLICES // seq_len]
+    slices = samples.positions(sample) * SLICES // samples.seq_len(sample)
+    losses = unpack_slices(record["slices"])[slices]
     if (repeats := step.repeats.get(row)) is not None:
-        by_token = repeats & ~np.isnan(losses[: len(repeats)])  # masked tokens did no harm
+        by_token = repeats & ~np.isnan(losses)  # masked tokens did no harm
     else:
         excess = step.compared.excess[row]
         usual = loss - excess if np.isfinite(loss) else 0

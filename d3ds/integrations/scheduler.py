@@ -54,7 +54,6 @@ class Scheduler:
         self._start: dict[str, Any] | None = {}
         """The fields of a start that the store's timeline has yet to record."""
         layout = assembler.layout
-        self._passes_vary = layout is not None and layout.micro_batch_tokens is not None
         self._are_weights_unread = layout is not None and layout.mode != "fixed"
         on_rank_zero(lambda: check_store(self._assembly, may_be_amended=True))
 
@@ -106,7 +105,7 @@ class Scheduler:
         """Count the micro-batches that the next `for` loop yields."""
         if self._stream is not None and self._planner.order.steps is None:
             raise TypeError("a scheduler of an iterable dataset has no length without `steps`")
-        if self._passes_vary:
+        if self._loader.passes_vary:
             raise TypeError("with micro_batch_tokens, the number of micro-batches is not known")
         handed_out = self._handed_out if self._is_mid_step else 0
         return self._sizer.micro_batches(self.step, max(self._stop(), self.step)) - handed_out
@@ -117,7 +116,7 @@ class Scheduler:
                 "a pipeline takes a whole step at once. Write: "
                 "for batches in scheduler.by_step(): engine.train_batch(iter(batches))"
             )
-        if self._passes_vary and not self._backend.counts_skipped_steps:
+        if self._loader.passes_vary and not self._backend.counts_skipped_steps:
             raise D3dsError(
                 "with micro_batch_tokens, steps differ in their number of micro-batches. "
                 "Write: for batches in scheduler.by_step()"
@@ -308,7 +307,7 @@ class Scheduler:
             rates = [(float(g.get("lr") or 0), float(g.get("weight_decay", 0))) for g in groups]
             self._steps_taken_before = None
             self._planner.count_step(rates, *self._content())
-            if self._passes_vary:
+            if self._loader.passes_vary:
                 self._backend.set_passes(None)
             if self._are_weights_unread:
                 self._are_weights_unread = False
@@ -334,7 +333,7 @@ class Scheduler:
             self._later_steps = self._loader.load_each(batches, self._planner.position.step)
         self._micro_batches, self._handed_out = loaded or next(self._later_steps), 0
         self._loaded_step = self._planner.position.step
-        if self._passes_vary:
+        if self._loader.passes_vary:
             self._backend.set_passes(len(self._micro_batches))
         self._recorder.begin(self._planner.position.step, self._micro_batches)
         if self._watching:

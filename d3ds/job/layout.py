@@ -15,7 +15,7 @@ from d3ds.integrations.laying_out import choose_layout, width_of, with_router_lo
 from d3ds.job.job import Job
 from d3ds.job.stages import Stage
 from d3ds.loading.batches import Loader
-from d3ds.loading.datasets import sizes_of
+from d3ds.loading.datasets import rows_of, sizes_of
 from d3ds.loading.layout import Layout, Passes, Work
 from d3ds.loading.sharing import why_training_cannot_share
 from d3ds.loading.unpadded import language_model_in, why_padding_is_needed
@@ -97,6 +97,7 @@ def _predicted_steps(job: Job, stage: Stage, layout: Layout) -> Iterator[tuple[n
     else:
         steps = min(stage.steps, _PREDICTED_STEPS, _PREDICTED_SAMPLES // train.batch_size + 1)
         ids = stage.order.typical_ids(steps * train.batch_size, stage.steps - 1)
-        by_step = np.split(sizes_of(stage.corpus, signed=layout.shares_prefixes)(ids), steps)
+        measure = sizes_of(stage.corpus, signed=layout.shares_prefixes)
+        by_step = [measure(rows_of(stage.corpus, own)[0]) for own in np.split(ids, steps)]
     for sizes in by_step:
         yield sizes, layout.arrange(sizes, job.data_ranks, train.micro_batch_size)

@@ -52,13 +52,13 @@ def with_bounded_passes(
 ) -> RunConfig:
     """Bound a pass by tokens where neither its samples' length nor their number was `written`.
 
-    Else a few long conversations could put 8 times the model's context into one pass. With
-    branches, `seq_len` does not bound a sample, so only a written size of a pass counts.
+    Else a few long conversations could put 8 times the model's context into one pass. Branches
+    are bounded at any length, since more of them then fit in a pass and share their history.
     """
     if fixes_micro_batch(in_json):
         return config
     phases = []
-    has_branches = any(part.stats.branched for p in config.phases for part in sources_of(p.data))
+    has_branches = any(part.has_branches for p in config.phases for part in sources_of(p.data))
     for phase, given in zip(config.phases, written.phases, strict=True):
         train, bound = phase.train, max(phase.data.seq_len, _TOKENS_IN_A_PASS)
         is_chosen = given.train.micro_batch_size or train.micro_batch_tokens

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import tee
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +14,11 @@ from d3ds.backends.ranks import sum_over_ranks
 from d3ds.backends.shards import rank_and_size
 from d3ds.data.samples.prefetch import fetching_ahead
 from d3ds.data.samples.sample import Collate
-from d3ds.loading.datasets import Sizes, sizes_of
+from d3ds.loading.datasets import Sizes, has_branches, rows_of, sizes_of
 from d3ds.loading.layout import Layout, Passes, Work, sequential_passes
 from d3ds.loading.unpadded import SAMPLE_LENGTHS
 from d3ds.loading.workers import Collator, ReadRequest, Workers, read_ahead
-from d3ds.rows import pieces_in, samples_of
+from d3ds.rows import codes_of, pieces_in, samples_of
 from d3ds_kernels.hashing import key_of
 
 
@@ -39,7 +39,16 @@ class MicroBatch:
     pieces: int = 1
     """How many rows the step's samples were cut into. `ids` then names a sample for each piece."""
     rows: np.ndarray | None = None
-    """The ids that were read: those of the pieces, where the samples were cut."""
+    """The ids that were read: those of the pieces or branches, where the samples have such."""
+    has_branches: bool = False
+    """Whether some conversation of the step takes several rows. Each has the conversation's place
+    and id, and they may lie in other passes and on other ranks."""
+
+    @property
+    def is_first_branch(self) -> np.ndarray:
+        """With `has_branches`, mark the one row of the step that stands for each sample."""
+        assert self.rows is not None
+        return codes_of(self.rows) <= 1
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -75,6 +84,16 @@ class Batch:
     """The number of samples, over all ranks."""
 
 
+class _LocalPass(NamedTuple):
+    """What this rank reads for one pass."""
+
+    places: np.ndarray
+    rows: np.ndarray
+    """The id to read for each of `places`, or a dummy's if there are none."""
+    is_unpadded: bool
+    has_branches: bool
+
+
 @dataclass(frozen=True)
 class Loader:
     """Splits a global batch over ranks and passes, reads this rank's part, and weighs it."""
@@ -95,11 +114,19 @@ class Loader:
         """Return a loader that reads another dataset in the same way."""
         return replace(self, dataset=dataset, workers=None, sizes=None, on_read=None)
 
+    @property
+    def passes_vary(self) -> bool:
+        """Whether steps with equally many samples may differ in their number of passes."""
+        if self.layout is None:
+            return False
+        return self.layout.micro_batch_tokens is not None or has_branches(self.dataset)
+
     def work(self, ids: np.ndarray) -> Work:
         """Return the work that all ranks together do for this batch."""
         assert self.layout is not None
-        sizes = self._sizes_of(ids)
-        return self.layout.work(sizes, self._passes(ids, sizes))
+        rows, _ = self._rows_of(ids)
+        sizes = self._sizes_of(rows)
+        return self.layout.work(sizes, self._passes(ids, len(rows), sizes))
 
     def load(self, samples: np.ndarray) -> list[MicroBatch]:
         """Load this rank's part of `samples` onto its device."""
@@ -127,9 +154,9 @@ class Loader:
         """Yield each batch's micro-batches in host memory, with their shares still unset."""
         layouts, for_requests = tee(map(self._local_passes, batches))
         requests: Iterator[ReadRequest] = (
-            self._request(step, ids[read], unpad)
-            for step, ids, passes in zip(steps, batches, for_requests, strict=True)
-            for _, read, unpad in passes
+            self._request(step, each.rows, each.is_unpadded)
+            for step, passes in zip(steps, for_requests, strict=True)
+            for each in passes
         )
         if not self.workers:
             requests = fetching_ahead(self.dataset, requests, lambda request: request.ids)
@@ -145,32 +172,34 @@ class Loader:
         else:
             collated = map(collate, requests)
         for ids, passes in zip(batches, layouts, strict=True):
-            yield [self._count(next(collated), places, ids) for places, _, _ in passes]
+            yield [self._count(next(collated), each, ids) for each in passes]
 
     def _request(self, step: int, ids: np.ndarray, unpad: bool) -> ReadRequest:
         return ReadRequest(key_of("read", self.seed, step, int(ids[0])), ids.tolist(), unpad)
 
-    def _local_passes(self, ids: np.ndarray) -> list[tuple[np.ndarray, np.ndarray, bool]]:
-        """For each pass, give this rank's batch indices, those to read, and whether to unpad.
-
-        A rank with no sample reads a dummy, since ZeRO needs every rank in every pass.
-        """
+    def _local_passes(self, ids: np.ndarray) -> list[_LocalPass]:
+        """A rank with no sample reads a dummy, since ZeRO needs every rank in every pass."""
         rank, _ = rank_and_size(self.backend.data_group)
-        sizes, unpad = None, False
+        (rows, places), sizes, unpad = self._rows_of(ids), None, False
         if self.layout is not None and self.layout.mode != "fixed":
-            sizes = self._sizes_of(ids)
+            sizes = self._sizes_of(rows)
             unpad = self.layout.mode == "unpadded" and not self.layout.is_sequential(sizes)
-        passes = self._passes(ids, sizes)
+        passes = self._passes(ids, len(rows), sizes)
         dummy = np.arange(len(passes[0][0]) if self.backend.needs_even_parts else 1)
         dummy = dummy if sizes is None else sizes[:, 0].argmin(axis=0, keepdims=True)
         return [
-            (parts[rank], parts[rank] if len(parts[rank]) else dummy, unpad) for parts in passes
+            _LocalPass(places[own], rows[own if len(own) else dummy], unpad, len(rows) > len(ids))
+            for own in (parts[rank] for parts in passes)
         ]
 
-    def _passes(self, ids: np.ndarray, sizes: np.ndarray | None) -> Passes:
+    def _rows_of(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Without a layout, a step's passes are fixed, so a sample stays whole."""
+        return rows_of(self.dataset, ids) if self.layout else (ids, np.arange(len(ids)))
+
+    def _passes(self, ids: np.ndarray, rows: int, sizes: np.ndarray | None) -> Passes:
         ranks, micro = self.backend.data_ranks, self._rows_in_a_pass(ids)
         if self.layout is None or sizes is None:
-            return sequential_passes(len(ids), ranks, micro, self.backend.needs_even_parts)
+            return sequential_passes(rows, ranks, micro, self.backend.needs_even_parts)
         return self.layout.arrange(sizes, ranks, micro)
 
     def _rows_in_a_pass(self, ids: np.ndarray) -> int:
@@ -181,13 +210,14 @@ class Loader:
         signed = bool(self.layout and self.layout.shares_prefixes)
         return (self.sizes or sizes_of(self.dataset, signed=signed))(ids)
 
-    def _count(self, inputs: Any, places: np.ndarray, ids: np.ndarray) -> MicroBatch:
+    def _count(self, inputs: Any, own: _LocalPass, ids: np.ndarray) -> MicroBatch:
+        places, rows = own.places, own.rows[: len(own.places)]
         is_joined = self.layout is not None and isinstance(inputs, dict)
         lengths = inputs.pop(SAMPLE_LENGTHS, None) if is_joined else None
         count = len(places) and (int(self.count_fn(inputs)) if self.count_fn else len(places))
-        rows, lengths = ids[places], lengths and tuple(lengths)
+        lengths, pieces = lengths and tuple(lengths), pieces_in(ids)
         return MicroBatch(
-            inputs, 0.0, places, samples_of(rows), count, lengths, pieces_in(ids), rows
+            inputs, 0.0, places, samples_of(rows), count, lengths, pieces, rows, own.has_branches
         )
 
     def _weigh(self, loaded: list[list[MicroBatch]], sizes: list[int]) -> list[Batch]:

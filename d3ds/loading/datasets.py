@@ -19,6 +19,7 @@ from d3ds.data.samples.sample import across
 from d3ds.data.samples.targets import TokensFn
 from d3ds.errors import D3dsError
 from d3ds.randomness import seeded
+from d3ds.rows import row_ids
 
 Sizes = Callable[[np.ndarray], np.ndarray]
 """From sample ids to [n, 2]: each one's tokens, and the sum of its documents' squared tokens.
@@ -83,6 +84,9 @@ class SharedDataset:
     def fetch_ahead(self, index: int) -> None:
         self._dataset.fetch_ahead(index)
 
+    def row_counts(self, ids: np.ndarray) -> np.ndarray:
+        return self._dataset.row_counts(ids)
+
     def locked(self, sizes: Sizes) -> Sizes:
         """For a function that may read the dataset too."""
 
@@ -91,6 +95,22 @@ class SharedDataset:
                 return sizes(ids)
 
         return alone
+
+
+def has_branches(dataset: Any) -> bool:
+    """Whether some of its conversations take several rows. A user's dataset never has such."""
+    own = dataset._dataset if isinstance(dataset, SharedDataset) else dataset
+    return isinstance(own, Corpus | SourceDataset) and own.has_branches
+
+
+def rows_of(dataset: Any, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give each branch a row of its own. Return the rows' ids, and each one's index into `ids`."""
+    if not has_branches(dataset):
+        return ids, np.arange(len(ids))
+    counts = dataset.row_counts(ids)[:, 0]
+    places = np.repeat(np.arange(len(ids)), counts)
+    codes = np.arange(1, len(places) + 1) - (np.cumsum(counts) - counts)[places]
+    return row_ids(ids[places], codes * (counts[places] > 1)), places
 
 
 def sizes_of(

@@ -87,8 +87,7 @@ class Layout:
         prefixes, bound = self._prefixes(sizes), self.micro_batch_tokens
         own = sizes[:, 2] if prefixes else 0
         tokens, costs = self._room(sizes, own), self._sample_costs(sizes, own)
-        # A conversation's branches may together be longer. It then has a pass to itself.
-        if bound is not None and (longest := (sizes[:, 1] // sizes[:, 0].clip(1)).max()) > bound:
+        if bound is not None and (longest := sizes[:, 0].max()) > bound:
             raise D3dsError(
                 f"micro_batch_tokens is {bound}, and a sample has {longest} tokens; raise it"
             )

@@ -11,7 +11,7 @@ import torch
 from d3ds.backends.base import GradientAccess, LossFn
 from d3ds.backends.optimizers import is_partly_adam
 from d3ds.backends.ownership import check_one_owner
-from d3ds.backends.ranks import from_all_ranks, rank, sum_over_ranks
+from d3ds.backends.ranks import all_reduced, from_all_ranks, rank, sum_over_ranks
 from d3ds.console import log
 from d3ds.errors import D3dsError
 from d3ds.loading.batches import Batch, Loader, MicroBatch
@@ -103,22 +103,29 @@ class Prober:
         return self._modes.loss(model, self._loader.on_device(part))
 
     def sample_losses(self, batch: Batch) -> torch.Tensor:
-        """Return each sample's loss, with zeros for the samples of other ranks."""
-        losses = torch.zeros(batch.size, dtype=torch.float64, device=self.backend.device)
+        """Return this rank's part of each sample's loss. The ranks' parts add up to it."""
+        device, is_branched = self.backend.device, batch.parts[0].has_branches
+        totals = torch.zeros(2, batch.size, dtype=torch.float64, device=device)
         with torch.no_grad():
             for part in batch.parts:
                 inputs = self._loader.on_device(part)
-                if part.lengths is not None:
+                if part.lengths is not None or is_branched:
                     sums, counts = map(part.sum_by_sample, token_losses(self.backend.model, inputs))
-                    values = sums / counts.clamp(min=1)
                 else:
-                    values = self._sample_loss_fn(self.backend.model, inputs)
-                if len(part.places) and values.shape != part.places.shape:
+                    sums = self._sample_loss_fn(self.backend.model, inputs)
+                    counts = torch.ones_like(sums)
+                if not len(part.places):
+                    continue
+                if sums.shape != part.places.shape:
                     raise D3dsError(
-                        f"sample_loss_fn should return one loss for each sample, not {values.shape}"
+                        f"sample_loss_fn should return one loss for each sample, not {sums.shape}"
                     )
-                losses[part.places] = values[: len(part.places)].double() / self.backend.copies
-        return losses
+                added = torch.stack([sums.to(totals), counts.to(totals)])
+                totals.index_add_(1, torch.from_numpy(part.places).to(device), added)
+        sums, counts = totals
+        if is_branched:  # other ranks have some of a conversation's targets
+            counts = all_reduced(counts) / self.backend.copies
+        return sums / counts.clamp(min=1) / self.backend.copies
 
     def gradient(self, batch: Batch) -> Vector:
         """Return the gradient of the batch's mean loss, as a copy in fp32."""

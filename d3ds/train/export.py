@@ -55,6 +55,6 @@ def export_model(engine: Any, job: Job, folder: Path) -> None:
 
 def _checked_tokens(job: Job) -> torch.Tensor:
     """Take the last trained tokens of a sample, where training has changed the model most."""
-    sample = job.as_new[-1].corpus.parts[0][0]
+    sample = job.as_new[-1].corpus.parts[0][0].rows()[-1]
     end = np.flatnonzero(sample.labels != IGNORED)[-1] + 1
     return torch.from_numpy(sample.input_ids[max(end - _CHECKED_TOKENS, 0) : end])[None]

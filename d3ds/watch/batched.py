@@ -130,9 +130,9 @@ class CandidateSketches(CandidateScores):
 
 
 def _scatter(places: list[int], rows: torch.Tensor, samples: int) -> torch.Tensor:
-    whole = rows.new_zeros(samples, *rows.shape[1:])
-    whole[places] = rows
-    return whole
+    """A conversation's branches have one place, and add up."""
+    indices = torch.tensor(places, dtype=torch.long, device=rows.device)
+    return rows.new_zeros(samples, *rows.shape[1:]).index_add_(0, indices, rows)
 
 
 @contextmanager

@@ -137,8 +137,15 @@ class Watcher:
             factor = backend.batch_size * self.pieces / world_size() / scale
             sketches = torch.cat([p.sketches() for p in passes]) * factor
         sketches = backend.context.summed(sketches)
-        if backend.context.rank > 0:  # the first of the ranks that share a sample reports it
-            places, ids, sketches = places[:0], ids[:0], sketches[:0]
+        reports = backend.context.rank == 0  # the first of the ranks that share a sample
+        kept = np.full(len(ids), reports)
+        if parts[0].has_branches:  # the rank with a conversation's first branch reports their sum
+            indices = torch.from_numpy(places).to(backend.device)
+            sums = sketches.new_zeros(backend.batch_size, dim)
+            sketches = all_reduced(sums.index_add_(0, indices, sketches * reports))[indices]
+            kept &= np.concatenate([part.is_first_branch for part in parts])
+        if not kept.all():
+            places, ids, sketches = places[kept], ids[kept], sketches[np.flatnonzero(kept)]
 
         sources = np.searchsorted(self._source_starts, ids, side="right")
         members = torch.from_numpy(np.arange(len(self._source_starts) + 1)[:, None] == sources)

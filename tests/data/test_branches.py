@@ -19,6 +19,7 @@ from d3ds.data.tokens.forks import folded, unfolded
 from d3ds.data.tokens.prepare import prepare
 from d3ds.errors import D3dsError
 from d3ds.job.seq_len import document_lengths
+from d3ds.loading.datasets import rows_of, size_of
 from tests.support.chats import (
     answer,
     each_answer_alone,
@@ -49,6 +50,12 @@ def targets_in(samples):
     return found
 
 
+def sizes_of(sample):
+    starts = [0] if sample.position_ids is None else np.flatnonzero(sample.position_ids == 0)
+    lengths = np.diff(starts, append=len(sample.input_ids))
+    return [lengths.sum(), (lengths**2).sum()]
+
+
 def targets_of(tokenizer, chats, seq_len=10**6):
     pairs = (pair for chat in chats for pair in each_answer_alone(tokenizer, chat))
     return Counter(
@@ -73,14 +80,15 @@ def test_each_answer_is_trained_once_after_its_own_prompt(write, parts, qwen, se
     assert packing or len(part) == len(CHATS)
 
     ids = np.arange(len(part))
-    for sample, sizes, shape in zip(samples, part.lengths(ids), part.shapes(ids), strict=True):
-        starts = [0] if sample.position_ids is None else np.flatnonzero(sample.position_ids == 0)
-        lengths, rows = np.diff(starts, append=len(sample.input_ids)), sample.rows()
-        assert sizes.tolist() == [lengths.sum(), (lengths**2).sum()]
-        assert shape.tolist() == [len(rows), max(len(row.input_ids) for row in rows)]
-        assert shape[1] <= seq_len
-        assert targets_in(rows) == targets_in([sample])
-        assert all((row.labels != -100).any() for row in rows)
+    assert part.lengths(ids).tolist() == list(map(sizes_of, samples))
+    row_ids, places = rows_of(part, ids)
+    rows = [part[row] for row in row_ids.tolist()]
+    assert part.lengths(row_ids).tolist() == list(map(sizes_of, rows))
+    assert part.signatures(row_ids).tolist() == [size_of(row, True)[2:].tolist() for row in rows]
+    assert all(len(row.input_ids) <= seq_len and (row.labels != -100).any() for row in rows)
+    for place, sample in enumerate(samples):
+        own = [rows[n] for n in np.flatnonzero(places == place)]
+        assert targets_in(own) == targets_in(sample.rows()) == targets_in([sample])
 
 
 def test_the_steps_that_answer_one_question_share_a_branch(write, parts, qwen, warned):
@@ -120,6 +128,23 @@ def test_prepared_files_keep_their_branches_when_joined(write, parts, qwen, tmp_
         parts(tmp_path / "all", tokenizer=qwen, seq_len=600)
 
 
+def test_a_prefix_of_an_earlier_release_says_how_to_get_its_reasoning(
+    write, parts, qwen, tmp_path, warned
+):
+    shards = find_shards(str(write("a.jsonl", RECORDS[:1])))
+    prepare(shards, tmp_path / "old", qwen, ReadOptions())
+    note = (
+        "the chat template drops reasoning, or text beside a tool call, from earlier turns. "
+        "To train on it, end a copy of the conversation at each such turn"
+    )
+    manifest = json.loads((tmp_path / "old.manifest").read_text())
+    del manifest["forks"]
+    write("old.manifest", json.dumps(manifest | {"version": 2, "notes": {note: 1}}))
+    [part] = parts(tmp_path / "old", tokenizer=qwen, seq_len=600)
+    assert targets_in(part) == targets_of(qwen, CHATS[:1])
+    assert warned().endswith("earlier turns' reasoning. Prepare them again to train on it")
+
+
 def test_files_that_differ_only_in_earlier_reasoning_are_no_copies(write, parts, qwen):
     for thought in "AB":
         chat = [user("Q"), answer("R", reasoning_content=thought), user("S"), answer("T")]
@@ -138,7 +163,9 @@ def test_an_exclusion_takes_all_branches_of_its_line(write, parts, qwen, tmp_pat
     assert max(stop for _, _, stop in spans[part.fingerprint]) > 300
     corpus = MaskedCorpus([part], Masks(spans, repeats=32), qwen.eos_id)
     kept = [chat for line, chat in enumerate(CHATS, 1) if line not in (2, 6)]
-    assert targets_in(corpus[n] for n in range(len(part))) == targets_of(qwen, kept, 300)
+    ids = np.arange(len(part))
+    for read in (ids, rows_of(corpus, ids)[0]):
+        assert targets_in(corpus[n] for n in read.tolist()) == targets_of(qwen, kept, 300)
 
 
 def trained(template, messages, **fields):

@@ -28,6 +28,7 @@ from d3ds.data.samples.targets import read_targets
 from d3ds.errors import D3dsError
 from d3ds.order.context import spread
 from d3ds.rows import codes_of, samples_of
+from tests.support.chats import reasoned, source, with_tokens
 from tests.support.runs import assert_identical, cli, train_on_rank, write_config
 
 pytestmark = pytest.mark.skipif(find_minio() is None, reason=NO_MINIO)
@@ -89,7 +90,7 @@ def upload(server, tmp_path):
 
 def view(parts):
     def sample(one):
-        return [None if a is None else a.tolist() for a in vars(one).values()]
+        return [np.asarray(field).tolist() for field in vars(one).values()]
 
     return [
         (p.name, p.fingerprint, p.stats, list(map(sample, read_samples(p, range(len(p))))))
@@ -170,6 +171,20 @@ def test_a_prefix_is_read_in_place(write, parts, upload, tmp_path, records, sett
     tokens.write_bytes(b"x" + tokens.read_bytes()[1:])
     with pytest.raises(D3dsError, match="changed since it was prepared"):
         parts(upload(tmp_path / "set"))
+
+
+def test_branches_are_read_in_place_and_merged_from_a_bucket(write, parts, upload, tmp_path):
+    qwen = with_tokens(tmp_path / "qwen", source("qwen3"))
+    path = write("a.jsonl", [{"messages": reasoned(seed)} for seed in range(6)])
+    cli("prepare", path, "--output", tmp_path / "set/out", "--tokenizer", qwen.name)
+    there = upload(tmp_path / "set") + "/out"
+    cli("prepare", there, "--output", tmp_path / "merged/out", "--tokenizer", qwen.name)
+    local, remote, merged = (
+        view(parts(prefix, tokenizer=qwen, seq_len=600))
+        for prefix in (tmp_path / "set/out", there, tmp_path / "merged/out")
+    )
+    assert remote == local == merged
+    assert local[0][2].branched == 4
 
 
 def test_a_large_megatron_file_has_one_fingerprint_in_both_places(write, parts, upload, tmp_path):

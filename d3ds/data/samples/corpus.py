@@ -41,6 +41,7 @@ class Corpus:
         self.fingerprint = digest_of([part.fingerprint for part in parts])
         self._samples = Concatenation(map(len, parts))
         self.is_remote = any(part.is_remote for part in parts)
+        self.has_branches = any(part.has_branches for part in parts)
 
     def __len__(self) -> int:
         return self._samples.total
@@ -71,8 +72,8 @@ class Corpus:
     def lengths(self, ids: np.ndarray) -> np.ndarray:
         return across([part.lengths for part in self.parts], self._samples.ends, ids)
 
-    def shapes(self, ids: np.ndarray) -> np.ndarray:
-        return across([part.shapes for part in self.parts], self._samples.ends, ids)
+    def row_counts(self, ids: np.ndarray) -> np.ndarray:
+        return across([part.row_counts for part in self.parts], self._samples.ends, ids, 1)
 
     def signatures(self, ids: np.ndarray) -> np.ndarray:
         return across([part.signatures for part in self.parts], self._samples.ends, ids, WIDTH)

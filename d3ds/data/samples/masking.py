@@ -14,7 +14,7 @@ import numpy as np
 from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.parts import SourceDataset
 from d3ds.data.samples.sample import IGNORED, Sample
-from d3ds.rows import piece_of, samples_of, spans_of, uncut
+from d3ds.rows import codes_of, piece_of, samples_of, spans_of, uncut
 
 _LONGEST_NGRAM = 13  # as in OLMo 2 (arXiv 2501.00656)
 
@@ -46,6 +46,8 @@ class MaskedCorpus(Corpus):
 
     def __getitem__(self, index: int) -> Sample:
         part, row = self.locate(index)
+        if part.has_branches and codes_of(row):  # masks are known for the whole conversation
+            return self[uncut(index)].rows()[codes_of(row) - 1]
         sample, (number, count), place = part[row], piece_of(row), samples_of(row)
         ids, labels, first = sample.input_ids.copy(), sample.labels.copy(), 0
         for holder, held in spans_of(row, place, len(part), max(part.seq_len, len(ids))):

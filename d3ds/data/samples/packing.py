@@ -6,7 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -19,9 +21,12 @@ from d3ds.files import sync, write_atomically
 
 NEIGHBOURHOOD = 4096
 """Conversations are packed within runs of this many, so that memory stays constant."""
-SIZE = np.dtype([("tokens", "<i8"), ("squares", "<i8"), ("branches", "<i4"), ("longest", "<i4")])
-"""Of a conversation's trained branches: their lengths' sum, sum of squares, count and maximum."""
-_ARRAYS = {".members": np.dtype("<i8"), ".bounds": np.dtype("<i8"), ".sizes": SIZE}
+_ARRAYS = {  # each one's key in the counts, and how many more numbers it has
+    ".members": ("documents", 0),
+    ".bounds": ("samples", 1),
+    ".lengths": ("branches", 0),
+    ".starts": ("documents", 1),
+}
 
 
 def best_fit(lengths: list[int], capacity: int) -> list[list[int]]:
@@ -50,17 +55,22 @@ class SampleTable:
     """All samples' conversations end to end, numbered from the domain's first."""
     bounds: MappedArray
     """The start of each sample in `members`, and the end of the last one."""
-    sizes: MappedArray
-    """The `SIZE` of each of `members`."""
+    lengths: MappedArray
+    """The tokens of each trained branch of `members`, as far as `seq_len`. Most have one branch."""
+    starts: MappedArray
+    """The start of each member in `lengths`, and the end of the last one."""
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
     def __getitem__(self, sample: int) -> list[int]:
-        return self.members[self.span(sample)].tolist()
+        start, end = self.bounds[sample : sample + 2]
+        return self.members[start:end].tolist()
 
-    def span(self, sample: int) -> slice:
-        return slice(*self.bounds[sample : sample + 2])
+    def tokens_in(self, sample: int) -> list[int]:
+        """Return the tokens of each of a sample's conversations, over all its branches."""
+        start, end = self.bounds[sample : sample + 2]
+        return [int(self.lengths[a:b].sum()) for a, b in pairwise(self.starts[start : end + 1])]
 
 
 def load_table(path: Path) -> SampleTable | None:
@@ -68,12 +78,11 @@ def load_table(path: Path) -> SampleTable | None:
         return None
     counts = Counter[str](stored)
     arrays = []
-    for suffix, dtype in _ARRAYS.items():
-        count = counts["samples"] + 1 if suffix == ".bounds" else counts["documents"]
-        file = member(path, suffix)
-        if not file.exists() or file.stat().st_size != dtype.itemsize * count:
+    for suffix, (key, more) in _ARRAYS.items():
+        file, count = member(path, suffix), counts[key] + more
+        if not file.exists() or file.stat().st_size != 8 * count:
             return None
-        arrays.append(MappedArray(file, dtype, count))
+        arrays.append(MappedArray(file, "<i8", count))
     return SampleTable(counts, *arrays)
 
 
@@ -83,31 +92,36 @@ def write_table(path: Path, file: TokenFile, domain: Domain, seq_len: int, packi
     counts = Counter[str]()
     paths = [member(path, suffix) for suffix in _ARRAYS]
     with ExitStack() as stack:
-        members, bounds, sizes = (stack.enter_context(each.open("wb")) for each in paths)
+        members, bounds, lengths, starts = (stack.enter_context(p.open("wb")) for p in paths)
         bounds.write(bytes(8))
-        for kept, own_sizes in _usable(file, domain, seq_len, counts):
-            lengths = own_sizes["tokens"].tolist()
-            groups = best_fit(lengths, seq_len) if packing else [[i] for i in range(len(kept))]
-            ends = members.tell() // 8 + np.cumsum([len(group) for group in groups])
+        starts.write(bytes(8))
+        for kept, branches in _usable(file, domain, seq_len, counts):
+            tokens = list(map(sum, branches))
+            groups = best_fit(tokens, seq_len) if packing else [[i] for i in range(len(kept))]
             order = [index for group in groups for index in group]
-            members.write(kept[order].tobytes())
-            sizes.write(own_sizes[order].tobytes())
-            bounds.write(ends.astype("<i8").tobytes())
+            _append(members, bounds, [[kept[index] for index in group] for group in groups])
+            _append(lengths, starts, [branches[index] for index in order])
             counts["samples"] += len(groups)
     for each in paths:
         sync(each)
     write_atomically(path, json.dumps(counts))
 
 
+def _append(values: IO[bytes], ends: IO[bytes], lists: list[list[int]]) -> None:
+    """Write lists end to end into one file, and where each ends into another."""
+    ends.write((values.tell() // 8 + np.cumsum(list(map(len, lists)))).astype("<i8").tobytes())
+    values.write(np.fromiter(chain.from_iterable(lists), "<i8").tobytes())
+
+
 def _usable(
     file: TokenFile, domain: Domain, seq_len: int, counts: Counter[str]
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield the conversations that keep a target within `seq_len` of a branch, and their sizes."""
+) -> Iterator[tuple[list[int], list[list[int]]]]:
+    """Yield the conversations that keep a target within `seq_len`, and their branches' lengths."""
     assert file.mask is not None
     end = domain.first_token
     all_lengths = file.index.lengths[domain.first_document :][: domain.documents]
     for first in range(0, domain.documents, NEIGHBOURHOOD):
-        kept, sizes, whole = [], [], all_lengths[first : first + NEIGHBOURHOOD].tolist()
+        kept, lengths, whole = [], [], all_lengths[first : first + NEIGHBOURHOOD].tolist()
         forks = forks_by_document(file.index, domain.first_document + first, len(whole))
         mask, start = file.mask[end : end + sum(whole)], 0
         end += sum(whole)
@@ -121,12 +135,13 @@ def _usable(
                     counts["target_tokens"] += targets
             if cuts:
                 kept.append(first + number)
-                sizes.append((sum(cuts), sum(cut * cut for cut in cuts), len(cuts), max(cuts)))
+                lengths.append(cuts)
+                counts["branched"] += len(cuts) > 1
                 counts["truncated"] += is_cut
             else:
                 counts["dropped"] += 1
             start += length
-        table = np.array(sizes, SIZE)
-        counts.update(documents=len(kept), tokens=int(table["tokens"].sum()))
-        counts["branched"] += int((table["branches"] > 1).sum())
-        yield np.array(kept, "<i8"), table
+        counts.update(
+            documents=len(kept), branches=sum(map(len, lengths)), tokens=sum(map(sum, lengths))
+        )
+        yield kept, lengths

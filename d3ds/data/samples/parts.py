@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -21,10 +22,10 @@ from d3ds.data.samples.prefixes import WIDTH, load_signatures, write_signatures
 from d3ds.data.samples.sample import IGNORED, Sample, across
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.flat import FlatIndex
-from d3ds.data.tokens.forks import Forks, forks_by_document, unfolded
+from d3ds.data.tokens.forks import Forks, Marked, forks_by_document, unfolded
 from d3ds.data.tokens.mapped import MappedArray
 from d3ds.data.tokens.token_file import Domain, TokenFile, checksums_of
-from d3ds.rows import piece_of, pieces_in, samples_of, spans_of, uncut
+from d3ds.rows import codes_of, piece_of, pieces_in, samples_of, spans_of, uncut
 
 
 class Extent(NamedTuple):
@@ -106,6 +107,10 @@ class SourceDataset(ABC):
         return any(not s.shard.files and isinstance(s.shard.origin, Url) for s in self.extents)
 
     @property
+    def has_branches(self) -> bool:
+        return self.stats.branched > 0
+
+    @property
     def cut(self) -> Cut:
         return Cut(self.seq_len)
 
@@ -156,9 +161,9 @@ class SourceDataset(ABC):
         That is the sum of the squared lengths of the stretches that attend to themselves.
         """
 
-    def shapes(self, ids: np.ndarray) -> np.ndarray:
-        """Return [n, 2]: the number of each sample's `rows`, and the length of the longest."""
-        return np.column_stack([np.ones(len(ids), np.int64), self.lengths(ids)[:, 0]])
+    def row_counts(self, ids: np.ndarray) -> np.ndarray:
+        """Return [n, 1]: the number of each sample's `rows`."""
+        return np.ones((len(ids), 1), np.int64)
 
     def signatures(self, ids: np.ndarray) -> np.ndarray:
         """Return the signatures of these samples' prefixes, without reading them. 0 is unknown."""
@@ -357,7 +362,9 @@ class ChatDataset(SourceDataset):
 
     def __getitem__(self, index: int) -> Sample:
         chats = [_branches(*stored, self.seq_len) for stored in self._stored(index)]
-        branches = [branch for chat in chats for branch in chat]
+        if code := codes_of(index):
+            return _labelled(*chats[0][code - 1])
+        branches = [_labelled(*branch) for chat in chats for branch in chat]
         if len(branches) == 1 and not self.packed:
             return branches[0]
         return Sample(
@@ -375,8 +382,7 @@ class ChatDataset(SourceDataset):
         """List a sample's conversations: each one's extent, number in that, and tokens here."""
         which, place = self._samples.locate(index)
         table = self._tables[which]
-        tokens = table.sizes[table.span(place)]["tokens"].tolist()
-        return [(which, *pair) for pair in zip(table[place], tokens, strict=True)]
+        return [(which, *pair) for pair in zip(table[place], table.tokens_in(place), strict=True)]
 
     def per_sample(self, by_document: list[np.ndarray]) -> np.ndarray:
         pairs = zip(self._tables, by_document, strict=True)
@@ -387,24 +393,36 @@ class ChatDataset(SourceDataset):
     def lengths(self, ids: np.ndarray) -> np.ndarray:
         return across([partial(_lengths, table) for table in self._tables], self._samples.ends, ids)
 
-    def shapes(self, ids: np.ndarray) -> np.ndarray:
-        return across([partial(_shapes, table) for table in self._tables], self._samples.ends, ids)
+    def row_counts(self, ids: np.ndarray) -> np.ndarray:
+        measures = [partial(_row_counts, table) for table in self._tables]
+        return across(measures, self._samples.ends, ids, columns=1)
 
     def signatures(self, ids: np.ndarray) -> np.ndarray:
         if self.is_remote:  # hashing would fetch all of it
             return super().signatures(ids)
+        if self.has_branches:
+            ids = self._first_rows[samples_of(ids)] + (codes_of(ids) - 1).clip(0)
         return self._signatures[:].reshape(-1, WIDTH)[ids]
 
     @cached_property
+    def _first_rows(self) -> np.ndarray:
+        counts = self.row_counts(np.arange(len(self)))[:, 0]
+        return np.cumsum(counts) - counts
+
+    @cached_property
     def _signatures(self) -> MappedArray:
-        write = partial(write_signatures, dataset=self)
-        return self._cache.once(f"prefixes/{self.fingerprint}", load_signatures, write)
+        """One for each row."""
+
+        def write(path: Path) -> None:
+            write_signatures(path, (row for n in range(len(self)) for row in self[n].rows()))
+
+        return self._cache.once(f"signatures/{self.fingerprint}", load_signatures, write)
 
     def _spans(self, index: int) -> Iterator[tuple[TokenFile, slice]]:
         return ((file, span) for file, span, _ in self._stored(index))
 
     def _stored(self, index: int) -> Iterator[tuple[TokenFile, slice, Forks]]:
-        which, place = self._samples.locate(index)
+        which, place = self._samples.locate(samples_of(index))
         file, domain, *_ = self.extents[which]
         for number in self._tables[which][place]:
             document = domain.first_document + number
@@ -417,17 +435,18 @@ class ChatDataset(SourceDataset):
             )
 
 
-def _lengths(table: SampleTable, places: np.ndarray) -> np.ndarray:
-    rows, among = _ranges(table.bounds[:][places], table.bounds[:][places + 1])
-    sizes, starts = table.sizes[:][among], np.searchsorted(rows, np.arange(len(places)))
-    return np.add.reduceat(np.column_stack([sizes["tokens"], sizes["squares"]]), starts)
+def _lengths(table: SampleTable, ids: np.ndarray) -> np.ndarray:
+    places, codes = samples_of(ids), codes_of(ids)
+    first, end = (table.starts[:][table.bounds[:][at]] for at in (places, places + 1))
+    rows, among = _ranges(first + (codes - 1).clip(0), np.where(codes, first + codes, end))
+    lengths, starts = table.lengths[:][among], np.searchsorted(rows, np.arange(len(ids)))
+    return np.add.reduceat(np.column_stack([lengths, lengths**2]), starts)
 
 
-def _shapes(table: SampleTable, places: np.ndarray) -> np.ndarray:
-    starts, tokens = table.bounds[:][places], _lengths(table, places)[:, 0]
-    first, is_alone = table.sizes[:][starts], table.bounds[:][places + 1] == starts + 1
-    rows = np.where(is_alone, first["branches"], 1)
-    return np.column_stack([rows, np.where(is_alone, first["longest"], tokens)])
+def _row_counts(table: SampleTable, places: np.ndarray) -> np.ndarray:
+    """Packed conversations fit in `seq_len` together, so they are one row."""
+    first, end = table.bounds[:][places], table.bounds[:][places + 1]
+    return np.where(end - first == 1, table.starts[:][end] - table.starts[:][first], 1)[:, None]
 
 
 def _ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -437,13 +456,15 @@ def _ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return rows, (starts - np.cumsum(counts) + counts)[rows] + np.arange(len(rows))
 
 
-def _branches(file: TokenFile, span: slice, forks: Forks, seq_len: int) -> list[Sample]:
-    """Read a conversation's branches, less those with no target within `seq_len`."""
+def _branches(file: TokenFile, span: slice, forks: Forks, seq_len: int) -> list[Marked]:
+    """Read a conversation's branches as far as `seq_len`, less those that then have no target."""
     assert file.mask is not None
-    branches = []
-    for ids, mask in unfolded(file.tokens[span].astype(np.int64), file.mask[span], forks):
-        labels = np.where(mask, ids, IGNORED)[:seq_len]
-        labels[0] = IGNORED  # or the branch before this one in a row would have to predict it
-        if mask[1:seq_len].any():
-            branches.append(Sample(ids[:seq_len], labels))
-    return branches
+    whole = unfolded(file.tokens[span], file.mask[span], forks)
+    return [(ids[:seq_len], mask[:seq_len]) for ids, mask in whole if mask[1:seq_len].any()]
+
+
+def _labelled(ids: np.ndarray, mask: np.ndarray) -> Sample:
+    ids = ids.astype(np.int64)
+    labels = np.where(mask, ids, IGNORED)
+    labels[0] = IGNORED  # or the branch before this one in a row would have to predict it
+    return Sample(ids, labels)

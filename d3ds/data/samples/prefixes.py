@@ -5,7 +5,7 @@ with each other. The rest are the hashes of its first document, cut at each of `
 beyond its end.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,15 +52,15 @@ def signature_of(tokens: Any, positions: Any = None) -> np.ndarray:
     return signature
 
 
-def write_signatures(path: Path, dataset: Any) -> None:
+def write_signatures(path: Path, samples: Iterable[Any]) -> None:
     """Write the signatures of all samples. Their number goes to `path` last, to mark them whole."""
     path.unlink(missing_ok=True)
     with member(path, ".hashes").open("wb") as file:
-        for index in range(len(dataset)):
-            sample = dataset[index]
+        for sample in samples:
             file.write(signature_of(sample.input_ids, sample.position_ids).astype("<u4").tobytes())
+        count = file.tell() // (4 * WIDTH)
     sync(member(path, ".hashes"))
-    write_atomically(path, str(len(dataset)))
+    write_atomically(path, str(count))
 
 
 def load_signatures(path: Path) -> MappedArray | None:

@@ -32,7 +32,7 @@ class Sample:
     """Whether it is one conversation's branches, end to end. Those may exceed `seq_len` in all."""
 
     def rows(self) -> list[Sample]:
-        """Return its rows in a padded batch: one for each branch, which keeps any model's apart."""
+        """Return the rows that it is trained in: one for each branch, or else itself."""
         if not self.is_branched:
             return [self]
         cuts = np.flatnonzero(self.position_ids == 0)[1:]
