@@ -17,7 +17,6 @@ from d3ds.find.words import Vocabulary
 from d3ds_kernels import scan
 
 _CONTEXT_CHARS, _MATCH_CHARS = 150, 1000
-_BYTES_IN_MEMORY = 2**23
 _TOKENS_IN_A_WORD = 64  # with the spaces around it; more than any but a made-up text takes
 
 
@@ -47,11 +46,12 @@ def find_matches(sources: Sources, query: Query, shared: bool = False) -> Iterat
         batches = files[file].blocks.read(block, margin)
         return [match for batch in batches for match in _in_batch(file, batch, query, vocabulary)]
 
-    kept = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115, `_read_back` closes it
+    kept = tempfile.TemporaryFile()  # noqa: SIM115, `_read_back` closes it
     count = 0
     for found in filter(None, scanned(files, in_block, shared)):
         with writing_to(Path(tempfile.gettempdir())):
             pickle.dump(found, kept)
+            kept.flush()
         count += 1
     return _read_back(kept, count)
 

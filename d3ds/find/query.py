@@ -19,6 +19,7 @@ _STOCK_WORDS = RUN_WORDS - FEWEST_WORDS + 1
 _MANY = 10
 _FILTER_BITS = 12  # for each anchor
 _SMALLEST_FILTER = 2**10
+_LONGEST_STRIDE, _SHORTEST_PART = 6, 4  # shorter parts would be common in any text
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,14 @@ class _Words:
         anchors = self.hash_of(stops - widths, stops)
         kept = kept[np.argsort(anchors[kept])]
         anchors, widths, filters = anchors[kept], widths[kept], [np.empty(0, np.uint64)]
-        for width in (distinct := np.unique(widths)):
-            own = anchors[widths == width]
-            filters.append(scan.bloom_filter(own, len(own) * _FILTER_BITS // 64 + _SMALLEST_FILTER))
+        distinct = np.unique(widths)
+        strides = np.clip(distinct - _SHORTEST_PART + 1, 1, _LONGEST_STRIDE)
+        for width, stride in zip(distinct, strides, strict=True):
+            ends = np.zeros(len(self._prefixes), bool)  # neighbouring runs share their parts
+            ends[stops[kept][widths == width, None] - np.arange(stride)] = True
+            at = np.flatnonzero(ends)
+            parts = self.hash_of(at - (width - stride + 1), at)
+            filters += [_bloom_filter(parts), _bloom_filter(anchors[widths == width])]
         buckets = np.searchsorted(
             below.py_func(anchors, len(kept)), np.arange(len(kept) + 1, dtype=np.uint64)
         )
@@ -72,12 +78,17 @@ class _Words:
             lengths[kept],
             hashes[kept],
             distinct,
+            strides,
             np.concatenate(filters),
             np.cumsum(list(map(len, filters))),
             self._powers[: lengths.max(initial=0) + 1].copy(),
         )
         counts = np.bincount(owners[kept], minlength=records)
         return Query(self.tables, patterns, owners[kept], counts)
+
+
+def _bloom_filter(hashes: np.ndarray) -> np.ndarray:
+    return scan.bloom_filter(hashes, len(hashes) * _FILTER_BITS // 64 + _SMALLEST_FILTER)
 
 
 def _once_each(hashes: np.ndarray, owners: np.ndarray) -> np.ndarray:

@@ -60,8 +60,13 @@ class Patterns(NamedTuple):
     hashes: np.ndarray
     widths: np.ndarray
     """The numbers of words that anchors have."""
+    strides: np.ndarray
+    """For each width, the scan tests only every so many words.
+
+    It tests a part of an anchor, of `width - stride + 1` words, so that none can be stepped over.
+    """
     filters: np.ndarray
-    """A Bloom filter of the anchors for each width, end to end."""
+    """Two Bloom filters for each width, end to end: of the anchors' parts, and of the anchors."""
     filter_starts: np.ndarray
     powers: np.ndarray
     """The powers of `WORD_BASE`, up to the longest pattern's length."""
@@ -222,21 +227,44 @@ def _count_below(ascending: np.ndarray, value: np.uint64) -> int:
     return low
 
 
+@njit(cache=True, inline="always")
+def _may_hold(numbers: np.ndarray, anchor: np.uint64) -> np.uint64:
+    bits = _bits(anchor)
+    return uint64(numbers[below(anchor, len(numbers))] & bits == bits)
+
+
+@njit(cache=True, nogil=True)
+def _candidates(prefixes: np.ndarray, patterns: Patterns, n: int) -> np.ndarray:
+    """Return the places at which an anchor of the n-th width may end."""
+    first, middle, last = patterns.filter_starts[2 * n : 2 * n + 3]
+    of_parts, of_anchors = patterns.filters[first:middle], patterns.filters[middle:last]
+    width, stride = uint64(patterns.widths[n]), uint64(patterns.strides[n])
+    part, size = width - stride + uint64(1), uint64(len(prefixes))
+    parts, ends = np.empty(len(prefixes), np.uint64), np.empty(len(prefixes), np.uint64)
+    passed, end, power = uint64(0), width, patterns.powers[part]
+    while end < size:
+        parts[passed] = end
+        passed += _may_hold(of_parts, prefixes[end] - prefixes[end - part] * power)
+        end += stride
+    count, power = uint64(0), patterns.powers[width]
+    for number in range(passed):
+        end = parts[number]
+        while end < min(parts[number] + stride, size):
+            ends[count] = end
+            count += _may_hold(of_anchors, prefixes[end] - prefixes[end - width] * power)
+            end += uint64(1)
+    return ends[:count]
+
+
 @njit(cache=True, nogil=True)
 def _occurrences(prefixes: np.ndarray, patterns: Patterns) -> list[tuple[int, int]]:
     """Return each pattern that occurs, with the number of words up to its end."""
-    anchors, buckets, lengths, hashes, widths, filters, filter_starts, powers = patterns
-    found, passed = [], np.empty(len(prefixes), np.uint64)
+    anchors, buckets, lengths, hashes, widths, _, _, _, powers = patterns
+    found = []
     for n in range(len(widths)):
-        numbers, width = filters[filter_starts[n] : filter_starts[n + 1]], widths[n]
-        count, power = uint64(0), powers[width]
-        for end in range(width, len(prefixes)):
-            anchor = prefixes[uint64(end)] - prefixes[uint64(end - width)] * power
-            at, bits = below(anchor, len(numbers)), _bits(anchor)
-            passed[count] = end
-            count += uint64(numbers[at] & bits == bits)
-        for number in range(count):
-            end = int64(passed[number])
+        width, power = widths[n], powers[widths[n]]
+        for candidate in _candidates(prefixes, patterns, n):
+            end = int64(candidate)
             anchor = prefixes[end] - prefixes[end - width] * power
             bucket = int64(below(anchor, len(buckets) - 1))
             for row in range(buckets[bucket], buckets[bucket + 1]):

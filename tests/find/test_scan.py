@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from d3ds.find import blocks, matches
+from d3ds.find import blocks
 from d3ds.find.matches import find_matches
 from d3ds.find.query import passage_query
 from d3ds.find.sources import open_sources
@@ -87,7 +87,6 @@ def tokenizer(request, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_TOKENS", 500)
-    monkeypatch.setattr(matches, "_BYTES_IN_MEMORY", 500)
 
 
 def some_words(rng, most):
