@@ -1,6 +1,7 @@
 """The `d3ds` command. Commands import what they need when they run, so `--help` is quick."""
 
 import gc
+import os
 import re
 import sys
 import traceback
@@ -95,6 +96,8 @@ def d3ds() -> None:
 
 def main() -> None:
     show_logs()
+    # Or Numba ends with a terminal's reset code, which standard output would show escaped.
+    os.environ.setdefault("NUMBA_DISABLE_ERROR_MESSAGE_HIGHLIGHTING", "1")
     gc.set_threshold(100_000)  # at the default, collections take a third of the imports' time
     try:
         d3ds()

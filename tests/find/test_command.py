@@ -3,8 +3,12 @@
 import csv
 import gzip
 import json
+import os
+import pty
 import shlex
 import subprocess
+import sys
+from contextlib import suppress
 from unittest import mock
 
 import numpy as np
@@ -319,3 +323,18 @@ def test_d3ds_bench_measures_it(tmp_path, monkeypatch):
     found = {figure["name"]: figure["median"] for figure in run_here("find", options)}
     assert found["100 records: million tokens a second on a core"] > 0
     assert "duplicates: bytes for each document" in found and not list(tmp_path.iterdir())
+
+
+def test_a_terminal_gets_a_progress_bar_and_text(config):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "d3ds", "find", str(config), "--text", "LEEDS at noon"]
+    with subprocess.Popen(
+        command, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    ):
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError), os.fdopen(ours, "rb", 0) as terminal:  # Linux ends with EIO
+            while more := terminal.read(4096):
+                shown += more
+    assert b"100%" in shown and f"web.jsonl:3\r\n  | {TEXTS[2]}".encode() in shown
+    assert shown.endswith(b"the text is in 1 document\r\n")
