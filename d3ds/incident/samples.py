@@ -188,6 +188,8 @@ class Samples:
 
     def positions(self, sample: int) -> np.ndarray:
         """Return each token's place in the row in which it was trained. A branch has its own."""
+        if not self._open(self._locate(sample)[0])[0].has_branches:  # no need to fetch it
+            return np.arange(self.seq_len(sample))
         return np.concatenate([np.arange(len(row.input_ids)) for row in self._read(sample).rows()])
 
     @cached_property

@@ -153,7 +153,7 @@ def suspects_in(step: ExaminedStep, row: int) -> list[Suspect]:
     slices = samples.positions(sample) * SLICES // samples.seq_len(sample)
     losses = unpack_slices(record["slices"])[slices]
     if (repeats := step.repeats.get(row)) is not None:
-        by_token = repeats & ~np.isnan(losses)  # masked tokens did no harm
+        by_token = repeats & ~np.isnan(losses[: len(repeats)])  # masked tokens did no harm
     else:
         excess = step.compared.excess[row]
         usual = loss - excess if np.isfinite(loss) else 0

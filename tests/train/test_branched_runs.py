@@ -9,20 +9,30 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import d3ds
+from d3ds.backends.choose import backend_for
 from d3ds.config.loading import load_config
 from d3ds.config.train import TrainConfig
+from d3ds.data.samples.sample import IGNORED, Sample, count_targets
 from d3ds.data.tokens.token_file import open_token_file
 from d3ds.experimental.dynamic_loss import dynamic_weights
 from d3ds.incident.history import read_history
 from d3ds.incident.spikes import loss_rise, norm_rise
 from d3ds.incident.suspects import Examiner, suspects_in
 from d3ds.job.job import Job
-from d3ds.job.layout import largest_pass
+from d3ds.job.layout import largest_pass, loader_for
+from d3ds.loading.batches import Loader
+from d3ds.measure.gradients import Gradients
+from d3ds.measure.losses import BatchLosses
+from d3ds.measure.prober import Prober
 from d3ds.model.build import build_model
+from d3ds.model.loss import language_loss
+from d3ds.train.engine import build_engine
+from d3ds.window import Window
 from tests.offline.test_offline import on_rank
 from tests.support.chats import answer, each_answer_alone, reasoned, source, user, with_tokens
 from tests.support.runs import (
     LLAMA,
+    assert_identical,
     cli,
     metrics_of,
     summary_of,
@@ -213,9 +223,9 @@ def test_show_blame_and_export_see_every_branch(watched, qwen, tmp_path):
     assert exported.mask[:].sum() == metrics_of(watched.run)[0]["tokens"]
 
 
-def scored(ranks, config, method, *overrides):
+def scored(ranks, config, method, *overrides, batched=False):
     output = config.with_name(f"{method}.npz")
-    options = {"method": method, "output": output, "limit": None, "batched": method != "loss"}
+    options = {"method": method, "output": output, "limit": None, "batched": batched}
     ranks[2].run(on_rank, "model_scores", config, *overrides, **options)
     with np.load(output) as stored:
         [name] = set(stored) - {"format_version", "kind"}
@@ -231,10 +241,51 @@ def test_a_probe_gives_a_conversation_one_loss(ranks, qwen, tmp_path, layout):
     )
 
 
+def probe_both_ways(config, answers):
+    """Measure one batch: as the job's conversations, and as a plain list of their answers."""
+    job = Job(load_config(config), ranks=2)
+    backend, found = backend_for(engine := build_engine(job)), []
+    for loader in (
+        loader_for(backend, job, job.listed[0].corpus),
+        Loader(backend, answers, job.collate, count_targets),
+    ):
+        window = Window(np.arange(len(loader.dataset))[None], seed=0)
+        prober = Prober(loader, language_loss, sketch_dim=200, seed=0)
+        found.append(prober.measure([Gradients(), BatchLosses()], window))
+    engine.destroy()
+    return found
+
+
+def test_a_policy_measures_the_loss_and_gradient_of_each_answer_alone(ranks, qwen, tmp_path):
+    answers = [
+        Sample(np.array(prompt + said), np.array([IGNORED] * len(prompt) + said))
+        for chat in CHATS
+        for prompt, said in each_answer_alone(qwen, chat)
+    ]
+    config = config_for(tmp_path, qwen, micro_batch_tokens=400)
+    found, wanted = ranks[2].first(probe_both_ways, config, answers)
+    for name in ("loss", "gradient"):
+        assert np.linalg.norm(found[name] - wanted[name]) < 1e-5 * np.linalg.norm(wanted[name])
+
+
+@pytest.mark.variant
+def test_d3_resumes_exactly_though_steps_differ_in_their_passes(ranks, qwen, tmp_path):
+    config = config_for(tmp_path, qwen, steps=4, batch_size=2, micro_batch_size=1, lr=0.01)
+    changes = "deepspeed=zero2", "schedule.policy=d3", "schedule.window=3"
+    assert "finished 4" in ranks[2].first(train_on_rank, config, *changes, f"output={tmp_path}/b")
+    assert "Stopped" in ranks[2].first(train_on_rank, config, *changes, stop_at=1)
+    assert "finished 4" in ranks[2].first(train_on_rank, config, *changes)
+    assert_identical(tmp_path / "run", tmp_path / "b")
+    counts = np.array([sum(len(said) for _, said in each_answer_alone(qwen, c)) for c in CHATS])
+    by_step = counts[d3ds.open_run(tmp_path / "run").ledger].sum(axis=1)
+    assert [line["tokens"] for line in metrics_of(tmp_path / "run")] == by_step.cumsum().tolist()
+
+
 def test_batched_influence_adds_up_a_conversations_answers(ranks, qwen, tmp_path):
     config = config_for(tmp_path, qwen, micro_batch_tokens=400)
     target = write_records(tmp_path / "target.jsonl", [{"messages": reasoned(8)}])
-    found = scored(ranks, config, "influence", f"data.target={target}", "deepspeed=zero0")
+    changes = f"data.target={target}", "deepspeed=zero0"
+    found = scored(ranks, config, "influence", *changes, batched=True)
     model = first_weights(config)
 
     def sketch(chat):
