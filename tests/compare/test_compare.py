@@ -74,7 +74,7 @@ def test_the_report_says_what_the_comparison_found(compared, open_page):
     assert "shuffle:window=2 shows no evidence of a difference" in page.inner_text("#summary")
     assert page.locator("#differences .seed").count() == 3 * 3
     for against in ("tokens", "seconds"):
-        said = "\n".join(readouts(page, f"Validation loss against {against}"))
+        said = "\n".join(readouts(page, f"Training loss against {against}"))
         assert len(set(re.findall(r"^(.+): [\d.]+$", said, re.MULTILINE))) == 4
     assert_fits_phones(page)
     score = base["scores"]["perplexity"]["perplexity"]["mean"]
