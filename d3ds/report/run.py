@@ -209,7 +209,8 @@ class RunView:
             ]
             curve = np.array([pair for pair in readings if math.isfinite(pair[1])])
             if len(curve):
-                chart = charts.lines([Series(title, "c0", curve)], isShare=True, height=170)
+                series = [Series(title, "c0", curve)]
+                chart = charts.lines(series, end=self.losses.steps, isShare=True, height=170)
                 found.append(Trust(title, meaning, float(np.median(curve[:, 1])), chart))
         return found
 

@@ -165,7 +165,7 @@ def _policy(settings: ScheduleConfig) -> str:
         text = schedule.describe()
     else:
         text = " then ".join(settings.policies)
-        text += f", which planned {schedule.window:,} steps at a time (a window)"
+        text += f", which planned up to {schedule.window:,} steps at a time (a window)"
     return f"{text}, as a shadow: its plans were stored but not used" if settings.shadow else text
 
 

@@ -159,6 +159,8 @@ def test_a_curve_gives_its_value_to_the_mouse_a_finger_and_the_keys(staged, open
     assert_fits_phones(page)
     page.touchscreen.tap(*place_of(page, "Training loss", 17, 22))
     assert_shown(17)
+    plot, values = (chart.locator(part).bounding_box() for part in (".u-over", ".readout"))
+    assert values["y"] >= plot["y"] + plot["height"]
     page.keyboard.press("ArrowLeft")
     assert_shown(16)
     page.keyboard.press("End")
