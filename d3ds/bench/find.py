@@ -4,6 +4,7 @@ import json
 import sysconfig
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -58,7 +59,7 @@ def run(options: Options) -> Iterator[Figure]:
             yield from _speed(name, partial(search, large), size, rounds)
         yield from _against_decoding(partial(find_matches, large, query), size, tokenizer, tokens)
         for corpus, count in ((small, size // 4), (large, size)):
-            peak = _peak(partial(searches[f"{records:,} records"], corpus))
+            peak = _allocated(partial(searches[f"{records:,} records"], corpus))
             yield figure(f"{records:,} records in {count:,} tokens: MB of memory", peak / 1e6)
         yield _memory_of_duplicates(folder, size // 25, tokenizer, searches["duplicates"])
 
@@ -144,6 +145,16 @@ def _against_decoding(
         map(len, documents)
     )
     yield figure("speed over the tokenizer's decode alone", decoding / (_seconds(work)[0] / size))
+
+
+def _allocated(work: Callable[[], object]) -> int:
+    """Trace the peak of allocations. Resident memory would hide the blocks that threads reuse."""
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def _peak(work: Callable[[], object]) -> int:

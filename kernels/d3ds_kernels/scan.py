@@ -240,19 +240,14 @@ def _candidates(prefixes: np.ndarray, patterns: Patterns, n: int) -> np.ndarray:
     of_parts, of_anchors = patterns.filters[first:middle], patterns.filters[middle:last]
     width, stride = uint64(patterns.widths[n]), uint64(patterns.strides[n])
     part, size = width - stride + uint64(1), uint64(len(prefixes))
-    parts, ends = np.empty(len(prefixes), np.uint64), np.empty(len(prefixes), np.uint64)
-    passed, end, power = uint64(0), width, patterns.powers[part]
-    while end < size:
-        parts[passed] = end
-        passed += _may_hold(of_parts, prefixes[end] - prefixes[end - part] * power)
-        end += stride
-    count, power = uint64(0), patterns.powers[width]
-    for number in range(passed):
-        end = parts[number]
-        while end < min(parts[number] + stride, size):
-            ends[count] = end
-            count += _may_hold(of_anchors, prefixes[end] - prefixes[end - width] * power)
-            end += uint64(1)
+    part_power, power = patterns.powers[part], patterns.powers[width]
+    ends, count, at = np.empty(len(prefixes), np.uint64), uint64(0), width
+    while at < size:
+        if _may_hold(of_parts, prefixes[at] - prefixes[at - part] * part_power):
+            for end in range(at, min(at + stride, size)):
+                ends[count] = end
+                count += _may_hold(of_anchors, prefixes[end] - prefixes[end - width] * power)
+        at += stride
     return ends[:count]
 
 
