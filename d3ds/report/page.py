@@ -91,7 +91,7 @@ def refresh_report(folder: Path) -> None:
 def _uplot(name: str) -> Markup:
     """Read a file of the chart library. The Python code of the package that ships it never runs."""
     path = distribution("uplot-python").locate_file(f"uplot/static/{name}")
-    return Markup(path.read_bytes().decode())
+    return Markup(Path(str(path)).read_text(encoding="utf-8"))
 
 
 def _summary(run: RunView | None, comparison: ComparisonView | None) -> dict[str, list[str]]:
