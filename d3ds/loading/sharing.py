@@ -75,7 +75,8 @@ def prepare_sharing(backend: Backend) -> bool:
 
 def why_training_cannot_share(network: Any, attention: str | None = None) -> str | None:
     """Judge by the model's classes and settings alone."""
-    return _why_not_shared(network, attention) or _noise_in(network.base_model, is_training=True)
+    reason = _why_not_shared(network, attention)
+    return reason or _noise_in(_backbone_of(network), is_training=True)
 
 
 def without_sharing(model: torch.nn.Module) -> AbstractContextManager[None]:
@@ -95,9 +96,16 @@ def _network_in(model: torch.nn.Module) -> Any:
     return language_model_in(next(inner, model))
 
 
+def _backbone_of(network: Any) -> Any:
+    """Return the module that the head's model calls. OPT and BART call their decoder directly."""
+    return getattr(network.base_model, "decoder", network.base_model)
+
+
 def _why_not_shared(network: Any, attention: str | None = None) -> str | None:
     if reason := why_padding_is_needed(network, attention):
         return reason
+    if _backbone_of(network) is network:
+        return "it names no backbone apart from its head"
     if any(rope.get("rope_type") in ("longrope", "dynamic") for rope in _ropes_of(network)):
         return "its rotary angles depend on a sample's length"
     return None
@@ -126,7 +134,7 @@ def _say(reason: str) -> None:
 
 
 def _sharing_of(network: Any) -> "_Sharing":
-    backbone = network.base_model
+    backbone = _backbone_of(network)
     if _SHARING not in vars(backbone):
         ropes = _ropes_of(network)
         is_relative = bool(ropes) and not any(rope.get("llama_4_scaling_beta") for rope in ropes)

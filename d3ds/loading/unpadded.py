@@ -24,7 +24,9 @@ from d3ds.randomness import seeded
 SAMPLE_LENGTHS = "sample_lengths"
 """The field that `unpad` adds for the loader. The model does not get it."""
 _VERDICT = "_d3ds_why_padded"
-_MIXES_TOKENS = re.compile(r"Conv[1-3]d|Conv$|Mamba|Recurrent|RNN|Rwkv|Delta|LinearAtt|Lightning")
+_MIXES_TOKENS = re.compile(
+    r"Conv[1-3]d|Conv$|Mamba|Recurrent|RNN|Rwkv|Delta|LinearAtt|Lightning|Indexer$"
+)
 
 
 def unpad(batch: Any, lengths: list[int], flash_attention: bool) -> Any:
@@ -141,5 +143,9 @@ def _keeps_samples_apart(backend: Backend, network: Any, flash_attention: bool) 
             alone = last_logits({"input_ids": ids[2:], "use_cache": False})
     except (TypeError, ValueError, AttributeError):  # it does not take these arguments
         return False
-    rounding = 0.05 if backend.dtype_of(next(network.parameters())).itemsize < 4 else 1e-3
-    return bool((one == other).all() & ((one - alone).norm() <= rounding * one.norm()))
+    is_rough = backend.dtype_of(next(network.parameters())).itemsize < 4
+    rounding = (0.05 if is_rough else 1e-3) * one.norm()
+    # An expert's products round differently when the neighbour sends it more or fewer tokens.
+    has_experts = any("Experts" in type(module).__name__ for module in network.modules())
+    leak = (0.01 if is_rough else 1e-5) * one.norm() if has_experts else 0
+    return bool(((one - other).norm() <= leak) & ((one - alone).norm() <= rounding))

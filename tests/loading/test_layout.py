@@ -179,8 +179,17 @@ def test_auto_moves_no_sample_of_a_model_with_a_routers_loss():
     assert passes({"layout": "auto"}) == fixed != passes({"layout": "grouped"})
 
 
-def test_a_leak_that_no_class_shows_is_found_by_the_trial():
-    model = network("llama")
+def test_a_mixture_of_experts_is_unpadded_though_its_rounding_depends_on_neighbours():
+    model, data = network("mixtral"), uneven(4)
+    wanted = sum(alone(model, sample) * (len(sample["labels"]) - 1) for sample in data)
+    [batch] = next(attach(model, data, batch_size=4).by_step())
+    assert batch["input_ids"].shape == (1, sum(len(sample["labels"]) for sample in data))
+    torch.testing.assert_close(model(**batch).loss * (batch["labels"] != -100).sum(), wanted)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_leak_that_no_class_shows_is_found_by_the_trial(kind):
+    model = network(kind)
     model.model.norm.register_forward_hook(lambda _, __, out: out + 1e-4 * out.roll(1, dims=1))
     with pytest.raises(d3ds.D3dsError, match="would not stay apart"):
         attach(model, uneven(), layout="unpadded")
