@@ -290,7 +290,8 @@ class _Feed:
             "batch_size": trainer.get_total_train_batch_size(args),
             "micro_batch_size": trainer._train_batch_size,
         }
-        keywords = defaults | self._keywords | {"order": self._order, "tokens_fn": self._tokens_fn}
+        keywords: dict[str, Any] = defaults | self._keywords
+        keywords |= {"order": self._order, "tokens_fn": self._tokens_fn}
         if any(isinstance(each, SampleLosses) for each in self._schedule.measurements):
             keywords.setdefault("sample_loss_fn", self.loss.sample_loss_fn)
         if self.layout in ("auto", "unpadded", "grouped"):

@@ -133,7 +133,8 @@ def _trainer(job: Job, data: Any, size: int, folder: Path, schedule: Any = None)
 def _timed(trainer: Any, steps: int = _STEPS) -> _Run:
     import transformers
 
-    times, positions, gradients = [], [], []
+    times, positions = [], []
+    gradients: list[torch.Tensor] = []
 
     def count(module: Any, inputs: Any) -> None:
         if trainer.state.global_step > 0:
