@@ -37,7 +37,7 @@ for setting in "$@"; do
         ;;
     512x16) on_text 512 16 80 4.5e-3 shuffle,shuffle:$ramp,balance:$ramp --longer none ;;
     2048x1) on_text 2048 1 320 4.5e-3 shuffle,shuffle:$ramp,balance:$ramp ;;
-    2048x4) on_text 2048 4 80 9e-3 shuffle,shuffle:$ramp,balance:$ramp --longer none ;;
+    2048x4) on_text 2048 4 80 4.5e-3 shuffle,shuffle:$ramp,balance:$ramp --longer none ;;
     copy)
         python experiments/context_ramp.py copy runs/bpe-1024 $files/copy.jsonl
         text="{path: '$data/*.train.jsonl', weight: 1}"

@@ -11,7 +11,8 @@ from d3ds.check.timing import relative_cost
 from d3ds.config.deepspeed import lookup
 from d3ds.config.run import RunConfig
 from d3ds.console import counted, table
-from d3ds.data.samples.parts import ChatDataset, SourceDataset, TextDataset
+from d3ds.data.samples.conversations import ChatDataset
+from d3ds.data.samples.parts import SourceDataset, TextDataset
 from d3ds.data.samples.sample import IGNORED, Sample
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.job.deepspeed_json import describe_data_ranks

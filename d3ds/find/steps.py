@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from d3ds.data.samples.parts import ChatDataset
+from d3ds.data.samples.conversations import ChatDataset
 from d3ds.data.tokens.forks import forks_by_document, unfolded
 from d3ds.find.matches import Match
 from d3ds.find.sources import Holder, Sources

@@ -22,8 +22,9 @@ from d3ds.console import log, no_warnings
 from d3ds.data.readers.records import ReadOptions
 from d3ds.data.readers.sources import InputFiles
 from d3ds.data.remote.url import located
+from d3ds.data.samples.conversations import ChatDataset
 from d3ds.data.samples.origins import DocumentSpan, Origin, Origins
-from d3ds.data.samples.parts import ChatDataset, Concatenation, Extent, SourceDataset, TextDataset
+from d3ds.data.samples.parts import Concatenation, Extent, SourceDataset, TextDataset
 from d3ds.data.samples.sample import Sample
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.flat import FlatIndex

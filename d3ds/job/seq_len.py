@@ -7,8 +7,9 @@ import numpy as np
 
 from d3ds.config.data import DataConfig
 from d3ds.config.run import RunConfig, StageConfig
+from d3ds.data.samples.conversations import ChatDataset
 from d3ds.data.samples.corpus import open_extents
-from d3ds.data.samples.parts import ChatDataset, Extent, SourceDataset
+from d3ds.data.samples.parts import Extent, SourceDataset
 from d3ds.data.tokens.forks import longest_branches
 from d3ds.data.tokens.tokenizer import Tokenizer
 from d3ds.errors import D3dsError

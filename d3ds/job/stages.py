@@ -13,9 +13,10 @@ from msgspec import structs
 
 from d3ds.config.run import StageConfig
 from d3ds.data.digest import keys_of
+from d3ds.data.samples.conversations import ChatDataset
 from d3ds.data.samples.corpus import Corpus
 from d3ds.data.samples.masking import Masks, masked
-from d3ds.data.samples.parts import ChatDataset, Cut, SourceDataset, TextDataset
+from d3ds.data.samples.parts import Cut, SourceDataset, TextDataset
 from d3ds.data.samples.scores import read_per_sample, scores_for
 from d3ds.data.tokens.cache import VERSION as TOKENS_VERSION
 from d3ds.data.tokens.cache import Cache

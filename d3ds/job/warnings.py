@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from d3ds.data.samples.parts import ChatDataset
+from d3ds.data.samples.conversations import ChatDataset
 from d3ds.job.job import Job
 from d3ds.job.stages import Stage
 

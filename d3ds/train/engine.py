@@ -18,7 +18,7 @@ from d3ds.backends.ranks import from_all_ranks, on_rank_zero, rank
 from d3ds.check.fitting import choose
 from d3ds.check.memory import Estimator
 from d3ds.console import log
-from d3ds.data.samples.parts import ChatDataset
+from d3ds.data.samples.conversations import ChatDataset
 from d3ds.devices import gpu_bytes, has_native_bf16
 from d3ds.errors import D3dsError
 from d3ds.job.job import Job

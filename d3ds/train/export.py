@@ -10,7 +10,7 @@ import torch
 from d3ds.backends.choose import backend_for
 from d3ds.backends.deepspeed.state import whole_state_dict
 from d3ds.backends.ranks import on_rank_zero
-from d3ds.data.samples.parts import ChatDataset
+from d3ds.data.samples.conversations import ChatDataset
 from d3ds.data.samples.sample import IGNORED
 from d3ds.files import partial_name, publish, sync_tree, writing_to
 from d3ds.job.job import Job

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import d3ds
-from d3ds.data.samples.parts import ChatDataset
+from d3ds.data.samples.conversations import ChatDataset
 from d3ds.loading.datasets import size_of
 from d3ds.loading.layout import Layout
 from tests.loading.test_layout import alone, attach, network

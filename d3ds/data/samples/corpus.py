@@ -11,9 +11,9 @@ from d3ds.data.chat.flags import if_flag
 from d3ds.data.digest import digest_of
 from d3ds.data.readers.records import EmptyShard, ReadOptions
 from d3ds.data.readers.sources import find_shards
+from d3ds.data.samples.conversations import ChatDataset
 from d3ds.data.samples.copies import HeldOut, without_copies
 from d3ds.data.samples.parts import (
-    ChatDataset,
     Concatenation,
     Extent,
     SourceDataset,

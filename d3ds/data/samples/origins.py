@@ -15,8 +15,9 @@ import numpy as np
 
 from d3ds.data.prefix import member
 from d3ds.data.remote.url import real_name
+from d3ds.data.samples.conversations import ChatDataset
 from d3ds.data.samples.packing import NEIGHBOURHOOD
-from d3ds.data.samples.parts import ChatDataset, Concatenation, Extent, SourceDataset
+from d3ds.data.samples.parts import Concatenation, Extent, SourceDataset
 from d3ds.data.tokens.documents import LOCATION, Location
 from d3ds.data.tokens.flat import FlatIndex
 from d3ds.data.tokens.mapped import MappedArray

@@ -16,8 +16,9 @@ import numpy as np
 from d3ds import migrations
 from d3ds.config.order import OrderConfig
 from d3ds.data.digest import digest_of
+from d3ds.data.samples.conversations import ChatDataset
 from d3ds.data.samples.corpus import Corpus
-from d3ds.data.samples.parts import ChatDataset, Extent, SourceDataset, TextDataset
+from d3ds.data.samples.parts import Extent, SourceDataset, TextDataset
 from d3ds.data.samples.prefetch import fetching_ahead
 from d3ds.data.tokens.cache import Cache
 from d3ds.data.tokens.tokenizer import Tokenizer
