@@ -1,6 +1,7 @@
 # From scratch, on equal parts of text and of a copying task that experiments/context_ramp.sh writes.
 # LFM2's convolution lets one attention layer learn to copy, long before a Llama of this size does.
 # The rate is tuned for the shuffle; docs/context_ramp.md has the losses.
+# Supply JSONL files with a "text" field at the paths below, or --set data.train and data.valid.
 model:
   architecture: lfm2
   settings:

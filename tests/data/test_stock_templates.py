@@ -135,7 +135,7 @@ def test_exactly_the_answers_are_trained_in_the_templates_own_text(name, monkeyp
             if twin and twin[0] == text and "endgeneration" not in source(name):
                 compared += 1
                 differs = "".join(characters[mask != mask_of(*twin)])
-                if name != "qwen3_5_nothink":  # whose twin leaves the reasoning unmarked
+                if name not in ("qwen3_5_nothink", "minicpmv4_7"):  # twins that mark no reasoning
                     assert not PROMPT_PARTS.sub("", differs), seed
     assert compared or not name.startswith(("llama3", "qwen2", "gptoss"))
 

@@ -15,10 +15,12 @@ import pytest
 
 import d3ds
 from d3ds.config.data import DataConfig
+from d3ds.config.schedule import ScheduleConfig
 from d3ds.data.samples import corpus
 from d3ds.data.tokens.tokenizer import load_tokenizer
-from d3ds.hf import _Feed
+from d3ds.hf import TRAINER_KEYWORDS, _Feed
 from d3ds.loading.datasets import Sources
+from d3ds.plan.schedule import Schedule
 from d3ds.rows import pieces_in, samples_of, shifts_of
 from d3ds.run import manifest
 from d3ds.run.rewind import rewind
@@ -290,7 +292,8 @@ class Feed(Attach):
             get_total_train_batch_size=lambda _: stage.batch_size,
             _train_batch_size=stage.batch_size // ranks,
         )
-        with closing(_Feed(2 if stage.policy == "select" else 1, keywords, amend)) as feed:
+        own = {key: value for key, value in keywords.items() if key not in TRAINER_KEYWORDS}
+        with closing(_Feed(Schedule(ScheduleConfig.parse(own, ""), ""), keywords, amend)) as feed:
             feed.saved, step = saved, saved["position"]["step"] if saved else 0
             feed.begin(trainer, SimpleNamespace(collate_fn=_collate, dataset=trainer.train_dataset))
             while step < stage.steps:

@@ -83,7 +83,8 @@ def assert_first_step_is_true(store, network, tolerance=1e-3):
 def test_each_sample_has_its_own_gradient(tmp_path, build, keywords):
     network = build()
     train(network, attached(network, tmp_path, **keywords))
-    assert not any(module._forward_pre_hooks for module in network.modules())
+    hooks = [hook for module in network.modules() for hook in module._forward_pre_hooks.values()]
+    assert {hook.__module__ for hook in hooks} <= {"d3ds.loading.sharing"}  # none of watch is left
     assert_first_step_is_true(tmp_path, build().eval())
 
 
