@@ -102,12 +102,24 @@ def rank_1_is_asked_to_stop():
 
 
 def ctrl_c_in_a_users_loop():
+    """A terminal signals both ranks at once. With a timer each, rank 1 might miss the wait."""
+    store = dist.distributed_c10d._get_default_store()
+
+    def work():
+        while not store.check(["rank 1 was interrupted"]):
+            time.sleep(0.05)
+        signal_self(signal.SIGALRM)
+        time.sleep(1000)
+
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.alarm(1)
+    signal.alarm(rank())
     try:
-        on_rank_zero(lambda: time.sleep(1000))
+        on_rank_zero(work)
     except KeyboardInterrupt:
+        store.set(f"rank {rank()} was interrupted", "")
         assert on_rank_zero(lambda: "the ranks are still in step")
+    else:
+        raise AssertionError
 
 
 def start(scene, number, port, folder):
