@@ -136,7 +136,8 @@ def test_shared_rows_of_any_length_compile_with_no_break(ranks, tmp_path):
     assert "finished 4" in ranks[2].first(train_on_rank, config, f"output={tmp_path / 'alone'}")
     counts = ranks[2].first(train_compiled, config, "aot_eager", "train.context_parallel=2")
     assert_same_run(tmp_path / "run", tmp_path / "alone")
-    assert counts == (2, 0)  # a graph for training and one for the probes, and no break
+    # One graph trains. The probes have one with shared prefixes, and one without.
+    assert counts == (3, 0)
 
 
 def positions_seen(config):
