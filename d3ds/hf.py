@@ -175,7 +175,7 @@ class _Feed:
 
     def __init__(self, schedule: Schedule, keywords: dict[str, Any], amend: bool) -> None:
         self._schedule, self._keywords, self._amend = schedule, keywords, amend
-        self._oversample, self.layout = schedule.oversample, keywords.get("layout")
+        self.layout = keywords.get("layout")
         self.saved: dict[str, Any] | None = None
         self.epochs: tuple[int, int, int] | None = None
         """In a run by epochs: an epoch's samples, a step's, and the steps that amendments added."""
@@ -214,7 +214,7 @@ class _Feed:
         if size is None:
             return steps
         epochs = trainer.args.num_train_epochs
-        per_step = trainer.get_total_train_batch_size(trainer.args) * self._oversample
+        per_step = trainer.get_total_train_batch_size(trainer.args) * self._schedule.oversample
         old_size, old_per_step, added = saved.get("trainer_epochs") or (size, per_step, 0)
         if self._amend and (old_size, old_per_step) != (size, per_step):
             step = saved["position"]["step"]
@@ -257,7 +257,7 @@ class _Feed:
     def __len__(self) -> int:
         """Count the micro-batches in an epoch of whole steps. A stream needs `max_steps`."""
         args = self._trainer.args
-        per_step = self._trainer.get_total_train_batch_size(args) * self._oversample
+        per_step = self._trainer.get_total_train_batch_size(args) * self._schedule.oversample
         steps, rest = divmod(self._size or len(self.dataset), per_step)
         steps += bool(rest) and is_map_style(self.dataset) and not args.dataloader_drop_last
         return int(max(steps, 1) * args.gradient_accumulation_steps)

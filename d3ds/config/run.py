@@ -140,6 +140,10 @@ class RunConfig(Section):
         return self.model_copy(update={"stages": phases, "data": data, "train": first.train})
 
     @property
+    def tokenizer_name(self) -> str:
+        return self.data.tokenizer or self.model.name or "bytes"
+
+    @property
     def phases(self) -> list[StageConfig]:
         """The stages. A run without any is one stage, with an empty name."""
         sections = {key: getattr(self, key) for key in _STAGE_SECTIONS}

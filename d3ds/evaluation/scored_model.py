@@ -71,7 +71,7 @@ class ScoredModel:
         if (path / "config.json").is_file():
             return cls(str(path), tokenizer or str(path))
         checkpoint = SourceCheckpoint.find(path, key="MODEL")
-        default = config.data.tokenizer or config.model.name or "bytes"
+        default = config.tokenizer_name
         step = manifest.checkpoint_step(checkpoint.checkpoint)
         is_set_aside = REWOUND in (path.resolve().parent.name, run.resolve().parent.name)
         records_in = None if is_set_aside else run  # those scores are not the run's

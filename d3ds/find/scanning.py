@@ -7,7 +7,6 @@ from itertools import chain, islice
 from typing import TypeVar
 
 from d3ds.data.lookahead import lookahead
-from d3ds.data.remote.url import Url
 from d3ds.data.tokens.progress import showing_progress
 from d3ds.devices import cores_per_rank
 from d3ds.find.sources import SearchedFile
@@ -19,8 +18,7 @@ _BLOCKS_IN_A_ROUND = 256  # for each rank
 
 
 def thread_pool(files: list[SearchedFile]) -> tuple[ThreadPoolExecutor, int]:
-    shards = (file.extent.shard for file in files)
-    is_remote = any(isinstance(shard.origin, Url) and not shard.files for shard in shards)
+    is_remote = any(own.extent.file.is_remote for own in files)
     threads = max(cores_per_rank(), _REMOTE_THREADS * is_remote)
     return ThreadPoolExecutor(threads), threads
 

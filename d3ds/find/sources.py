@@ -121,7 +121,7 @@ def _add_listed(sources: Sources | None, config: RunConfig, begun: Iterable[str]
     from d3ds.job.opened import OpenedData
     from d3ds.job.seq_len import with_seq_len
 
-    tokenizer = load_tokenizer(config.data.tokenizer or config.model.name or "bytes")
+    tokenizer = load_tokenizer(config.tokenizer_name)
     config = with_seq_len(config, tokenizer, None)
     data = OpenedData(config, tokenizer, ANY_VOCABULARY)
     sources = sources or Sources.of(tokenizer)

@@ -160,7 +160,7 @@ class Samples:
             return cls(_read_record(path))
         if (run / "run.json").is_file() and (run / "config.yaml").is_file():
             config = load_config(run / "config.yaml")
-            tokenizer = load_tokenizer(config.data.tokenizer or config.model.name or "bytes")
+            tokenizer = load_tokenizer(config.tokenizer_name)
             parts = recognised_parts(run, config, stage, tokenizer)
             [data] = (phase.data for phase in config.phases if phase.name == stage)
             return cls(_describe(parts, data, tokenizer))

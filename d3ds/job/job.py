@@ -57,7 +57,7 @@ class Job:
         config = deepspeed_json.reconcile(with_defaults(config), self.deepspeed, ranks)
         if config.model.name is not None:
             refuse_as_name(config.model.name)
-        self.tokenizer = load_tokenizer(config.data.tokenizer or config.model.name or "bytes")
+        self.tokenizer = load_tokenizer(config.tokenizer_name)
         # A derived length is within the model's positions, so it cannot change the architecture.
         longest = max((p.data.seq_len for p in config.phases if has_seq_len(p)), default=1)
         self.architecture = load_architecture(config.model, self.tokenizer, longest)

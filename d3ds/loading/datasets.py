@@ -12,7 +12,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from d3ds.data.digest import digest_of
-from d3ds.data.samples.corpus import Corpus, SourceDataset
+from d3ds.data.samples.corpus import Corpus
+from d3ds.data.samples.parts import SourceDataset, ranges
 from d3ds.data.samples.prefetch import is_remote
 from d3ds.data.samples.prefixes import WIDTH, signature_of
 from d3ds.data.samples.sample import across
@@ -108,8 +109,7 @@ def rows_of(dataset: Any, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if not has_branches(dataset):
         return ids, np.arange(len(ids))
     counts = dataset.row_counts(ids)[:, 0]
-    places = np.repeat(np.arange(len(ids)), counts)
-    codes = np.arange(1, len(places) + 1) - (np.cumsum(counts) - counts)[places]
+    places, codes = ranges(np.ones_like(counts), counts + 1)
     return row_ids(ids[places], codes * (counts[places] > 1)), places
 
 

@@ -32,8 +32,6 @@ _MIXES_TOKENS = re.compile(
 def unpad(batch: Any, lengths: list[int], flash_attention: bool) -> Any:
     """Join a collated batch's samples in one row, and add `SAMPLE_LENGTHS`."""
     rows, width = batch["input_ids"].shape
-    if rows != len(lengths):  # its collator has joined them already
-        return batch
     fields = dict(batch)
     is_token = mask_of(fields, lengths)
     fields.pop("attention_mask", None)

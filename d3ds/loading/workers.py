@@ -49,9 +49,9 @@ class Collator:
             for index, sample in zip(request.ids, samples, strict=True):
                 self.on_read(index, sample)
         batch = (self.collate_fn or default_collate)(samples)
-        # A collator may have joined the samples, or made two rows of each, as of a preference pair.
         if not (self.layout and (request.is_unpadded or self.layout.needs_mask)):
             return batch
+        # A collator may have joined the samples, or made two rows of each, as of a preference pair.
         if len(batch["input_ids"]) != len(samples):
             return batch
         if request.is_unpadded:

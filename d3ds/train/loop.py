@@ -166,11 +166,8 @@ class _Run:
                         totals, recorded = self._take_step(stage, step, scheduler, objective, guard)
                     if totals.skipped:
                         on_rank_zero(partial(record_skip, folder.store / stage.name, step - 1))
-                    rows, work, waited = (
-                        scheduler.rows,
-                        scheduler.work,
-                        scheduler.figures["seconds"],
-                    )
+                    rows, work = scheduler.rows, scheduler.work
+                    waited = scheduler.figures["seconds"]
                     wants_stop = self._stop.requested or has_write_failed()  # the save raises that
                     line, stops = metrics.record(
                         stage, totals, recorded, rows, work, rate, waited, wants_stop

@@ -31,7 +31,7 @@ def answers_of_rank_zero(config: RunConfig) -> Iterator[None]:
         with sharing({}) as answers, no_warnings():
             if config.model.name is not None:
                 refuse_as_name(config.model.name)
-            tokenizer = load_tokenizer(config.data.tokenizer or config.model.name or "bytes")
+            tokenizer = load_tokenizer(config.tokenizer_name)
             load_architecture(config.model, tokenizer, 1)
             for data in (phase.data for phase in config.phases):
                 for source in data.train:
